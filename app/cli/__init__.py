@@ -1,0 +1,1 @@
+"""Commands. Nothing imports them."""

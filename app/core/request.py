@@ -1,0 +1,100 @@
+"""What a caller asks for, and what comes back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from .errors import RequestError
+
+MAX_LOGPROBS = 1000
+MAX_STOPS = 256
+
+FinishReason = Literal["stop", "length"]
+
+
+def check_number(
+    name: str, value: object, low: float = -math.inf, high: float = math.inf, whole: bool = False
+) -> None:
+    is_number = isinstance(value, int if whole else int | float) and not isinstance(value, bool)
+    if not (is_number and low <= value <= high and abs(value) < 1e30):  # type: ignore[operator, arg-type]
+        kind = "a whole number" if whole else "a number"
+        span = f" from {low} to {high}" if high < math.inf else f" of at least {low}"
+        raise RequestError(f"{name} must be {kind}{span * (low > -math.inf)}, not {value!r:.40}.")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How a token is chosen from logits. The defaults and the order are llama.cpp's."""
+
+    temperature: float = 0.8
+    top_k: int = 40  # 0 or -1: no limit
+    top_p: float = 0.95
+    min_p: float = 0.05
+    repeat_penalty: float = 1.0
+    repeat_last_n: int = 64  # tokens that `repeat_penalty` looks back over; -1: all
+    presence_penalty: float = 0.0  # these two count the reply's tokens, as OpenAI's do
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None  # None or -1: a fresh one
+
+    def __post_init__(self) -> None:
+        check_number("temperature", self.temperature, 0)
+        check_number("top_k", self.top_k, -1, whole=True)
+        check_number("top_p", self.top_p, 0, 1)
+        check_number("min_p", self.min_p, 0, 1)
+        check_number("repeat_penalty", self.repeat_penalty, 0.01, 100)
+        check_number("repeat_last_n", self.repeat_last_n, -1, whole=True)
+        check_number("presence_penalty", self.presence_penalty, -100, 100)
+        check_number("frequency_penalty", self.frequency_penalty, -100, 100)
+        for bias in self.logit_bias.values():
+            check_number("A logit_bias", bias)
+        if self.seed is not None:
+            check_number("seed", self.seed, whole=True)
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: tuple[int, ...]
+    sampling: Sampling = field(default_factory=Sampling)
+    max_tokens: int | None = None  # None: until the context is full
+    stop: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None  # alternatives to report beside each token's own logprob
+    echo: bool = False  # the reply starts with the prompt, scored if `logprobs` is set
+
+    def __post_init__(self) -> None:
+        if self.max_tokens is not None:
+            check_number("max_tokens", self.max_tokens, 0, whole=True)
+        if self.logprobs is not None:
+            check_number("logprobs", self.logprobs, 0, MAX_LOGPROBS, whole=True)
+        if len(self.stop) > MAX_STOPS or not all(isinstance(text, str) for text in self.stop):
+            raise RequestError(f"stop must be a string, or a list of at most {MAX_STOPS} strings.")
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    id: int
+    logprob: float | None = None  # None if not asked for, and for a prompt's first token
+    top: tuple[tuple[int, float], ...] = ()  # the likeliest (id, logprob), best first
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    prompt_ms: float  # from admission to the first token
+    completion_ms: float  # from the first token to the last
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """A piece of a reply. Only the last has `finish_reason` and `usage`."""
+
+    text: str  # may be empty: half a character or a possible stop string is held back
+    tokens: tuple[Token, ...] = ()
+    finish_reason: FinishReason | None = None
+    usage: Usage | None = None

@@ -1,0 +1,67 @@
+"""How an engine is set up, and the forms in which people type that."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .errors import LayoutError, SettingError
+from .request import Sampling
+
+CACHE_TYPES = ("f16", "f32")
+KERNELS = ("auto", "reference")
+
+
+def default_cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "layershift"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The keyword arguments of `Engine.open`."""
+
+    devices: str | Sequence[str] | None = None
+    boundaries: str | Sequence[int] | None = None
+    context: int | None = None  # tokens in the whole KV pool
+    parallel: int = 16  # sequences at once
+    threads: int | None = None
+    step_tokens: int = 256  # the most that one step computes
+    cache_type: str = "f16"
+    kernels: str = "auto"
+    alias: str | None = None
+    cache_dir: str | Path | None = None
+    chat_template_file: str | Path | None = None
+    sampling: Sampling = field(default_factory=Sampling)  # defaults for requests
+    resize_timeout: float = 120.0  # seconds without progress
+
+    def __post_init__(self) -> None:
+        for flag, count in (
+            ("-c", self.context),
+            ("-np", self.parallel),
+            ("-t", self.threads),
+            ("--step-tokens", self.step_tokens),
+        ):
+            if count is not None and count < 1:
+                raise SettingError(f"{flag} must be at least 1, not {count}.")
+        for name, choices in (("cache_type", CACHE_TYPES), ("kernels", KERNELS)):
+            choice = getattr(self, name).strip().lower()
+            if choice not in choices:
+                flag = "--" + name.replace("_", "-")
+                raise SettingError(f"{flag} must be one of {', '.join(choices)}, not {choice!r}.")
+            object.__setattr__(self, name, choice)
+
+
+def split_list(typed: str | Iterable[str]) -> list[str]:
+    """The items of "a,b", "a, b", "a b" or "[a; b]"."""
+    text = typed if isinstance(typed, str) else ",".join(typed)
+    return [item for item in re.split(r"[\s,;]+", text.strip("[]()'\" \t\r\n")) if item]
+
+
+def parse_boundaries(typed: str) -> list[int]:
+    items = split_list(typed.replace("/", ","))
+    if not all(re.fullmatch(r"-?[0-9]{1,9}", item) for item in items):
+        raise LayoutError(f"Boundaries are whole numbers, such as 10,30; got {typed!r:.60}.")
+    return [int(item) for item in items]

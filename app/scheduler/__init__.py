@@ -1,0 +1,1 @@
+"""What runs next, and where. Integer work: no tensors here."""

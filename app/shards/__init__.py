@@ -1,0 +1,1 @@
+"""A device and the layers on it."""

@@ -1,0 +1,1 @@
+"""Routes. They never see a tensor."""
