@@ -1,0 +1,1 @@
+"""Architectures: one file each, built from shared blocks."""

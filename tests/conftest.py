@@ -1,0 +1,28 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """The folder of llama.cpp's programs: LAYERSHIFT_TEST_LLAMA_CPP, or built once and cached."""
+    if folder := os.environ.get("LAYERSHIFT_TEST_LLAMA_CPP"):
+        return Path(folder)
+    script = Path(__file__).parents[1] / "benchmarks" / "build-peer"
+    return Path(subprocess.check_output(["bash", script], text=True).strip())
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The default model, downloaded and converted once."""
+    from layershift.core.progress import silent
+    from layershift.core.settings import default_cache_dir
+    from layershift.models.checkpoints import find_model
+
+    return find_model(None, default_cache_dir(), silent)

@@ -1,0 +1,5 @@
+"""What several test files need."""
+
+from pathlib import Path
+
+DATA = Path(__file__).parent / "data"
