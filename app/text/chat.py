@@ -1,0 +1,179 @@
+"""A conversation as the prompt that the model was trained on."""
+
+from __future__ import annotations
+
+import asyncio
+import codecs
+import logging
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..core.errors import RequestError, SettingError
+from .disguise import Disguise, brackets_of
+from .messages import Json, read_messages, read_tools, read_variables, with_arguments_as_text
+from .renderer import Renderer, TemplateError
+from .tokenizer import Tokenizer, well_formed
+
+log = logging.getLogger(__name__)
+
+MAX_FILE_BYTES = 1 << 20
+CHATML = (
+    "{% for message in messages %}"
+    "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+_COMPLAINTS = {
+    "refusal": "The model's chat template refused these messages: {}.",
+    "broken": "The model's chat template is broken ({}). Give another with --chat-template-file.",
+    "failure": "The model's chat template failed on these messages: {}.",
+    "halt": "The model's chat template was stopped: {}.",
+}
+_TOKEN_VARIABLES = {"pad_token": "padding", "unk_token": "unknown", "mask_token": "mask"}
+
+
+class ChatTemplate:
+    """The model's own template, or the one in `file`."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, metadata: Mapping[str, Any], file: Path | None = None
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._file = file
+        self.source = _embedded(metadata) if file is None else _read_file(file)
+        # A few models carry a second template, for conversations with tools.
+        for_tools = None if file else metadata.get("tokenizer.chat_template.tool_use")
+        self._tool_source = for_tools if isinstance(for_tools, str) and for_tools else self.source
+        self._brackets = brackets_of(tokenizer._controls)
+        self._renderer = Renderer()
+
+        vocabulary = tokenizer._vocabulary
+        ids = {name: vocabulary.read_id(role) for name, role in _TOKEN_VARIABLES.items()}
+        ids |= {"bos_token": tokenizer.bos_id, "eos_token": tokenizer.eos_id}
+        self._tokens = {"bos_token": "", "eos_token": ""} | {
+            name: vocabulary.tokens[id] for name, id in ids.items() if id is not None
+        }
+
+    async def start(self) -> None:
+        """Start the helper process and compile the template, so that no request waits for it."""
+        try:
+            await self._renderer.render(self.source, None)
+        except TemplateError as error:
+            if self._file:
+                await self.close()
+                raise SettingError(
+                    f"--chat-template-file {self._file} is not a valid Jinja template: {error}."
+                ) from None
+            log.warning("%s Until then, chat requests fail.", _COMPLAINTS["broken"].format(error))
+
+    async def close(self) -> None:
+        await self._renderer.close()
+
+    async def render(
+        self,
+        messages: object,
+        *,
+        tools: object = None,
+        add_generation_prompt: bool = True,
+        variables: object = None,
+    ) -> str:
+        """The prompt as text, in which a user's control tokens look like the template's."""
+        context = await asyncio.to_thread(
+            self._context, messages, tools, add_generation_prompt, variables
+        )
+        return (await self._render(context))[0]
+
+    async def encode(
+        self,
+        messages: object,
+        *,
+        tools: object = None,
+        add_generation_prompt: bool = True,
+        variables: object = None,
+    ) -> list[int]:
+        """The prompt as tokens. Control tokens from a user or a tool stay text."""
+        context = await asyncio.to_thread(
+            self._context, messages, tools, add_generation_prompt, variables
+        )
+        prompt, context = await self._render(context)
+        disguise, disguised = await asyncio.to_thread(self._disguise, prompt, context)
+        twin = prompt if disguised == context else (await self._render(disguised))[0]
+        return await asyncio.to_thread(self._tokenize, prompt, twin, disguise)
+
+    def _context(self, messages: object, tools: object, prompt: bool, variables: object) -> Json:
+        tools = read_tools(tools)
+        knows_developer = re.search(r"""['"]developer['"]""", self._source_for(tools)) is not None
+        return {
+            "documents": None,
+            **read_variables(variables),
+            "messages": read_messages(messages, knows_developer=knows_developer),
+            "tools": tools,
+            "add_generation_prompt": prompt,
+        }
+
+    def _source_for(self, tools: object) -> str:
+        return self._tool_source if tools else self.source
+
+    async def _render(self, context: Json) -> tuple[str, Json]:
+        """The text, and the form of the context that the template accepted."""
+        source = self._source_for(context["tools"])
+        try:
+            try:
+                text = await self._renderer.render(source, context | self._tokens)
+            except TemplateError as error:
+                messages = context["messages"]
+                if error.cause != "failure" or not any("tool_calls" in each for each in messages):
+                    raise
+                messages = await asyncio.to_thread(with_arguments_as_text, messages)
+                context = context | {"messages": messages}
+                text = await self._renderer.render(source, context | self._tokens)
+        except TemplateError as error:
+            raise RequestError(_COMPLAINTS[error.cause].format(error)) from None
+        return well_formed(text), context
+
+    def _disguise(self, prompt: str, context: Json) -> tuple[Disguise, Json]:
+        disguise = Disguise(self._brackets, prompt)
+        return disguise, disguise.put_on(context)
+
+    def _tokenize(self, prompt: str, twin: str, disguise: Disguise) -> list[int]:
+        """Encode `prompt` with only the control tokens of its disguised twin."""
+        split = self._tokenizer._control_pattern.split
+        parts, twin_parts = split(prompt), split(twin)
+        # Where they agree, nothing was smuggled in, and the template's true output is the one used.
+        if parts[1::2] != twin_parts[1::2]:
+            parts = twin_parts
+            parts[::2] = map(disguise.take_off, parts[::2])
+        ids = self._tokenizer._encode_parts(parts, bos=True)
+        while ids[:2] == [self._tokenizer.bos_id] * 2:
+            del ids[0]
+        return ids
+
+
+def _embedded(metadata: Mapping[str, Any]) -> str:
+    source = metadata.get("tokenizer.chat_template")
+    if isinstance(source, str) and source.strip():
+        return source.removeprefix("\ufeff")
+    log.warning(
+        "The model has no chat template, so ChatML is used. "
+        "If replies look wrong, give one with --chat-template-file."
+    )
+    return CHATML
+
+
+def _read_file(file: Path) -> str:
+    try:
+        with Path(file).expanduser().open("rb") as stream:
+            data = stream.read(MAX_FILE_BYTES + 1)
+        if len(data) > MAX_FILE_BYTES:
+            raise SettingError(f"--chat-template-file {file} is too large to be a template.")
+        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # from PowerShell
+        source = data.decode("utf-16" if is_wide else "utf-8-sig")
+    except OSError as error:
+        raise SettingError(f"Cannot read --chat-template-file {file}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise SettingError(f"--chat-template-file {file} is not UTF-8 text.") from None
+    if not source.strip():
+        raise SettingError(f"--chat-template-file {file} is empty.")
+    return re.sub(r"\r\n?", "\n", source)

@@ -1,0 +1,128 @@
+"""The server's end of the helper process in `sandbox.py`."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Literal
+
+from ..core.errors import EngineError
+
+RENDER_SECONDS = 5.0
+START_SECONDS = 60.0  # generous: a machine that is loading a model may be swapping
+
+Cause = Literal["refusal", "broken", "failure", "halt"]
+
+
+class TemplateError(Exception):
+    """A template refused its input, did not compile, failed as it ran, or had to be halted."""
+
+    def __init__(self, cause: Cause, detail: str) -> None:
+        super().__init__(" ".join(detail.encode(errors="replace").decode().split()).rstrip("."))
+        self.cause = cause
+
+
+class Helper:
+    """One life of the process. Its calls block."""
+
+    def __init__(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        self._lines = self._socket.makefile("rb")
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", Path(__file__).with_name("sandbox.py")],
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                start_new_session=True,  # out of reach of the terminal's Ctrl-C
+            )
+
+    def ask(self, job: bytes, seconds: float) -> dict[Any, str]:
+        self._socket.settimeout(seconds)
+        self._socket.sendall(job)
+        line = self._lines.readline()
+        if not line.endswith(b"\n"):
+            raise ConnectionError("the process ended")
+        return dict(json.loads(line))
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        self._lines.close()
+        self._socket.close()
+
+
+class Renderer:
+    """Renders templates in the helper, and starts a new helper whenever the last one has died.
+
+    One thread does all the talking. So jobs take turns, any event loop will do, and a cancelled
+    caller cannot leave half an exchange behind.
+    """
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="layershift-template")
+        self._helper: Helper | None = None
+        self._closed = False
+        self._birth = threading.Lock()  # no helper starts behind the back of `close`
+
+    async def render(self, source: str, context: Mapping[str, Any] | None) -> str:
+        """With no context, only check that the template compiles."""
+        self._check_open()
+        return await asyncio.wrap_future(self._thread.submit(self._render, source, context))
+
+    async def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            await asyncio.shield(asyncio.to_thread(self._shut_down))
+
+    def _render(self, source: str, context: Mapping[str, Any] | None) -> str:
+        job = json.dumps({"source": source, "context": context, "seconds": RENDER_SECONDS})
+        helper = self._living_helper()
+        try:
+            ((cause, text),) = helper.ask(job.encode() + b"\n", RENDER_SECONDS).items()
+        except OSError as error:
+            self._discard_helper()
+            self._check_open()
+            if isinstance(error, TimeoutError):
+                raise TemplateError("halt", f"it ran for over {RENDER_SECONDS:g} seconds") from None
+            raise TemplateError("halt", "its process ended") from None
+        if cause != "text":
+            raise TemplateError(cause, text)
+        return text
+
+    def _living_helper(self) -> Helper:
+        if self._helper and self._helper.process.poll() is None:
+            return self._helper
+        self._discard_helper()
+        try:
+            with self._birth:
+                self._check_open()
+                self._helper = Helper()
+            self._helper.ask(b"", START_SECONDS)  # it speaks first, once it is ready
+        except OSError as error:
+            self._discard_helper()
+            self._check_open()
+            raise EngineError(f"The process for chat templates did not start: {error}.") from None
+        return self._helper
+
+    def _discard_helper(self) -> None:
+        helper, self._helper = self._helper, None
+        if helper:
+            helper.close()
+
+    def _shut_down(self) -> None:
+        with self._birth:
+            if helper := self._helper:
+                helper.process.kill()  # wakes the thread, if it is waiting for an answer
+        self._thread.shutdown()
+        self._discard_helper()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise EngineError("The engine is closed.")

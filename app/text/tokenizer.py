@@ -1,0 +1,124 @@
+"""Text to tokens and back, as a GGUF file describes it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..files.gguf_file import GGUFFile
+from .bpe import build_bpe
+from .controls import control_pattern
+from .vocabulary import BYTE, NORMAL, SPACE, UNUSED, Vocabulary
+
+__all__ = ["Tokenizer"]
+
+# Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTES = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
+    chr(0x100 + index): bytes([byte])
+    for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    """A model's tokenizer. Any number of threads may share one."""
+
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        self._vocabulary = vocabulary = Vocabulary(metadata)
+        self._bpe = build_bpe(vocabulary)
+        self._controls = {vocabulary.tokens[id]: id for id in vocabulary.control_ids}
+        self._control_pattern = control_pattern(self._controls)
+        self._forbidden = vocabulary.control_ids - {vocabulary.unknown_id}
+        self._pieces: dict[int, bytes] = {}  # filled as tokens come up, which keeps loading quick
+        self.bos_id: int | None = vocabulary.bos_id
+        self.eos_id: int | None = vocabulary.eos_id
+        self.stop_ids: frozenset[int] = vocabulary.stop_ids
+
+    @classmethod
+    def from_gguf(cls, path: str | Path) -> Tokenizer:
+        """Read the tokenizer from a model's header; the weights are not touched."""
+        file = GGUFFile.open(Path(path).expanduser())
+        try:
+            return cls(file.metadata)
+        finally:
+            file.close()
+
+    def __len__(self) -> int:
+        return len(self._vocabulary.tokens)
+
+    def encode(self, text: str, *, bos: bool = False, special: bool = False) -> list[int]:
+        """The tokens of `text`.
+
+        `bos` puts BOS first, if the model wants one and it is not there already. `special` reads
+        control tokens such as <|im_end|> as tokens; without it they are text like any other.
+        """
+        return self._encode_parts(self._control_pattern.split(text) if special else [text], bos)
+
+    def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
+        """The text of `ids`, with control tokens only if `special`. Broken UTF-8 becomes U+FFFD."""
+        data = b"".join([self.piece(id, special) for id in ids])
+        if self._vocabulary.adds_space:
+            data = data.removeprefix(b" ")
+        return data.decode(errors="replace")
+
+    def piece(self, id: int, special: bool = False) -> bytes:
+        """One token's bytes, which may be part of a character. An id out of range has none."""
+        if not special and id in self._vocabulary.hidden_ids:
+            return b""
+        piece = self._pieces.get(id)
+        if piece is None:
+            if not 0 <= id < len(self):
+                return b""
+            piece = self._pieces[id] = self._spell(id)
+        return piece
+
+    def _spell(self, id: int) -> bytes:
+        token, kind = self._vocabulary.tokens[id], self._vocabulary.types[id]
+        if id in self._vocabulary.control_ids:
+            return token.encode()
+        if kind == UNUSED:
+            return b""
+        if kind == BYTE and (match := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(match[1])
+        if self._vocabulary.split is None:
+            return token.replace(SPACE, " ").encode()
+        if kind == NORMAL:
+            return b"".join([_BYTES.get(character) or character.encode() for character in token])
+        return token.encode()
+
+    def _encode_parts(self, parts: Sequence[str], bos: bool) -> list[int]:
+        """Encode plain texts that alternate with control tokens, as `re.split` gives them."""
+        # Only the library's batch calls release the GIL.
+        plain = self._bpe.encode_batch_fast([well_formed(text) for text in parts[::2]])
+        ids = self._without_controls(plain[0].ids)
+        for control, encoding in zip(parts[1::2], plain[1:], strict=True):
+            ids.append(self._controls[control])
+            ids += self._without_controls(encoding.ids)
+        if bos and self._vocabulary.adds_bos and self.bos_id is not None:
+            return ids if ids[:1] == [self.bos_id] else [self.bos_id, *ids]
+        return ids
+
+    def _without_controls(self, ids: list[int]) -> list[int]:
+        """Where merges happened to build a control token from text, spell it out again."""
+        if self._forbidden.isdisjoint(ids):
+            return ids
+        spelled = []
+        for id in ids:
+            if id in self._forbidden:
+                for character in self._vocabulary.tokens[id]:
+                    spelled += [token.id for token in self._bpe.model.tokenize(character)]
+            else:
+                spelled.append(id)
+        return spelled
+
+
+def well_formed(text: str) -> str:
+    """JSON can carry half of a surrogate pair, which UTF-8 cannot: it becomes U+FFFD."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text

@@ -1,0 +1,134 @@
+"""The tokens that a GGUF header lists, checked, with the part that each one plays."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from ..core.errors import ModelError
+from .splits import Split, find_split
+
+T = TypeVar("T")
+
+KINDS = ("gpt2", "llama", "gemma4")  # byte-level BPE, SentencePiece, and Gemma 4's blend of them
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
+SPACE = "▁"  # how the last two kinds write a space
+
+# Files often declare only one of their end tokens, so llama.cpp knows the rest by their text.
+_ENDINGS = (
+    *("</s>", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>", "<eos>", "[EOS]"),
+    *("<|im_end|>", "<|ifm|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "[e~["),
+    *("<EOT>", "_<EOT>", "[EOT]", "<end_of_turn>", "<end_of_utterance>"),
+    *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>", "<turn|>", "<|tool_response>"),
+)
+# A code model that starts another file has finished this one.
+_FILE_ENDINGS = {
+    "fim_pad": ("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
+    "fim_sep": ("<|file_sep|>",),
+}
+_HARMONY_MARKS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
+
+
+class Vocabulary:
+    def __init__(self, metadata: Mapping[str, Any]) -> None:
+        self._metadata = metadata
+        self.kind = self._read_kind()
+        self.split: Split | None = find_split(self._get("pre")) if self.kind == "gpt2" else None
+        self.tokens = self.read_list("tokens", str)
+        if not self.tokens:
+            raise malformed("tokenizer.ggml.tokens is empty")
+        self.types = self.read_column("token_type", int, NORMAL)
+        self.ids = dict(zip(self.tokens, range(len(self.tokens)), strict=True))
+
+        is_sentencepiece = self.kind == "llama"
+        self.bos_id = self.read_id("bos", 1 if is_sentencepiece else None)
+        self.eos_id = self.read_id("eos", 2 if is_sentencepiece else None)
+        self.unknown_id = self.read_id("unknown", 0 if is_sentencepiece else None)
+        self.adds_space = is_sentencepiece and self._read_flag("add_space_prefix", True)
+        wants_bos = self._read_flag("add_bos_token", self.split is None or self.split.adds_bos)
+        # Gemma 4 needs its BOS, though its first files said otherwise.
+        self.adds_bos = (wants_bos or self.kind == "gemma4") and self.bos_id is not None
+
+        # gpt-oss sends several messages in one reply, and parsing it needs the marks between them.
+        is_harmony = self._has("<|return|>", "<|call|>") or self._has("<|calls|>", "<|flush|>")
+        marks = self._find(*_HARMONY_MARKS) if is_harmony else set()
+        self.stop_ids = frozenset(self._find_stops() - marks)
+        self.control_ids = frozenset(self._find_controls() | marks)  # plain text never gives these
+        self.hidden_ids = self.control_ids - marks  # and a reply does not show these
+
+    def read_list(self, key: str, *item_types: type[T]) -> list[T]:
+        items = self._get(key)
+        if items is None:
+            raise malformed(f"tokenizer.ggml.{key} is missing")
+        if not isinstance(items, list) or not set(map(type, items)) <= set(item_types):
+            raise malformed(f"tokenizer.ggml.{key} is not a list of {item_types[0].__name__}")
+        return items
+
+    def read_column(self, key: str, item_type: type[T], default: T) -> list[T]:
+        """An optional list with one number for each token."""
+        if self._get(key) is None:
+            return [default] * len(self.tokens)
+        items: list[Any] = self.read_list(key, item_type, int)
+        if len(items) < len(self.tokens):
+            raise malformed(
+                f"tokenizer.ggml.{key} has {len(items)} entries for {len(self.tokens)} tokens"
+            )
+        return items[: len(self.tokens)]
+
+    def read_id(self, role: str, default: int | None = None) -> int | None:
+        key = f"{role}_token_id"
+        declared = self._get(key)
+        if declared is not None and type(declared) is not int:
+            raise malformed(f"tokenizer.ggml.{key} is {declared!r:.40}, not a token's number")
+        # Converters write -1, or 2**32 - 1, for a token that the model lacks.
+        for id in (declared, default):
+            if id is not None and 0 <= id < len(self.tokens):
+                return id
+        return None
+
+    def _get(self, key: str) -> Any:
+        return self._metadata.get(f"tokenizer.ggml.{key}")
+
+    def _read_kind(self) -> str:
+        kind = self._get("model")
+        if kind is None:
+            raise ModelError("The model has no tokenizer (tokenizer.ggml.model). Convert it again.")
+        if kind not in KINDS:
+            raise ModelError(
+                f"The tokenizer {kind!r:.60} is not supported. Supported: {', '.join(KINDS)}."
+            )
+        return str(kind)
+
+    def _read_flag(self, key: str, default: bool) -> bool:
+        flag = self._get(key)
+        if flag not in (None, True, False):
+            raise malformed(f"tokenizer.ggml.{key} is {flag!r:.40}, not true or false")
+        return default if flag is None else bool(flag)
+
+    def _has(self, *tokens: str) -> bool:
+        return all(token in self.ids for token in tokens)
+
+    def _find(self, *tokens: str) -> set[int]:
+        return {self.ids[token] for token in tokens if token in self.ids}
+
+    def _find_stops(self) -> set[int]:
+        stops = self._find(*_ENDINGS)
+        if self._has("<|tool_response>"):
+            stops -= self._find("</s>")  # only an HTML tag to Gemma 4
+        for role, tokens in _FILE_ENDINGS.items():
+            if self.read_id(role) is None:
+                stops |= self._find(*tokens)
+        declared = [self.eos_id, *map(self.read_id, ("eot", "eom", *_FILE_ENDINGS))]
+        return stops | {id for id in declared if id is not None}
+
+    def _find_controls(self) -> set[int]:
+        typed = {id for id, kind in enumerate(self.types) if kind in (CONTROL, UNKNOWN)}
+        # Some files mistype their end tokens. But Qwen and Gemma 3 have a "</s>" that is just HTML.
+        tags = {id for id in (*self.stop_ids, self.bos_id) if id is not None}
+        tags -= self._find("</s>") - {self.eos_id}
+        return typed | {id for id in tags if self.tokens[id].endswith((">", "]", "["))}
+
+
+def malformed(reason: str) -> ModelError:
+    return ModelError(f"The model's vocabulary is damaged: {reason}. Convert or download it again.")
