@@ -1,0 +1,149 @@
+"""Each architecture's names in a safetensors checkpoint, and the two ways to get a GGUF."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from ..core.errors import ModelError
+from ..core.progress import Progress, silent
+from ..files.checkpoint import Checkpoint
+from ..files.config import Config
+from ..files.conversion import convert_source, parse_type
+from ..files.locate import locate, with_source
+from ..files.recipe import Metadata, Recipe, Tensor
+from ..files.reference import expand, parse_reference
+from ..files.rope_config import rope_divisors, rope_metadata
+
+# The tensors of one layer's feed-forward half, given its prefix in the checkpoint and in the GGUF.
+FeedForward = Callable[[Config, Checkpoint, str, str], Iterator[Tensor]]
+
+
+def find_model(model: str | Path | None, cache_dir: Path, progress: Progress) -> Path:
+    """The GGUF that MODEL names, downloaded and converted if need be. Blocks."""
+    return locate(model, cache_dir, progress, partial(convert_source, RECIPES))
+
+
+def convert(source: str, output: Path, type: str = "q8_0", progress: Progress = silent) -> None:
+    """Write a hub repository or a folder of safetensors as a GGUF. Blocks."""
+    type, output = parse_type(type), expand(output)
+    with_source(
+        parse_reference(source),
+        lambda found: convert_source(RECIPES, found, output, type, progress),
+    )
+
+
+def _heads(config: Config) -> tuple[int, int, int]:
+    """Query heads, key and value heads, and the size of each."""
+    heads = config.count("num_attention_heads")
+    size = config.count("head_dim", config.count("hidden_size") // heads)
+    if size % 2:
+        raise ModelError(f"{config.path} gives heads the odd size {size}. Correct the file.")
+    return heads, config.count("num_key_value_heads", heads), size
+
+
+def _llama_metadata(config: Config) -> Metadata:
+    config.require("hidden_act", "silu", "swish")
+    heads, kv_heads, head_size = _heads(config)
+    context = config.count("max_position_embeddings", 2048)
+    metadata: Metadata = {
+        "block_count": config.count("num_hidden_layers"),
+        # A GGUF `llama` has no sliding window, so it equals Mistral 0.1 only within the window.
+        "context_length": min(context, config.count("sliding_window", context)),
+        "vocab_size": config.count("vocab_size"),
+        "embedding_length": config.count("hidden_size"),
+        "feed_forward_length": config.count("intermediate_size"),
+        "attention.head_count": heads,
+        "attention.head_count_kv": kv_heads,
+        "attention.key_length": head_size,
+        "attention.value_length": head_size,
+        "attention.layer_norm_rms_epsilon": config.number("rms_norm_eps", 1e-6),
+    }
+    if config.get("num_local_experts"):
+        metadata["expert_count"] = config.count("num_local_experts")
+        metadata["expert_used_count"] = config.count("num_experts_per_tok")
+    return metadata | rope_metadata(config, head_size)
+
+
+def _granite_metadata(config: Config) -> Metadata:
+    return _llama_metadata(config) | {
+        "attention.scale": config.number("attention_multiplier", 1),
+        "embedding_scale": config.number("embedding_multiplier", 1),
+        "residual_scale": config.number("residual_multiplier", 1),
+        "logit_scale": config.number("logits_scaling", 1),
+    }
+
+
+def _module(
+    checkpoint: Checkpoint, theirs: str, ours: str, *shape: int, rope_head: int = 0
+) -> Iterator[Tensor]:
+    """A module's weight, and its bias if it has one."""
+    weight = checkpoint.take(f"{theirs}.weight", shape)
+    yield Tensor(f"{ours}.weight", shape, (weight,), rope_head)
+    if f"{theirs}.bias" in checkpoint:
+        bias = checkpoint.take(f"{theirs}.bias", shape[:1])
+        yield Tensor(f"{ours}.bias", shape[:1], (bias,), rope_head)
+
+
+def _decoder(ffn: FeedForward, config: Config, checkpoint: Checkpoint) -> Iterator[Tensor]:
+    module = partial(_module, checkpoint)
+    width, vocabulary = config.count("hidden_size"), config.count("vocab_size")
+    heads, kv_heads, size = _heads(config)
+    if (divisors := rope_divisors(config, size)) is not None:
+        yield Tensor("rope_freqs.weight", divisors.shape, (divisors,))
+    yield from module("model.embed_tokens", "token_embd", vocabulary, width)
+    for layer in range(config.count("num_hidden_layers")):
+        theirs, ours = f"model.layers.{layer}", f"blk.{layer}"
+        attn = f"{theirs}.self_attn"
+        yield from module(f"{theirs}.input_layernorm", f"{ours}.attn_norm", width)
+        yield from module(f"{attn}.q_proj", f"{ours}.attn_q", heads * size, width, rope_head=size)
+        yield from module(
+            f"{attn}.k_proj", f"{ours}.attn_k", kv_heads * size, width, rope_head=size
+        )
+        yield from module(f"{attn}.v_proj", f"{ours}.attn_v", kv_heads * size, width)
+        yield from module(f"{attn}.o_proj", f"{ours}.attn_output", width, heads * size)
+        yield from module(f"{theirs}.post_attention_layernorm", f"{ours}.ffn_norm", width)
+        yield from ffn(config, checkpoint, theirs, ours)
+    yield from module("model.norm", "output_norm", width)
+    # A head that is stored is used, tied or not; a GGUF without one reads the embedding.
+    if "lm_head.weight" in checkpoint or not config.get("tie_word_embeddings"):
+        yield from module("lm_head", "output", vocabulary, width)
+
+
+def _dense(config: Config, checkpoint: Checkpoint, theirs: str, ours: str) -> Iterator[Tensor]:
+    width, inner = config.count("hidden_size"), config.count("intermediate_size")
+    yield from _module(checkpoint, f"{theirs}.mlp.gate_proj", f"{ours}.ffn_gate", inner, width)
+    yield from _module(checkpoint, f"{theirs}.mlp.up_proj", f"{ours}.ffn_up", inner, width)
+    yield from _module(checkpoint, f"{theirs}.mlp.down_proj", f"{ours}.ffn_down", width, inner)
+
+
+def _experts(config: Config, checkpoint: Checkpoint, theirs: str, ours: str) -> Iterator[Tensor]:
+    """Mixtral stores a matrix per expert; Granite stacks them, with gate and up in one."""
+    width, inner = config.count("hidden_size"), config.count("intermediate_size")
+    count, moe = config.count("num_local_experts"), f"{theirs}.block_sparse_moe"
+    if f"{moe}.input_linear.weight" in checkpoint:
+        router = checkpoint.take(f"{moe}.router.layer.weight", (count, width))
+        fused = checkpoint.take(f"{moe}.input_linear.weight", (count, 2 * inner, width))
+        halves = [fused.cut(half * inner, inner) for half in range(2 * count)]
+        gate, up = halves[0::2], halves[1::2]
+        down = [checkpoint.take(f"{moe}.output_linear.weight", (count, width, inner))]
+    else:
+        router = checkpoint.take(f"{moe}.gate.weight", (count, width))
+        experts = [f"{moe}.experts.{expert}" for expert in range(count)]
+        gate = [checkpoint.take(f"{expert}.w1.weight", (inner, width)) for expert in experts]
+        up = [checkpoint.take(f"{expert}.w3.weight", (inner, width)) for expert in experts]
+        down = [checkpoint.take(f"{expert}.w2.weight", (width, inner)) for expert in experts]
+    # Rounding the router would change which experts are chosen.
+    yield Tensor(f"{ours}.ffn_gate_inp.weight", (count, width), (router,), exact=True)
+    yield Tensor(f"{ours}.ffn_gate_exps.weight", (count, inner, width), tuple(gate))
+    yield Tensor(f"{ours}.ffn_up_exps.weight", (count, inner, width), tuple(up))
+    yield Tensor(f"{ours}.ffn_down_exps.weight", (count, width, inner), tuple(down))
+
+
+# By the `model_type` in config.json.
+RECIPES = {
+    "llama": Recipe("llama", _llama_metadata, partial(_decoder, _dense)),
+    "mistral": Recipe("llama", _llama_metadata, partial(_decoder, _dense)),
+    "mixtral": Recipe("llama", _llama_metadata, partial(_decoder, _experts)),
+    "granite": Recipe("granite", _granite_metadata, partial(_decoder, _dense)),
+    "granitemoe": Recipe("granitemoe", _granite_metadata, partial(_decoder, _experts)),
+}
