@@ -147,7 +147,8 @@ def _explained(remote: Remote) -> Iterator[None]:
         # Network errors come from whichever HTTP library the client's version uses, or from Xet.
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
             raise write_failure(Path(constants.HF_HUB_CACHE), error) from error
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        reason = error.__cause__ or error
+        cause = (str(reason).strip() or type(reason).__name__).splitlines()[0]
         raise UnreachableError(
             f"Cannot reach the hub for {repo} ({cause:.120}). "
             "Check the network, or pass a local .gguf file."
