@@ -10,9 +10,8 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
-from .vocabulary import NORMAL, SPACE, USER_DEFINED, Vocabulary, malformed
-
-Merge = tuple[str, str]
+from .merges import scored_merges
+from .vocabulary import SPACE, USER_DEFINED, Vocabulary, malformed
 
 
 def build_bpe(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
@@ -39,9 +38,7 @@ def build_bpe(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
 
 
 def _model(vocabulary: Vocabulary) -> models.BPE:
-    merges = (
-        _scored_merges(vocabulary) if vocabulary.kind == "llama" else _listed_merges(vocabulary)
-    )
+    merges = scored_merges(vocabulary) if vocabulary.kind == "llama" else _listed_merges(vocabulary)
     options: dict[str, Any] = {"byte_fallback": vocabulary.split is None}
     if vocabulary.split:
         options["ignore_merges"] = vocabulary.split.whole_words
@@ -53,24 +50,9 @@ def _model(vocabulary: Vocabulary) -> models.BPE:
         raise malformed(f"its merges do not fit its tokens ({str(error)!r:.120})") from None
 
 
-def _listed_merges(vocabulary: Vocabulary) -> list[Merge]:
+def _listed_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
     lines = vocabulary.read_list("merges", str)
     return [line.partition(" ")[::2] for line in lines]
-
-
-def _scored_merges(vocabulary: Vocabulary) -> list[Merge]:
-    """SentencePiece joins whichever neighbours spell the token with the best score."""
-    tokens, known = vocabulary.tokens, vocabulary.ids
-    scores = vocabulary.read_column("scores", float, 0.0)
-    ids = [id for id, kind in enumerate(vocabulary.types) if kind == NORMAL]
-    # Runs of spaces share one score and grow from the left, which "longest first" reproduces.
-    ids.sort(key=lambda id: (-scores[id], -len(tokens[id])))
-    return [
-        (left, right)
-        for token in map(tokens.__getitem__, ids)
-        for cut in range(1, len(token))
-        if (right := token[cut:]) in known and (left := token[:cut]) in known
-    ]
 
 
 @contextmanager

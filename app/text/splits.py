@@ -43,7 +43,8 @@ _DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _EASTERN, _DIGIT)
 _DEEPSEEK_LLM = (
     r"[\r\n]",
     # Letters that have a case, less the blocks that DeepSeek's own list leaves out.
-    r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^\x{560}-\x{588}\x{10c7}-\x{10ff}]]+",
+    r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^\x{560}-\x{588}\x{10c7}-\x{10ff}\x{1c80}-\x{1c8f}\x{2d00}-\x{2d2d}"
+    r"\x{a790}-\x{ab6f}\x{10570}-\x{105bf}\x{10d00}-\x{10dff}\x{16e40}-\x{1dfff}]]+",
     r"\s?[!-/:-~\x{ff01}-\x{ff0f}\x{ff1a}-\x{ff5e}\x{2018}-\x{201f}\x{3000}-\x{3002}]+",
     r"(?<!\s)\s+\z",  # the look-behind keeps a long run of spaces linear
     _EASTERN,
