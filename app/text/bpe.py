@@ -52,7 +52,14 @@ def _model(vocabulary: Vocabulary) -> models.BPE:
 
 def _listed_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
     lines = vocabulary.read_list("merges", str)
+    # The library reports other bad merges, but panics at this kind.
+    if _longest(lines) - 1 > _longest(vocabulary.tokens):
+        raise malformed("its merges do not fit its tokens (one is longer than any token)")
     return [line.partition(" ")[::2] for line in lines]
+
+
+def _longest(texts: list[str]) -> int:
+    return max(map(len, map(str.encode, texts)), default=0)
 
 
 @contextmanager

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import logging
+import re
 from dataclasses import dataclass
 
 from ..core.errors import ModelError
 
 log = logging.getLogger(__name__)
+
+MAX_PORTION = 1_000_000
+_AFTER_WORD = re.compile(r"(?<=\w) (?=\w)")
 
 
 @dataclass(frozen=True)
@@ -38,14 +42,14 @@ def _by_case(digits: str, suffix: str = "") -> str:
     return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
 
-_EASTERN = r"[\x{800}-\x{9fa5}\x{ac00}-\x{d7ff}]+"
+_EASTERN = r"[\x{800}-\x{9fa5}\x{ac00}-\x{d7ff}&&\S]+"
 _DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _EASTERN, _DIGIT)
 _DEEPSEEK_LLM = (
     r"[\r\n]",
     # Letters that have a case, less the blocks that DeepSeek's own list leaves out.
     r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^\x{560}-\x{588}\x{10c7}-\x{10ff}\x{1c80}-\x{1c8f}\x{2d00}-\x{2d2d}"
     r"\x{a790}-\x{ab6f}\x{10570}-\x{105bf}\x{10d00}-\x{10dff}\x{16e40}-\x{1dfff}]]+",
-    r"\s?[!-/:-~\x{ff01}-\x{ff0f}\x{ff1a}-\x{ff5e}\x{2018}-\x{201f}\x{3000}-\x{3002}]+",
+    r"\s?[!-/:-~\x{ff01}-\x{ff0f}\x{ff1a}-\x{ff5e}\x{2018}-\x{201f}\x{3001}\x{3002}]+",
     r"(?<!\s)\s+\z",  # the look-behind keeps a long run of spaces linear
     _EASTERN,
     r"\p{N}+",
@@ -91,3 +95,17 @@ def find_split(name: object) -> Split:
             f"Supported: {', '.join(sorted(SPLITS))}."
         )
     return SPLITS[name]
+
+
+def portions(text: str) -> list[str]:
+    """Huge texts in parts, cut after a word if one ends nearby.
+
+    Oniguruma panics when a match backtracks ten million times, as in a run of that many spaces.
+    """
+    parts, start = [], 0
+    while (limit := start + MAX_PORTION) < len(text):
+        gap = _AFTER_WORD.search(text, limit - 1000, limit)
+        end = gap.start() if gap else limit
+        parts.append(text[start:end])
+        start = end
+    return [*parts, text[start:]]

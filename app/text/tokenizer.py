@@ -10,6 +10,7 @@ from typing import Any
 from ..files.gguf_file import GGUFFile
 from .bpe import build_bpe
 from .controls import control_pattern
+from .splits import portions
 from .vocabulary import BYTE, NORMAL, SPACE, UNUSED, Vocabulary
 
 __all__ = ["Tokenizer"]
@@ -91,8 +92,9 @@ class Tokenizer:
 
     def _encode_parts(self, parts: Sequence[str], bos: bool) -> list[int]:
         """Encode plain texts that alternate with control tokens, as `re.split` gives them."""
-        # Only the library's batch calls release the GIL.
-        plain = self._bpe.encode_batch_fast([well_formed(text) for text in parts[::2]])
+        texts = map(well_formed, parts[::2])
+        batch = [portions(text) if self._vocabulary.split else [text] for text in texts]
+        plain = self._bpe.encode_batch_fast(batch, is_pretokenized=True)  # a batch frees the GIL
         ids = self._without_controls(plain[0].ids)
         for control, encoding in zip(parts[1::2], plain[1:], strict=True):
             ids.append(self._controls[control])

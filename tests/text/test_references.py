@@ -1,0 +1,107 @@
+"""Agreement with llama.cpp and transformers."""
+
+import json
+import os
+import random
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from layershift.files.gguf_file import GGUFFile
+from layershift.text.chat import ChatTemplate
+from layershift.text.splits import SPLITS
+from layershift.text.tokenizer import Tokenizer
+from tests.text.vocabularies import (
+    CONTROL,
+    NORMAL,
+    USER_DEFINED,
+    greedy_vocabulary,
+    metadata_of,
+    write_vocabulary,
+)
+
+WORDS = """
+the Quick HTTPServer camelCase don't I'LL we've 'S x_y a/b 7 42 2024 1234567 3.14
+é Émile naïve e\u0301 ß Привет МИР αΩ ǅ ʰ ქა 𝐀 中文 かな カナ 한글 ไทยดี हिन्दी عربي
+½ ² ٣٤ Ⅷ ７ 🙂 👩\u200d🚀 € © ± — … 。 ， ！ “ ’ ?! ... // $ + <= ^ ~ | ` ( ] { # @ \\
+"""
+FRAGMENTS = [
+    *WORDS.split(),
+    *[" "] * 12,
+    *["  ", "    ", "\t", "\n", "\n", "\n\n", "\r\n", "\r", " \n ", "\xa0", "\u3000", "\x1b"],
+]
+
+
+def varied_text(seed, fragments=FRAGMENTS):
+    return "".join(random.Random(seed).choices(fragments, k=4000)) + "  "
+
+
+def peer_ids(llama_cpp, path, text):
+    command = [llama_cpp / "llama-tokenize", "-m", path, "--stdin", "--ids", "--no-escape"]
+    result = subprocess.run(command, input=text.encode(), capture_output=True, check=True)
+    return json.loads(result.stdout)
+
+
+@pytest.fixture(scope="module")
+def greedy():
+    tokens, merges = greedy_vocabulary([varied_text(seed) for seed in range(10)])
+    # Tokens that no merge reaches show whether whole words are looked up first.
+    return {"tokens": tokens, "merges": merges[:-1000], "token_type": [NORMAL] * len(tokens)}
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "deepseek-coder", "llama-spm", "refact"])
+def test_public_vocabularies(name):
+    folder = os.environ.get("LAYERSHIFT_TEST_VOCAB")
+    if not folder:
+        pytest.skip("set LAYERSHIFT_TEST_VOCAB to a folder with llama.cpp's ggml-vocab-* files")
+    path = Path(folder).expanduser() / f"ggml-vocab-{name}.gguf"
+    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    tokenizer = Tokenizer.from_gguf(path)
+    for text, line in zip(texts, Path(f"{path}.out").read_text().splitlines(), strict=True):
+        ids = [int(id) for id in line.split()]
+        assert tokenizer.encode(text) == ids, text
+        assert tokenizer.decode(ids) == text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pre", SPLITS)
+def test_pre_tokenizers_equal_llama_cpp(pre, greedy, llama_cpp, tmp_path):
+    metadata = metadata_of(pre=pre, add_bos_token=None, **greedy)
+    path, text = write_vocabulary(tmp_path / "vocabulary.gguf", metadata), varied_text(0)
+    assert Tokenizer.from_gguf(path).encode(text, bos=True) == peer_ids(llama_cpp, path, text)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "space"), [("gemma3", True), ("gemma3", False), ("gemma4", False), ("llama", False)]
+)
+def test_each_kind_equals_llama_cpp_around_special_tokens(name, space, llama_cpp, tmp_path):
+    extra = {"<think>": USER_DEFINED, "<|a|>": CONTROL, "<|a|>>": CONTROL}
+    path = tmp_path / "vocabulary.gguf"
+    write_vocabulary(path, metadata_of(name, extra, add_space_prefix=space))
+    text = varied_text(1, [*FRAGMENTS, *extra])
+    ids = Tokenizer.from_gguf(path).encode(text, bos=True, special=True)
+    assert ids == peer_ids(llama_cpp, path, text)
+
+
+@pytest.mark.slow
+async def test_smollm_chats_tokenize_as_in_transformers(smollm):
+    from transformers import PreTrainedTokenizerFast
+
+    # AutoTokenizer would drop the step of the model's tokenizer.json that parts digits.
+    reference = PreTrainedTokenizerFast.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    file = GGUFFile.open(smollm)
+    file.close()
+    chat = ChatTemplate(Tokenizer(file.metadata), file.metadata)
+    messages = [
+        {"role": "user", "content": "\n Is 1 < 2 in São Paulo? <b>🙂</b> "},
+        {"role": "assistant", "content": "Yes:\n\n    assert 1 < 2\n"},
+        {"role": "user", "content": varied_text(2)},
+    ]
+    try:
+        for history in (messages, [{"role": "system", "content": "Be brief."}, *messages]):
+            expected = reference.apply_chat_template(history, add_generation_prompt=True)
+            assert await chat.encode(history) == expected["input_ids"]
+    finally:
+        await chat.close()
