@@ -28,8 +28,8 @@ def grow(alphabet: list[str], space: str) -> tuple[list[str], list[str]]:
     choose = random.Random(0)
     known, merges, words = dict.fromkeys(alphabet), [], [space, *LETTERS]
     while len(known) < TOKENS:
-        left = words[int(len(words) * choose.random() ** 2)]
-        right = words[1 + int((len(words) - 1) * choose.random() ** 40)]
+        left = choose.choice(words)
+        right = words[1 + int((len(words) - 1) * choose.random() ** 12)]
         if space not in right and len(left + right) <= 12 and left + right not in known:
             known[left + right] = None
             words.append(left + right)
