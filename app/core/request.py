@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal
 
 from .errors import RequestError
 
 MAX_LOGPROBS = 1000
 MAX_STOPS = 256
+NO_TOKEN = -1  # what a sampler gives for logits that are not numbers
 
 FinishReason = Literal["stop", "length"]
 
@@ -72,6 +73,33 @@ class Request:
             check_number("logprobs", self.logprobs, 0, MAX_LOGPROBS, whole=True)
         if len(self.stop) > MAX_STOPS or not all(isinstance(text, str) for text in self.stop):
             raise RequestError(f"stop must be a string, or a list of at most {MAX_STOPS} strings.")
+
+    def check(self, vocabulary: int, context: int) -> int:
+        """Hold it against a model, and return how many tokens it may generate."""
+        if not self.prompt:
+            raise RequestError("The prompt is empty. Send at least one token.")
+        room = context - len(self.prompt)
+        if room < 0 or (room == 0 and self.max_tokens != 0):
+            raise RequestError(
+                f"The prompt has {len(self.prompt)} tokens, but a sequence holds {context}, "
+                "reply included. Shorten it, or start with a larger -c."
+            )
+        for name, ids in ("prompt", self.prompt), ("logit_bias", self.sampling.logit_bias):
+            for id in ids:
+                if not (isinstance(id, int) and 0 <= id < vocabulary):
+                    raise RequestError(
+                        f"The {name} holds {id!r:.20}, but token ids go from 0 to {vocabulary - 1}."
+                    )
+        return room if self.max_tokens is None else min(room, self.max_tokens)
+
+
+def make_request(prompt: Iterable[int], defaults: Sampling, options: Mapping[str, Any]) -> Request:
+    """From the fields of `Request` and `Sampling` in one flat mapping. None means the default."""
+    given = {name: value for name, value in options.items() if value is not None}
+    sampling = {f.name: given.pop(f.name) for f in fields(Sampling) if f.name in given}
+    stop = given.pop("stop", ())
+    stops = (stop,) if isinstance(stop, str) else tuple(stop)
+    return Request(tuple(prompt), replace(defaults, **sampling), stop=stops, **given)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,39 @@
+"""Devices, as `--device` names them."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from .errors import SettingError
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: str  # "cpu" or "cuda"
+    numbers: range = range(0)  # the cores that it is pinned to, if any; or the GPU
+
+    @classmethod
+    def parse(cls, typed: str) -> Device:
+        match = re.fullmatch(r"(cpu|cuda|gpu)(?::?([0-9]{1,5})(?:-([0-9]{1,5}))?)?", typed.lower())
+        if match:
+            kind, first, last = match.groups()
+            if kind != "cpu" and not last:
+                return cls("cuda", range(int(first or 0), int(first or 0) + 1))
+            if kind == "cpu" and not first:
+                return cls("cpu")
+            if kind == "cpu" and (cores := range(int(first), int(last or first) + 1)):
+                return cls("cpu", cores)
+        raise SettingError(
+            f"--device names {typed!r:.40}, which is no device. Use cuda:0, cpu, cpu:1 or cpu:0-3."
+        )
+
+    @property
+    def memory(self) -> str:
+        """Shards with the same memory share one budget."""
+        return "cpu" if self.kind == "cpu" else str(self)
+
+    def __str__(self) -> str:
+        if len(self.numbers) > 1:
+            return f"{self.kind}:{self.numbers[0]}-{self.numbers[-1]}"
+        return f"{self.kind}:{self.numbers[0]}" if self.numbers else self.kind

@@ -1,0 +1,78 @@
+"""Which shard holds which layers, and what those layers weigh."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from .errors import LayoutError
+from .state import Capacity, State
+
+
+@dataclass(frozen=True)
+class Layout:
+    boundaries: tuple[int, ...]  # each shard's exclusive end
+
+    @classmethod
+    def checked(cls, boundaries: object, shards: int, layers: int) -> Layout:
+        """From what a user sent. The last boundary may be left out."""
+        example = [layers * (shard + 1) // shards for shard in range(shards)]
+
+        def refuse(problem: str) -> LayoutError:
+            remedy = f"Give each shard's end layer, such as {example}."
+            return LayoutError(f"The boundaries {boundaries!r:.60} {problem}. {remedy}")
+
+        if not isinstance(boundaries, list | tuple) or any(type(b) is not int for b in boundaries):
+            raise refuse("are not a list of whole numbers")
+        if not boundaries or len(boundaries) not in (shards - 1, shards):
+            raise refuse(f"do not suit {shards} shard{'s' * (shards > 1)}")
+        ends = (*boundaries, layers)[:shards]
+        if not all(0 <= end <= layers for end in ends):
+            raise refuse(f"are not all from 0 to {layers}, the number of layers")
+        if any(a > b for a, b in pairwise(ends)):
+            raise refuse("decrease")
+        if ends[-1] != layers:
+            raise refuse(f"leave layers {ends[-1]} to {layers - 1} without a shard")
+        return cls(ends)
+
+    @property
+    def ranges(self) -> list[range]:
+        return [range(start, end) for start, end in pairwise((0, *self.boundaries))]
+
+    def moved_layers(self, to: Layout) -> int:
+        return sum(
+            len(set(new) - set(old)) for old, new in zip(self.ranges, to.ranges, strict=True)
+        )
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A model's memory, as blocks and the layers that need each.
+
+    The embedding counts as part of the first layer, and the head as part of the last. A block of
+    several layers (a tied embedding, shared KV) is on every shard that holds one of them.
+    """
+
+    layers: int
+    weights: Sequence[tuple[frozenset[int], int]]  # in bytes
+    states: Sequence[tuple[frozenset[int], State]]  # shards know a state by its index here
+    token_bytes: int  # a shard's scratch, for each token of a step
+    output_bytes: int  # and for each row of logits
+
+    def weight_bytes(self, layers: Collection[int]) -> int:
+        return sum(size for users, size in self.weights if any(u in layers for u in users))
+
+    def states_in(self, layers: Collection[int]) -> list[int]:
+        return [i for i, (users, _) in enumerate(self.states) if any(u in layers for u in users)]
+
+    def state_bytes(self, layers: Collection[int], capacity: Capacity) -> int:
+        return sum(capacity.state_bytes(self.states[i][1]) for i in self.states_in(layers))
+
+    def scratch_bytes(self, layers: Collection[int], capacity: Capacity) -> int:
+        logits = self.output_bytes * capacity.step_outputs * (self.layers - 1 in layers)
+        return self.token_bytes * capacity.step_tokens * bool(layers) + logits
+
+    def total_bytes(self, layers: Collection[int], capacity: Capacity) -> int:
+        state, scratch = self.state_bytes(layers, capacity), self.scratch_bytes(layers, capacity)
+        return self.weight_bytes(layers) + state + scratch

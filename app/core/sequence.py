@@ -1,0 +1,78 @@
+"""A request in progress."""
+
+from __future__ import annotations
+
+import itertools
+import secrets
+from array import array
+from collections import Counter
+from collections.abc import Iterable
+
+from .request import Request
+from .step import Pick
+
+_MASK = (1 << 64) - 1
+_numbers = itertools.count()
+
+
+class Sequence:
+    """Only the scheduler changes one."""
+
+    def __init__(self, request: Request, max_tokens: int, banned: Iterable[int] = ()) -> None:
+        self.id = next(_numbers)
+        self.request, self.max_tokens = request, max_tokens
+        self.tokens = list(request.prompt)
+        scored = request.echo and request.logprobs is not None
+        self.answered = 0 if scored else len(self.tokens) - 1  # the next position to want logits
+        self.planned = 0  # tokens that are computed, or in a step in flight
+        self.last_step = -1  # orders sequences by how long they have waited for a step
+        self.slot: int | None = None  # while it runs
+        self.tables: tuple[array[int], ...] = ()
+        seed = request.sampling.seed
+        self._seed = secrets.randbits(64) if seed in (None, -1) else seed
+        self._bias = {**request.sampling.logit_bias, **dict.fromkeys(banned, float("-inf"))}
+        self._counts: Counter[int] = Counter()
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def unplanned(self) -> int:
+        """Nothing follows the last token of a reply, so that one is never computed."""
+        return len(self.tokens) - (self.generated == self.max_tokens) - self.planned
+
+    @property
+    def is_complete(self) -> bool:
+        return self.answered == len(self.request.prompt) + self.max_tokens - 1
+
+    def accept(self, token: int) -> None:
+        """Take the answer for the next position."""
+        self.answered += 1
+        if self.answered == len(self.tokens):
+            self.tokens.append(token)
+            self._counts[token] += 1
+
+    def pick(self, position: int) -> Pick:
+        sampling, logprobs = self.request.sampling, self.request.logprobs
+        if position + 1 < len(self.tokens):
+            return Pick(sampling, logprobs=logprobs, given=self.tokens[position + 1])
+        offsets, recent = self._bias, []
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            offsets = offsets | {
+                token: offsets.get(token, 0)
+                - sampling.presence_penalty
+                - n * sampling.frequency_penalty
+                for token, n in self._counts.items()
+            }
+        if sampling.repeat_penalty != 1 and sampling.repeat_last_n:
+            recent = self.tokens[-max(0, sampling.repeat_last_n) :]
+        return Pick(sampling, _draw(self._seed, self.generated), logprobs, None, recent, offsets)
+
+
+def _draw(seed: int, index: int) -> float:
+    """SplitMix64. With no generator's state to keep, a token can be drawn again, anywhere."""
+    x = (seed + (index + 1) * 0x9E3779B97F4A7C15) & _MASK
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK
+    return ((x ^ x >> 31) >> 11) / (1 << 53)

@@ -1,0 +1,79 @@
+"""The state that a layer keeps between steps, declared as data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+PAGE_ROWS = 16
+NO_PAGE = 0  # never handed out: it fills page tables, and takes the writes that nobody wants
+
+_ELEMENT_BYTES = {"f16": 2, "f32": 4}
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Rows that age alike share their page numbers, on every device."""
+
+    stride: int = 1  # tokens a row
+    window: int | None = None  # tokens that stay in sight, the newest included
+
+    def pages(self, tokens: int) -> int:
+        """The length of a page table for this many tokens."""
+        return -(-(tokens // self.stride) // PAGE_ROWS)
+
+    def first_page(self, position: int) -> int:
+        """The oldest page that the token at `position` still reads."""
+        if self.window is None:
+            return 0
+        return max(0, position + 1 - self.window) // self.stride // PAGE_ROWS
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Paged history. How a page is arranged inside is up to the operation that writes it."""
+
+    width: int
+    pool: Pool = Pool()
+    exact: bool = False  # float32, whatever the cache type
+
+    def element_type(self, cache_type: str) -> str:
+        return "f32" if self.exact else cache_type
+
+    def unit_bytes(self, cache_type: str) -> int:
+        return PAGE_ROWS * self.width * _ELEMENT_BYTES[self.element_type(cache_type)]
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """A block of float32 per sequence, overwritten in place. It reads as zeros at position 0."""
+
+    size: int
+
+    def unit_bytes(self, cache_type: str) -> int:
+        return 4 * self.size
+
+
+# Either is an array of equal units, pages or slots, which is all that a copy needs to know.
+State = Rows | Slot
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What every shard makes room for."""
+
+    pools: tuple[Pool, ...]
+    pages: tuple[int, ...]  # of each pool, NO_PAGE included
+    sequences: int
+    context: int  # tokens in a pool that keeps them all
+    sequence_tokens: int
+    step_tokens: int
+    step_outputs: int  # rows of logits
+    cache_type: str
+
+    def units(self, state: State) -> int:
+        if isinstance(state, Slot):
+            return self.sequences
+        return self.pages[self.pools.index(state.pool)]
+
+    def state_bytes(self, state: State) -> int:
+        return self.units(state) * state.unit_bytes(self.cache_type)

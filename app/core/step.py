@@ -1,0 +1,49 @@
+"""One pass through the model, as plain data that any shard can run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from .request import Sampling
+
+
+@dataclass(frozen=True, slots=True)
+class Pick:
+    """What to do with one row of logits."""
+
+    sampling: Sampling
+    draw: float = 0.0  # the random number, from [0, 1)
+    logprobs: int | None = None
+    given: int | None = None  # score this token of the prompt; sample nothing
+    recent: Sequence[int] = ()  # for `repeat_penalty`
+    offsets: Mapping[int, float] = field(default_factory=dict)  # added to those tokens' logits
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Consecutive tokens of one sequence: a chunk of its prompt, or its newest token."""
+
+    sequence: int
+    slot: int
+    start: int
+    tokens: Sequence[int]
+    tables: tuple[Sequence[int], ...]  # a page table for each pool
+    picks: tuple[Pick, ...] = ()  # for the last tokens
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Step:
+    spans: tuple[Span, ...]
+
+    @property
+    def token_count(self) -> int:
+        return sum(len(span.tokens) for span in self.spans)
+
+    @property
+    def picks(self) -> list[Pick]:
+        return [pick for span in self.spans for pick in span.picks]

@@ -1,0 +1,87 @@
+"""Choosing a token from a row of logits in host memory."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..core.request import NO_TOKEN, Sampling, Token
+from ..core.step import Pick
+
+Logits = NDArray[np.float32]
+Ids = NDArray[np.intp]
+
+_GROUP = 64
+
+
+def choose(logits: Logits, pick: Pick) -> Token:
+    best = int(logits.argmax())  # finds a NaN too
+    if not math.isfinite(logits[best]):
+        return Token(NO_TOKEN)
+    if pick.given is not None:
+        token = pick.given
+    elif pick.offsets or pick.recent or pick.sampling.temperature:
+        token = _draw(_penalize(logits, pick), pick.sampling, pick.draw)
+    else:
+        token = best
+    if pick.logprobs is None:
+        return Token(token)
+    total = float(logits[best]) + math.log(np.exp(logits - logits[best]).sum(dtype=np.float64))
+    top = _likeliest(logits, pick.logprobs) if pick.logprobs else ()
+    alternatives = tuple((int(other), float(logits[other]) - total) for other in top)
+    return Token(token, float(logits[token]) - total, alternatives)
+
+
+def _penalize(logits: Logits, pick: Pick) -> Logits:
+    if not (pick.recent or pick.offsets):
+        return logits
+    logits = logits.copy()
+    if pick.recent:
+        seen, penalty = np.array(pick.recent), pick.sampling.repeat_penalty
+        logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+    logits[list(pick.offsets)] += list(pick.offsets.values())
+    return logits
+
+
+def _likeliest(logits: Logits, count: int) -> Ids:
+    """The ids of the largest logits, best first, and the lower id first among equals."""
+    groups = len(logits) // _GROUP
+    if count < groups:  # `count` groups reach this bar, so the best all do; few others will
+        peaks = logits[: groups * _GROUP].reshape(_GROUP, groups).max(axis=0)
+        ids = np.flatnonzero(logits >= np.partition(peaks, -count)[-count])
+    else:
+        ids = np.arange(len(logits))
+    return ids[np.argsort(-logits[ids], kind="stable")[:count]]
+
+
+def _draw(logits: Logits, sampling: Sampling, draw: float) -> int:
+    """Top-k, top-p and min-p narrow the candidates, in that order; then temperature applies."""
+    if not sampling.temperature:
+        return int(logits.argmax())
+    ids = _candidates(logits, sampling)
+    below_best = logits[ids].astype(np.float64) - logits[ids].max()
+    if sampling.min_p:
+        kept = below_best >= math.log(sampling.min_p)
+        ids, below_best = ids[kept], below_best[kept]
+    running = np.exp(below_best / max(sampling.temperature, 1e-10)).cumsum()
+    return int(ids[min(len(ids) - 1, int(running.searchsorted(draw * running[-1], "right")))])
+
+
+def _candidates(logits: Logits, sampling: Sampling) -> Ids:
+    if sampling.top_k > 0:
+        ids = _likeliest(logits, sampling.top_k)
+        running = np.exp(logits[ids] - logits[ids[0]]).cumsum(dtype=np.float64)
+        wanted = sampling.top_p * running[-1]
+    elif sampling.top_p < 1:
+        weights = np.exp(logits - logits.max())
+        wanted = sampling.top_p * weights.sum(dtype=np.float64)
+        for count in (64, 512, len(logits)):  # the nucleus is nearly always small
+            ids = _likeliest(logits, count)
+            running = weights[ids].cumsum(dtype=np.float64)
+            if running[-1] >= wanted:
+                break
+    else:
+        return np.arange(len(logits))
+    return ids[: running.searchsorted(wanted) + 1] if sampling.top_p < 1 else ids

@@ -1,0 +1,91 @@
+"""Operations as a list of C calls, which one call from Python replays without the GIL."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ...core.state import Rows, Slot
+from ..batch import Batch, Ints
+from ..dequantize import Floats
+from ..parameters import Matrix, Stack, Vector
+from ..values import Op, Value
+from .library import Library
+from .operands import Operands
+from .weights import HostMatrix, HostStack
+
+
+class Team:
+    """A shard's native threads. They inherit the cores of the thread that starts them."""
+
+    def __init__(self, library: Library, threads: int) -> None:
+        self.library = library
+        self.handle = library.c.team_start(threads)
+        if not self.handle:
+            raise MemoryError("no memory to start threads")
+
+    def stop(self) -> None:
+        self.library.c.team_stop(self.handle)
+
+
+class Calls:
+    def __init__(self, ops: Sequence[Op], operands: Operands, team: Team) -> None:
+        self._operands, self._team, self._ffi = operands, team, team.library.ffi
+        self._structs = [self._struct(op) for op in ops]  # the calls only point to these
+        calls = [
+            (team.library.kernel(op.name), struct, op.per_output)
+            for op, struct in zip(ops, self._structs, strict=True)
+        ]
+        self._calls = self._ffi.new("struct call[]", calls)
+
+    def run(self, batch: Batch[Ints]) -> None:
+        counts = len(batch.tokens), len(batch.slots), len(batch.outputs), batch.tables.shape[2]
+        arrays = [self._ffi.from_buffer("int32_t[]", getattr(batch, f)) for f in Batch.__slots__]
+        struct = self._ffi.new("struct batch *", (*counts, *arrays))
+        if self._team.library.c.replay(self._team.handle, self._calls, len(self._calls), struct):
+            raise MemoryError("no memory for a kernel's scratch space")
+
+    def _struct(self, op: Op) -> Any:
+        given = {**op.arguments, "out": Value(op, 0, op.width)}
+        fields = (name for name, _ in self._ffi.typeof(f"struct {op.name}").fields)
+        values = {name: self._field(given[name]) for name in fields if given[name] is not None}
+        return self._ffi.new(f"struct {op.name} *", values)
+
+    def _field(self, argument: Any) -> Any:
+        operands = self._operands
+        match argument:
+            case Value(width=0):  # a history, which stands for its rows
+                return self._field(argument.op.arguments["rows"])
+            case Value():
+                columns = operands.columns(argument)
+                return self._pointer("float", columns), columns.strides[0] // 4, argument.width
+            case Vector() | Matrix() | Stack():
+                return self._weights(operands.weights[argument])
+            case Rows(pool=pool):
+                pages, capacity = operands.states[argument], operands.capacity
+                return {
+                    "data": self._pointer("uint8_t", pages),
+                    "type": self._field(argument.element_type(capacity.cache_type)),
+                    "page_bytes": pages.shape[1],
+                    "width": argument.width,
+                    "window": pool.window or 0,
+                    "pool": capacity.pools.index(pool),
+                }
+            case Slot():
+                return self._pointer("float", operands.states[argument]), argument.size
+            case tuple():
+                return [self._ffi.NULL if item is None else self._field(item) for item in argument]
+            case str():  # a member of an enum
+                return getattr(self._team.library.c, argument.upper())
+        return argument
+
+    def _weights(self, loaded: HostMatrix | HostStack | Floats) -> Any:
+        if isinstance(loaded, HostMatrix):
+            return loaded.struct()
+        if isinstance(loaded, HostStack):
+            shapes = (matrix.struct() for matrix in loaded.experts[0])
+            return self._pointer("uint8_t *", loaded.addresses), len(loaded.experts), *shapes
+        return self._pointer("float", loaded)
+
+    def _pointer(self, to: str, array: Any) -> Any:
+        return self._ffi.cast(f"{to} *", array.ctypes.data)

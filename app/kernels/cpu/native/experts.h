@@ -1,0 +1,124 @@
+/* Mixtures of experts. A routing row holds the chosen experts' numbers, then their weights. */
+
+static void score_experts(enum activation scoring, const float *logits, float *scores, int count) {
+    float max = -INFINITY, sum = 0;
+    for (int e = 0; e < count; e++) max = logits[e] > max ? logits[e] : max;
+    for (int e = 0; e < count; e += LANES) {
+        floats x = load_some(logits + e, count - e);
+        store(scores + e, scoring == SOFTMAX ? exponential(x - max) : activate(scoring, x));
+    }
+    if (scoring != SOFTMAX) return;
+    for (int e = 0; e < count; e++) sum += scores[e];
+    scale_row(scores, 1 / sum, NULL, scores, count);
+}
+
+ROW_KERNEL(route, 32 * op->logits.width) {
+    int count = op->logits.width, used = op->out.width / 2;
+    float scores[MAX_EXPERTS], ranks[MAX_EXPERTS], sum = 1e-20f;
+    float *chosen = row_of(op->out, row), *weights = chosen + used;
+    score_experts(op->scoring, row_of(op->logits, row), scores, count);
+    for (int e = 0; e < count; e++) ranks[e] = op->bias ? scores[e] + op->bias[e] : scores[e];
+    for (int i = 0; i < used; i++) {
+        int best = 0;
+        if (op->table) best = least(most(op->table[(size_t)batch->tokens[row] * used + i], 0), count - 1);
+        else for (int e = 1; e < count; e++) best = ranks[e] > ranks[best] ? e : best;
+        ranks[best] = -INFINITY;
+        chosen[i] = best;
+        sum += weights[i] = scores[best];
+    }
+    for (int i = 0; i < used; i++) {
+        if (op->normalize) weights[i] /= sum;
+        weights[i] *= op->scales ? op->factor * op->scales[(int)chosen[i]] : op->factor;
+    }
+}
+
+/* A visit is one token going to one expert. Visits are sorted by expert, so that an expert's
+   weights are read once for all its tokens. */
+struct experts_job {
+    const struct experts *op;
+    int used;
+    int *visits;         /* [token][used]: its place in the sorted order */
+    struct value hidden; /* [visit]: gate then up; the activation overwrites gate */
+    struct value results;
+};
+
+static void activate_task(const void *argument, int begin, int end) {
+    const struct experts_job *job = argument;
+    int width = job->op->stack.gate.rows;
+    for (int visit = begin; visit < end; visit++) {
+        float *gate = row_of(job->hidden, visit);
+        gate_row(gate, gate + width, gate, width, job->op->activation, job->op->limit);
+    }
+}
+
+static void combine_task(const void *argument, int begin, int end) {
+    const struct experts_job *job = argument;
+    for (int row = begin, width = job->op->out.width; row < end; row++) {
+        float *out = memset(row_of(job->op->out, row), 0, width * sizeof(float));
+        for (int i = 0; i < job->used; i++) {
+            const float *result = row_of(job->results, job->visits[row * job->used + i]);
+            float weight = row_of(job->op->routing, row)[job->used + i];
+            for (int at = 0; at < width; at++) out[at] += weight * result[at];
+        }
+    }
+}
+
+/* Fills in `visits`, each visit's input row, and where each expert's visits end. */
+static void sort_visits(struct experts_job *job, int tokens, const float **inputs, int *ends) {
+    const struct experts *op = job->op;
+    memset(ends, 0, (op->stack.count + 1) * sizeof *ends);
+    for (int row = 0; row < tokens; row++)
+        for (int i = 0; i < job->used; i++) ends[(int)row_of(op->routing, row)[i] + 1]++;
+    for (int e = 1; e < op->stack.count; e++) ends[e] += ends[e - 1];
+    for (int row = 0; row < tokens; row++)
+        for (int i = 0; i < job->used; i++) {
+            int visit = job->visits[row * job->used + i] = ends[(int)row_of(op->routing, row)[i]]++;
+            inputs[visit] = row_of(op->x, row);
+        }
+}
+
+INLINE struct product expert_product(struct matrix matrix, const uint8_t *data, const float *biases,
+                                     int expert, const struct tile *tile, struct value out) {
+    matrix.data = data;
+    const float *bias = biases ? biases + (size_t)expert * matrix.rows : NULL;
+    return (struct product){matrix, tile, out, .bias = bias, .factor = 1};
+}
+
+static void run_experts(const struct context *context, const void *arguments) {
+    const struct experts *op = arguments;
+    const struct stack *stack = &op->stack;
+    struct team *team = context->team;
+    int used = op->routing.width / 2, visits = context->rows * used, width = stack->gate.rows;
+    struct experts_job job = {op, used, borrow(team, visits * sizeof(int))};
+    job.hidden.stride = 2 * width + PANEL, job.results.stride = op->out.width + PANEL;
+    job.hidden.data = borrow(team, visits * job.hidden.stride * sizeof(float));
+    job.results.data = borrow(team, visits * job.results.stride * sizeof(float));
+    const float **inputs = borrow(team, visits * sizeof *inputs);
+    int ends[MAX_EXPERTS + 1];
+    sort_visits(&job, context->rows, inputs, ends);
+
+    int at_most = least(visits, stack->count) + visits / TILE, count = 0;
+    struct tile *in = borrow(team, 2 * at_most * sizeof *in), *middle = in + at_most;
+    struct product *widen = borrow(team, 3 * at_most * sizeof *widen), *narrow = widen + 2 * at_most;
+    for (int e = 0, visit = 0; e < stack->count; e++)
+        for (; visit < ends[e]; visit += in[count++].tokens) {
+            in[count].tokens = middle[count].tokens = least(TILE, ends[e] - visit);
+            in[count].columns = op->x.width, middle[count].columns = width;
+            for (int t = 0; t < in[count].tokens; t++) {
+                in[count].rows[t] = inputs[visit + t];
+                middle[count].rows[t] = row_of(job.hidden, visit + t);
+            }
+            const uint8_t *gate = stack->addresses[e], *up = gate + matrix_bytes(stack->gate);
+            const uint8_t *down = up + matrix_bytes(stack->up);
+            widen[2 * count] = expert_product(
+                stack->gate, gate, op->gate_bias, e, &in[count], corner(job.hidden, visit, 0));
+            widen[2 * count + 1] = expert_product(
+                stack->up, up, op->up_bias, e, &in[count], corner(job.hidden, visit, width));
+            narrow[count] = expert_product(
+                stack->down, down, op->down_bias, e, &middle[count], corner(job.results, visit, 0));
+        }
+    multiply(team, in, count, widen, 2 * count);
+    spread(team, visits, row_grain(2 * width), activate_task, &job);
+    multiply(team, middle, count, narrow, count);
+    spread(team, context->rows, row_grain(used * op->out.width), combine_task, &job);
+}

@@ -1,0 +1,26 @@
+/* Every kernel, compiled once for each instruction set that includes this file.
+   Each part builds on those before it. */
+#include "formats.h"
+#include "team.h"
+
+#include "functions.h"
+#include "decode.h"
+#include "rowwise.h"
+
+#include "tile.h"
+#include "panel.h"
+#include "matmul.h"
+#include "experts.h"
+
+#include "rope.h"
+#include "stretch.h"
+#include "attention.h"
+#include "recurrent.h"
+
+#define ENTRY(NAME) {#NAME, run_##NAME}
+const struct named_kernel KERNELS[] = {
+    ENTRY(embed), ENTRY(outputs), ENTRY(columns), ENTRY(concat), ENTRY(add), ENTRY(scale),
+    ENTRY(softcap), ENTRY(norm), ENTRY(gate), ENTRY(matmul), ENTRY(angles), ENTRY(rope),
+    ENTRY(store), ENTRY(attention), ENTRY(route), ENTRY(experts), ENTRY(convolve),
+    ENTRY(delta_rule), {0},
+};

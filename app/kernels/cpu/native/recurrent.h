@@ -1,0 +1,104 @@
+/* Operations whose state is a slot. A span at position 0 starts from zeros. */
+
+enum { CHANNELS = 64, MAX_TAPS = 8 };
+
+struct recurrent_job { const void *op; const struct batch *batch; int per_span; };
+
+INLINE float *slot_of(struct slot slot, const struct batch *batch, int span) {
+    return slot.data + batch->slots[span] * slot.size;
+}
+
+INLINE bool is_fresh(const struct batch *batch, int span) {
+    return batch->positions[batch->starts[span]] == 0;
+}
+
+/* The slot holds the latest inputs, oldest first. A unit is CHANNELS channels of one span. */
+static void convolve_task(const void *argument, int begin, int end) {
+    const struct recurrent_job *job = argument;
+    const struct convolve *op = job->op;
+    const struct batch *batch = job->batch;
+    int width = op->x.width, kept = op->slot.size / width;
+    for (int unit = begin; unit < end; unit++) {
+        int span = unit / job->per_span, first = unit % job->per_span * CHANNELS;
+        int count = least(CHANNELS, width - first);
+        float *state = slot_of(op->slot, batch, span) + first, taps[MAX_TAPS][CHANNELS];
+        for (int k = 0; k <= kept; k++)
+            for (int c = 0; c < count; c++) taps[k][c] = op->weight[(first + c) * (kept + 1) + k];
+        if (is_fresh(batch, span))
+            for (int k = 0; k < kept; k++) memset(state + k * width, 0, count * sizeof(float));
+        for (int row = batch->starts[span]; row < batch->starts[span + 1]; row++)
+            for (int c = 0; c < count; c += LANES) {
+                int left = count - c;
+                floats newer = load_some(row_of(op->x, row) + first + c, left);
+                floats sum = newer * load_some(taps[kept] + c, left);
+                for (int k = kept - 1; k >= 0; k--) {
+                    floats older = load_some(state + k * width + c, left);
+                    sum = fused(older, load_some(taps[k] + c, left), sum);
+                    store_some(state + k * width + c, newer, left);
+                    newer = older;
+                }
+                store_some(row_of(op->out, row) + first + c, silu(sum), left);
+            }
+    }
+}
+
+static void run_convolve(const struct context *context, const void *arguments) {
+    const struct convolve *op = arguments;
+    struct recurrent_job job = {op, context->batch, ceil_div(op->x.width, CHANNELS)};
+    spread(context->team, context->batch->span_count * job.per_span, 4, convolve_task, &job);
+}
+
+/* One token of one head: the state decays, then learns to answer k with v. It is [key][value]. */
+INLINE void delta_strip(float *state, int key_size, int value_size, int vectors, const float *q,
+                        const float *k, const float *v, float decay, float beta, float *out) {
+    floats delta[4] = {{0}}, read[4] = {{0}};
+    for (int i = 0; i < key_size; i++)
+        UNROLL for (int j = 0; j < vectors; j++)
+            delta[j] = fused(load(state + i * value_size + j * LANES), repeat(k[i]), delta[j]);
+    UNROLL for (int j = 0; j < vectors; j++) delta[j] = (load(v + j * LANES) - delta[j] * decay) * beta;
+    for (int i = 0; i < key_size; i++)
+        UNROLL for (int j = 0; j < vectors; j++) {
+            float *cell = state + i * value_size + j * LANES;
+            floats learnt = fused(delta[j], repeat(k[i]), load(cell) * decay);
+            read[j] = fused(learnt, repeat(q[i]), read[j]);
+            store(cell, learnt);
+        }
+    UNROLL for (int j = 0; j < vectors; j++) store(out + j * LANES, read[j]);
+}
+
+INLINE void unit_length(const float *x, float factor, float *out, int size) {
+    scale_row(x, factor / sqrtf(inner_product(x, x, size) + 1e-6f), NULL, out, size);
+}
+
+/* A unit is one value head of one span. */
+static void delta_task(const void *argument, int begin, int end) {
+    const struct recurrent_job *job = argument;
+    const struct delta_rule *op = job->op;
+    const struct batch *batch = job->batch;
+    int heads = job->per_span, key_size = op->key_size, size = op->out.width / heads;
+    int keys = op->key_heads * key_size;
+    for (int unit = begin; unit < end; unit++) {
+        int span = unit / heads, head = unit % heads;
+        float *state = slot_of(op->slot, batch, span) + head * key_size * size;
+        if (is_fresh(batch, span)) memset(state, 0, key_size * size * sizeof(float));
+        for (int row = batch->starts[span]; row < batch->starts[span + 1]; row++) {
+            const float *qkv = row_of(op->qkv, row), *v = qkv + 2 * keys + head * size;
+            float q[MAX_HEAD_SIZE], k[MAX_HEAD_SIZE], *out = row_of(op->out, row) + head * size;
+            unit_length(qkv + head % op->key_heads * key_size, 1 / sqrtf(key_size), q, key_size);
+            unit_length(qkv + keys + head % op->key_heads * key_size, 1, k, key_size);
+            float decay = expf(op->rate[head] * softplus(row_of(op->alpha, row)[head] + op->bias[head]));
+            float beta = 1 / (1 + expf(-row_of(op->beta, row)[head]));
+            int at = 0;
+            for (; at + 4 * LANES <= size; at += 4 * LANES)
+                delta_strip(state + at, key_size, size, 4, q, k, v + at, decay, beta, out + at);
+            for (; at < size; at += LANES)
+                delta_strip(state + at, key_size, size, 1, q, k, v + at, decay, beta, out + at);
+        }
+    }
+}
+
+static void run_delta_rule(const struct context *context, const void *arguments) {
+    const struct delta_rule *op = arguments;
+    struct recurrent_job job = {op, context->batch, op->beta.width};
+    spread(context->team, context->batch->span_count * job.per_span, 1, delta_task, &job);
+}

@@ -1,0 +1,68 @@
+/* Rotary positions, and writing keys and values into their pages.
+   A page holds, for each head, its keys as [size][PAGE_ROWS], then its values as [PAGE_ROWS][size]. */
+
+ROW_KERNEL(angles, 32 * op->out.width) {
+    int pairs = op->out.width / 2;
+    float *out = row_of(op->out, row);
+    for (int i = 0; i < pairs; i++) {
+        float frequency = op->divisors ? op->frequencies[i] / op->divisors[i] : op->frequencies[i];
+        float angle = (batch->positions[row] + op->shift) * frequency;
+        out[i] = cosf(angle) * op->magnitude, out[pairs + i] = sinf(angle) * op->magnitude;
+    }
+}
+
+INLINE void turn_pairs(float *restrict a, float *restrict b, int step, const float *angles, int pairs) {
+    for (int i = 0; i < pairs; i++) {
+        float x = a[i * step], y = b[i * step], cos = angles[i], sin = angles[pairs + i];
+        a[i * step] = x * cos - y * sin, b[i * step] = y * cos + x * sin;
+    }
+}
+
+/* Norms the head at x if there is a weight for that, and turns it. */
+static void rope_head(const struct rope *op, int row, const float *x, float *out) {
+    if (op->norm) norm_row(x, op->norm, op->eps, out, op->size);
+    else memcpy(out, x, op->size * sizeof(float));
+    int pairs = op->angles.width / 2;
+    out += op->offset;
+    if (op->adjacent) turn_pairs(out, out + 1, 2, row_of(op->angles, row), pairs);
+    else turn_pairs(out, out + pairs, 1, row_of(op->angles, row), pairs);
+}
+
+ROW_KERNEL(rope, 2 * op->out.width) {
+    for (int at = 0; at < op->out.width; at += op->size)
+        rope_head(op, row, row_of(op->x, row) + at, row_of(op->out, row) + at);
+}
+
+INLINE const int32_t *page_table(const struct batch *batch, const struct rows *rows, int span) {
+    return batch->tables + (size_t)(rows->pool * batch->span_count + span) * batch->table_width;
+}
+
+INLINE size_t head_bytes(const struct rows *rows, int size) {
+    return rows->page_bytes / (rows->width / (2 * size));
+}
+
+/* Writes `size` floats as every `step`th element of the cache's type. */
+INLINE void write_elements(enum type type, const float *x, int size, uint8_t *to, int first, int step) {
+    if (type == F32) {
+        for (int i = 0; i < size; i++) ((float *)to)[first + i * step] = x[i];
+        return;
+    }
+    uint16_t halves[MAX_HEAD_SIZE];
+    for (int i = 0; i < size; i += LANES)
+        store_halves(halves + i, lesser(greater(load(x + i), repeat(-65504)), repeat(65504)));
+    for (int i = 0; i < size; i++) ((uint16_t *)to)[first + i * step] = halves[i];
+}
+
+ROW_KERNEL(store, 8 * op->k.width) {
+    struct rope rope = {.angles = op->angles, .norm = op->norm, .size = op->size,
+                        .offset = op->offset, .adjacent = op->adjacent, .eps = op->eps};
+    int position = batch->positions[row], line = position % PAGE_ROWS, size = op->size;
+    int page = page_table(batch, &op->rows, batch->spans[row])[position / PAGE_ROWS];
+    uint8_t *head = op->rows.data + page * op->rows.page_bytes;
+    for (int at = 0; at < op->k.width; at += size, head += head_bytes(&op->rows, size)) {
+        float key[MAX_HEAD_SIZE];
+        rope_head(&rope, row, row_of(op->k, row) + at, key);
+        write_elements(op->rows.type, key, size, head, line, PAGE_ROWS);
+        write_elements(op->rows.type, row_of(op->v, row) + at, size, head, (PAGE_ROWS + line) * size, 1);
+    }
+}

@@ -1,0 +1,54 @@
+/* The operations that turn one row into another. */
+
+ROW_KERNEL(embed, 8 * op->out.width) { read_row(&op->table, batch->tokens[row], row_of(op->out, row)); }
+
+ROW_KERNEL(outputs, op->out.width) {
+    memcpy(row_of(op->out, row), row_of(op->x, batch->outputs[row]), op->out.width * sizeof(float));
+}
+
+ROW_KERNEL(columns, op->out.width) {
+    const float *x = row_of(op->x, row) + op->start;
+    for (int at = 0; at < op->out.width; at += op->size, x += op->period)
+        memcpy(row_of(op->out, row) + at, x, op->size * sizeof(float));
+}
+
+ROW_KERNEL(concat, op->out.width) {
+    float *out = row_of(op->out, row);
+    memcpy(out, row_of(op->left, row), op->left.width * sizeof(float));
+    memcpy(out + op->left.width, row_of(op->right, row), op->right.width * sizeof(float));
+}
+
+ROW_KERNEL(add, op->out.width) {
+    float *out = row_of(op->out, row), *x = row_of(op->x, row), *y = row_of(op->y, row);
+    for (int i = 0; i < op->out.width; i++) out[i] = x[i] + y[i];
+}
+
+ROW_KERNEL(scale, op->out.width) {
+    float *out = row_of(op->out, row), *x = row_of(op->x, row);
+    if (op->size == 1) scale_row(x, op->factor * op->weight[0], NULL, out, op->out.width);
+    else scale_row(x, op->factor, op->weight, out, op->out.width);
+}
+
+ROW_KERNEL(softcap, op->out.width) {
+    float *out = row_of(op->out, row), *x = row_of(op->x, row);
+    for (int i = 0, width = op->out.width; i < width; i += LANES) {
+        floats tanh = 2 * sigmoid(load_some(x + i, width - i) * (2 / op->cap)) - 1;
+        store_some(out + i, op->cap * tanh, width - i);
+    }
+}
+
+ROW_KERNEL(norm, op->out.width) {
+    for (int at = 0; at < op->out.width; at += op->size)
+        norm_row(row_of(op->x, row) + at, op->weight, op->eps, row_of(op->out, row) + at, op->size);
+}
+
+ROW_KERNEL(gate, 2 * op->out.width) {
+    float *out = row_of(op->out, row), *gate = row_of(op->gate, row), *x = row_of(op->x, row);
+    int size = op->x.width / op->gate.width;
+    if (size == 1) return gate_row(gate, x, out, op->x.width, op->activation, op->limit);
+    for (int g = 0; g < op->gate.width; g++) {
+        float factor, one = 1;
+        gate_row(gate + g, &one, &factor, 1, op->activation, op->limit);
+        scale_row(x + g * size, factor, NULL, out + g * size, size);
+    }
+}

@@ -1,0 +1,135 @@
+/* A few queries against one stretch of one head's history.
+
+   Stretches are cut at fixed positions. A lane holds one key while scoring and one column while
+   mixing, and a key that a query may not see weighs exactly 0. So a query's result is the same
+   whatever other queries come with it. */
+
+enum {
+    STRETCH = 256,
+    STRETCH_PAGES = STRETCH / PAGE_ROWS,
+    PAGE_VECTORS = PAGE_ROWS / LANES,
+    HELD = 12, /* vectors of sums that fit in registers */
+    QUERIES = HELD / PAGE_VECTORS,
+};
+
+struct query {
+    const float *q;
+    int first, last; /* the positions that it sees */
+};
+
+/* Softmax in parts: `mixed` is weighed by exp(score - max), and `sum` adds those weights. */
+struct partial {
+    float max, sum;
+    float *mixed;
+};
+
+/* The head's share of each page of a stretch, and the keys in use, counted from its start. */
+struct stretch {
+    const uint8_t *pages[STRETCH_PAGES + 3];
+    int start, first, last, size;
+};
+
+INLINE void score(enum type type, const struct stretch *s, const struct query *queries, int count,
+                  float (*scores)[STRETCH + 3 * PAGE_ROWS]) {
+    const int vectors = least(4, QUERIES / count) * PAGE_VECTORS;
+    for (int page = s->first / PAGE_ROWS; page * PAGE_ROWS <= s->last; page += vectors / PAGE_VECTORS) {
+        floats held[HELD] = {{0}};
+        for (int i = 0; i < s->size; i++)
+            UNROLL for (int v = 0; v < vectors; v++) {
+                const uint8_t *keys = s->pages[page + v / PAGE_VECTORS];
+                /* Its values follow its keys, and are read next. */
+                if (count <= 3 && v % PAGE_VECTORS == 0)
+                    __builtin_prefetch(keys + (s->size + i) * PAGE_ROWS * FORMATS[type].bytes, 0, 2);
+                floats k = load_as(type, keys, i * PAGE_ROWS + v % PAGE_VECTORS * LANES);
+                UNROLL for (int q = 0; q < count; q++)
+                    held[q * vectors + v] = fused(k, repeat(queries[q].q[i]), held[q * vectors + v]);
+            }
+        UNROLL for (int q = 0; q < count; q++)
+            UNROLL for (int v = 0; v < vectors; v++)
+                store(&scores[q][page * PAGE_ROWS + v * LANES], held[q * vectors + v]);
+    }
+}
+
+/* Turns one query's scores into weights. */
+static void weigh(const struct stretch *s, struct query query, float factor, float *scores,
+                  struct partial *partial) {
+    int begin = s->first / LANES * LANES, first = query.first - s->start, last = query.last - s->start;
+    floats max = repeat(-INFINITY), sum = {0};
+    for (int at = begin; at <= s->last; at += LANES) {
+        floats x = load(scores + at) * factor;
+        if (at < first || at + LANES - 1 > last) {
+            ints key = lane_numbers() + at;
+            x = choose((key >= first) & (key <= last), x, repeat(-INFINITY));
+        }
+        max = greater(max, x);
+        store(scores + at, x);
+    }
+    partial->max = max_of(max);
+    float base = partial->max == -INFINITY ? 0 : partial->max;
+    for (int at = begin; at <= s->last; at += LANES) {
+        floats weight = exponential(load(scores + at) - base);
+        sum += weight;
+        store(scores + at, weight);
+    }
+    partial->sum = sum_of(sum);
+}
+
+INLINE void mix(enum type type, const struct stretch *s, float (*weights)[STRETCH + 3 * PAGE_ROWS],
+                int count, int column, int vectors, struct partial *partials) {
+    floats held[HELD] = {{0}};
+    for (int key = s->first; key <= s->last;) {
+        int end = least(s->last, key | (PAGE_ROWS - 1));
+        size_t at = (PAGE_ROWS + key % PAGE_ROWS) * s->size + column;
+        const uint8_t *values = s->pages[key / PAGE_ROWS] + at * FORMATS[type].bytes;
+        for (; key <= end; key++, values += s->size * FORMATS[type].bytes)
+            UNROLL for (int v = 0; v < vectors; v++) {
+                floats value = load_as(type, values, v * LANES);
+                UNROLL for (int q = 0; q < count; q++)
+                    held[q * vectors + v] = fused(value, repeat(weights[q][key]), held[q * vectors + v]);
+            }
+    }
+    UNROLL for (int q = 0; q < count; q++)
+        UNROLL for (int v = 0; v < vectors; v++)
+            store(partials[q].mixed + column + v * LANES, held[q * vectors + v]);
+}
+
+INLINE void attend_as(enum type type, const struct stretch *s, const struct query *queries,
+                      int count, float factor, struct partial *partials) {
+    float scores[QUERIES][STRETCH + 3 * PAGE_ROWS];
+    score(type, s, queries, count, scores);
+    for (int q = 0; q < count; q++) weigh(s, queries[q], factor, scores[q], &partials[q]);
+    const int wide = count == 1 ? 8 : count <= 3 ? 4 : 2;
+    int column = 0;
+    for (; column + wide * LANES <= s->size; column += wide * LANES)
+        mix(type, s, scores, count, column, wide, partials);
+    for (; column < s->size; column += LANES) mix(type, s, scores, count, column, 1, partials);
+}
+
+/* `count` is at most QUERIES, and the queries come in order of position. */
+static void attend(const struct attention *op, const int32_t *table, int head, int start,
+                   const struct query *queries, int count, struct partial *partials) {
+    struct stretch s = {.start = start, .size = op->size};
+    s.first = most(queries[0].first - start, 0);
+    s.last = least(queries[count - 1].last - start, STRETCH - 1);
+    if (s.first > s.last) {
+        for (int q = 0; q < count; q++) partials[q].sum = 0;
+        return;
+    }
+    /* Scoring takes pages by fours: past the end, it gets the last one again. */
+    const uint8_t *data = op->history.data + head * head_bytes(&op->history, op->size);
+    for (int page = s.first / PAGE_ROWS, last = s.last / PAGE_ROWS; page <= last + 3; page++)
+        s.pages[page] = data + table[start / PAGE_ROWS + least(page, last)] * op->history.page_bytes;
+    UNROLL for (int n = 1; n <= QUERIES; n++) {
+        if (count != n) continue;
+        if (op->history.type == F16) attend_as(F16, &s, queries, n, op->factor, partials);
+        else attend_as(F32, &s, queries, n, op->factor, partials);
+    }
+}
+
+static void merge(struct partial *total, const struct partial *part, int size) {
+    if (part->sum == 0) return;
+    float max = fmaxf(total->max, part->max);
+    float old = expf(total->max - max), new = expf(part->max - max);
+    for (int i = 0; i < size; i++) total->mixed[i] = total->mixed[i] * old + part->mixed[i] * new;
+    total->max = max, total->sum = total->sum * old + part->sum * new;
+}

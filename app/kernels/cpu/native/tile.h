@@ -1,0 +1,54 @@
+/* The left side of a product: a few tokens' rows, rounded to 8 bits for quantized weights. */
+
+enum { TILE = 64 };
+
+/* 32 columns of one token. */
+struct rounded {
+    int8_t codes[32];
+    float scale;
+    float sum, run_sums[2]; /* of the rounded values: all, and each 16 */
+};
+
+struct tile {
+    int tokens, columns;
+    const float *rows[TILE];
+    struct rounded *rounded; /* [columns / 32][tokens], or null if no product needs it */
+};
+
+INLINE void round_32(const float *x, struct rounded *out) {
+    enum { VECTORS = 32 / LANES };
+    floats largest = {0}, sums[2] = {{0}};
+    UNROLL for (int v = 0; v < VECTORS; v++)
+        largest = greater(largest, (floats)((words)load(x + v * LANES) & 0x7fffffff));
+    float top = max_of(largest), inverse = top > 1e-30f ? 127 / top : 0;
+    ints codes[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; v++) {
+        floats shifted = fused(load(x + v * LANES), repeat(inverse), repeat(ROUNDER));
+        codes[v] = (ints)shifted - (ints)repeat(ROUNDER);
+        sums[2 * v / VECTORS] += shifted - ROUNDER;
+    }
+    store_32_bytes(out->codes, codes);
+    float low = sum_of(sums[0]), high = sum_of(sums[1]), scale = top * (1.f / 127);
+    out->scale = scale, out->sum = scale * (low + high);
+    out->run_sums[0] = scale * low, out->run_sums[1] = scale * high;
+}
+
+/* A unit is 32 columns of one tile. All tiles have the same width. */
+static void round_task(const void *job, int begin, int end) {
+    const struct tile *tiles = job;
+    int parts = tiles->columns / 32, part = begin % parts;
+    const struct tile *tile = tiles + begin / parts;
+    for (int unit = begin; unit < end; unit++) {
+        for (int t = 0; t < tile->tokens; t++)
+            round_32(tile->rows[t] + 32 * part, &tile->rounded[part * tile->tokens + t]);
+        if (++part == parts) part = 0, tile++;
+    }
+}
+
+static void round_tiles(struct team *team, struct tile *tiles, int count) {
+    int parts = tiles->columns / 32, tokens = 0;
+    for (int i = 0; i < count; i++) tokens += tiles[i].tokens;
+    struct rounded *memory = borrow(team, sizeof *memory * tokens * parts);
+    for (int i = 0; i < count; memory += tiles[i++].tokens * parts) tiles[i].rounded = memory;
+    spread(team, count * parts, ceil_div(256 * count, tokens), round_task, tiles);
+}

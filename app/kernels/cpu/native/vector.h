@@ -1,0 +1,77 @@
+/* Vectors of LANES lanes. An instruction set defines the primitives declared here; the kernels
+   are written on those alone. */
+#include "common.h"
+
+typedef float floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t words __attribute__((vector_size(4 * LANES))); /* often four bytes a lane */
+
+INLINE floats fused(floats a, floats b, floats c); /* a * b + c */
+INLINE floats greater(floats a, floats b);         /* b, if either is not a number */
+INLINE floats lesser(floats a, floats b);
+INLINE floats load_halves(const void *from);
+INLINE void store_halves(void *to, floats x); /* x is within float16's range */
+INLINE words load_shorts(const void *from);
+INLINE words load_bytes(const void *from);
+INLINE void store_32_bytes(int8_t *to, const ints *x);
+static words look_up(const int8_t *table, words codes); /* each byte, in a table of 16 */
+/* In each lane, the sum of `count` times four codes of `bits` bits, each times its byte of x. */
+INLINE ints dot(const words *codes, const int8_t *x, int count, int bits);
+
+INLINE floats repeat(float x) { return x - (floats){0}; }
+INLINE floats to_floats(ints x) { return __builtin_convertvector(x, floats); }
+
+INLINE words repeat_word(const void *from) {
+    uint32_t word;
+    memcpy(&word, from, 4);
+    return word + (words){0};
+}
+
+INLINE floats choose(ints mask, floats yes, floats no) {
+    return (floats)((mask & (ints)yes) | (~mask & (ints)no));
+}
+
+INLINE ints lane_numbers(void) {
+    ints numbers = {0};
+    UNROLL for (int i = 0; i < LANES; i++) numbers[i] = i;
+    return numbers;
+}
+
+INLINE floats load(const void *from) {
+    floats x;
+    memcpy(&x, from, sizeof x);
+    return x;
+}
+
+INLINE void store(void *to, floats x) { memcpy(to, &x, sizeof x); }
+
+/* For the end of a row: `left` floats remain, and the lanes beyond are zero. */
+INLINE floats load_some(const float *from, int left) {
+    if (__builtin_expect(left >= LANES, 1)) return load(from);
+    float some[LANES] = {0};
+    for (int i = 0; i < left; i++) some[i] = from[i];
+    return load(some);
+}
+
+INLINE void store_some(float *to, floats x, int left) {
+    if (__builtin_expect(left >= LANES, 1)) return store(to, x);
+    for (int i = 0; i < left; i++) to[i] = x[i];
+}
+
+/* Swaps lanes whose numbers differ in the given bit. */
+#if LANES == 8
+#define SWAP(x, bit) \
+    (floats){x[0 ^ bit], x[1 ^ bit], x[2 ^ bit], x[3 ^ bit], x[4 ^ bit], x[5 ^ bit], x[6 ^ bit], x[7 ^ bit]}
+#else
+#define SWAP(x, bit) (floats){x[0 ^ bit], x[1 ^ bit], x[2 ^ bit], x[3 ^ bit]}
+#endif
+
+INLINE float sum_of(floats x) {
+    UNROLL for (int bit = LANES / 2; bit; bit /= 2) x += SWAP(x, bit);
+    return x[0];
+}
+
+INLINE float max_of(floats x) {
+    UNROLL for (int bit = LANES / 2; bit; bit /= 2) x = greater(x, SWAP(x, bit));
+    return x[0];
+}

@@ -1,0 +1,131 @@
+"""A whole model's operations, and the stage of them that a range of layers needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+from ..core.layout import Footprint
+from ..core.state import State
+from .parameters import Parameter
+from .values import Op, Value, find
+
+T = TypeVar("T")
+Bundle = tuple[Parameter, ...]  # parameters that come and go together, so they share an allocation
+
+
+def parameters_of(op: Op) -> list[Parameter]:
+    return [leaf for leaf in op.leaves if isinstance(leaf, Parameter)]
+
+
+def states_of(op: Op) -> list[State]:
+    return [leaf for leaf in op.leaves if isinstance(leaf, State)]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What one shard runs. The carry between two is the results of some operations, side by side."""
+
+    layers: range
+    ops: tuple[Op, ...]
+    inputs: tuple[Op, ...]
+    outputs: tuple[Op, ...]
+    has_head: bool  # its one output is the logits
+
+    @cached_property
+    def buffers(self) -> tuple[dict[Op, int], list[Op]]:
+        """A buffer number for each result, and an operation of each buffer's shape.
+
+        A buffer is used again as soon as its result has been read for the last time.
+        """
+        last_reader = {source: op for op in self.ops for source in op.inputs}
+        numbers: dict[Op, int] = {}
+        shapes: list[Op] = []
+        free: dict[tuple[int, bool], list[int]] = {}
+        for op in (*self.inputs, *self.ops):
+            if spare := free.get((op.width, op.per_output)):
+                numbers[op] = spare.pop()
+            elif op.width:
+                numbers[op] = len(shapes)
+                shapes.append(op)
+            for source in dict.fromkeys(op.inputs if op not in self.inputs else ()):
+                if source.width and last_reader[source] is op and source not in self.outputs:
+                    free.setdefault((source.width, source.per_output), []).append(numbers[source])
+        return numbers, shapes
+
+
+class Graph:
+    def __init__(self, results: Sequence[object]) -> None:
+        """`results` are the carries out of each layer, but the logits for the last. The embedding
+        thereby belongs to the first layer, and the head to the last."""
+        self.layers = len(results)
+        self._order: dict[Op, int] = {}
+        self._layers: list[list[Op]] = []
+        for result in results:
+            own = _visit((value.op for value in find(Value, result)), self._order)
+            # A layer that reads an earlier layer's history writes it too, unless that layer is on
+            # the same shard. This mirror is what makes every boundary legal.
+            mirrored = [source for op in own for source in op.inputs if not source.width]
+            self._layers.append([*mirrored, *own])
+        self.ops = tuple(self._order)
+        self.logits = self.ops[-1]
+        self.states = self._users(states_of)
+        self.bundles: dict[frozenset[int], Bundle] = {}
+        for parameter, users in self._users(parameters_of).items():
+            self.bundles[users] = (*self.bundles.get(users, ()), parameter)
+
+    def stage(self, layers: range) -> Stage:
+        inputs, outputs = self._carry(layers.start), self._carry(layers.stop)
+        return Stage(
+            layers, self._ops(layers), inputs, outputs, has_head=layers.stop == self.layers
+        )
+
+    def footprint(self) -> Footprint:
+        _, buffers = self.stage(range(self.layers)).buffers
+        # Kernels need about as much again for themselves; experts need it for each one used.
+        visits = [
+            op.width * op.arguments["routing"].width for op in self.ops if op.name == "experts"
+        ]
+        token_floats = 2 * sum(op.width for op in buffers if not op.per_output) + max(
+            visits, default=0
+        )
+        return Footprint(
+            self.layers,
+            weights=[
+                (users, sum(p.nbytes for p in bundle)) for users, bundle in self.bundles.items()
+            ],
+            states=[(users, state) for state, users in self.states.items()],
+            token_bytes=4 * token_floats,
+            output_bytes=4 * sum(op.width for op in buffers if op.per_output),
+        )
+
+    def _ops(self, layers: range) -> tuple[Op, ...]:
+        ops = {op for layer in layers for op in self._layers[layer]}
+        return tuple(sorted(ops, key=self._order.__getitem__))
+
+    def _carry(self, boundary: int) -> tuple[Op, ...]:
+        """The results that are made before a boundary, and read after it."""
+        if boundary == self.layers:
+            return (self.logits,)
+        later = set(self._ops(range(boundary, self.layers)))
+        earlier = {source for op in later for source in op.inputs} - later
+        return tuple(sorted(earlier, key=self._order.__getitem__))
+
+    def _users(self, needs_of: Callable[[Op], Iterable[T]]) -> dict[T, frozenset[int]]:
+        users: dict[T, frozenset[int]] = {}
+        for layer, ops in enumerate(self._layers):
+            for need in (need for op in ops for need in needs_of(op)):
+                users[need] = users.get(need, frozenset()) | {layer}
+        return users
+
+
+def _visit(roots: Iterable[Op], order: dict[Op, int]) -> list[Op]:
+    """Number the operations behind `roots` that have no number yet, inputs first."""
+    new: list[Op] = []
+    for op in roots:
+        if op not in order:
+            new += [*_visit(op.inputs, order), op]
+            order[op] = len(order)
+    return new

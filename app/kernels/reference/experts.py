@@ -1,0 +1,62 @@
+"""Mixtures of experts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .operands import Table, TorchBatch
+from .rowwise import ACTIVATIONS, gate, linear
+
+__all__ = ["experts", "route"]
+
+
+def route(
+    batch: TorchBatch,
+    logits: Tensor,
+    used: int,
+    scoring: str,
+    normalize: bool,
+    factor: float,
+    bias: Tensor | None,
+    scales: Tensor | None,
+    table: Tensor | None,
+) -> Tensor:
+    scores = ACTIVATIONS[scoring](logits)
+    if table is not None:
+        chosen = table.view(-1, used)[batch.tokens].long().clamp(0, logits.shape[1] - 1)
+    else:
+        chosen = (scores if bias is None else scores + bias).topk(used).indices
+    weights = scores.gather(1, chosen)
+    if normalize:
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    if scales is not None:
+        weights = weights * scales[chosen]
+    return torch.cat([chosen.float(), weights * factor], 1)
+
+
+def experts(
+    batch: TorchBatch,
+    x: Tensor,
+    routing: Tensor,
+    stack: Sequence[Sequence[Table]],
+    activation: str,
+    limit: float,
+    gate_bias: Tensor | None,
+    up_bias: Tensor | None,
+    down_bias: Tensor | None,
+) -> Tensor:
+    chosen, weights = routing.chunk(2, 1)
+    results = x.new_empty(*chosen.shape, x.shape[1])
+    for expert in chosen.unique().long().tolist():
+        to_gate, up, down = (
+            (table, None if biases is None else biases.view(len(stack), -1)[expert])
+            for table, biases in zip(stack[expert], (gate_bias, up_bias, down_bias), strict=True)
+        )
+        tokens, ranks = torch.where(chosen == expert)
+        rows = x[tokens]
+        hidden = gate(batch, linear(rows, *to_gate), linear(rows, *up), activation, limit)
+        results[tokens, ranks] = linear(hidden, *down)
+    return (results * weights[..., None]).sum(1)

@@ -1,0 +1,54 @@
+"""Operations whose state is a slot, given as [slot, size]."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .operands import TorchBatch, each_span
+
+__all__ = ["convolve", "delta_rule"]
+
+
+def _state(batch: TorchBatch, slot: Tensor, span: int, start: int) -> Tensor:
+    state = slot[int(batch.slots[span])]
+    return state if start else state.zero_()
+
+
+def convolve(batch: TorchBatch, x: Tensor, weight: Tensor, slot: Tensor) -> Tensor:
+    taps, results = weight.view(x.shape[1], -1), []
+    for span, tokens, start in each_span(batch):
+        kept = _state(batch, slot, span, start).view(-1, x.shape[1])  # oldest first
+        inputs = torch.cat([kept, x[tokens]])
+        results.append((inputs.unfold(0, taps.shape[1], 1) * taps).sum(-1))
+        kept.copy_(inputs[-len(kept) :])
+    return functional.silu(torch.cat(results))
+
+
+def delta_rule(
+    batch: TorchBatch,
+    qkv: Tensor,
+    beta: Tensor,
+    alpha: Tensor,
+    rate: Tensor,
+    bias: Tensor,
+    key_heads: int,
+    key_size: int,
+    slot: Tensor,
+) -> Tensor:
+    heads, keys = beta.shape[1], 2 * key_heads * key_size
+    qk = qkv[:, :keys].unflatten(1, (2, key_heads, key_size, 1))
+    qk = qk * torch.rsqrt(qk.square().sum(3, keepdim=True) + 1e-6)
+    q, k = qk.repeat(1, 1, heads // key_heads, 1, 1).unbind(1)
+    v = qkv[:, keys:].unflatten(1, (heads, -1))
+    decay, beta = torch.exp(rate * functional.softplus(alpha + bias)), beta.sigmoid()
+    results = []
+    for span, tokens, start in each_span(batch):
+        state = _state(batch, slot, span, start).view(heads, key_size, -1)
+        for t in range(tokens.start, tokens.stop):
+            state *= decay[t, :, None, None]
+            surprise = (v[t] - (state * k[t]).sum(1)) * beta[t, :, None]
+            state += k[t] * surprise[:, None]
+            results.append((state * q[t]).sum(1).flatten() * key_size**-0.5)
+    return torch.stack(results)

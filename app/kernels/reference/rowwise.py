@@ -1,0 +1,94 @@
+"""The operations that turn one row into another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .operands import Table, TorchBatch
+
+__all__ = [
+    "add",
+    "columns",
+    "concat",
+    "embed",
+    "gate",
+    "matmul",
+    "norm",
+    "outputs",
+    "scale",
+    "softcap",
+]
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": lambda x: functional.gelu(x, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+    "softplus": functional.softplus,
+    "swiglu_oai": lambda x: x * torch.sigmoid(1.702 * x),
+    "softmax": lambda x: x.softmax(-1),
+    "sqrt_softplus": lambda x: functional.softplus(x).sqrt(),
+}
+
+
+def rms(x: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+
+
+def embed(batch: TorchBatch, table: Table) -> Tensor:
+    return table.look_up(batch.tokens)
+
+
+def outputs(batch: TorchBatch, x: Tensor) -> Tensor:
+    return x.index_select(0, batch.outputs)
+
+
+def columns(batch: TorchBatch, x: Tensor, start: int, size: int, period: int) -> Tensor:
+    return x.unflatten(1, (-1, period))[..., start : start + size].flatten(1)
+
+
+def concat(batch: TorchBatch, left: Tensor, right: Tensor) -> Tensor:
+    return torch.cat([left, right], 1)
+
+
+def add(batch: TorchBatch, x: Tensor, y: Tensor) -> Tensor:
+    return x + y
+
+
+def scale(batch: TorchBatch, x: Tensor, weight: Tensor | None, size: int, factor: float) -> Tensor:
+    return x * factor * weight if weight is not None else x * factor
+
+
+def softcap(batch: TorchBatch, x: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(x / cap)
+
+
+def norm(batch: TorchBatch, x: Tensor, weight: Tensor | None, size: int, eps: float) -> Tensor:
+    heads = rms(x.unflatten(1, (-1, size)), eps)
+    return (heads if weight is None else heads * weight).flatten(1)
+
+
+def gate(batch: TorchBatch, gate: Tensor, x: Tensor, activation: str, limit: float) -> Tensor:
+    heads = x.clamp(-limit, limit).unflatten(1, (gate.shape[1], -1))
+    if activation == "swiglu_oai":
+        heads = heads + 1
+    return (ACTIVATIONS[activation](gate.clamp(max=limit))[..., None] * heads).flatten(1)
+
+
+def linear(x: Tensor, weight: Table, bias: Tensor | None) -> Tensor:
+    return weight.times(x) if bias is None else weight.times(x) + bias
+
+
+def matmul(
+    batch: TorchBatch,
+    x: Tensor,
+    weights: Sequence[Table],
+    biases: Sequence[Tensor | None],
+    factor: float,
+    residual: Tensor | None,
+) -> Tensor:
+    y = torch.cat([linear(x, *pair) for pair in zip(weights, biases, strict=True)], 1) * factor
+    return y if residual is None else residual + y

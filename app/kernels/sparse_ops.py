@@ -1,0 +1,85 @@
+"""The operations of compressed attention and hyper-connections. They have torch kernels only."""
+
+from __future__ import annotations
+
+from ..core.state import Pool, Rows
+from ..core.weights import Weight
+from .ops import vector
+from .values import Value, record, require
+
+
+def append(x: Value, pool: Pool, exact: bool = False) -> Value:
+    """Declare a history, and add x to it at each token that ends a stride."""
+    return record("append", 0, x=x, rows=Rows(x.width, pool, exact))
+
+
+def compress(values_and_gates: Value, bias: Weight, size: int) -> Value:
+    """A gated mean of the group of tokens that ends at each one. `bias` has a row per member.
+
+    Values of twice `size` mean that the group before takes part too.
+    """
+    ratio, width = bias.rows, values_and_gates.width // 2
+    require(width in (size, 2 * size), f"cannot compress {width} values to {size}")
+    history = append(values_and_gates, Pool(window=ratio * width // size), exact=True)
+    members = vector(bias, ratio * width)
+    return record(
+        "compress", size, history=history, bias=members, ratio=ratio, overlap=width > size
+    )
+
+
+def select(q: Value, weights: Value, history: Value, count: int) -> Value:
+    """The numbers of the `count` rows that best match q's heads, so weighted; padded with -1."""
+    size = history.op.arguments["x"].width
+    require(q.width == weights.width * size, f"the indexer's heads do not have {size} values")
+    return record("select", count, q=q, weights=weights, history=history, count=count)
+
+
+def sparse_attention(
+    q: Value, recent: Value, distant: Value | None, chosen: Value | None, sinks: Weight
+) -> Value:
+    """Attention over the `recent` window and the `chosen` (or all) `distant` rows. Keys are values."""
+    per_head = vector(sinks, q.width // recent.op.arguments["x"].width)
+    return record(
+        "sparse_attention",
+        q.width,
+        q=q,
+        recent=recent,
+        distant=distant,
+        chosen=chosen,
+        sinks=per_head,
+    )
+
+
+def collapse(streams: Value, logits: Value, scale: Weight, base: Weight, eps: float) -> Value:
+    """A weighted sum of the streams. `logits` has a value for each."""
+    require(base.size >= logits.width, f"{base.name} is too short")
+    return record(
+        "collapse",
+        streams.width // logits.width,
+        streams=streams,
+        logits=logits,
+        scale=vector(scale, scale.size),
+        base=vector(base, base.size),
+        eps=eps,
+    )
+
+
+def expand(
+    streams: Value, x: Value, logits: Value, scale: Weight, base: Weight, eps: float, rounds: int
+) -> Value:
+    """The streams, mixed with each other, each plus its share of x."""
+    count = streams.width // x.width
+    require(
+        logits.width == count * (count + 1), f"{logits.width} weights cannot mix {count} streams"
+    )
+    return record(
+        "expand",
+        streams.width,
+        streams=streams,
+        x=x,
+        logits=logits,
+        scale=vector(scale, 3),
+        base=vector(base, count + logits.width),
+        eps=eps,
+        rounds=rounds,
+    )

@@ -1,0 +1,91 @@
+"""The pieces that most architectures share, under the GGUF's usual tensor names."""
+
+from __future__ import annotations
+
+import math
+
+from ..core.errors import ModelError
+from ..kernels import ops
+from ..kernels.ops import Activation, Rope, Scoring
+from ..kernels.parameters import Stack
+from ..kernels.values import Value
+from .source import Config, Weights
+
+_SCORINGS: dict[int, Scoring] = {1: "softmax", 2: "sigmoid", 4: "sqrt_softplus"}
+
+
+def linear(x: Value, w: Weights, *names: str) -> Value:
+    """x times each matrix, plus its bias if the file has one, side by side."""
+    biases = [w.get(f"{name}.bias") for name in names]
+    return ops.matmul(x, *(w[name] for name in names), biases=biases)
+
+
+def project(x: Value, w: Weights, *names: str) -> list[Value]:
+    """One result for each matrix, from one operation."""
+    return linear(x, w, *names).split(*(w[name].rows for name in names))
+
+
+def attend(
+    q: Value,
+    k: Value,
+    v: Value,
+    w: Weights,
+    rope: Rope,
+    eps: float,
+    window: int | None = None,
+    factor: float | None = None,
+) -> Value:
+    """Attention before its output matrix, with Q and K norms and sinks if the file has them."""
+    q = ops.rope(q, rope, w.get("attn_q_norm"), eps)
+    history = ops.store(k, v, rope, window, w.get("attn_k_norm"), eps)
+    return ops.attention(q, history, factor or rope.size**-0.5, w.get("attn_sinks"))
+
+
+def attention(
+    x: Value,
+    w: Weights,
+    rope: Rope,
+    eps: float,
+    window: int | None = None,
+    factor: float | None = None,
+) -> Value:
+    if "attn_qkv" in w:
+        queries = w["attn_output"].columns
+        keys = (w["attn_qkv"].rows - queries) // 2
+        q, k, v = linear(x, w, "attn_qkv").split(queries, keys, keys)
+    else:
+        q, k, v = project(x, w, "attn_q", "attn_k", "attn_v")
+    return linear(attend(q, k, v, w, rope, eps, window, factor), w, "attn_output")
+
+
+def feed_forward(
+    x: Value, w: Weights, activation: Activation = "silu", suffix: str = "", limit: float = math.inf
+) -> Value:
+    gate, up = project(x, w, f"ffn_gate{suffix}", f"ffn_up{suffix}")
+    return linear(ops.gate(gate, up, activation, limit), w, f"ffn_down{suffix}")
+
+
+def experts(
+    x: Value, routing: Value, w: Weights, activation: Activation = "silu", limit: float = math.inf
+) -> Value:
+    """Every model reaches its experts here."""
+    joined = w.get("ffn_gate_up_exps")
+    stack = Stack(joined or w["ffn_gate_exps"], joined or w["ffn_up_exps"], w["ffn_down_exps"])
+    biases = [w.get(f"ffn_{name}_exps.bias") for name in ("gate", "up", "down")]
+    return ops.experts(x, routing, stack, activation, limit, biases)
+
+
+def route(x: Value, w: Weights, config: Config, default: Scoring) -> Value:
+    """Routing for files whose keys and tensors say how it goes."""
+    scoring = {0: default, **_SCORINGS}.get(function := config.count("expert_gating_func", 0))
+    if not scoring:
+        raise ModelError(f"its expert_gating_func is {function}, not one of {list(_SCORINGS)}")
+    return ops.route(
+        linear(x, w, "ffn_gate_inp"),
+        config.count("expert_used_count"),
+        scoring,
+        normalize=bool(config.get("expert_weights_norm", False)),
+        factor=config.number("expert_weights_scale", 0) or 1.0,
+        bias=w.get("exp_probs_b.bias"),
+        table=w.get("ffn_gate_tid2eid"),
+    )

@@ -1,0 +1,126 @@
+"""DeepSeek-V4: several residual streams, and attention over a window plus compressed history."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..core.state import Pool
+from ..kernels import ops, sparse_ops
+from ..kernels.values import Value, require
+from . import blocks, rotary
+from .architecture import Architecture
+from .source import Config, Weights
+
+
+class Angles(NamedTuple):
+    query: Value
+    undo: Value  # keys are values too, so attention's result is turned back
+    group: Value  # at the first position of the group that a token ends
+
+
+class DeepSeek4(Architecture[Value]):
+    def __init__(self, config: Config, weights: Weights) -> None:
+        super().__init__(config, weights)
+        self.streams = config.count("hyper_connection.count")
+        require(self.streams <= 64, f"it has {self.streams} residual streams")
+        self.stream_eps = config.number("hyper_connection.epsilon")
+        self.size = self.head_size()
+        self.angles = {
+            ratio: self.make_angles(ratio) for ratio in map(self.ratio, range(self.layers))
+        }
+
+    def ratio(self, index: int) -> int:
+        """Tokens to a compressed row; 0 if the layer has only its window."""
+        return self.config.count("attention.compress_ratios", 0, layer=index)
+
+    def make_angles(self, ratio: int) -> Angles:
+        config, dimensions = self.config, self.config.count("rope.dimension_count")
+        if ratio:
+            base = config.number("attention.compress_rope_freq_base")
+            frequencies, _ = rotary.stretched(config, base, dimensions)
+        else:
+            frequencies = rotary.frequencies(config.number("rope.freq_base"), dimensions)
+        undo = ops.angles([-frequency for frequency in frequencies])
+        return Angles(ops.angles(frequencies), undo, ops.angles(frequencies, shift=1 - ratio))
+
+    def embed(self) -> Value:
+        return ops.concat(*[ops.embed(self.weights["token_embd"])] * self.streams)
+
+    def layer(self, index: int, w: Weights, streams: Value) -> Value:
+        streams = self.connect(streams, w, "attn", lambda x: self.attention(index, x, w))
+        return self.connect(streams, w, "ffn", lambda x: self.feed_forward(index, x, w))
+
+    def head(self, streams: Value) -> Value:
+        x, _ = self.collapse(ops.outputs(streams), self.weights, "output_hc")
+        return self.logits(x)
+
+    def collapse(self, streams: Value, w: Weights, name: str) -> tuple[Value, Value]:
+        """One stream drawn from all, and the logits of every weight of this connection."""
+        logits = blocks.linear(ops.norm(streams, None, self.eps), w, f"{name}_fn")
+        scale, base = w[f"{name}_scale"], w[f"{name}_base"]
+        return sparse_ops.collapse(
+            streams, logits[: self.streams], scale, base, self.stream_eps
+        ), logits
+
+    def connect(
+        self, streams: Value, w: Weights, name: str, block: Callable[[Value], Value]
+    ) -> Value:
+        """A hyper-connection around a block, where other models add a residual."""
+        x, logits = self.collapse(streams, w, f"hc_{name}")
+        update = block(self.norm(x, w, f"{name}_norm"))
+        scale, base = w[f"hc_{name}_scale"], w[f"hc_{name}_base"]
+        rounds = self.config.count("hyper_connection.sinkhorn_iterations")
+        mixing = logits[self.streams :]
+        return sparse_ops.expand(streams, update, mixing, scale, base, self.stream_eps, rounds)
+
+    def attention(self, index: int, x: Value, w: Weights) -> Value:
+        ratio, size = self.ratio(index), self.size
+        angles = self.angles[ratio]
+        latent, kv = blocks.project(x, w, "attn_q_a", "attn_kv")
+        latent = self.norm(latent, w, "attn_q_a_norm")
+        q = ops.norm(blocks.linear(latent, w, "attn_q_b"), None, self.eps, size)
+        kv = turn(self.norm(kv, w, "attn_kv_a_norm"), angles.query, size)
+        recent = sparse_ops.append(kv, Pool(window=self.config.count("attention.sliding_window")))
+        distant = self.compress(x, w, "attn_compressor", ratio, size) if ratio else None
+        chosen = self.index(x, latent, w, ratio) if "indexer.proj" in w else None
+        q = turn(q, angles.query, size)
+        mixed = sparse_ops.sparse_attention(q, recent, distant, chosen, w["attn_sinks"])
+        return self.output(turn(mixed, angles.undo, size), w)
+
+    def compress(self, x: Value, w: Weights, name: str, ratio: int, size: int) -> Value:
+        """A history with one row for every `ratio` tokens."""
+        require(w[f"{name}_ape"].rows == ratio, f"{name}_ape does not have {ratio} rows")
+        both = blocks.linear(x, w, f"{name}_kv", f"{name}_gate")
+        row = self.norm(sparse_ops.compress(both, w[f"{name}_ape"], size), w, f"{name}_norm")
+        return sparse_ops.append(turn(row, self.angles[ratio].group, size), Pool(stride=ratio))
+
+    def index(self, x: Value, latent: Value, w: Weights, ratio: int) -> Value:
+        """The compressed rows that each token attends to."""
+        size = self.config.count("attention.indexer.key_length")
+        keys = self.compress(x, w, "indexer_compressor", ratio, size)
+        q = turn(blocks.linear(latent, w, "indexer.attn_q_b"), self.angles[ratio].query, size)
+        count = self.config.count("attention.indexer.top_k")
+        return sparse_ops.select(q, blocks.linear(x, w, "indexer.proj"), keys, count)
+
+    def output(self, x: Value, w: Weights) -> Value:
+        """Each group of heads goes through its own rows of the first matrix."""
+        first, count = w["attn_output_a"], self.config.count("attention.output_group_count")
+        rank, uneven = divmod(first.rows, count)
+        require(not uneven, f"{first.name} does not divide into {count} groups")
+        groups = enumerate(x.split(*[first.columns] * count))
+        reduced = ops.concat(*(ops.matmul(g, first.cut(i * rank, rank)) for i, g in groups))
+        return blocks.linear(reduced, w, "attn_output_b")
+
+    def feed_forward(self, index: int, x: Value, w: Weights) -> Value:
+        limit = self.config.number("swiglu_clamp_exp", 0, layer=index)
+        shared_limit = self.config.number("swiglu_clamp_shexp", limit, layer=index)
+        routing = blocks.route(x, w, self.config, default="sqrt_softplus")
+        routed = blocks.experts(x, routing, w, limit=limit or math.inf)
+        return routed + blocks.feed_forward(x, w, suffix="_shexp", limit=shared_limit or math.inf)
+
+
+def turn(x: Value, angles: Value, size: int) -> Value:
+    """Rope on the last values of each head."""
+    return ops.rope(x, ops.Rope(angles, size, adjacent=True, offset=size - angles.width))

@@ -1,0 +1,36 @@
+"""Gemma 3: five sliding layers to each global one, and a norm on both sides of each block."""
+
+from __future__ import annotations
+
+import math
+
+from ..kernels import ops
+from ..kernels.values import Value
+from . import blocks, rotary
+from .architecture import Architecture
+from .source import Config, Weights
+
+
+class Gemma3(Architecture[Value]):
+    def __init__(self, config: Config, weights: Weights) -> None:
+        super().__init__(config, weights)
+        size = self.head_size()
+        self.global_rope = ops.Rope(rotary.angles(config, size), size)
+        self.sliding_rope = ops.Rope(rotary.sliding_angles(config, size), size)
+        # The 27B scales by its width per head, not its head size, and only its depth tells.
+        per_head = self.width / config.count("attention.head_count") if self.layers == 62 else size
+        self.factor = config.number("attention.scale", per_head**-0.5)
+
+    def embed(self) -> Value:
+        return ops.embed(self.weights["token_embd"]) * math.sqrt(self.width)
+
+    def layer(self, index: int, w: Weights, x: Value) -> Value:
+        window = self.window(index, period=6)
+        rope = self.sliding_rope if window else self.global_rope
+        h = blocks.attention(self.norm(x, w, "attn_norm"), w, rope, self.eps, window, self.factor)
+        x = x + self.norm(h, w, "post_attention_norm")
+        h = blocks.feed_forward(self.norm(x, w, "ffn_norm"), w, "gelu")
+        return x + self.norm(h, w, "post_ffw_norm")
+
+    def head(self, x: Value) -> Value:
+        return self.logits(ops.outputs(x))

@@ -1,0 +1,92 @@
+"""Gemma 4. A file may add per-layer inputs, layers that share KV, or experts beside each FFN."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import NamedTuple
+
+from ..kernels import ops
+from ..kernels.values import Value, require
+from . import blocks, rotary
+from .architecture import Architecture
+from .source import Config, Weights
+
+
+class Carry(NamedTuple):
+    x: Value
+    per_layer: Value | None  # an input for each layer, side by side
+    histories: dict[int | None, Value]  # by window: the latest layer's of that kind
+
+
+class Gemma4(Architecture[Carry]):
+    def __init__(self, config: Config, weights: Weights) -> None:
+        super().__init__(config, weights)
+        size = self.head_size()
+        self.global_rope = ops.Rope(rotary.angles(config, size, weights.get("rope_freqs")), size)
+        size = config.count("attention.key_length_swa", size)
+        self.sliding_rope = ops.Rope(rotary.sliding_angles(config, size), size)
+        self.first_shared = self.layers - config.count("attention.shared_kv_layers", 0)
+        self.input_width = config.count("embedding_length_per_layer_input", 0)
+
+    def embed(self) -> Carry:
+        w = self.weights
+        x = ops.embed(w["token_embd"]) * math.sqrt(self.width)
+        if not self.input_width:
+            return Carry(x, None, {})
+        projected = blocks.linear(x, w, "per_layer_model_proj") * self.width**-0.5
+        projected = ops.norm(projected, w["per_layer_proj_norm"], self.eps, self.input_width)
+        looked_up = ops.embed(w["per_layer_token_embd"]) * math.sqrt(self.input_width)
+        return Carry(x, (projected + looked_up) * math.sqrt(0.5), {})
+
+    def layer(self, index: int, w: Weights, carry: Carry) -> Carry:
+        x, per_layer, histories = carry
+        window = self.window(index, period=6)
+        h, history = self.attention(index, self.norm(x, w, "attn_norm"), w, window, histories)
+        x = x + self.norm(h, w, "post_attention_norm")
+        x = x + self.norm(self.feed_forward(x, w), w, "post_ffw_norm")
+        if per_layer:
+            own = per_layer[index * self.input_width : (index + 1) * self.input_width]
+            h = ops.gate(blocks.linear(x, w, "inp_gate"), own, "gelu")
+            x = x + self.norm(blocks.linear(h, w, "proj"), w, "post_norm")
+        if scale := w.get("layer_output_scale"):
+            x = x * scale
+        return Carry(x, per_layer, histories | {window: history})
+
+    def attention(
+        self,
+        index: int,
+        x: Value,
+        w: Weights,
+        window: int | None,
+        histories: dict[int | None, Value],
+    ) -> tuple[Value, Value]:
+        rope = self.sliding_rope if window else self.global_rope
+        if index >= self.first_shared:
+            require(window in histories, f"layer {index} has no earlier layer's KV to share")
+            q, history = blocks.linear(x, w, "attn_q"), histories[window]
+        else:
+            # Without a matrix of their own, the values are the keys before their norm and rope.
+            q, k, *own = blocks.project(x, w, "attn_q", "attn_k", *["attn_v"] * ("attn_v" in w))
+            v = ops.norm(own[0] if own else k, None, self.eps, rope.size)
+            history = ops.store(k, v, rope, window, w["attn_k_norm"], self.eps)
+        mixed = ops.attention(ops.rope(q, rope, w["attn_q_norm"], self.eps), history, factor=1.0)
+        return blocks.linear(mixed, w, "attn_output"), history
+
+    def feed_forward(self, x: Value, w: Weights) -> Value:
+        dense = blocks.feed_forward(self.norm(x, w, "ffn_norm"), w, "gelu")
+        if "ffn_gate_inp" not in w:
+            return dense
+        logits = blocks.linear(self.norm(x, w, "ffn_gate_inp.scale"), w, "ffn_gate_inp")
+        used = self.config.count("expert_used_count")
+        routing = ops.route(logits * self.width**-0.5, used, scales=w.get("ffn_down_exps.scale"))
+        sparse = blocks.experts(self.norm(x, w, "pre_ffw_norm_2"), routing, w, "gelu")
+        return self.norm(dense, w, "post_ffw_norm_1") + self.norm(sparse, w, "post_ffw_norm_2")
+
+    def head(self, carry: Carry) -> Value:
+        return self.logits(ops.outputs(carry.x))
+
+    def is_unused(self, tensor: str) -> bool:
+        """Some files keep the K and V weights of layers that share another's KV."""
+        kept = re.match(r"blk\.(\d+)\.attn_(k|v|k_norm)\.", tensor)
+        return bool(kept and int(kept[1]) >= self.first_shared) or super().is_unused(tensor)

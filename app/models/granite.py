@@ -1,0 +1,32 @@
+"""Granite and Granite MoE: Llama with four multipliers."""
+
+from __future__ import annotations
+
+from ..kernels.values import Value
+from . import blocks
+from .llama import Llama
+from .source import Weights
+
+
+class Granite(Llama):
+    def multiplier(self, key: str) -> float:
+        return self.config.number(key, 0) or 1.0
+
+    def embed(self) -> Value:
+        return super().embed() * self.multiplier("embedding_scale")
+
+    def layer(self, index: int, w: Weights, x: Value) -> Value:
+        residual, factor = (
+            self.multiplier("residual_scale"),
+            self.config.number("attention.scale", 0),
+        )
+        h = self.norm(x, w, "attn_norm")
+        x = x + blocks.attention(h, w, self.rope, self.eps, factor=factor) * residual
+        h = self.norm(x, w, "ffn_norm")
+        update = self.feed_forward(h, w)
+        if "ffn_up_shexp" in w:
+            update = update + blocks.feed_forward(h, w, suffix="_shexp")
+        return x + update * residual
+
+    def head(self, x: Value) -> Value:
+        return super().head(x) * (1 / self.multiplier("logit_scale"))

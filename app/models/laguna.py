@@ -1,0 +1,32 @@
+"""Laguna: gated attention, three sliding layers after each global one, and a shared expert."""
+
+from __future__ import annotations
+
+from ..kernels import ops
+from ..kernels.values import Value
+from . import blocks, rotary
+from .qwen import Qwen
+from .source import Config, Weights
+
+
+class Laguna(Qwen):
+    def __init__(self, config: Config, weights: Weights) -> None:
+        super().__init__(config, weights)
+        size, base = self.rope.size, config.number("rope.freq_base", 10_000)
+        self.sliding_rope = ops.Rope(rotary.sliding_angles(config, size, base), size)
+
+    def layer(self, index: int, w: Weights, x: Value) -> Value:
+        window = self.window(index, period=4, full=0)
+        h = self.norm(x, w, "attn_norm")
+        q, k, v, gate = blocks.project(h, w, "attn_q", "attn_k", "attn_v", "attn_gate")
+        mixed = blocks.attend(
+            q, k, v, w, self.sliding_rope if window else self.rope, self.eps, window
+        )
+        x = x + blocks.linear(ops.gate(gate, mixed, "softplus"), w, "attn_output")
+        return x + self.feed_forward(self.norm(x, w, "ffn_norm"), w)
+
+    def feed_forward(self, x: Value, w: Weights) -> Value:
+        if "ffn_gate_inp" not in w:
+            return blocks.feed_forward(x, w)
+        routing = blocks.route(x, w, self.config, default="sigmoid")
+        return blocks.experts(x, routing, w) + blocks.feed_forward(x, w, suffix="_shexp")

@@ -1,0 +1,35 @@
+"""Llama, and the files that share its name: Mistral, Mixtral, SmolLM."""
+
+from __future__ import annotations
+
+from ..kernels import ops
+from ..kernels.values import Value
+from . import blocks, rotary
+from .architecture import Architecture
+from .source import Config, Weights
+
+
+class Llama(Architecture[Value]):
+    adjacent_pairs = True  # the converter reorders Q and K for it
+
+    def __init__(self, config: Config, weights: Weights) -> None:
+        super().__init__(config, weights)
+        size = self.head_size()
+        angles = rotary.angles(config, size, weights.get("rope_freqs"))
+        self.rope = ops.Rope(angles, size, self.adjacent_pairs)
+
+    def embed(self) -> Value:
+        return ops.embed(self.weights["token_embd"])
+
+    def layer(self, index: int, w: Weights, x: Value) -> Value:
+        x = x + blocks.attention(self.norm(x, w, "attn_norm"), w, self.rope, self.eps)
+        return x + self.feed_forward(self.norm(x, w, "ffn_norm"), w)
+
+    def feed_forward(self, x: Value, w: Weights) -> Value:
+        if "ffn_gate_inp" not in w:
+            return blocks.feed_forward(x, w)
+        used = self.config.count("expert_used_count")
+        return blocks.experts(x, ops.route(blocks.linear(x, w, "ffn_gate_inp"), used), w)
+
+    def head(self, x: Value) -> Value:
+        return self.logits(ops.outputs(x))

@@ -1,0 +1,45 @@
+"""Qwen3.5, dense and MoE: mostly gated DeltaNet layers, with gated attention between them."""
+
+from __future__ import annotations
+
+from ..kernels import ops
+from ..kernels.values import Value
+from . import blocks
+from .qwen import Qwen
+from .source import Weights
+
+
+class Qwen35(Qwen):
+    # The rope's sections tell image axes apart. For text they all hold the same position.
+
+    def layer(self, index: int, w: Weights, x: Value) -> Value:
+        mix = self.delta_net if "ssm_out" in w else self.attention
+        x = x + mix(self.norm(x, w, "attn_norm"), w)
+        return x + self.feed_forward(self.norm(x, w, "post_attention_norm"), w)
+
+    def attention(self, x: Value, w: Weights) -> Value:
+        both, k, v = blocks.project(x, w, "attn_q", "attn_k", "attn_v")
+        size = self.rope.size  # each head has its query, then its gate
+        q, gate = (ops.columns(both, start, size, 2 * size) for start in (0, size))
+        mixed = blocks.attend(q, k, v, w, self.rope, self.eps)
+        return blocks.linear(ops.gate(gate, mixed, "sigmoid"), w, "attn_output")
+
+    def delta_net(self, x: Value, w: Weights) -> Value:
+        heads, width = self.config.count("ssm.time_step_rank"), w["ssm_out"].columns
+        key_heads, key_size = map(self.config.count, ("ssm.group_count", "ssm.state_size"))
+        # Merged or not, the matrices give the same columns in the same order.
+        names = ["attn_qkv_gate"] if "attn_qkv_gate" in w else ["attn_qkv", "attn_gate"]
+        names += ["ssm_beta_alpha"] if "ssm_beta_alpha" in w else ["ssm_beta", "ssm_alpha"]
+        widths = 2 * key_heads * key_size + width, width, heads, heads
+        qkv, gate, beta, alpha = blocks.linear(x, w, *names).split(*widths)
+        qkv = ops.convolve(qkv, w["ssm_conv1d"])
+        read = ops.delta_rule(qkv, beta, alpha, w["ssm_a"], w["ssm_dt.bias"], key_heads, key_size)
+        read = ops.norm(read, w["ssm_norm"], self.eps, width // heads)
+        return blocks.linear(ops.gate(gate, read, "silu"), w, "ssm_out")
+
+    def feed_forward(self, x: Value, w: Weights) -> Value:
+        update = super().feed_forward(x, w)
+        if "ffn_gate_inp_shexp" not in w:
+            return update
+        shared = blocks.feed_forward(x, w, suffix="_shexp")
+        return update + ops.gate(blocks.linear(x, w, "ffn_gate_inp_shexp"), shared, "sigmoid")

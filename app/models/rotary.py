@@ -1,0 +1,58 @@
+"""Rotary frequencies, and the ways in which files stretch them over a longer context."""
+
+from __future__ import annotations
+
+import math
+
+from ..core.errors import ModelError
+from ..core.weights import Weight
+from ..kernels import ops
+from ..kernels.values import Value, require
+from .source import Config
+
+
+def frequencies(base: float, dimensions: int) -> list[float]:
+    valid = base > 1 and 0 < dimensions <= 1 << 16 and dimensions % 2 == 0
+    require(valid, f"rope cannot turn {dimensions} values with a base of {base}")
+    return [base ** (-i / dimensions) for i in range(0, dimensions, 2)]
+
+
+def stretched(config: Config, base: float, dimensions: int) -> tuple[list[float], float]:
+    """The frequencies under the file's rope scaling, and the magnitude that goes with them."""
+    plain = frequencies(base, dimensions)
+    kind = config.get("rope.scaling.type", "linear")
+    factor = config.number("rope.scaling.factor", config.number("rope.scale_linear", 1)) or 1
+    if kind == "none":
+        return plain, 1.0
+    if kind == "linear":
+        return [frequency / factor for frequency in plain], 1.0
+    if kind != "yarn":
+        raise ModelError(f"its rope scaling is {kind!r:.40}, not none, linear or yarn")
+
+    # YaRN slows the pairs that turned seldom within the original context, and spares the fast ones.
+    context = config.count("rope.scaling.original_context_length", config.count("context_length"))
+
+    def pair_that_turns(key: str, default: float) -> float:
+        times = config.number(f"rope.scaling.{key}", default) or default
+        return dimensions * math.log(context / (2 * math.pi * times)) / (2 * math.log(base))
+
+    low, high = pair_that_turns("yarn_beta_fast", 32), pair_that_turns("yarn_beta_slow", 1)
+    if config.get("rope.scaling.yarn_truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, dimensions - 1)
+    slowed = (min(1, max(0, (pair - low) / max(high - low, 1e-3))) for pair in range(len(plain)))
+    mixed = [f * (1 - share + share / factor) for f, share in zip(plain, slowed, strict=True)]
+    return mixed, config.number("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(1, factor)))
+
+
+def angles(config: Config, head_size: int, divisors: Weight | None = None) -> Value:
+    """For layers that see the whole context."""
+    base = config.number("rope.freq_base", 10_000)
+    scaled, magnitude = stretched(config, base, config.count("rope.dimension_count", head_size))
+    return ops.angles(scaled, divisors, magnitude)
+
+
+def sliding_angles(config: Config, head_size: int, default_base: float = 10_000) -> Value:
+    """For sliding layers that have a rope of their own, never stretched."""
+    base = config.number("rope.freq_base_swa", default_base)
+    return ops.angles(frequencies(base, config.count("rope.dimension_count_swa", head_size)))

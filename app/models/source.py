@@ -1,0 +1,69 @@
+"""What an architecture reads from a model file: settings and weights, by their short names."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..core.errors import ModelError
+from ..core.weights import Weight
+
+_LARGEST = 1 << 30
+
+
+@dataclass(frozen=True)
+class Config:
+    """The keys under the architecture's prefix. Without a default, a key must be there."""
+
+    metadata: Mapping[str, Any]
+    prefix: str
+
+    def __contains__(self, key: str) -> bool:
+        return f"{self.prefix}.{key}" in self.metadata
+
+    def get(self, key: str, default: Any = None, layer: int | None = None) -> Any:
+        """With `layer`, the key may hold one value for all layers, or one for each."""
+        value = self.metadata.get(f"{self.prefix}.{key}", default)
+        if layer is not None and isinstance(value, list):
+            value = value[layer] if layer < len(value) else None
+        if value is None:
+            raise ModelError(f"the key {self.prefix}.{key} is missing or too short")
+        return value
+
+    def count(self, key: str, default: int | None = None, layer: int | None = None) -> int:
+        """A whole number. It may be 0 only where 0 is the default."""
+        value = self.get(key, default, layer)
+        if not isinstance(value, int) or not (default != 0) <= value <= _LARGEST:
+            raise ModelError(f"{self.prefix}.{key} cannot be {value!r:.40}")
+        return value
+
+    def number(self, key: str, default: float | None = None, layer: int | None = None) -> float:
+        value = self.get(key, default, layer)
+        if not isinstance(value, int | float) or math.isnan(value) or value < 0:
+            raise ModelError(f"{self.prefix}.{key} cannot be {value!r:.40}")
+        return float(value)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Tensors by name, without the layer's prefix or the usual ".weight"."""
+
+    tensors: Mapping[str, Weight]
+    prefix: str = ""
+
+    def of_layer(self, index: int) -> Weights:
+        return Weights(self.tensors, f"blk.{index}.")
+
+    def get(self, name: str) -> Weight | None:
+        name = self.prefix + name
+        return self.tensors.get(f"{name}.weight") or self.tensors.get(name)
+
+    def __contains__(self, name: str) -> bool:
+        return self.get(name) is not None
+
+    def __getitem__(self, name: str) -> Weight:
+        if weight := self.get(name):
+            return weight
+        raise ModelError(f"the tensor {self.prefix}{name} is missing")

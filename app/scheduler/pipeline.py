@@ -1,0 +1,129 @@
+"""The decode loop: plan a step, pass it through the shards, commit it. Several are in flight."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+
+from ..core.errors import EngineError
+from ..core.layout import Layout
+from ..core.request import NO_TOKEN, Token
+from ..core.sequence import Sequence
+from ..core.shard import Shard
+from ..core.step import Step
+from ..decoding.reply import Reply
+from .scheduler import Scheduler
+
+log = logging.getLogger("layershift")
+
+_NOT_NUMBERS = "The model's logits are not numbers. Its file may be damaged: get another copy."
+
+
+class Pipeline:
+    def __init__(self, scheduler: Scheduler, shards: list[Shard], layout: Layout) -> None:
+        self.scheduler, self.shards, self.layout = scheduler, shards, layout
+        self.problem: str | None = None  # why the latest step failed, if it did
+        self.watchers: list[Callable[[Step], None]] = []  # told of each step that has ended
+        self._replies: dict[int, Reply] = {}
+        self._in_flight: set[asyncio.Task[None]] = set()
+        self._paused = False
+
+    def submit(self, sequence: Sequence, reply: Reply) -> None:
+        if sequence.is_complete:
+            return reply.finish("length")
+        self._replies[sequence.id] = reply
+        self.scheduler.add(sequence)
+        # Soon, not now: requests that arrive together then share a step.
+        asyncio.get_running_loop().call_soon(self._dispatch)
+        return None
+
+    def cancel(self, sequence: Sequence) -> None:
+        if sequence.id in self._replies:
+            self._drop(sequence)
+            self._dispatch()
+
+    @asynccontextmanager
+    async def drained(self, timeout: float) -> AsyncIterator[None]:
+        """No step is in flight inside this."""
+        self._paused = True
+        try:
+            if self._in_flight and (await asyncio.wait(self._in_flight, timeout=timeout))[1]:
+                raise TimeoutError
+            yield
+        finally:
+            self._paused = False
+            self._dispatch()
+
+    async def close(self) -> None:
+        for sequence in (*self.scheduler.running.values(), *self.scheduler.waiting):
+            self._fail(sequence, "The engine was closed before this reply ended.")
+        for task in self._in_flight:
+            task.cancel()
+        await asyncio.gather(*self._in_flight, return_exceptions=True)
+
+    def _dispatch(self) -> None:
+        chain = [pair for pair in zip(self.shards, self.layout.ranges, strict=True) if pair[1]]
+        while not self._paused and len(self._in_flight) < len(chain):
+            if not (step := self.scheduler.plan(depth=len(chain))):
+                return
+            for span in step.spans:
+                if not span.start:
+                    self._replies[span.sequence].start()
+            shard, layers = chain[0]
+            flight = self._fly(step, shard.run(layers, step, None), chain[1:])
+            self._in_flight.add(asyncio.create_task(flight))
+
+    async def _fly(
+        self, step: Step, first: Awaitable[Any], rest: list[tuple[Shard, range]]
+    ) -> None:
+        answered: list[Reply] = []
+        try:
+            result = await first
+            for shard, layers in rest:
+                result = await shard.run(layers, step, result)
+            self.problem = None
+            answered = [self._deliver(*pair) for pair in self.scheduler.commit(step, result)]
+        except Exception as error:
+            self._abandon(step, error)
+        for watcher in self.watchers:
+            watcher(step)
+        self._in_flight.discard(asyncio.current_task())  # type: ignore[arg-type]
+        self._dispatch()
+        for reply in answered:
+            reply.wake_reader()
+
+    def _deliver(self, sequence: Sequence, token: Token) -> Reply:
+        reply = self._replies[sequence.id]
+        if token.id == NO_TOKEN:
+            self._fail(sequence, _NOT_NUMBERS)
+        elif not sequence.generated:
+            reply.score(token)
+            if sequence.is_complete:
+                reply.finish("length")
+                self._drop(sequence)
+        elif reply.add(token, sequence.is_complete):
+            self._drop(sequence)
+        return reply
+
+    def _abandon(self, step: Step, error: Exception) -> None:
+        """The step's sequences have lost their state. The others have not."""
+        if isinstance(error, MemoryError):
+            self.problem = f"A step ran out of memory: {error}. Lower -c or --step-tokens."
+        else:
+            self.problem = f"A step failed: {error}"
+        log.error(self.problem, exc_info=not isinstance(error, MemoryError))
+        for span in step.spans:
+            if sequence := self.scheduler.running.get(span.sequence):
+                self._fail(sequence, self.problem)
+
+    def _fail(self, sequence: Sequence, message: str) -> None:
+        reply = self._drop(sequence)
+        reply.fail(EngineError(message))
+        reply.wake_reader()
+
+    def _drop(self, sequence: Sequence) -> Reply:
+        self.scheduler.remove(sequence)
+        return self._replies.pop(sequence.id)

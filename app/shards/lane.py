@@ -1,0 +1,55 @@
+"""A lane: an ordered queue of work on one device. Shards are written once, against this."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Mapping, Sequence
+from typing import Any, Protocol
+
+from ..core.devices import Device
+from ..core.state import Capacity, State
+from ..core.step import Step
+from ..core.weights import WeightReader
+from ..kernels.graph import Bundle, Stage
+from ..kernels.parameters import Parameter
+from ..kernels.values import Op
+from .meter import Meter
+
+# Loaded weights, state buffers and recordings are opaque: only their lane looks inside.
+BufferUnits = tuple[Any, Sequence[int]]
+
+
+class Lane(Protocol):
+    """Only `run` is ordered. The rest goes on beside it, so that a move holds up no step."""
+
+    device: Device
+    kernels: str  # their name, for people
+    meter: Meter
+
+    def gaps(self, op: Op) -> list[str]:
+        """What keeps an operation from a tuned kernel here: its name, or its tensor types."""
+
+    async def start(self) -> None: ...
+
+    async def load(self, bundle: Bundle, reader: WeightReader) -> Mapping[Parameter, Any]: ...
+
+    async def allocate(self, units: int, unit_bytes: int) -> Any: ...
+
+    async def record(
+        self,
+        stage: Stage,
+        capacity: Capacity,
+        weights: Mapping[Parameter, Any],
+        states: Mapping[State, Any],
+    ) -> Any: ...
+
+    def run(self, recording: Any, step: Step, carry: Any) -> Awaitable[Any]:
+        """As `Shard.run`."""
+
+    async def read(self, wanted: Sequence[BufferUnits]) -> Sequence[memoryview]: ...
+
+    async def write(self, wanted: Sequence[BufferUnits], data: Sequence[memoryview]) -> None: ...
+
+    async def free(self, things: list[Any]) -> None:
+        """Give their memory back, once no queued work uses it. The list holds the last references."""
+
+    async def close(self) -> None: ...

@@ -1,0 +1,71 @@
+"""A shard in this process: the layers that one lane holds."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Mapping, Sequence
+from typing import Any
+
+from ..core.shard import Units
+from ..core.state import Capacity, State
+from ..core.step import Step
+from ..kernels.parameters import Parameter
+from ..models.model import Model
+from .lane import BufferUnits, Lane
+
+
+class LocalShard:
+    def __init__(self, lane: Lane, model: Model, capacity: Capacity) -> None:
+        self.lane = lane
+        self._file, self._graph, self._capacity = model.file, model.graph, capacity
+        self._numbered = list(model.graph.states)
+        self._bundles: dict[
+            frozenset[int], Mapping[Parameter, Any]
+        ] = {}  # by the layers that use it
+        self._states: dict[State, Any] = {}
+        self._recordings: dict[range, Any] = {}
+
+    async def load(self, layer: int) -> None:
+        capacity = self._capacity
+        for users, bundle in self._graph.bundles.items():
+            if layer in users and users not in self._bundles:
+                self._bundles[users] = await self.lane.load(bundle, self._file)
+        for state, users in self._graph.states.items():
+            if layer in users and state not in self._states:
+                shape = capacity.units(state), state.unit_bytes(capacity.cache_type)
+                self._states[state] = await self.lane.allocate(*shape)
+
+    async def prepare(self, layers: range) -> None:
+        stage = await asyncio.to_thread(self._graph.stage, layers)
+        # A recording keeps alive what it is given, so it gets only what it uses.
+        bundles = (b for users, b in self._bundles.items() if not users.isdisjoint(layers))
+        weights = {parameter: loaded for bundle in bundles for parameter, loaded in bundle.items()}
+        states = {
+            s: b for s, b in self._states.items() if not self._graph.states[s].isdisjoint(layers)
+        }
+        self._recordings[layers] = await self.lane.record(stage, self._capacity, weights, states)
+
+    async def retain(self, layers: range) -> None:
+        users_of = self._graph.states
+        spare = [self._recordings.pop(r) for r in list(self._recordings) if r != layers]
+        spare += [
+            self._bundles.pop(users) for users in list(self._bundles) if users.isdisjoint(layers)
+        ]
+        spare += [self._states.pop(s) for s in list(self._states) if users_of[s].isdisjoint(layers)]
+        await self.lane.free(spare)
+
+    def run(self, layers: range, step: Step, carry: Any) -> Awaitable[Any]:
+        return self.lane.run(self._recordings[layers], step, carry)
+
+    async def read_state(self, wanted: Sequence[Units]) -> Sequence[memoryview]:
+        return await self.lane.read(self._buffers(wanted))
+
+    async def write_state(self, wanted: Sequence[Units], data: Sequence[memoryview]) -> None:
+        await self.lane.write(self._buffers(wanted), data)
+
+    async def close(self) -> None:
+        await self.retain(range(0))
+        await self.lane.close()
+
+    def _buffers(self, wanted: Sequence[Units]) -> list[BufferUnits]:
+        return [(self._states[self._numbered[state]], units) for state, units in wanted]
