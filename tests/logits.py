@@ -1,0 +1,148 @@
+"""The exact logits of a running Engine, and how far they are from others."""
+
+import asyncio
+from contextlib import contextmanager
+from dataclasses import dataclass
+from unittest import mock
+
+import numpy as np
+
+from layershift import Engine
+from layershift.core.request import Request, Sampling
+from layershift.shards import cpu_lane
+
+
+def errors(got, expected):
+    """|got - expected| / |expected| in the L2 norm, for each position."""
+    assert got.shape == expected.shape
+    got, expected = np.asarray(got, np.float64), np.asarray(expected, np.float64)
+    return np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)
+
+
+def assert_same_bits(got, expected):
+    assert got.shape == expected.shape
+    differing = np.flatnonzero((got.view(np.uint32) != expected.view(np.uint32)).any(axis=1))
+    assert not len(differing), f"rows {differing} differ, by up to {errors(got, expected).max()}"
+
+
+@contextmanager
+def tap_lanes(keep):
+    """Calls `keep(pick, row)` for each row of logits that a lane samples from.
+
+    It patches a module, so two taps may nest but must not otherwise overlap.
+    """
+    choose = cpu_lane.choose
+
+    def tapped(row, pick):
+        keep(pick, row)
+        return choose(row, pick)
+
+    with mock.patch.object(cpu_lane, "choose", tapped):
+        yield
+
+
+@dataclass(frozen=True)
+class Run:
+    tokens: list[int]  # the prompt, then the reply
+    logits: np.ndarray  # after each token but the last
+
+
+async def run_together(engine, prompts, generate=1):
+    """A Run for each prompt, continued greedily by `generate` tokens. They arrive at once."""
+    requests = [
+        Request(
+            tuple(map(int, prompt)),
+            Sampling(temperature=0),
+            generate,
+            ignore_eos=True,
+            logprobs=0,
+            echo=True,
+        )
+        for prompt in prompts
+    ]
+    # A pick carries its request's own Sampling, and only its step knows its position.
+    rows = {id(request.sampling): {} for request in requests}
+    picked = {}
+
+    def keep(pick, row):
+        if id(pick.sampling) in rows:
+            picked[id(pick)] = np.array(row)
+
+    def place(step):
+        for span in step.spans:
+            for position, pick in enumerate(span.picks, span.end - len(span.picks)):
+                if id(pick) in picked:
+                    rows[id(pick.sampling)][position] = picked.pop(id(pick))
+
+    async def run(request):
+        tokens = [token.id async for chunk in engine.generate(request) for token in chunk.tokens]
+        own = rows[id(request.sampling)]
+        return Run(tokens, np.stack([own[position] for position in range(len(tokens) - 1)]))
+
+    with tap_lanes(keep), watching(engine, place):
+        return await asyncio.gather(*map(run, requests))
+
+
+async def run_alone(engine, prompt, generate=1):
+    """With one token generated, there is a row of logits for each of the prompt's."""
+    (run,) = await run_together(engine, [prompt], generate)
+    return run
+
+
+async def logits_of(model, prompt, **settings):
+    """[token, vocabulary], from an engine opened for the purpose."""
+    async with Engine.open(model, **settings) as engine:
+        return (await run_alone(engine, prompt)).logits
+
+
+def pipeline_of(engine):
+    return engine._runtime.pipeline
+
+
+@contextmanager
+def watching(engine, watcher):
+    """Calls `watcher(step)` as each step ends."""
+    watchers = pipeline_of(engine).watchers
+    watchers.append(watcher)
+    try:
+        yield
+    finally:
+        watchers.remove(watcher)
+
+
+async def run_moving(engine, prompt, generate, layouts, steps_each=4):
+    """A Run, during which the engine moves to each of `layouts` in turn.
+
+    A tiny model would finish before the first move did, so steps are rationed: `steps_each`
+    before the first move, and as many alongside each. Once all are made, the rest run freely.
+    """
+    pipeline, spent = pipeline_of(engine), asyncio.Event()
+    plan, ration = pipeline.scheduler.plan, 0
+
+    def rationed(depth):
+        nonlocal ration
+        step = plan(depth) if ration else None
+        ration -= bool(step)
+        if not ration:
+            spent.set()
+        return step
+
+    async def allow_steps():
+        nonlocal ration
+        ration = steps_each
+        spent.clear()
+        pipeline._dispatch()
+        await spent.wait()
+
+    async def move():
+        try:
+            with mock.patch.object(pipeline.scheduler, "plan", rationed):
+                await asyncio.wait_for(allow_steps(), 60)
+                for layout in layouts:
+                    await asyncio.gather(engine.resize(layout), asyncio.wait_for(allow_steps(), 60))
+                    assert pipeline.scheduler.running, "the reply ended before the moves did"
+        finally:
+            pipeline._dispatch()
+
+    _, run = await asyncio.gather(move(), run_alone(engine, prompt, generate))
+    return run
