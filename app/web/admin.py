@@ -1,0 +1,57 @@
+"""The layout: read it, watch it, change it."""
+
+import asyncio
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from ..engine import Engine
+from .sockets import Socket, accept
+from .state import ENGINE, loaded
+from .wire import json_response, parse, read_fields
+
+routes = web.RouteTableDef()
+
+STATUS_SECONDS = 0.25
+
+
+class ResizeBody(msgspec.Struct):
+    boundaries: Any  # the engine knows the layers, so it can say best what is wrong with these
+    dry_run: bool = False
+    expected_version: int | None = None
+
+
+@routes.get("/admin/shards")
+async def shards(request: web.Request) -> web.Response:
+    return json_response(loaded(request.app).status())
+
+
+@routes.post("/admin/resize")
+async def resize(request: web.Request) -> web.Response:
+    engine = loaded(request.app)
+    body = parse(await read_fields(request), ResizeBody)
+    outcome = await engine.resize(
+        body.boundaries, dry_run=body.dry_run, expected_version=body.expected_version
+    )
+    return json_response(outcome)
+
+
+@routes.get("/ws/status")
+async def watch(request: web.Request) -> web.StreamResponse:
+    async with accept(request) as socket:
+        socket.spawn(_push_changes(request.app[ENGINE], socket))
+        async for _ in socket.frames():
+            pass  # reading answers pings, and notices when the client leaves
+    return socket.response
+
+
+async def _push_changes(engine: Engine, socket: Socket) -> None:
+    sent = None
+    while True:
+        status = engine.status() if engine.ready else {}
+        if problem := engine.problem:
+            status = {**status, "problem": problem}
+        if status != sent:
+            await socket.send(sent := status)
+        await asyncio.sleep(STATUS_SECONDS)

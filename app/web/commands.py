@@ -1,0 +1,89 @@
+"""The slash commands of `/ws/chat`. Each returns the text of a notice."""
+
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from ..core.errors import RequestError
+from ..core.settings import parse_boundaries
+from ..engine import Engine
+from .wire import Json
+
+# One word after the slash, so that "/etc/hosts is empty, why?" still goes to the model.
+PATTERN = re.compile(r"\s*(/[a-zA-Z]+)(?:\s+(.*))?", re.DOTALL)
+
+
+class Chat(Protocol):
+    """What a command may act on."""
+
+    @property
+    def engine(self) -> Engine: ...
+
+    async def reset(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Command:
+    run: Callable[[Chat, str], Awaitable[str]]
+    summary: str
+    example: str = ""  # of its argument
+    slow: bool = False  # later frames do not wait for it
+
+
+def split_command(content: str) -> tuple[str, str] | None:
+    """The name and the argument, if this message is a command."""
+    match = PATTERN.fullmatch(content)
+    return (match[1].lower(), (match[2] or "").strip()) if match else None
+
+
+def find_command(name: str) -> Command:
+    if name not in COMMANDS:
+        raise RequestError(f"There is no command {name:.40}. Try {', '.join(COMMANDS)}.")
+    return COMMANDS[name]
+
+
+def _layout(status: Json) -> str:
+    lines = [f"{status['layers']} layers, layout version {status['version']}"]
+    for index, shard in enumerate(status["shards"]):
+        start, end = shard["start"], shard["end"]
+        held = {0: "empty", 1: f"layer {start}"}.get(end - start, f"layers {start}-{end - 1}")
+        size = (shard["weight_bytes"] + shard["state_bytes"]) / 2**20
+        lines.append(f"Shard {index} on {shard['device']}: {held}, {size:,.1f} MiB")
+    return "\n".join(lines)
+
+
+async def _layers(chat: Chat, argument: str) -> str:
+    return _layout(chat.engine.status())
+
+
+async def _resize(chat: Chat, argument: str) -> str:
+    if not argument:
+        ends = " ".join(str(shard["end"]) for shard in chat.engine.status()["shards"])
+        raise RequestError(f"Give each shard's end layer. The present layout is /resize {ends}")
+    outcome = await chat.engine.resize(parse_boundaries(argument))
+    moved = outcome["moved_layers"]
+    return (
+        f"Moved {moved} layer{'s' * (moved != 1)} in {outcome['total_ms']:.0f} ms; "
+        f"replies paused for {outcome['pause_ms']:.1f} ms.\n{_layout(outcome)}"
+    )
+
+
+async def _reset(chat: Chat, argument: str) -> str:
+    await chat.reset()
+    return "The conversation starts afresh."
+
+
+async def _help(chat: Chat, argument: str) -> str:
+    return "\n".join(
+        f"{name} {command.example}".strip() + f": {command.summary}"
+        for name, command in COMMANDS.items()
+    )
+
+
+COMMANDS = {
+    "/layers": Command(_layers, "show which layers each shard holds"),
+    "/resize": Command(_resize, "move to these end layers, one per shard", "10 30", slow=True),
+    "/reset": Command(_reset, "forget the conversation"),
+    "/help": Command(_help, "list the commands"),
+}

@@ -1,0 +1,127 @@
+"""`/ws/chat`. Replies and slow commands run as tasks, so the next frame is always heard."""
+
+import asyncio
+
+from aiohttp import web
+
+from ..core.errors import RequestError
+from ..engine import Engine
+from .commands import Command, find_command, split_command
+from .errors import describe
+from .options import Options
+from .sockets import Socket, accept
+from .state import loaded
+from .turn import Turn
+from .wire import Json, decode_fields
+
+routes = web.RouteTableDef()
+
+
+class Message(Options, kw_only=True):
+    content: str | None = None
+    messages: list[Json] | None = None  # replaces the history; `content`, if any, follows it
+
+
+class Conversation:
+    def __init__(self, app: web.Application, socket: Socket) -> None:
+        self._app = app
+        self._socket = socket
+        self._history: list[Json] = []
+        self._running: tuple[Turn, asyncio.Task[None]] | None = None
+        self._slow_command: asyncio.Task[None] | None = None
+
+    @property
+    def engine(self) -> Engine:
+        return loaded(self._app)
+
+    async def hear(self, frame: str | bytes) -> None:
+        try:
+            fields = decode_fields(frame)
+            match fields.get("type"):
+                case "message":
+                    await self._message(Message.read(fields))
+                case "cancel":
+                    await self._cancel()
+                case "auth":
+                    pass  # a server without keys lets everyone in
+                case _:
+                    raise RequestError('A frame\'s `type` is "message", "cancel" or "auth".')
+        except Exception as failure:
+            await self._refuse(failure)
+
+    async def reset(self) -> None:
+        if self._running:
+            await self._cancel()
+        self._history = []
+
+    async def _message(self, message: Message) -> None:
+        if command := split_command(message.content or ""):
+            await self._command(*command)
+            return
+        if self._running:
+            raise RequestError("A reply is still streaming. Wait for `done`, or send `cancel`.")
+        if not (message.content or message.messages):
+            raise RequestError("A message needs `content`, or `messages`.")
+        history = self._history if message.messages is None else message.messages
+        asked = [{"role": "user", "content": message.content}] if message.content else []
+        turn = Turn(history + asked)
+        self._running = turn, self._socket.spawn(self._reply(turn, message))
+
+    async def _reply(self, turn: Turn, options: Options) -> None:
+        try:
+            await turn.stream(self.engine, options, self._socket)
+        except Exception as failure:
+            self._running = None  # and the history is as it was, so the client can try again
+            await self._refuse(failure)
+        else:
+            await self._finish(turn, remember=True)
+
+    async def _cancel(self) -> None:
+        turn = Turn([])  # every cancel gets its `done`, even one that came too late
+        if self._running:
+            turn, task = self._running
+            task.cancel()
+            await asyncio.wait([task])
+        await self._finish(turn, remember=bool(turn.text))
+
+    async def _finish(self, turn: Turn, remember: bool) -> None:
+        self._running = None
+        if remember:
+            self._history = [*turn.messages, {"role": "assistant", "content": turn.text}]
+        await self._socket.send(turn.done())
+
+    async def _command(self, name: str, argument: str) -> None:
+        try:
+            command = find_command(name)
+        except RequestError as unknown:
+            await self._refuse(unknown, command=name)
+            return
+        if not command.slow:
+            await self._obey(name, command, argument)
+            return
+        if self._slow_command:
+            await self._slow_command  # one at a time, so a client cannot pile up tasks
+        self._slow_command = self._socket.spawn(self._obey(name, command, argument))
+
+    async def _obey(self, name: str, command: Command, argument: str) -> None:
+        try:
+            text = await command.run(self, argument)
+        except Exception as failure:
+            await self._refuse(failure, command=name)
+        else:
+            await self._socket.send({"type": "notice", "text": text, "command": name})
+
+    async def _refuse(self, failure: Exception, **about: str) -> None:
+        """`about` names the command, so that a client knows that its reply goes on."""
+        error = describe(failure)
+        frame = {"type": "error", "message": error["message"], "code": error["code"]}
+        await self._socket.send(frame | about)
+
+
+@routes.get("/ws/chat")
+async def converse(request: web.Request) -> web.StreamResponse:
+    async with accept(request) as socket:
+        conversation = Conversation(request.app, socket)
+        async for frame in socket.frames():
+            await conversation.hear(frame)
+    return socket.response

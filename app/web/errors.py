@@ -1,0 +1,81 @@
+"""Every failure, as a status and `{"error": {"message", "type", "code"}}`."""
+
+import logging
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from ..core.errors import ConflictError, LayershiftError, RequestError
+from .wire import MAX_BODY, Json, json_response
+
+log = logging.getLogger("layershift")
+
+
+class ForbiddenError(LayershiftError):
+    """The caller may not talk to this server."""
+
+
+class NotFoundError(LayershiftError):
+    """The route exists, but not the thing that it names."""
+
+
+class UnavailableError(LayershiftError):
+    """The model is loading, broken or closed."""
+
+
+STATUSES: dict[type[LayershiftError], int] = {
+    RequestError: 400,
+    ForbiddenError: 403,
+    NotFoundError: 404,
+    ConflictError: 409,
+    UnavailableError: 503,
+    LayershiftError: 500,
+}
+TYPES = {
+    403: "permission_error",
+    404: "not_found_error",
+    409: "conflict_error",
+    500: "server_error",
+    503: "unavailable_error",
+}
+
+
+def describe(error: Exception) -> Json:
+    """What the client is told. A bug's details go to the log instead."""
+    for kind, status in STATUSES.items():
+        if isinstance(error, kind):
+            return _error(status, str(error))
+    log.error("A request failed unexpectedly.", exc_info=error)
+    return _error(500, "The server failed unexpectedly; its log has the details.")
+
+
+def _error(status: int, message: str) -> Json:
+    return {"message": message, "type": TYPES.get(status, "invalid_request_error"), "code": status}
+
+
+def _explain(refusal: web.HTTPError, request: web.Request) -> str:
+    match refusal:
+        case web.HTTPNotFound():
+            return f"There is no route {request.path:.100}. The OpenAI API is under /v1."
+        case web.HTTPMethodNotAllowed():
+            allowed = " or ".join(sorted(refusal.allowed_methods))
+            return f"{request.path:.100} takes {allowed}, not {request.method}."
+        case web.HTTPRequestEntityTooLarge():
+            return f"The body is over the limit of {MAX_BODY >> 20} MiB. Send less at once."
+    return refusal.text or refusal.reason
+
+
+@web.middleware
+async def json_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    headers = {}
+    try:
+        return await handler(request)
+    except web.HTTPError as refusal:
+        error = _error(refusal.status, _explain(refusal, request))
+        if "Allow" in refusal.headers:
+            headers["Allow"] = refusal.headers["Allow"]
+    except (web.RequestPayloadError, ConnectionError):
+        error = _error(400, "The body could not be read. Check its length and its encoding.")
+    except Exception as failure:
+        error = describe(failure)
+    return json_response({"error": error}, error["code"], headers)

@@ -1,0 +1,24 @@
+// Text from the server or the user reaches the page only as text nodes, never as HTML.
+
+const SHARD_COLOURS = 8;
+
+export const byId = (id) => document.getElementById(id);
+
+/** A copy of the element in a <template>. */
+export const stamp = (id) => byId(id).content.firstElementChild.cloneNode(true);
+
+/** Leaves equal text alone, so that a selection survives and a screen reader stays quiet. */
+export function setText(element, text) {
+  if (element.textContent !== text) element.textContent = text;
+}
+
+/** Give `parent` exactly `count` children, keeping those that it has. */
+export function fitChildren(parent, count, make) {
+  while (parent.children.length > count) parent.lastElementChild.remove();
+  while (parent.children.length < count) parent.append(make(parent.children.length));
+  return [...parent.children];
+}
+
+export function paint(element, shard) {
+  element.style.setProperty("--colour", `var(--shard-${shard % SHARD_COLOURS})`);
+}

@@ -1,0 +1,135 @@
+"""A real engine behind a real socket, and the means to watch it."""
+
+import asyncio
+import os
+import shutil
+import socket
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass
+
+import aiohttp
+
+from layershift.core.settings import Settings
+from layershift.engine import Engine
+from layershift.web.access import Access
+from layershift.web.server import serving
+from tests.support import DATA
+
+CORES = sorted(os.sched_getaffinity(0))
+DEVICES = [f"cpu:{CORES[0]}", f"cpu:{CORES[-1]}"]
+HELLO = [{"role": "user", "content": "Hello"}]
+GREEDY = {"temperature": 0, "max_tokens": 24, "ignore_eos": True}
+
+
+@dataclass
+class Server:
+    engine: Engine
+    port: int
+    http: aiohttp.ClientSession
+
+    @property
+    def url(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    async def get(self, path, **options):
+        async with self.http.get(path, **options) as response:
+            return response.status, await response.json()
+
+    async def post(self, path, body=None, **options):
+        async with self.http.post(path, json=body, **options) as response:
+            return response.status, await response.json()
+
+    def ends(self):
+        return [shard["end"] for shard in self.engine.status()["shards"]]
+
+    def sequences(self):
+        return sum(self.engine.status()["sequences"][state] for state in ("running", "waiting"))
+
+
+@asynccontextmanager
+async def run_server(*, start=True, access=None, port=0, **settings):
+    defaults = {"devices": DEVICES, "boundaries": [3, 6], "cache_type": "f32", "alias": "tiny"}
+    engine = Engine(DATA / "llama.gguf", Settings(**defaults | settings))
+    with socket.create_server(("127.0.0.1", port)) as listener:
+        port = listener.getsockname()[1]
+        async with (
+            aiohttp.ClientSession(f"http://127.0.0.1:{port}") as http,
+            serving(engine, listener, access or Access()),
+        ):
+            try:
+                if start:
+                    await engine.start()
+                yield Server(engine, port, http)
+            finally:
+                await engine.close()
+
+
+class Gate:
+    """Holds each reply back after its first text, so that a test can act in the middle of one."""
+
+    def __init__(self, engine):
+        self.opened = asyncio.Event()
+        self.failure = None  # raised in place of the rest
+        self.finished = self.abandoned = 0
+        generate = engine.generate
+        engine.generate = lambda request: self._pass_on(generate(request))
+
+    async def _pass_on(self, reply):
+        try:
+            async with aclosing(reply):
+                async for chunk in reply:
+                    yield chunk
+                    if chunk.text:
+                        await self.opened.wait()
+                    if self.failure:
+                        raise self.failure
+        except (asyncio.CancelledError, GeneratorExit):
+            self.abandoned += 1
+            raise
+        self.finished += 1
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+async def read_reply(chat):
+    """The text of the token frames, and the first frame that is not one."""
+    text = ""
+    while (frame := await chat.receive_json())["type"] == "token":
+        text += frame["text"]
+    return text, frame
+
+
+async def say(chat, content=None, **fields):
+    await chat.send_json({"type": "message", "content": content, **fields})
+    return await read_reply(chat)
+
+
+@asynccontextmanager
+async def open_page():
+    """A page in the system's Chromium, or else Playwright's. Its exceptions fail the test."""
+    from playwright.async_api import async_playwright, expect
+
+    expect.set_options(timeout=60_000)
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(
+            executable_path=shutil.which("chromium"),
+            args=["--disable-background-networking", "--disable-component-update"],
+        )
+        page = await browser.new_page()
+        exceptions = []
+        page.on("pageerror", lambda error: exceptions.append(error))
+        yield page
+        await browser.close()
+    assert not exceptions
+
+
+async def ask_page(page, text):
+    from playwright.async_api import expect
+
+    await page.get_by_label("Message").fill(text)
+    await expect(page.get_by_role("button", name="Send")).to_be_enabled()
+    await page.get_by_label("Message").press("Enter")

@@ -1,0 +1,53 @@
+"""Clients that leave, or stop reading."""
+
+import asyncio
+
+import pytest
+
+from layershift.core.request import Request, Sampling
+from layershift.web.generation import Generation
+from tests.web.harness import GREEDY, HELLO, Gate, run_server, until
+
+ENDLESS = {"messages": HELLO, "ignore_eos": True}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_leaving_frees_running_and_queued_sequences(stream):
+    async with run_server(parallel=2) as server:
+        gate = Gate(server.engine)
+        body = {**ENDLESS, "n": 40, "stream": stream}
+        call = asyncio.create_task(server.post("/v1/chat/completions", body))
+        await until(lambda: server.engine.status()["sequences"]["running"])
+        assert server.engine.status()["sequences"]["waiting"] > 0
+        call.cancel()
+        await until(lambda: gate.abandoned == 40 and server.sequences() == 0)
+        assert gate.finished == 0
+
+
+async def test_closing_the_socket_frees_its_sequence(server, gate, chat):
+    await chat.send_json({"type": "message", **ENDLESS})
+    assert (await chat.receive_json())["type"] == "token"
+    await chat.close()
+    await until(lambda: gate.abandoned and server.sequences() == 0)
+    assert gate.finished == 0
+
+
+async def test_a_client_that_stops_reading_holds_up_nobody(server):
+    # Far more than the sockets' buffers hold.
+    body = {**ENDLESS, "stream": True, "max_tokens": 600, "logprobs": True, "top_logprobs": 500}
+    async with server.http.post("/v1/chat/completions", json=body) as stalled:
+        await stalled.content.readline()
+        await until(lambda: server.sequences() == 0)
+        status, _ = await server.post("/v1/chat/completions", {"messages": HELLO, **GREEDY})
+        assert status == 200
+        assert (await stalled.read()).endswith(b"data: [DONE]\n\n")
+
+
+async def test_a_reader_that_lags_gets_one_chunk(server):
+    gate = Gate(server.engine)
+    gate.opened.set()
+    request = Request((7, 8, 9), Sampling(temperature=0), max_tokens=30, ignore_eos=True)
+    async with Generation(server.engine, [request]) as generation:
+        await until(lambda: gate.finished)
+        (arrived,) = [arrived async for arrived in generation]
+    assert (len(arrived[0].tokens), arrived[0].finish_reason) == (30, "length")
