@@ -1,0 +1,98 @@
+"""The flags, as types, so that commands can share them."""
+
+from typing import Annotated, Any
+
+import typer
+
+from ..core.settings import CACHE_TYPES, KERNELS
+
+MODEL, NETWORK, PLACEMENT, SAMPLING = "Model", "Network", "Placement", "Defaults for requests"
+
+
+def flag(spellings: str, metavar: str, panel: str, help: str, **limits: Any) -> Any:
+    """An option that LAYERSHIFT_<FLAG> also sets, in any of its spellings."""
+    names = spellings.split()
+    variables = ["LAYERSHIFT_" + name.lstrip("-").replace("-", "_").upper() for name in names]
+    return typer.Option(
+        *names,
+        metavar=metavar,
+        help=help,
+        rich_help_panel=panel,
+        envvar=variables,
+        show_envvar=False,
+        **limits,
+    )
+
+
+Model = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="MODEL",
+        help="A GGUF file, org/repo or org/repo:QUANT on the Hugging Face hub, or a folder of "
+        "safetensors. Default: SmolLM2-135M-Instruct.",
+    ),
+]
+ModelFlag = Annotated[
+    str | None,
+    flag("--model -m --hf-repo -hf", "MODEL", MODEL, "Another way to name the model."),
+]
+Alias = Annotated[str | None, flag("--alias -a", "NAME", MODEL, "The model's name in the API.")]
+CacheDir = Annotated[
+    str | None,
+    flag("--cache-dir", "DIR", MODEL, "Where conversions live. Default: ~/.cache/layershift."),
+]
+ChatTemplateFile = Annotated[
+    str | None,
+    flag("--chat-template-file", "FILE", MODEL, "A Jinja template in place of the model's."),
+]
+
+Host = Annotated[str, flag("--host", "HOST", NETWORK, "The address to listen on.")]
+Port = Annotated[int, flag("--port", "N", NETWORK, "0 takes any free port.", min=0, max=65535)]
+CorsOrigins = Annotated[
+    list[str] | None,
+    flag("--cors-origin", "URL", NETWORK, "Another page that may call the server. Repeatable."),
+]
+AllowedHosts = Annotated[
+    list[str] | None,
+    flag("--allowed-host", "NAME", NETWORK, "Another name to answer to on loopback. Repeatable."),
+]
+
+Devices = Annotated[
+    list[str] | None,
+    flag("--device -dev", "LIST", PLACEMENT, "The shards, in order, such as cpu:0-3,cpu:4-7."),
+]
+Boundaries = Annotated[
+    str | None,
+    flag("--boundaries", "LIST", PLACEMENT, "Each shard's exclusive end layer, such as 10,30."),
+]
+Context = Annotated[
+    int | None,
+    flag("--ctx-size -c", "N", PLACEMENT, "Tokens in the whole KV pool. Default: automatic."),
+]
+Parallel = Annotated[int, flag("--parallel -np", "N", PLACEMENT, "Sequences at once.")]
+Threads = Annotated[
+    int | None, flag("--threads -t", "N", PLACEMENT, "CPU threads. Default: automatic.")
+]
+StepTokens = Annotated[
+    int, flag("--step-tokens --ubatch-size -ub", "N", PLACEMENT, "The most tokens in one step.")
+]
+CacheType = Annotated[
+    str, flag("--cache-type", "|".join(CACHE_TYPES), PLACEMENT, "Precision of the KV cache.")
+]
+Kernels = Annotated[
+    str, flag("--kernels", "|".join(KERNELS), PLACEMENT, "reference is plain float32 torch.")
+]
+
+Temperature = Annotated[
+    float, flag("--temp --temperature", "X", SAMPLING, "0 takes the likeliest token.", min=0)
+]
+TopK = Annotated[int, flag("--top-k", "N", SAMPLING, "Keep the N likeliest; 0 keeps all.", min=-1)]
+TopP = Annotated[
+    float, flag("--top-p", "X", SAMPLING, "Keep this much of the probability.", min=0, max=1)
+]
+MinP = Annotated[
+    float, flag("--min-p", "X", SAMPLING, "Drop tokens under X times the best.", min=0, max=1)
+]
+RepeatPenalty = Annotated[
+    float, flag("--repeat-penalty", "X", SAMPLING, "1 turns it off.", min=0.01, max=100)
+]

@@ -1,0 +1,91 @@
+"""A server's life: take the port, load the model, answer until a signal."""
+
+import asyncio
+import errno
+import gc
+import ipaddress
+import os
+import signal
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+
+import uvloop
+
+from ..core.errors import SettingError
+from ..core.settings import Settings
+from .terminal import Terminal
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Done first, so that a taken port fails now and not after minutes of loading."""
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        return socket.create_server(address, family=family, dualstack_ipv6=address[0] == "::")
+    except (socket.gaierror, UnicodeError):
+        raise SettingError(f"--host {host!r} is not an address or a known name.") from None
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise SettingError(f"Port {port} is in use. Choose another with --port.") from None
+        reason = os.strerror(error.errno) if error.errno else error
+        raise SettingError(f"Cannot listen on --host {host} --port {port}: {reason}.") from None
+
+
+def run(
+    model: str | None,
+    settings: Settings,
+    listener: socket.socket,
+    origins: Sequence[str],
+    hosts: Sequence[str],
+) -> None:
+    async def main(terminal: Terminal) -> None:
+        _cancel_on_signal()  # before the slow imports: an exception inside torch's can abort
+        from ..engine import Engine
+        from ..web.access import Access
+        from ..web.server import serving
+
+        loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        access = Access(loopback=loopback, origins=origins, hosts=hosts)
+        engine = Engine(model, settings, terminal.progress)
+        async with serving(engine, listener, access):
+            try:
+                terminal.say(f"Listening on port {listener.getsockname()[1]}; loading the model")
+                await engine.start()
+                gc.freeze()  # later collections skip all that is loaded, and so stay short
+                terminal.clear_bars()
+                for shard in engine.status()["shards"]:
+                    terminal.say(_describe(shard["device"], shard["start"], shard["end"]))
+                terminal.say(f"Serving {engine.name} at {_url(listener)}")
+                await asyncio.Event().wait()
+            finally:
+                await engine.close()  # first, so that running replies can tell their clients
+
+    with Terminal() as terminal, suppress(asyncio.CancelledError):
+        uvloop.run(main(terminal))
+
+
+def _cancel_on_signal() -> None:
+    """The first Ctrl-C or SIGTERM cancels the running task; a second exits at once."""
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+    assert task
+
+    def stop(number: int) -> None:
+        if task.cancelling():
+            os._exit(128 + number)
+        task.cancel()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, stop, number)
+
+
+def _describe(device: str, start: int, end: int) -> str:
+    return f"  {device}: " + (f"layers {start}-{end - 1}" if end > start else "empty")
+
+
+def _url(listener: socket.socket) -> str:
+    """One that a browser on this machine can open."""
+    host, port = listener.getsockname()[:2]
+    if ipaddress.ip_address(host).is_unspecified:
+        return f"http://127.0.0.1:{port} and on every other address of this machine"
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,0 +1,75 @@
+"""What a command shows while it works: bars on a terminal, plain lines in a log.
+
+All of it goes to standard output. Standard error is left to warnings, and to a failure's one line.
+"""
+
+import logging
+import sys
+import threading
+from typing import Self
+
+from rich import progress as bars
+from rich.console import Console
+
+LINES_PER_TASK = 4
+
+
+class Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # `sys.stderr` is looked up late: while bars show, rich replaces it to print above them.
+        print(f"{record.levelname.lower()}: {self.format(record)}", file=sys.stderr)
+
+
+class Terminal:
+    def __init__(self) -> None:
+        self._console = Console(markup=False, highlight=False, emoji=False)
+        self._bars = bars.Progress(
+            bars.TextColumn("{task.description}", markup=False),
+            bars.BarColumn(),
+            bars.DownloadColumn(binary_units=True),
+            bars.TransferSpeedColumn(),
+            bars.TimeRemainingColumn(),
+            console=self._console,
+            transient=True,
+            redirect_stderr=sys.stderr.isatty(),
+        )
+        self._bar_ids: dict[str, bars.TaskID] = {}
+        self._lines_shown: dict[str, int] = {}
+        self._lock = threading.Lock()
+        self._warnings = Warnings(logging.WARNING)
+
+    def __enter__(self) -> Self:
+        logging.getLogger("layershift").addHandler(self._warnings)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        logging.getLogger("layershift").removeHandler(self._warnings)
+        self.clear_bars()
+
+    def say(self, line: str) -> None:
+        self._console.print(line, soft_wrap=True)
+
+    def progress(self, task: str, done: int, total: int) -> None:
+        """A `Progress`, so any thread may call it."""
+        with self._lock:
+            if self._console.is_interactive:
+                self._draw_bar(task, done, total)
+            else:
+                self._print_line(task, done, total)
+
+    def clear_bars(self) -> None:
+        with self._lock:
+            if self._bars.live.is_started:
+                self._bars.stop()
+
+    def _draw_bar(self, task: str, done: int, total: int) -> None:
+        if task not in self._bar_ids:
+            self._bar_ids[task] = self._bars.add_task(task, total=total or None)
+            self._bars.start()
+        self._bars.update(self._bar_ids[task], completed=done, total=total or None)
+
+    def _print_line(self, task: str, done: int, total: int) -> None:
+        reached = LINES_PER_TASK * done // total if total else 0
+        if reached > self._lines_shown.get(task, -1):
+            self._lines_shown[task] = reached
+            self.say(f"{task}: {done / total:.0%} of {total / 2**20:,.1f} MiB" if total else task)

@@ -1,0 +1,60 @@
+"""The command, as a process of its own."""
+
+import asyncio
+import os
+import re
+import subprocess
+import sys
+from contextlib import asynccontextmanager
+
+from tests.support import DATA
+
+COMMAND = [sys.executable, "-m", "layershift.cli"]
+MODEL = DATA / "llama.gguf"
+
+
+def environment(**extra):
+    """Ours, without the developer's own flags, and with output as a pipe gets it."""
+    noise = ("LAYERSHIFT_", "FORCE_COLOR", "GITHUB_ACTIONS")
+    return {name: value for name, value in os.environ.items() if not name.startswith(noise)} | extra
+
+
+def run(*arguments, **variables):
+    return subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        env=environment(**variables),
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+
+
+def failure(result, status):
+    """The one line of a command that failed."""
+    assert result.returncode == status, result.stderr
+    (line,) = result.stderr.splitlines()
+    return line
+
+
+@asynccontextmanager
+async def serve(*arguments, **variables):
+    process = await asyncio.create_subprocess_exec(
+        *COMMAND,
+        *("serve", "--port", "0", *map(str, arguments)),
+        env=environment(**variables),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+    )
+    try:
+        yield process
+    finally:
+        if process.returncode is None:
+            process.kill()
+        await process.communicate()
+
+
+async def printed(process, pattern=r"http://\S+"):
+    async for line in process.stdout:
+        if match := re.search(pattern, line.decode()):
+            return match[0]
+    raise AssertionError(f"The server ended: {(await process.stderr.read()).decode()}")

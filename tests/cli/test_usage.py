@@ -1,0 +1,70 @@
+import socket
+
+import pytest
+
+from layershift.cli.habits import UsageError, drop_ignored
+from tests.cli.harness import MODEL, failure, run
+
+FLAGS = {"-t": True, "--alias": True, "--top-k": True, "--help": False}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [([], "convert"), (["--version"], "layershift 0."), (["serve", "-h"], "--boundaries")],
+)
+def test_help_and_version_import_nothing_heavy(arguments, shown):
+    result = run(*arguments, PYTHONPROFILEIMPORTTIME="1", COLUMNS="120")
+    assert result.returncode == 0
+    assert shown in result.stdout
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported
+    assert imported.isdisjoint({"torch", "numpy", "aiohttp", "huggingface_hub"})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ("serve --prot 1", "--prot"),
+        ("serve --port 70000", "--port"),
+        ("serve --top-p 2", "--top-p"),
+        ("serve -c -5", "-c"),
+        ("serve --cache-type q3", "--cache-type"),
+        ("serve a.gguf -m b.gguf", "b.gguf"),
+        ("serve -sm row", "-sm"),
+        ("convert folder", "--output"),
+        ("convert folder -o x.gguf --type q1", "--type"),
+    ],
+)
+def test_wrong_usage_is_one_line(arguments, named):
+    assert named in failure(run(*arguments.split()), 2)
+
+
+def test_a_taken_port_fails_before_the_model_is_looked_for():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"Port {port} is in use" in failure(run("serve", "none.gguf", "--port", port), 1)
+
+
+def test_a_truncated_model_is_one_line(tmp_path):
+    half = tmp_path / "half é.gguf"
+    half.write_bytes(MODEL.read_bytes()[:600_000])
+    assert "half é.gguf" in failure(run("serve", half, "--port", 0), 1)
+
+
+@pytest.mark.parametrize(
+    ("typed", "kept"),
+    [
+        ("--jinja -fa model --metrics", "model"),
+        ("-fa ON model -sm layer --flash-attn=off", "model"),
+        ("model -fa", "model"),
+        ("--alias -fa --top-k -1 -t4", "--alias -fa --top-k -1 -t4"),
+        ("-- --jinja", "-- --jinja"),
+    ],
+)
+def test_habitual_flags_are_dropped(typed, kept):
+    assert drop_ignored(typed.split(), FLAGS) == kept.split()
+
+
+def test_an_unknown_flag_is_not_taken_for_a_shorter_one():
+    with pytest.raises(UsageError, match="-tb"):
+        drop_ignored(["-tb", "4"], FLAGS)
