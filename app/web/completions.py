@@ -98,7 +98,7 @@ async def completions(request: web.Request) -> web.StreamResponse:
             f"{len(prompts)} prompts with `n` {body.n} are over the limit of {MAX_CHOICES} "
             "choices. Send them in several requests."
         )
-    asked = []
+    asked: list[Request] = []
     for prompt in prompts:
         if asked:
             await asyncio.sleep(0)  # a short text is tokenized on the loop, and there may be many

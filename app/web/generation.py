@@ -22,22 +22,26 @@ def join(chunks: Sequence[Chunk]) -> Chunk:
 class Generation:
     """Requests that run side by side. Leaving `async with`, for any reason, frees their pages.
 
-    Making one checks every request, so a route can still refuse before its first byte. Iterating
+    Entering checks every request, so a route can still refuse before its first byte. Iterating
     gives what has arrived since the last look, as one chunk per request's index: a reader that
     lags gets fewer and larger pieces.
     """
 
     def __init__(self, engine: Engine, requests: Sequence[Request]) -> None:
-        self._replies = [engine.generate(request) for request in requests]
+        self._engine, self._requests = engine, requests
         self._unfinished = len(requests)
         self._unread: dict[int, list[Chunk]] = {}
         self._failure: Exception | None = None
         self._changed = asyncio.Event()
 
     async def __aenter__(self) -> Self:
+        replies: list[AsyncGenerator[Chunk, None]] = []
+        for request in self._requests:
+            if replies:
+                await asyncio.sleep(0)  # checking a thousand long prompts in one go would stall
+            replies.append(self._engine.generate(request))
         self._tasks = [
-            asyncio.create_task(self._collect(index, reply))
-            for index, reply in enumerate(self._replies)
+            asyncio.create_task(self._collect(index, reply)) for index, reply in enumerate(replies)
         ]
         return self
 
@@ -62,7 +66,7 @@ class Generation:
 
     async def whole(self) -> list[Chunk]:
         """Each request's whole reply."""
-        pieces: list[list[Chunk]] = [[] for _ in self._replies]
+        pieces: list[list[Chunk]] = [[] for _ in self._requests]
         async for arrived in self:
             for index, chunk in arrived.items():
                 pieces[index].append(chunk)
