@@ -47,16 +47,19 @@ class Run:
     logits: np.ndarray  # after each token but the last
 
 
-async def run_together(engine, prompts, generate=1):
-    """A Run for each prompt, continued greedily by `generate` tokens. They arrive at once."""
+async def run_together(engine, prompts, generate=1, scored=True):
+    """A Run for each prompt, continued greedily by `generate` tokens. They arrive at once.
+
+    Unless `scored`, prompts go through as they do in a chat, and the logits start at their end.
+    """
     requests = [
         Request(
             tuple(map(int, prompt)),
             Sampling(temperature=0),
             generate,
             ignore_eos=True,
-            logprobs=0,
-            echo=True,
+            logprobs=0 if scored else None,
+            echo=scored,
         )
         for prompt in prompts
     ]
@@ -76,8 +79,10 @@ async def run_together(engine, prompts, generate=1):
 
     async def run(request):
         tokens = [token.id async for chunk in engine.generate(request) for token in chunk.tokens]
-        own = rows[id(request.sampling)]
-        return Run(tokens, np.stack([own[position] for position in range(len(tokens) - 1)]))
+        own, first = rows[id(request.sampling)], 0
+        if not scored:
+            tokens, first = [*request.prompt, *tokens], len(request.prompt) - 1
+        return Run(tokens, np.stack([own[position] for position in range(first, len(tokens) - 1)]))
 
     with tap_lanes(keep), watching(engine, place):
         return await asyncio.gather(*map(run, requests))

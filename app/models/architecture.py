@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from typing import Generic, TypeVar
 
 from ..kernels import ops
-from ..kernels.values import Value
+from ..kernels.values import Value, require
 from .blocks import linear
 from .source import Config, Weights
 
@@ -17,10 +17,14 @@ Carry = TypeVar("Carry")  # what flows between layers: a Value, or tuples and di
 class Architecture(ABC, Generic[Carry]):
     """Its methods run once, on symbols, to record the model. They see no tensor and no device."""
 
+    # Blocks use these only if a file has them, but here each attention layer must.
+    attention_tensors: tuple[str, ...] = ()
+
     def __init__(self, config: Config, weights: Weights) -> None:
         self.config, self.weights = config, weights
         # Blocks that predict further tokens come last, and the main pass skips them.
-        self.layers = config.count("block_count") - config.count("nextn_predict_layers", 0)
+        blocks = config.count("block_count", most=len(weights.tensors))
+        self.layers = blocks - config.count("nextn_predict_layers", 0)
         self.width = config.count("embedding_length")
         self.eps = config.number("attention.layer_norm_rms_epsilon")
 
@@ -51,12 +55,16 @@ class Architecture(ABC, Generic[Carry]):
 
     def head_size(self) -> int:
         heads = self.config.count("attention.head_count", layer=0)
-        return self.config.count("attention.key_length", self.width // heads)
+        size = self.config.count("attention.key_length", self.width // heads)
+        require(size, f"its {heads} heads have no size")
+        return size
 
     def window(self, index: int, period: int, full: int = -1) -> int | None:
         """A layer's sliding window. Unless the file says, the `full`th of each period has none."""
-        pattern = self.config.get("attention.sliding_window_pattern", period, layer=index)
-        if not isinstance(pattern, bool):
-            period = self.config.count("attention.sliding_window_pattern", period, layer=index)
-            pattern = index % period != full % period
-        return (self.config.count("attention.sliding_window", 0) or None) if pattern else None
+        config, key = self.config, "attention.sliding_window_pattern"
+        if isinstance(config.get(key, period), list):
+            slides = config.flag(key, layer=index)
+        else:
+            period = config.assuming(key, period).count(key, 0)
+            slides = not period or index % period != full % period
+        return (config.count("attention.sliding_window", 0) or None) if slides else None

@@ -25,6 +25,15 @@ def project(x: Value, w: Weights, *names: str) -> list[Value]:
     return linear(x, w, *names).split(*(w[name].rows for name in names))
 
 
+def query_key_value(x: Value, w: Weights, *more: str, gated: bool = False) -> list[Value]:
+    """From three matrices or a fused one, then `more`. A `gated` query is twice as wide."""
+    if "attn_qkv" not in w:
+        return project(x, w, "attn_q", "attn_k", "attn_v", *more)
+    queries = w["attn_output"].columns * (1 + gated)
+    keys = (w["attn_qkv"].rows - queries) // 2
+    return linear(x, w, "attn_qkv", *more).split(queries, keys, keys, *(w[m].rows for m in more))
+
+
 def attend(
     q: Value,
     k: Value,
@@ -49,12 +58,7 @@ def attention(
     window: int | None = None,
     factor: float | None = None,
 ) -> Value:
-    if "attn_qkv" in w:
-        queries = w["attn_output"].columns
-        keys = (w["attn_qkv"].rows - queries) // 2
-        q, k, v = linear(x, w, "attn_qkv").split(queries, keys, keys)
-    else:
-        q, k, v = project(x, w, "attn_q", "attn_k", "attn_v")
+    q, k, v = query_key_value(x, w)
     return linear(attend(q, k, v, w, rope, eps, window, factor), w, "attn_output")
 
 
@@ -76,7 +80,8 @@ def experts(
 
 
 def route(x: Value, w: Weights, config: Config, default: Scoring) -> Value:
-    """Routing for files whose keys and tensors say how it goes."""
+    """Routing by biased scores or by a table, for files whose keys say how it goes."""
+    table = w.get("ffn_gate_tid2eid")
     scoring = {0: default, **_SCORINGS}.get(function := config.count("expert_gating_func", 0))
     if not scoring:
         raise ModelError(f"its expert_gating_func is {function}, not one of {list(_SCORINGS)}")
@@ -84,8 +89,8 @@ def route(x: Value, w: Weights, config: Config, default: Scoring) -> Value:
         linear(x, w, "ffn_gate_inp"),
         config.count("expert_used_count"),
         scoring,
-        normalize=bool(config.get("expert_weights_norm", False)),
+        normalize=config.flag("expert_weights_norm", False),
         factor=config.number("expert_weights_scale", 0) or 1.0,
-        bias=w.get("exp_probs_b.bias"),
-        table=w.get("ffn_gate_tid2eid"),
+        bias=w.get("exp_probs_b.bias") if table else w["exp_probs_b.bias"],
+        table=table,
     )

@@ -13,6 +13,8 @@ from . import blocks, rotary
 from .architecture import Architecture
 from .source import Config, Weights
 
+_MOST_ROWS = 1 << 13  # each token gathers this many, whether or not they exist yet
+
 
 class Angles(NamedTuple):
     query: Value
@@ -23,8 +25,9 @@ class Angles(NamedTuple):
 class DeepSeek4(Architecture[Value]):
     def __init__(self, config: Config, weights: Weights) -> None:
         super().__init__(config, weights)
-        self.streams = config.count("hyper_connection.count")
-        require(self.streams <= 64, f"it has {self.streams} residual streams")
+        if "nextn.eh_proj" not in weights.of_layer(self.layers):
+            self.layers = config.count("block_count")  # a file may announce blocks that it lacks
+        self.streams = config.count("hyper_connection.count", most=64)
         self.stream_eps = config.number("hyper_connection.epsilon")
         self.size = self.head_size()
         self.angles = {
@@ -71,7 +74,7 @@ class DeepSeek4(Architecture[Value]):
         x, logits = self.collapse(streams, w, f"hc_{name}")
         update = block(self.norm(x, w, f"{name}_norm"))
         scale, base = w[f"hc_{name}_scale"], w[f"hc_{name}_base"]
-        rounds = self.config.count("hyper_connection.sinkhorn_iterations")
+        rounds = self.config.count("hyper_connection.sinkhorn_iterations", most=256)
         mixing = logits[self.streams :]
         return sparse_ops.expand(streams, update, mixing, scale, base, self.stream_eps, rounds)
 
@@ -82,7 +85,8 @@ class DeepSeek4(Architecture[Value]):
         latent = self.norm(latent, w, "attn_q_a_norm")
         q = ops.norm(blocks.linear(latent, w, "attn_q_b"), None, self.eps, size)
         kv = turn(self.norm(kv, w, "attn_kv_a_norm"), angles.query, size)
-        recent = sparse_ops.append(kv, Pool(window=self.config.count("attention.sliding_window")))
+        window = self.config.count("attention.sliding_window", most=_MOST_ROWS)
+        recent = sparse_ops.append(kv, Pool(window=window))
         distant = self.compress(x, w, "attn_compressor", ratio, size) if ratio else None
         chosen = self.index(x, latent, w, ratio) if "indexer.proj" in w else None
         q = turn(q, angles.query, size)
@@ -101,7 +105,7 @@ class DeepSeek4(Architecture[Value]):
         size = self.config.count("attention.indexer.key_length")
         keys = self.compress(x, w, "indexer_compressor", ratio, size)
         q = turn(blocks.linear(latent, w, "indexer.attn_q_b"), self.angles[ratio].query, size)
-        count = self.config.count("attention.indexer.top_k")
+        count = self.config.count("attention.indexer.top_k", most=_MOST_ROWS)
         return sparse_ops.select(q, blocks.linear(x, w, "indexer.proj"), keys, count)
 
     def output(self, x: Value, w: Weights) -> Value:
@@ -119,6 +123,10 @@ class DeepSeek4(Architecture[Value]):
         routing = blocks.route(x, w, self.config, default="sqrt_softplus")
         routed = blocks.experts(x, routing, w, limit=limit or math.inf)
         return routed + blocks.feed_forward(x, w, suffix="_shexp", limit=shared_limit or math.inf)
+
+    def is_unused(self, tensor: str) -> bool:
+        """The vision variant routes image tokens by a bias of their own."""
+        return tensor.endswith(".exp_probs_b_vl.bias") or super().is_unused(tensor)
 
 
 def turn(x: Value, angles: Value, size: int) -> Value:

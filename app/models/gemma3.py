@@ -12,6 +12,8 @@ from .source import Config, Weights
 
 
 class Gemma3(Architecture[Value]):
+    attention_tensors = ("attn_q_norm", "attn_k_norm")
+
     def __init__(self, config: Config, weights: Weights) -> None:
         super().__init__(config, weights)
         size = self.head_size()

@@ -6,6 +6,7 @@ import math
 import re
 from typing import NamedTuple
 
+from ..core.weights import Weight
 from ..kernels import ops
 from ..kernels.values import Value, require
 from . import blocks, rotary
@@ -23,7 +24,7 @@ class Gemma4(Architecture[Carry]):
     def __init__(self, config: Config, weights: Weights) -> None:
         super().__init__(config, weights)
         size = self.head_size()
-        self.global_rope = ops.Rope(rotary.angles(config, size, weights.get("rope_freqs")), size)
+        self.global_rope = ops.Rope(rotary.angles(config, size, weights["rope_freqs"]), size)
         size = config.count("attention.key_length_swa", size)
         self.sliding_rope = ops.Rope(rotary.sliding_angles(config, size), size)
         self.first_shared = self.layers - config.count("attention.shared_kv_layers", 0)
@@ -64,14 +65,24 @@ class Gemma4(Architecture[Carry]):
         rope = self.sliding_rope if window else self.global_rope
         if index >= self.first_shared:
             require(window in histories, f"layer {index} has no earlier layer's KV to share")
-            q, history = blocks.linear(x, w, "attn_q"), histories[window]
+            q, history = ops.matmul(x, self.query_matrix(w)), histories[window]
         else:
-            # Without a matrix of their own, the values are the keys before their norm and rope.
-            q, k, *own = blocks.project(x, w, "attn_q", "attn_k", *["attn_v"] * ("attn_v" in w))
-            v = ops.norm(own[0] if own else k, None, self.eps, rope.size)
+            if "attn_v" in w or "attn_qkv" in w:
+                q, k, v = blocks.query_key_value(x, w)
+            else:  # the values are the keys, before their norm and rope
+                q, k = blocks.project(x, w, "attn_q", "attn_k")
+                v = k
+            v = ops.norm(v, None, self.eps, rope.size)
             history = ops.store(k, v, rope, window, w["attn_k_norm"], self.eps)
         mixed = ops.attention(ops.rope(q, rope, w["attn_q_norm"], self.eps), history, factor=1.0)
         return blocks.linear(mixed, w, "attn_output"), history
+
+    def query_matrix(self, w: Weights) -> Weight:
+        if not (fused := w.get("attn_qkv")):
+            return w["attn_q"]
+        queries = w["attn_output"].columns
+        require(queries <= fused.rows, f"{fused.name} has fewer than {queries} rows")
+        return fused.cut(0, queries)
 
     def feed_forward(self, x: Value, w: Weights) -> Value:
         dense = blocks.feed_forward(self.norm(x, w, "ffn_norm"), w, "gelu")

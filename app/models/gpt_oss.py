@@ -5,13 +5,19 @@ from __future__ import annotations
 from ..kernels import ops
 from ..kernels.values import Value
 from . import blocks
-from .qwen import Qwen
-from .source import Weights
+from .qwen import Qwen2
+from .source import Config, Weights
 
 _LIMIT = 7.0  # no key holds it
 
 
-class GptOss(Qwen):
+class GptOss(Qwen2):
+    attention_tensors = ("attn_sinks",)
+
+    def __init__(self, config: Config, weights: Weights) -> None:
+        # It was trained so, but a file need not have the key.
+        super().__init__(config.assuming("rope.scaling.yarn_truncate", False), weights)
+
     def layer(self, index: int, w: Weights, x: Value) -> Value:
         window = self.window(index, period=2)
         x = x + blocks.attention(self.norm(x, w, "attn_norm"), w, self.rope, self.eps, window)

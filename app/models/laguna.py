@@ -5,11 +5,11 @@ from __future__ import annotations
 from ..kernels import ops
 from ..kernels.values import Value
 from . import blocks, rotary
-from .qwen import Qwen
+from .qwen import Qwen3
 from .source import Config, Weights
 
 
-class Laguna(Qwen):
+class Laguna(Qwen3):
     def __init__(self, config: Config, weights: Weights) -> None:
         super().__init__(config, weights)
         size, base = self.rope.size, config.number("rope.freq_base", 10_000)
@@ -18,7 +18,7 @@ class Laguna(Qwen):
     def layer(self, index: int, w: Weights, x: Value) -> Value:
         window = self.window(index, period=4, full=0)
         h = self.norm(x, w, "attn_norm")
-        q, k, v, gate = blocks.project(h, w, "attn_q", "attn_k", "attn_v", "attn_gate")
+        q, k, v, gate = blocks.query_key_value(h, w, "attn_gate")
         mixed = blocks.attend(
             q, k, v, w, self.sliding_rope if window else self.rope, self.eps, window
         )

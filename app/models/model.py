@@ -32,7 +32,10 @@ def record_model(file: GGUFFile) -> Model:
     except ModelError as error:
         raise ModelError(f"{file.path} cannot be run: {error}") from error
     config = Config(file.metadata, file.architecture)
+    if "prism.hadamard.version" in file.metadata:  # nothing else tells such weights from plain ones
+        raise ModelError(f"{file.path} has Hadamard-rotated weights. Use a plain quantization.")
     try:
+        require(config.flag("attention.causal", True), "its attention is not causal")
         architecture = kind(config, Weights(file.weights))
         graph = _record(architecture)
         _check_tensors(file, architecture, graph)
@@ -48,7 +51,10 @@ def _record(architecture: Architecture[Any]) -> Graph:
     require(architecture.layers > 0, "it has no layers")
     carries = [architecture.embed()]
     for index in range(architecture.layers):
-        carries.append(architecture.layer(index, architecture.weights.of_layer(index), carries[-1]))
+        w = architecture.weights.of_layer(index)
+        for name in architecture.attention_tensors if "attn_output" in w else ():
+            require(name in w, f"the tensor {w.prefix}{name} is missing")
+        carries.append(architecture.layer(index, w, carries[-1]))
     logits = architecture.head(carries[-1])
     require(logits.op.per_output and logits.width == logits.op.width, "its head skips ops.outputs")
     return Graph([*carries[1:-1], logits])
@@ -58,10 +64,14 @@ def _check_tensors(file: GGUFFile, architecture: Architecture[Any], graph: Graph
     """A tensor that nothing reads means a variant that would give wrong answers in silence."""
     claimed = {w.name for op in graph.ops for p in parameters_of(op) for w in weights_of(p)}
     left = [name for name in file.weights if not (name in claimed or architecture.is_unused(name))]
-    require(not left, f"no layer uses {', '.join(left[:3])}{' and more' * (len(left) > 3)}")
+    named = ", ".join(f"{name!r:.80}" for name in left[:3])
+    require(not left, f"no layer uses {named}{' and more' * (len(left) > 3)}")
+    if embedding := architecture.weights.get("token_embd"):
+        wrong = f"{embedding.name} has rows of {embedding.columns}, not {architecture.width}"
+        require(embedding.columns == architecture.width, wrong)
     vocabulary = graph.logits.width
     for op in graph.ops:
-        if table := op.arguments.get("table"):  # looked up by token id
+        if not op.function and (table := op.arguments.get("table")):  # looked up by token id
             (weight,) = weights_of(table)
             require(weight.rows >= vocabulary, f"{weight.name} has fewer than {vocabulary} rows")
     tokens = file.metadata.get("tokenizer.ggml.tokens")

@@ -5,5 +5,9 @@ from __future__ import annotations
 from .llama import Llama
 
 
-class Qwen(Llama):
+class Qwen2(Llama):
     adjacent_pairs = False
+
+
+class Qwen3(Qwen2):
+    attention_tensors = ("attn_q_norm", "attn_k_norm")

@@ -5,11 +5,11 @@ from __future__ import annotations
 from ..kernels import ops
 from ..kernels.values import Value
 from . import blocks
-from .qwen import Qwen
+from .qwen import Qwen3
 from .source import Weights
 
 
-class Qwen35(Qwen):
+class Qwen35(Qwen3):
     # The rope's sections tell image axes apart. For text they all hold the same position.
 
     def layer(self, index: int, w: Weights, x: Value) -> Value:
@@ -18,7 +18,7 @@ class Qwen35(Qwen):
         return x + self.feed_forward(self.norm(x, w, "post_attention_norm"), w)
 
     def attention(self, x: Value, w: Weights) -> Value:
-        both, k, v = blocks.project(x, w, "attn_q", "attn_k", "attn_v")
+        both, k, v = blocks.query_key_value(x, w, gated=True)
         size = self.rope.size  # each head has its query, then its gate
         q, gate = (ops.columns(both, start, size, 2 * size) for start in (0, size))
         mixed = blocks.attend(q, k, v, w, self.rope, self.eps)

@@ -14,7 +14,7 @@ from .gpt_oss import GptOss
 from .granite import Granite
 from .laguna import Laguna
 from .llama import Llama
-from .qwen import Qwen
+from .qwen import Qwen2, Qwen3
 from .qwen35 import Qwen35
 
 BUILT_IN: dict[str, type[Architecture[Any]]] = {
@@ -26,11 +26,11 @@ BUILT_IN: dict[str, type[Architecture[Any]]] = {
     "granitemoe": Granite,
     "laguna": Laguna,
     "llama": Llama,
-    "qwen2": Qwen,
-    "qwen3": Qwen,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
     "qwen35": Qwen35,
     "qwen35moe": Qwen35,
-    "qwen3moe": Qwen,
+    "qwen3moe": Qwen3,
 }
 
 
@@ -47,5 +47,6 @@ def find_architecture(name: str) -> type[Architecture[Any]]:
         if not issubclass(architecture, Architecture):
             raise TypeError("it is no subclass of Architecture")
     except Exception as error:
-        raise ModelError(f"the plug-in {plug_in.value} failed ({error}). Reinstall it.") from error
+        cause = " ".join(str(error).split())
+        raise ModelError(f"the plug-in {plug_in.value} failed ({cause}). Reinstall it.") from error
     return architecture  # type: ignore[no-any-return]

@@ -37,7 +37,7 @@ def stretched(config: Config, base: float, dimensions: int) -> tuple[list[float]
         return dimensions * math.log(context / (2 * math.pi * times)) / (2 * math.log(base))
 
     low, high = pair_that_turns("yarn_beta_fast", 32), pair_that_turns("yarn_beta_slow", 1)
-    if config.get("rope.scaling.yarn_truncate", True):
+    if config.flag("rope.scaling.yarn_truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, dimensions - 1)
     slowed = (min(1, max(0, (pair - low) / max(high - low, 1e-3))) for pair in range(len(plain)))
@@ -49,7 +49,7 @@ def angles(config: Config, head_size: int, divisors: Weight | None = None) -> Va
     """For layers that see the whole context."""
     base = config.number("rope.freq_base", 10_000)
     scaled, magnitude = stretched(config, base, config.count("rope.dimension_count", head_size))
-    return ops.angles(scaled, divisors, magnitude)
+    return ops.angles(scaled, divisors, magnitude * config.number("rope.scaling.attn_factor", 1))
 
 
 def sliding_angles(config: Config, head_size: int, default_base: float = 10_000) -> Value:

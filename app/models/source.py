@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +10,7 @@ from ..core.errors import ModelError
 from ..core.weights import Weight
 
 _LARGEST = 1 << 30
+_NUMBER_RANGE = 1e15  # either way from 1; products of two such numbers stay finite in float32
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,10 @@ class Config:
     def __contains__(self, key: str) -> bool:
         return f"{self.prefix}.{key}" in self.metadata
 
+    def assuming(self, key: str, value: object) -> Config:
+        """The same, with this value if the file has none."""
+        return Config({f"{self.prefix}.{key}": value, **self.metadata}, self.prefix)
+
     def get(self, key: str, default: Any = None, layer: int | None = None) -> Any:
         """With `layer`, the key may hold one value for all layers, or one for each."""
         value = self.metadata.get(f"{self.prefix}.{key}", default)
@@ -32,18 +36,32 @@ class Config:
             raise ModelError(f"the key {self.prefix}.{key} is missing or too short")
         return value
 
-    def count(self, key: str, default: int | None = None, layer: int | None = None) -> int:
+    def count(
+        self, key: str, default: int | None = None, layer: int | None = None, most: int = _LARGEST
+    ) -> int:
         """A whole number. It may be 0 only where 0 is the default."""
         value = self.get(key, default, layer)
-        if not isinstance(value, int) or not (default != 0) <= value <= _LARGEST:
-            raise ModelError(f"{self.prefix}.{key} cannot be {value!r:.40}")
+        if type(value) is not int or not (default != 0) <= value <= most:
+            raise self._refusal(key, value)
         return value
 
     def number(self, key: str, default: float | None = None, layer: int | None = None) -> float:
+        """Zero, or a positive number."""
         value = self.get(key, default, layer)
-        if not isinstance(value, int | float) or math.isnan(value) or value < 0:
-            raise ModelError(f"{self.prefix}.{key} cannot be {value!r:.40}")
+        if type(value) not in (int, float) or (
+            value and not 1 / _NUMBER_RANGE <= value <= _NUMBER_RANGE
+        ):
+            raise self._refusal(key, value)
         return float(value)
+
+    def flag(self, key: str, default: bool | None = None, layer: int | None = None) -> bool:
+        value = self.get(key, default, layer)
+        if value not in (False, True):  # some writers store 0 and 1
+            raise self._refusal(key, value)
+        return bool(value)
+
+    def _refusal(self, key: str, value: object) -> ModelError:
+        return ModelError(f"{self.prefix}.{key} cannot be {value!r:.40}")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,65 @@
+"""Model files, changed and written again."""
+
+from dataclasses import dataclass
+
+import gguf
+import numpy as np
+
+from layershift.files.gguf_file import GGUFFile
+from layershift.kernels.dequantize import dequantize, read_bytes
+from tests.models.fixtures import Fixture
+
+_KINDS = {
+    bool: gguf.GGUFValueType.BOOL,
+    int: gguf.GGUFValueType.INT64,
+    float: gguf.GGUFValueType.FLOAT64,
+    str: gguf.GGUFValueType.STRING,
+}
+
+
+@dataclass
+class Draft:
+    architecture: str
+    keys: dict  # those under the architecture's prefix, without it
+    other_keys: dict
+    tensors: dict  # as float32
+
+    @classmethod
+    def of(cls, model):
+        """From a fixture's name, or a path."""
+        with GGUFFile.open(Fixture(model).path if isinstance(model, str) else model) as file:
+            tensors = {
+                name: dequantize(read_bytes(file, weight), weight.type).reshape(weight.shape)
+                for name, weight in file.weights.items()
+            }
+        prefix = f"{file.architecture}."
+        keys = {k.removeprefix(prefix): v for k, v in file.metadata.items() if k.startswith(prefix)}
+        others = {k: v for k, v in file.metadata.items() if k.startswith("tokenizer.")}
+        return cls(file.architecture, keys, others, tensors)
+
+    def fuse(self, names, fused, axis=0):
+        """Join these tensors, in each layer that has them all."""
+        count = len(self.tensors)
+        for layer in range(self.keys["block_count"]):
+            for suffix in ("weight", "bias"):
+                parts = [f"blk.{layer}.{name}.{suffix}" for name in names]
+                if all(part in self.tensors for part in parts):
+                    joined = np.concatenate([self.tensors.pop(part) for part in parts], axis)
+                    self.tensors[f"blk.{layer}.{fused}.{suffix}"] = joined
+        assert len(self.tensors) < count
+
+    def write(self, path):
+        writer = gguf.GGUFWriter(path, self.architecture)
+        own = {f"{self.architecture}.{key}": value for key, value in self.keys.items()}
+        for key, value in (own | self.other_keys).items():
+            if isinstance(value, list):
+                writer.add_key_value(key, value, gguf.GGUFValueType.ARRAY, _KINDS[type(value[0])])
+            else:
+                writer.add_key_value(key, value, _KINDS[type(value)])
+        for name, values in self.tensors.items():
+            writer.add_tensor(name, np.ascontiguousarray(values))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return path

@@ -1,0 +1,180 @@
+"""A file that is no sound model gets one line that says why, or else it runs."""
+
+import ast
+import math
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import layershift
+from layershift import Engine
+from layershift.core.errors import ModelError
+from layershift.files.gguf_file import GGUFFile
+from layershift.models.model import record_model
+from layershift.models.registry import BUILT_IN
+from tests.files.support import refused
+from tests.models.edits import Draft
+
+NAMES = (
+    *("llama", "qwen2", "qwen3moe", "granitemoe", "gemma3", "gemma4", "gemma4-moe"),
+    *("qwen35", "qwen35moe", "laguna", "gpt-oss", "deepseek4"),
+)
+ABSURD = (
+    *(0, 1, 2, 3, -1, 4097, 1 << 30, 1 << 31, 1 << 62),
+    *(0.5, 1e-300, 1e-14, 1e14, 1e300, math.inf, math.nan),
+    *(True, False, "", "a\nb", [0], [1.5] * 64, [1 << 29] * 64, ["x"] * 64),
+)
+# Architectures read these, but most fixtures do not have them.
+OPTIONAL_KEYS = (
+    *("attention.scale", "attention.sliding_window_pattern", "attention.shared_kv_layers"),
+    *("final_logit_softcapping", "nextn_predict_layers", "rope.dimension_count"),
+    *("rope.scaling.attn_factor", "rope.scaling.factor", "rope.scaling.type"),
+)
+
+
+def record(draft, folder):
+    with GGUFFile.open(draft.write(folder / "edited.gguf")) as file:
+        return record_model(file)
+
+
+async def test_an_unknown_architecture_is_named_beside_the_known(tmp_path):
+    draft = Draft.of("llama")
+    draft.architecture = "mamba9"
+    with refused("edited.gguf", "'mamba9'", "not supported", *BUILT_IN):
+        async with Engine.open(draft.write(tmp_path / "edited.gguf")):
+            pass
+
+
+@pytest.mark.parametrize("name", ["blk.2.attn_q.scale", "blk.6.attn_norm.weight", "two\nlines"])
+def test_an_unclaimed_tensor(name, tmp_path):
+    draft = Draft.of("llama")
+    draft.tensors[name] = np.ones(1, np.float32)
+    with refused("no layer uses", repr(name)):
+        record(draft, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [
+        ("llama", "token_embd"),
+        ("llama", "blk.5.ffn_down"),
+        ("qwen3", "blk.1.attn_q_norm"),
+        ("gemma3", "blk.0.attn_k_norm"),
+        ("gemma4", "rope_freqs"),
+        ("gpt-oss", "blk.3.attn_sinks"),
+        ("laguna", "blk.2.exp_probs_b.bias"),
+    ],
+)
+def test_a_missing_tensor(model, name, tmp_path):
+    draft = Draft.of(model)
+    del draft.tensors[name if name.endswith(".bias") else f"{name}.weight"]
+    with refused(name, "is missing"):
+        record(draft, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["blk.1.attn_norm", "blk.1.attn_q", "blk.0.ffn_up_exps"])
+def test_a_wrong_shape(name, tmp_path):
+    draft = Draft.of("qwen3moe")
+    draft.tensors[f"{name}.weight"] = draft.tensors[f"{name}.weight"][..., :-1]
+    with refused(name):
+        record(draft, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "word"),
+    [
+        ("block_count", 1 << 29, "llama.block_count cannot be 536870912"),
+        ("context_length", "long", "llama.context_length cannot be 'long'"),
+        ("rope.freq_base", math.inf, "llama.rope.freq_base cannot be inf"),
+        ("rope.scaling.type", "longrope", "'longrope'"),
+        ("embedding_length", 4096, "token_embd"),
+        ("attention.causal", False, "not causal"),
+    ],
+)
+def test_a_bad_key(key, value, word, tmp_path):
+    draft = Draft.of("llama")
+    draft.keys[key] = value
+    with refused(word):
+        record(draft, tmp_path)
+
+
+def test_rotated_weights(tmp_path):
+    draft = Draft.of("qwen3")
+    draft.other_keys["prism.hadamard.version"] = 1
+    with refused("Hadamard"):
+        record(draft, tmp_path)
+
+
+def mutate_key(draft, draw):
+    key = draw.choice([*draft.keys, *OPTIONAL_KEYS])
+    old = draft.keys.pop(key, None)
+    near = [old * 2, old // 2, old + 1] * 3 if type(old) is int else []
+    if (value := draw.choice([None, None, *ABSURD, *near])) is not None:
+        draft.keys[key] = value
+    return f"{key} = {value!r:.30}"
+
+
+def mutate_shapes(draft, draw):
+    """One tensor, or one size wherever it occurs, which more often makes a model that runs."""
+    name = draw.choice(list(draft.tensors))
+    shape = draft.tensors[name].shape
+    old = draw.choice(shape)
+    new = draw.choice([1, 3, old + 1, max(1, old - 1), max(1, old // 2), old * 2])
+    if draw.random() < 0.3:
+        for other, values in draft.tensors.items():
+            resized = [new if size == old else size for size in values.shape]
+            draft.tensors[other] = np.resize(values, resized)
+        draft.keys = {k: new if type(v) is int and v == old else v for k, v in draft.keys.items()}
+        return f"every {old} to {new}"
+    axis = shape.index(old)
+    resized = (*shape[:axis], new, *shape[axis + 1 :])
+    options = [None, resized, resized, shape[::-1], (1, *shape), (2, *shape), (math.prod(shape),)]
+    values = draft.tensors.pop(name)
+    if shape := draw.choice(options):
+        draft.tensors[name] = np.resize(values, shape)
+    return f"{name} to {shape}"
+
+
+async def survives(draft, folder):
+    """Whether it ran. Any failure but a one-line ModelError is raised."""
+    try:
+        model = record(draft, folder)
+    except ModelError as error:
+        assert "\n" not in str(error)
+        return False
+    async with Engine.open(folder / "edited.gguf", devices="cpu,cpu", parallel=2) as engine:
+        prompt = [model.vocabulary - 1, *range(17)][: model.trained_context - 1]
+        if prompt:
+            chunks = [chunk async for chunk in engine.complete(prompt, max_tokens=2)]
+            assert chunks[-1].finish_reason
+    return True
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "seeds", [range(6), pytest.param(range(6, 66), marks=pytest.mark.slow)], ids=["few", "many"]
+)
+async def test_mutations(name, seeds, tmp_path):
+    outcomes = []
+    for seed in seeds:
+        draft, draw = Draft.of(name), random.Random(f"{name} {seed}")
+        change = (mutate_key, mutate_shapes)[seed % 2](draft, draw)
+        print(seed, change)  # shown if it fails
+        outcomes.append(await survives(draft, tmp_path))
+    assert not all(outcomes)
+
+
+def test_only_models_know_architectures_by_name():
+    root = Path(layershift.__file__).parent
+    # These name tokenizers, some of which are called after a model.
+    tokenizers = (root / "text", root / "files/vocabulary.py", root / "files/pretokenizer.py")
+    found = [
+        f"{path}:{node.lineno}"
+        for path in root.rglob("*.py")
+        if not any(map(path.is_relative_to, (root / "models", *tokenizers)))
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Constant) and node.value in BUILT_IN
+    ]
+    assert not found

@@ -1,0 +1,227 @@
+"""What every architecture owes: the expected logits, and the same bits however it ran."""
+
+import random
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from layershift import Engine
+from layershift.models.registry import BUILT_IN
+from tests.logits import (
+    Run,
+    errors,
+    logits_of,
+    pipeline_of,
+    run_alone,
+    run_moving,
+    run_together,
+    watching,
+)
+from tests.models.fixtures import FIXTURES, FLOAT32_LIMIT, Fixture
+from tests.support import DATA
+
+IN_TORCH = {"deepseek4": ["append", "collapse", "compress", "expand", "select", "sparse_attention"]}
+SHORT = 24  # tokens, for a quick run of a model with torch operations
+
+
+def slow_if(condition, *values, id):
+    return pytest.param(*values, id=id, marks=[pytest.mark.slow] * condition)
+
+
+def cases(repeats_are_slow, short=True):
+    """(fixture, tokens). A repeat is another file of an architecture that has its own fixture."""
+    for fixture in FIXTURES:
+        name, in_torch = str(fixture), fixture.architecture in IN_TORCH
+        repeat = fixture.name.startswith("llama256") or fixture.name.endswith(("split", "unmerged"))
+        if in_torch and short:
+            yield pytest.param((fixture, SHORT), id=f"{name}-short")
+        slow = in_torch or (repeat and repeats_are_slow)
+        yield slow_if(slow, (fixture, len(fixture.tokens)), id=name)
+
+
+every_fixture = pytest.mark.parametrize("fixture", FIXTURES, ids=str)
+every_file = pytest.mark.parametrize("baseline", list(cases(False)), indirect=True)
+every_architecture = pytest.mark.parametrize("baseline", list(cases(True)), indirect=True)
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """A prompt in one step, then a reply: alone, unsplit, on one thread."""
+
+    fixture: Fixture
+    prompt: list[int]
+    generated: int
+    run: Run
+
+    def open(self, devices, **settings):
+        return Engine.open(self.fixture.path, devices=devices, **settings)
+
+    def neighbours(self, lengths):
+        draw, vocabulary = random.Random(0), range(self.run.logits.shape[1])
+        return [draw.choices(vocabulary, k=length) for length in lengths]
+
+
+def whole(tokens):
+    """Settings under which one step takes this many tokens, and gives logits for them all."""
+    return {"step_tokens": tokens, "parallel": tokens}
+
+
+_baselines = {}
+
+
+@pytest.fixture
+async def baseline(request, devices):
+    fixture, length = request.param
+    if (key := (fixture, length, devices)) not in _baselines:
+        prompt = fixture.tokens[: length // 3]
+        generated = length - len(prompt)
+        async with Engine.open(fixture.path, devices=devices[0], threads=1, **whole(length)) as e:
+            run = await run_alone(e, prompt, generated)
+        _baselines[key] = Baseline(fixture, prompt, generated, run)
+    return _baselines[key]
+
+
+def test_every_architecture_has_a_fixture():
+    covered = {fixture.architecture for fixture in FIXTURES if fixture.folder == DATA}
+    assert BUILT_IN.keys() - covered == {"granite"}  # test_transformers.py has that one
+
+
+@every_fixture
+async def test_reference_kernels_give_the_expected_logits(fixture, devices):
+    got = await logits_of(
+        fixture.path, fixture.tokens, devices=devices[0], kernels="reference", cache_type="f32"
+    )
+    assert errors(got, fixture.logits).max() < FLOAT32_LIMIT
+
+
+@every_fixture
+async def test_tuned_kernels_cover_it_and_come_close(fixture, devices):
+    async with Engine.open(fixture.path, devices=devices[0], cache_type="f32") as engine:
+        assert engine.properties()["fallbacks"] == IN_TORCH.get(fixture.architecture, [])
+        run = await run_alone(engine, fixture.tokens)
+    assert np.median(errors(run.logits, fixture.logits)) < fixture.tuned_limit
+
+
+@pytest.mark.slow
+@every_fixture
+async def test_reference_kernels_in_chunks_split_and_moved(fixture, devices):
+    settings = {"kernels": "reference", "cache_type": "f32", "step_tokens": 7}
+    async with Engine.open(fixture.path, devices=devices, **settings) as engine:
+        layouts = [[1], [engine.properties()["layers"] - 1]]
+        run = await run_moving(engine, fixture.tokens, 1, layouts, steps_each=3)
+    assert errors(run.logits, fixture.logits).max() < FLOAT32_LIMIT
+
+
+@every_file
+async def test_whole_prompt_on_more_threads(baseline, devices, assert_same):
+    tokens, steps = baseline.run.tokens[:-1], []
+    async with baseline.open(devices[0], threads=3, **whole(len(tokens))) as engine:
+        with watching(engine, steps.append):
+            assert_same((await run_alone(engine, tokens)).logits, baseline.run.logits)
+        assert len(steps) == 1
+        (chat,) = await run_together(engine, [baseline.prompt], baseline.generated, scored=False)
+    assert_same(chat.logits, baseline.run.logits[len(baseline.prompt) - 1 :])
+
+
+@every_file
+@pytest.mark.parametrize("chunk", [7, *(slow_if(True, n, id=str(n)) for n in (2, 17, 31))])
+async def test_odd_chunks(baseline, chunk, devices, assert_same):
+    async with baseline.open(devices[0], step_tokens=chunk, threads=2) as engine:
+        run = await run_alone(engine, baseline.run.tokens[:-1])
+    assert_same(run.logits, baseline.run.logits)
+
+
+@every_architecture
+async def test_token_by_token(baseline, devices, assert_same):
+    async with baseline.open(devices[0], step_tokens=1, threads=1) as engine:
+        run = await run_alone(engine, baseline.run.tokens[:-1])
+    assert_same(run.logits, baseline.run.logits)
+
+
+@every_architecture
+async def test_in_a_batch_of_eight(baseline, devices, assert_same):
+    prompts, widths = baseline.neighbours([1, 17, 5, 3, 2, 16, 9]), []
+    prompts.insert(3, baseline.prompt)
+    async with baseline.open(devices[0]) as engine:
+        with watching(engine, lambda step: widths.append(len(step.spans))):
+            runs = await run_together(engine, prompts, baseline.generated)
+    assert max(widths) == 8
+    assert_same(runs[3].logits, baseline.run.logits)
+
+
+@every_architecture
+async def test_split_at_each_layer(baseline, devices, assert_same):
+    async with baseline.open(devices) as engine:
+        for boundary in range(1, engine.properties()["layers"]):
+            await engine.resize([boundary])
+            run = await run_alone(engine, baseline.run.tokens[:-1])
+            assert_same(run.logits, baseline.run.logits)
+
+
+@every_architecture
+async def test_moved_mid_generation(baseline, devices, assert_same):
+    async with baseline.open(devices, boundaries=[1]) as engine:
+        last = engine.properties()["layers"]
+        layouts = [[last - 1], [last // 2], [0], [last // 2], [last], [1]]
+        steps = baseline.generated // 8
+        run = await run_moving(engine, baseline.prompt, baseline.generated, layouts, steps)
+    assert_same(run.logits, baseline.run.logits)
+
+
+@pytest.mark.slow
+@every_architecture
+async def test_each_layer_moved_through_three_shards(baseline, devices, assert_same):
+    async with baseline.open([*devices, devices[0]], boundaries=[0, 0]) as engine:
+        layers = engine.properties()["layers"]
+        layouts = [[max(0, end - 2), min(end, layers)] for end in range(1, layers + 3)]
+        steps = baseline.generated // (len(layouts) + 2)
+        run = await run_moving(engine, baseline.prompt, baseline.generated, layouts, steps)
+    assert_same(run.logits, baseline.run.logits)
+
+
+# A short run is over before it has filled one page of compressed rows.
+@pytest.mark.parametrize("baseline", list(cases(True, short=False)), indirect=True)
+@pytest.mark.timeout(300)  # a deadlock is the likely failure
+async def test_preempted_and_resumed(baseline, devices, assert_same):
+    prompts, starts = [*baseline.neighbours([len(baseline.prompt)]), baseline.prompt], Counter()
+
+    def count_starts(step):
+        starts.update(span.sequence for span in step.spans if span.start == 0)
+
+    async with baseline.open(devices, context=len(baseline.run.tokens) + 16) as engine:
+        with watching(engine, count_starts):
+            _, younger = await run_together(engine, prompts, baseline.generated)
+    assert starts[max(starts)] > 1
+    assert_same(younger.logits, baseline.run.logits)
+
+
+@pytest.mark.parametrize(
+    "fixture",
+    [
+        slow_if(fixture.architecture in IN_TORCH, fixture, id=str(fixture))
+        for fixture in FIXTURES
+        if f"{fixture.architecture}.attention.sliding_window" in fixture.metadata
+    ],
+)
+async def test_pages_stay_flat_past_a_window(fixture, devices):
+    async with Engine.open(fixture.path, devices=devices[0], step_tokens=16) as engine:
+        scheduler, held = pipeline_of(engine).scheduler, []
+        pools = scheduler.capacity.pools
+        windows = [pool.window for pool in pools if pool.window]
+        length = 2 * max(windows) + 64
+
+        def count_pages(step):
+            if scheduler.running and step.spans[0].end > max(windows):
+                held.append([len(pages.in_use()) for pages in scheduler.pages])
+
+        with watching(engine, count_pages):
+            await run_alone(engine, (fixture.tokens * length)[:length], generate=48)
+        assert not any(pages.in_use() for pages in scheduler.pages)
+    assert fixture.metadata[f"{fixture.architecture}.attention.sliding_window"] in windows
+    for pool, counts in zip(pools, zip(*held, strict=True), strict=True):
+        if pool.window:  # a page edge may cut the window at both ends
+            assert max(counts) <= pool.pages(pool.window) + 1
+        elif pool.stride == 1:
+            assert counts[-1] > counts[0] + 4
