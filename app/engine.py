@@ -196,7 +196,7 @@ class Engine:
             }
 
     def _probe_after_failure(self, step: Step) -> None:
-        """Whoever heeds `problem` sends no request, so the engine finds out itself when it is over."""
+        """Whoever heeds `problem` sends no request, so the engine must find out when it ends."""
 
         async def probe() -> None:
             while self.problem:

@@ -13,7 +13,7 @@ from pathlib import Path
 from .core.errors import LayoutError, SettingError
 from .core.layout import Layout
 from .core.progress import Progress
-from .core.settings import Settings, default_cache_dir, parse_boundaries
+from .core.settings import Settings, parse_boundaries
 from .core.state import Capacity
 from .files.gguf_file import GGUFFile
 from .models.checkpoints import find_model
@@ -51,8 +51,7 @@ async def load(
 ) -> Runtime:
     """Whatever it opens goes on `cleanup`, whether or not it gets to the end."""
     devices = await in_thread(lambda: find_devices(settings.devices))
-    cache_dir = Path(settings.cache_dir or default_cache_dir()).expanduser()
-    path = await in_thread(lambda: find_model(name, cache_dir, progress))
+    path = await in_thread(lambda: find_model(name, settings.cache_path, progress))
     file = cleanup.enter_context(await in_thread(lambda: GGUFFile.open(path)))
     model = await in_thread(lambda: record_model(file))
     budgets = Budgets(model.graph.footprint(), devices, free_memory(devices))

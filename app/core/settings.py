@@ -53,6 +53,10 @@ class Settings:
                 raise SettingError(f"{flag} must be one of {', '.join(choices)}, not {choice!r}.")
             object.__setattr__(self, name, choice)
 
+    @property
+    def cache_path(self) -> Path:
+        return Path(self.cache_dir).expanduser() if self.cache_dir else default_cache_dir()
+
 
 def split_list(typed: str | Iterable[str]) -> list[str]:
     """The items of "a,b", "a, b", "a b" or "[a; b]"."""

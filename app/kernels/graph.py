@@ -26,7 +26,7 @@ def states_of(op: Op) -> list[State]:
 
 @dataclass(frozen=True)
 class Stage:
-    """What one shard runs. The carry between two is the results of some operations, side by side."""
+    """What one shard runs. The carry between two is some operations' results, side by side."""
 
     layers: range
     ops: tuple[Op, ...]

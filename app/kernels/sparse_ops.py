@@ -37,7 +37,7 @@ def select(q: Value, weights: Value, history: Value, count: int) -> Value:
 def sparse_attention(
     q: Value, recent: Value, distant: Value | None, chosen: Value | None, sinks: Weight
 ) -> Value:
-    """Attention over the `recent` window and the `chosen` (or all) `distant` rows. Keys are values."""
+    """Attention over a window and the `chosen` (or all) `distant` rows. Keys are values too."""
     per_head = vector(sinks, q.width // recent.op.arguments["x"].width)
     return record(
         "sparse_attention",

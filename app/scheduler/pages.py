@@ -9,7 +9,7 @@ from ..core.state import NO_PAGE
 
 
 class Pages:
-    """The lowest free page goes first, so that host memory is touched only as far as it is needed."""
+    """The lowest free page goes first, so host memory is touched only as far as it is needed."""
 
     def __init__(self, count: int) -> None:
         self._count = count

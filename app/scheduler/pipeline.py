@@ -90,7 +90,7 @@ class Pipeline:
             self._abandon(step, error)
         for watcher in self.watchers:
             watcher(step)
-        self._in_flight.discard(asyncio.current_task())  # type: ignore[arg-type]
+        self._in_flight.discard(asyncio.current_task())
         self._dispatch()
         for reply in answered:
             reply.wake_reader()

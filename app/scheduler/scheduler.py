@@ -42,13 +42,21 @@ class Scheduler:
         """The next step, sized so that `depth` of them share the work. None if nothing is ready."""
         self._admit()
         spans: list[Span] = []
-        outputs = self.capacity.step_outputs
-        for sequence, count in self._shares(depth):
-            unwanted = max(0, sequence.answered - sequence.planned)
-            count = min(count, unwanted + outputs)
-            if count and sequence.id in self.running and self._make_room(sequence, count, spans):
-                spans.append(self._span(sequence, count))
-                outputs -= len(spans[-1].picks)
+        running, limit = list(self.running.values()), self.capacity.step_tokens
+
+        # Decoding comes first, so that no prompt holds it up; those who waited longest lead.
+        share = -(-sum(sequence.unplanned <= 1 for sequence in running) // depth)
+        ready = sorted((s for s in running if s.unplanned == 1), key=lambda s: s.last_step)
+        prompts = [sequence for sequence in running if sequence.unplanned > 1]
+        for sequence in ready:
+            self._extend(spans, sequence, min(share, limit))
+
+        if depth > 1:  # short chunks fill a pipeline sooner, and drain it sooner
+            chunk = max(_SHORTEST_CHUNK, sum(s.unplanned for s in prompts) // (4 * depth))
+            limit = min(limit, len(spans) + chunk)
+        for sequence in prompts:
+            self._extend(spans, sequence, limit)
+
         for span in spans:
             self._release_behind_windows(self.running[span.sequence])
         return Step(tuple(spans)) if spans else None
@@ -63,21 +71,16 @@ class Scheduler:
                     sequence.accept(token.id)
                     yield sequence, token
 
-    def _shares(self, depth: int) -> list[tuple[Sequence, int]]:
-        """Decoding sequences come first, so that no prompt holds them up; prompts fill the rest."""
-        running, limit = self.running.values(), self.capacity.step_tokens
-        decoding = sum(sequence.unplanned <= 1 for sequence in running)
-        ready = sorted((s for s in running if s.unplanned == 1), key=lambda s: s.last_step)
-        shares = [(sequence, 1) for sequence in ready[: min(limit, -(-decoding // depth))]]
-        prompts = [sequence for sequence in running if sequence.unplanned > 1]
-        room = limit - len(shares)
-        if depth > 1:  # short chunks fill a pipeline sooner, and drain it sooner
-            backlog = sum(sequence.unplanned for sequence in prompts)
-            room = min(room, max(_SHORTEST_CHUNK, backlog // (4 * depth)))
-        for sequence in prompts:
-            shares.append((sequence, min(room, sequence.unplanned)))
-            room -= shares[-1][1]
-        return shares
+    def _extend(self, spans: list[Span], sequence: Sequence, limit: int) -> None:
+        """Add as much of a sequence as keeps the step within `limit` tokens, and its logits."""
+        outputs = self.capacity.step_outputs - sum(len(span.picks) for span in spans)
+        count = min(
+            sequence.unplanned,
+            limit - sum(len(span.tokens) for span in spans),
+            max(0, sequence.answered - sequence.planned) + outputs,
+        )
+        if count > 0 and sequence.id in self.running and self._make_room(sequence, count, spans):
+            spans.append(self._span(sequence, count))
 
     def _admit(self) -> None:
         """In order of arrival, and only with pages for the whole prompt and some to spare."""

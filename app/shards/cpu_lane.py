@@ -26,7 +26,7 @@ from ..kernels.dequantize import Bytes, Floats
 from ..kernels.graph import Bundle, Stage
 from ..kernels.parameters import Parameter
 from ..kernels.values import Op
-from .lane import BufferUnits
+from .lane import BufferUnits, DeviceCarry
 from .meter import Meter
 from .worker import Worker
 
@@ -70,10 +70,15 @@ class CpuLane:
 
         return await self._chores.submit(record)
 
-    def run(self, recording: Recording, step: Step, carry: Floats | None) -> Awaitable[Any]:
+    def run(
+        self, recording: Recording, step: Step, carry: Floats | DeviceCarry | None
+    ) -> Awaitable[Any]:
+        receive = (lambda: carry) if isinstance(carry, np.ndarray | None) else carry.to_host()
+
         def run() -> Floats | list[Token]:
+            received = receive()
             started, stage = time.perf_counter(), recording.stage
-            rows = recording.replay(make_batch(step), carry)
+            rows = recording.replay(make_batch(step), received)
             result = list(map(choose, rows, step.picks)) if stage.has_head else rows
             self.meter.add(time.perf_counter() - started, step.token_count, len(stage.layers))
             return result
@@ -96,7 +101,11 @@ class CpuLane:
         await self._chores.submit(things.clear)  # unmapping gigabytes takes a while
 
     async def close(self) -> None:
-        stopped = self._steps.submit(lambda: self._team and self._team.stop())
+        def disband() -> None:
+            if self._team:
+                self._team.stop()
+
+        stopped = self._steps.submit(disband)
         self._steps.stop()
         self._chores.stop()
         await stopped

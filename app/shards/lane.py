@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from ..core.devices import Device
 from ..core.state import Capacity, State
 from ..core.step import Step
 from ..core.weights import WeightReader
+from ..kernels.dequantize import Floats
 from ..kernels.graph import Bundle, Stage
 from ..kernels.parameters import Parameter
 from ..kernels.values import Op
@@ -16,6 +17,13 @@ from .meter import Meter
 
 # Loaded weights, state buffers and recordings are opaque: only their lane looks inside.
 BufferUnits = tuple[Any, Sequence[int]]
+
+
+class DeviceCarry(Protocol):
+    """A carry that is on a device, and may still be being computed. The CPU's is a plain array."""
+
+    def to_host(self) -> Callable[[], Floats]:
+        """Start a copy. The result blocks until it has arrived, so call that in a thread."""
 
 
 class Lane(Protocol):
@@ -50,6 +58,6 @@ class Lane(Protocol):
     async def write(self, wanted: Sequence[BufferUnits], data: Sequence[memoryview]) -> None: ...
 
     async def free(self, things: list[Any]) -> None:
-        """Give their memory back, once no queued work uses it. The list holds the last references."""
+        """Give their memory back once no queued work uses it. These are the last references."""
 
     async def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""The operations as Triton kernels, on weights that stay quantized."""

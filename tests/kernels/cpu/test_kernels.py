@@ -1,0 +1,85 @@
+import gguf
+import numpy as np
+import pytest
+
+from layershift.kernels import ops
+from layershift.kernels.cpu import library
+from layershift.kernels.dequantize import read_bytes
+from layershift.kernels.graph import Graph
+from layershift.kernels.reference.operands import Table
+from tests.kernels.cases import CASES, VOCABULARY, make_graph, make_steps, relative_errors
+from tests.kernels.host import run_on_host
+from tests.kernels.weights import FLOAT_TYPES, TUNED_TYPES, RandomWeights, block_columns
+
+LENGTHS = [300, 17, 70]  # the first crosses a stretch of attention and several tiles
+
+
+@pytest.fixture(params=library.INSTRUCTION_SETS)
+def kernels(request):
+    assert library.load(), library.MISSING
+    return library.load(request.param) or pytest.skip(f"this processor has no {request.param}")
+
+
+def rounded(x):
+    """As the kernels round what meets quantized weights."""
+    blocks = x.unflatten(1, (-1, 32))
+    scales = blocks.abs().amax(2, keepdim=True) / 127
+    return ((blocks / scales).round() * scales).flatten(1)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_kernel_equals_its_reference(kernels, case, monkeypatch):
+    graph, weights = make_graph(case)
+    assert not [gap for op in graph.ops for gap in kernels.gaps(op)]
+    steps, capacity = make_steps(graph, LENGTHS, [150, 1, 7])
+    got = run_on_host(graph, weights, steps, capacity, kernels, threads=2)
+    operation, _, kind = case.partition(" ")
+    rounds = operation in ("matmul", "experts") and kind not in FLOAT_TYPES
+    if rounds and operation == "experts":  # they round twice, and the errors multiply
+        times = Table.times
+        monkeypatch.setattr(Table, "times", lambda table, x: times(table, rounded(x)))
+    errors = relative_errors(got, run_on_host(graph, weights, steps, capacity))
+    assert errors.max() < (1e-2 if rounds else 1e-5)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_chunks_and_threads_change_no_bit(kernels, case):
+    graph, weights = make_graph(case)
+    results = [
+        run_on_host(graph, weights, *make_steps(graph, LENGTHS, chunks, "f16"), kernels, threads)
+        for chunks, threads in (([300], 1), ([1], 3), ([2, 5, 65, 3], 2))
+    ]
+    assert np.isfinite(results[0]).all()
+    assert results[0].tobytes() == results[1].tobytes() == results[2].tobytes()
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.startswith("attention")])
+def test_a_half_precision_cache_rounds_as_torch_does(kernels, case):
+    graph, weights = make_graph(case)
+    steps, capacity = make_steps(graph, [40], [40], "f16")
+    got = run_on_host(graph, weights, steps, capacity, kernels)
+    assert np.median(relative_errors(got, run_on_host(graph, weights, steps, capacity))) < 1e-5
+
+
+@pytest.mark.parametrize("kind", [kind for kind in TUNED_TYPES if kind not in FLOAT_TYPES])
+def test_a_product_is_exact_where_rounding_loses_nothing(kernels, kind):
+    """Whole numbers up to 127 survive rounding. All at that limit, they would show an overflow."""
+    weights = RandomWeights()
+    x = weights.random.integers(-127, 128, (VOCABULARY, 256)).astype(np.float32)
+    x[:, ::32], x[:5], x[5:10] = 127, 127, -127
+    product = ops.matmul(ops.embed(weights.add("F32", x.shape, x)), weights.of_type(kind, 200, 256))
+    graph = Graph([ops.outputs(product)])
+    steps, capacity = make_steps(graph, [60], [1, 59])
+    got = run_on_host(graph, weights, steps, capacity, kernels)
+    assert relative_errors(got, run_on_host(graph, weights, steps, capacity)).max() < 1e-5
+
+
+@pytest.mark.parametrize("kind", [kind.name for kind in gguf.quants._type_traits])
+def test_the_reference_multiplies_every_type_that_gguf_decodes(kind):
+    weights, width = RandomWeights(), max(64, block_columns(kind))
+    table, matrix = weights.floats(VOCABULARY, width), weights.of_type(kind, 9, width)
+    graph = Graph([ops.outputs(ops.matmul(ops.embed(table), matrix))])
+    steps, capacity = make_steps(graph, [20], [20])
+    x = read_bytes(weights, table).view(np.float32)[steps[0].spans[0].tokens]
+    expected = x @ gguf.dequantize(read_bytes(weights, matrix), gguf.GGMLQuantizationType[kind]).T
+    assert relative_errors(run_on_host(graph, weights, steps, capacity), expected).max() < 1e-5

@@ -1,0 +1,29 @@
+"""Running a graph's steps on the CPU, with tuned kernels or the reference."""
+
+import numpy as np
+
+from layershift.kernels.batch import make_batch
+from layershift.kernels.cpu.calls import Team
+from layershift.kernels.cpu.operands import Operands
+from layershift.kernels.cpu.recording import Recording
+from layershift.kernels.cpu.weights import load_bundle
+from tests.kernels.cases import in_order
+
+
+def run_on_host(graph, reader, steps, capacity, library=None, threads=1):
+    (bundle,) = graph.bundles.values()
+    # All ones is a NaN in each float type: state that was never written must not be read.
+    states = {
+        state: np.full(
+            (capacity.units(state), state.unit_bytes(capacity.cache_type)), 255, np.uint8
+        )
+        for state in graph.states
+    }
+    stage, team = graph.stage(range(1)), library and Team(library, threads)
+    try:
+        operands = Operands(stage, capacity, load_bundle(bundle, reader, library), states)
+        recording = Recording(stage, operands, team)
+        return in_order(steps, [recording.replay(make_batch(step), None).copy() for step in steps])
+    finally:
+        if team:
+            team.stop()
