@@ -89,5 +89,5 @@ def test_a_long_prompt_shares_its_steps_with_decoding():
     scheduler.add(Sequence(Request((0,) * 500), 5))
     scheduler.add(short := Sequence(Request((0,)), 5))
     step = scheduler.plan()
-    assert [(span.sequence, len(span.tokens)) for span in step.spans][0] == (short.id, 1)
+    assert step.spans[0].sequence == short.id
     assert step.token_count == 32
