@@ -7,7 +7,7 @@ from layershift.kernels.cpu.calls import Team
 from layershift.kernels.cpu.operands import Operands
 from layershift.kernels.cpu.recording import Recording
 from layershift.kernels.cpu.weights import load_bundle
-from tests.kernels.cases import in_order
+from layershift.kernels.trials.steps import in_order
 
 
 def run_on_host(graph, reader, steps, capacity, library=None, threads=1):

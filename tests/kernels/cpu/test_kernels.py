@@ -7,9 +7,10 @@ from layershift.kernels.cpu import library
 from layershift.kernels.dequantize import read_bytes
 from layershift.kernels.graph import Graph
 from layershift.kernels.reference.operands import Table
-from tests.kernels.cases import CASES, VOCABULARY, make_graph, make_steps, relative_errors
+from layershift.kernels.trials.cases import CASES, VOCABULARY, make_graph
+from layershift.kernels.trials.steps import make_steps, relative_errors
+from layershift.kernels.trials.weights import FLOAT_TYPES, TUNED_TYPES, RandomWeights, block_columns
 from tests.kernels.host import run_on_host
-from tests.kernels.weights import FLOAT_TYPES, TUNED_TYPES, RandomWeights, block_columns
 
 LENGTHS = [300, 17, 70]  # the first crosses a stretch of attention and several tiles
 

@@ -1,12 +1,17 @@
 """Random weights of any tensor type, in memory."""
 
+from __future__ import annotations
+
+import math
 from functools import cache
+from typing import Any
 
 import gguf
 import numpy as np
+from numpy.typing import NDArray
 
-from layershift.core.weights import Weight
-from layershift.kernels.dequantize import dequantize
+from ...core.weights import Weight
+from ..dequantize import Bytes, dequantize
 
 FLOAT_TYPES = ["F32", "F16", "BF16"]
 TUNED_TYPES = [
@@ -16,12 +21,12 @@ TUNED_TYPES = [
 ]
 
 
-def block_columns(kind):
+def block_columns(kind: str) -> int:
     return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0]
 
 
 @cache
-def random_blocks(kind):
+def random_blocks(kind: str) -> Bytes:
     """Random bytes that decode to values of a sane size, so that every bit of a block varies."""
     _, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
     blocks = np.random.default_rng(0).integers(0, 256, (8192, size), np.uint8)
@@ -33,22 +38,22 @@ def random_blocks(kind):
 class RandomWeights:
     """Makes weights, and reads them as a model file would."""
 
-    def __init__(self, seed=0):
+    def __init__(self, seed: int = 0) -> None:
         self.random = np.random.default_rng(seed)
         self._data = bytearray()
 
-    def add(self, kind, shape, array):
+    def add(self, kind: str, shape: tuple[int, ...], array: NDArray[Any]) -> Weight:
         weight = Weight(f"w{len(self._data)}", kind, shape, array.nbytes, offset=len(self._data))
         self._data += array.tobytes()
         return weight
 
-    def floats(self, *shape, mean=0.0, spread=1.0):
+    def floats(self, *shape: int, mean: float = 0.0, spread: float = 1.0) -> Weight:
         return self.add("F32", shape, self.random.normal(mean, spread, shape).astype(np.float32))
 
-    def of_type(self, kind, *shape):
+    def of_type(self, kind: str, *shape: int) -> Weight:
         blocks = random_blocks(kind)
-        chosen = self.random.integers(len(blocks), size=np.prod(shape) // block_columns(kind))
+        chosen = self.random.integers(len(blocks), size=math.prod(shape) // block_columns(kind))
         return self.add(kind, shape, blocks[chosen])
 
-    def read_into(self, weight, out):
+    def read_into(self, weight: Weight, out: memoryview) -> None:
         out[: weight.nbytes] = self._data[weight.offset : weight.offset + weight.nbytes]

@@ -1,64 +1,74 @@
-"""Each operation on ragged shapes, and steps to run it on. Every back end is held against these."""
+"""Each operation on ragged shapes. Every back end is held against these."""
+
+from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
-from layershift.core.request import Sampling
-from layershift.core.state import PAGE_ROWS, Capacity, Rows
-from layershift.core.step import Pick, Span, Step
-from layershift.kernels import ops
-from layershift.kernels.graph import Graph
-from layershift.kernels.parameters import Stack
-from tests.kernels.weights import FLOAT_TYPES, TUNED_TYPES, RandomWeights, block_columns
+from .. import ops
+from ..graph import Graph
+from ..parameters import Stack
+from ..values import Value
+from .weights import FLOAT_TYPES, TUNED_TYPES, RandomWeights, block_columns
 
 VOCABULARY = 37
 
 
-def rows(w, width):
+def rows(w: RandomWeights, width: int) -> Value:
     return ops.embed(w.floats(VOCABULARY, width))
 
 
-def embed(w, kind):
+def embed(w: RandomWeights, kind: str) -> Value:
     return ops.embed(w.of_type(kind, VOCABULARY, 3 * block_columns(kind)))
 
 
-def matmul(w, kind):
+def matmul(w: RandomWeights, kind: str) -> Value:
     width = 45 if kind in FLOAT_TYPES else 3 * block_columns(kind)
     weights = w.of_type(kind, 37, width), w.of_type(kind, 16, width), w.floats(5, width, spread=0.1)
     product = ops.matmul(rows(w, width + 3)[3:], *weights, biases=(w.floats(37), None, w.floats(5)))
     return rows(w, 58) + product * 0.7
 
 
-def rowwise(w):
+def rowwise(w: RandomWeights) -> Value:
     x = rows(w, 45) * w.floats(45) + rows(w, 45) * 0.3 + rows(w, 45) * w.floats(1)
     normed = ops.norm(x, w.floats(45), 1e-5), ops.norm(x, None, 1e-5, 9)
     return ops.concat(*normed, ops.softcap(x, 1.5), ops.columns(x, 2, 3, 9))
 
 
-def gate(w, activation, gates=45, limit=math.inf):
+def gate(
+    w: RandomWeights, activation: ops.Activation, gates: int = 45, limit: float = math.inf
+) -> Value:
     return ops.gate(rows(w, gates) * 4, rows(w, 45), activation, limit)
 
 
-def make_rope(w, size, turned, adjacent=False):
+def make_rope(w: RandomWeights, size: int, turned: int, adjacent: bool = False) -> ops.Rope:
     frequencies = [100 ** (-i / turned) for i in range(0, turned, 2)]
     angles = ops.angles(frequencies, w.floats(turned // 2, mean=2, spread=0.1), 1.1, shift=-1)
     return ops.Rope(angles, size, adjacent, offset=(size - turned) * adjacent)
 
 
-def rope(w, adjacent):
+def rope(w: RandomWeights, adjacent: bool) -> Value:
     return ops.rope(rows(w, 72), make_rope(w, 24, 12, adjacent), w.floats(24), 1e-5)
 
 
-def attention(w, heads, key_heads, size, window=None, sinks=False):
+def attention(
+    w: RandomWeights,
+    heads: int,
+    key_heads: int,
+    size: int,
+    window: int | None = None,
+    sinks: bool = False,
+) -> Value:
     k, v, turning = rows(w, key_heads * size), rows(w, key_heads * size), make_rope(w, size, size)
     history = ops.store(k, v, turning, window, w.floats(size) if sinks else None, 1e-5)
     per_head = w.floats(heads) if sinks else None
     return ops.attention(rows(w, heads * size), history, size**-0.5, per_head)
 
 
-def route(w, scoring, hashed=False):
+def route(w: RandomWeights, scoring: ops.Scoring, hashed: bool = False) -> Value:
     table = w.random.permuted(np.tile(np.arange(11, dtype=np.int32), (VOCABULARY, 1)), axis=1)
     return ops.route(
         rows(w, 11),
@@ -72,7 +82,9 @@ def route(w, scoring, hashed=False):
     )
 
 
-def experts(w, kind, joined=False, activation="silu"):
+def experts(
+    w: RandomWeights, kind: str, joined: bool = False, activation: ops.Activation = "silu"
+) -> Value:
     width, hidden = (20, 44) if kind in FLOAT_TYPES else (block_columns(kind),) * 2
     up = w.of_type(kind, 5, hidden * (1 + joined), width)
     stack = Stack(
@@ -85,16 +97,16 @@ def experts(w, kind, joined=False, activation="silu"):
     )
 
 
-def convolve(w):
+def convolve(w: RandomWeights) -> Value:
     return ops.convolve(rows(w, 77), w.floats(77, 4))
 
 
-def delta_rule(w, key_size, size):
+def delta_rule(w: RandomWeights, key_size: int, size: int) -> Value:
     qkv, rate = rows(w, 4 * key_size + 6 * size), w.floats(6, mean=-0.5, spread=0.1)
     return ops.delta_rule(qkv, rows(w, 6), rows(w, 6), rate, w.floats(6), 2, key_size)
 
 
-CASES = {
+CASES: dict[str, Callable[[RandomWeights], Value]] = {
     **{f"embed {kind}": partial(embed, kind=kind) for kind in TUNED_TYPES},
     **{f"matmul {kind}": partial(matmul, kind=kind) for kind in TUNED_TYPES},
     "rowwise": rowwise,
@@ -118,39 +130,7 @@ CASES = {
 }
 
 
-def make_graph(case):
+def make_graph(case: str) -> tuple[Graph, RandomWeights]:
     """The case's result stands where a model's logits would."""
     weights = RandomWeights()
     return Graph([ops.outputs(CASES[case](weights))]), weights
-
-
-def make_steps(graph, lengths, chunks, cache_type="f32"):
-    """Sequences of these lengths, fed in turn in chunks of these sizes, on scattered pages."""
-    random = np.random.default_rng(1)
-    pools = tuple({state.pool for state in graph.states if isinstance(state, Rows)})
-    each = -(-max(lengths) // PAGE_ROWS)
-    pages = (1 + random.permutation(each * len(lengths))).reshape(len(lengths), each).tolist()
-    tokens = [random.integers(VOCABULARY, size=length).tolist() for length in lengths]
-    steps, start = [], 0
-    while start < max(lengths):
-        end = start + chunks[len(steps) % len(chunks)]
-        parts = {number: ids[start:end] for number, ids in enumerate(tokens) if ids[start:]}
-        spans = (
-            Span(n, n, start, ids, (pages[n],) * len(pools), (Pick(Sampling()),) * len(ids))
-            for n, ids in parts.items()
-        )
-        steps.append(Step(tuple(spans)))
-        start = end
-    most, count = max(step.token_count for step in steps), 1 + each * len(lengths)
-    sizes = len(lengths), sum(lengths), max(lengths), most, most
-    return steps, Capacity(pools, (count,) * len(pools), *sizes, cache_type)
-
-
-def in_order(steps, results):
-    """Every step's result rows, sorted by sequence and position."""
-    places = [(s.sequence, p) for step in steps for s in step.spans for p in range(s.start, s.end)]
-    return np.concatenate(results)[sorted(range(len(places)), key=places.__getitem__)]
-
-
-def relative_errors(got, expected):
-    return np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)
