@@ -37,3 +37,17 @@ class Device:
         if len(self.numbers) > 1:
             return f"{self.kind}:{self.numbers[0]}-{self.numbers[-1]}"
         return f"{self.kind}:{self.numbers[0]}" if self.numbers else self.kind
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A device's state at one moment, whoever is using it. What is unknown is None."""
+
+    name: str | None = None
+    utilization: float | None = None  # from 0 to 1
+    memory_free: int | None = None  # bytes
+    memory_total: int | None = None
+    temperature: float | None = None  # °C
+    power_watts: float | None = None
+    power_limit_watts: float | None = None
+    throttled: tuple[str, ...] | None = None  # what holds its clock down: "power", "heat", ...
