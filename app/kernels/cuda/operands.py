@@ -1,0 +1,69 @@
+"""Matrices and experts on a card. Tuned and reference kernels both take them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...core.weights import Weight
+from ..dequantize import dequantize
+from ..reference.operands import Table
+from . import plain
+from .formats import TUNED, packed_bytes
+
+
+@dataclass(frozen=True)
+class DeviceMatrix(Table):
+    type: str = field(kw_only=True)
+    data: Tensor = field(kw_only=True)  # flat bytes, laid out as formats.py says
+
+    @property
+    def needs_host(self) -> bool:
+        """Only `gguf` decodes it, so a look-up waits for the card and cannot be in a graph."""
+        return self.type not in TUNED
+
+
+@dataclass(frozen=True)
+class DeviceStack:
+    weights: tuple[Weight, Weight, Weight]  # the gate, up and down matrices of any one expert
+    offsets: tuple[int, int, int]  # of those, from the expert's address
+    experts: Tensor  # [expert, bytes]
+    addresses: Tensor  # [expert]: all that tuned kernels know of where experts are
+    tuned: bool
+
+    @property
+    def needs_host(self) -> bool:
+        return any(weight.type not in TUNED for weight in self.weights)
+
+    def __len__(self) -> int:
+        return len(self.experts)
+
+    def __getitem__(self, expert: int) -> list[DeviceMatrix]:
+        return [
+            device_matrix(weight, self.experts[expert, offset:], self.tuned)
+            for weight, offset in zip(self.weights, self.offsets, strict=True)
+        ]
+
+
+def device_matrix(weight: Weight, memory: Tensor, tuned: bool) -> DeviceMatrix:
+    data = memory[: packed_bytes(weight)]
+    if weight.type not in TUNED:
+        look_up = _look_up_on_host
+    else:
+        look_up = _look_up_in_triton if tuned else plain.look_up
+    bound = partial(look_up, weight, data)
+    return DeviceMatrix(weight.rows, weight.columns, bound, type=weight.type, data=data)
+
+
+def _look_up_in_triton(weight: Weight, data: Tensor, rows: Tensor) -> Tensor:
+    from .embed import look_up  # Triton may be missing where nothing calls this
+
+    return look_up(weight, data, rows)
+
+
+def _look_up_on_host(weight: Weight, data: Tensor, rows: Tensor) -> Tensor:
+    in_file = data.view(weight.rows, -1).index_select(0, rows).cpu().numpy()
+    return torch.from_numpy(dequantize(in_file, weight.type)).to(data.device)
