@@ -1,6 +1,7 @@
 """A file that is no sound model gets one line that says why, or else it runs."""
 
 import ast
+import itertools
 import math
 import random
 from pathlib import Path
@@ -16,6 +17,7 @@ from layershift.models.model import record_model
 from layershift.models.registry import BUILT_IN
 from tests.files.support import refused
 from tests.models.edits import Draft
+from tests.models.fixtures import Fixture
 
 NAMES = (
     *("llama", "qwen2", "qwen3moe", "granitemoe", "gemma3", "gemma4", "gemma4-moe"),
@@ -178,3 +180,20 @@ def test_only_models_know_architectures_by_name():
         if isinstance(node, ast.Constant) and node.value in BUILT_IN
     ]
     assert not found
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_each_absurd_value_in_each_key(name):
+    refusals = []
+    with GGUFFile.open(Fixture(name).path) as file:
+        sound, prefix = file.metadata, f"{file.architecture}."
+        keys = [*(k for k in sound if k.startswith(prefix)), *(prefix + k for k in OPTIONAL_KEYS)]
+        for key, value in itertools.product(keys, ABSURD):
+            file.metadata = {**sound, key: value}
+            try:
+                record_model(file).graph.footprint()
+            except ModelError as error:
+                refusals.append(str(error))
+    assert refusals
+    assert not [message for message in refusals if "\n" in message]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+import torch
 
 from layershift import Engine
 from layershift.models.registry import BUILT_IN
@@ -68,6 +69,15 @@ def whole(tokens):
     return {"step_tokens": tokens, "parallel": tokens}
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_torch_thread():
+    """On tensors this small more gain nothing, and on a busy machine they cost tenfold."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 _baselines = {}
 
 
@@ -83,6 +93,13 @@ async def baseline(request, devices):
     return _baselines[key]
 
 
+def measure(kernels, got, fixture):
+    """`pytest -s` shows the errors that docs/models.md gives."""
+    found = errors(got, fixture.logits)
+    print(f"\n{fixture}, {kernels}: {np.median(found):.1e} / {found.max():.1e}")
+    return found
+
+
 def test_every_architecture_has_a_fixture():
     covered = {fixture.architecture for fixture in FIXTURES if fixture.folder == DATA}
     assert BUILT_IN.keys() - covered == {"granite"}  # test_transformers.py has that one
@@ -93,7 +110,7 @@ async def test_reference_kernels_give_the_expected_logits(fixture, devices):
     got = await logits_of(
         fixture.path, fixture.tokens, devices=devices[0], kernels="reference", cache_type="f32"
     )
-    assert errors(got, fixture.logits).max() < FLOAT32_LIMIT
+    assert measure("reference", got, fixture).max() < FLOAT32_LIMIT
 
 
 @every_fixture
@@ -101,7 +118,7 @@ async def test_tuned_kernels_cover_it_and_come_close(fixture, devices):
     async with Engine.open(fixture.path, devices=devices[0], cache_type="f32") as engine:
         assert engine.properties()["fallbacks"] == IN_TORCH.get(fixture.architecture, [])
         run = await run_alone(engine, fixture.tokens)
-    assert np.median(errors(run.logits, fixture.logits)) < fixture.tuned_limit
+    assert np.median(measure("tuned", run.logits, fixture)) < fixture.tuned_limit
 
 
 @pytest.mark.slow
@@ -223,5 +240,5 @@ async def test_pages_stay_flat_past_a_window(fixture, devices):
     for pool, counts in zip(pools, zip(*held, strict=True), strict=True):
         if pool.window:  # a page edge may cut the window at both ends
             assert max(counts) <= pool.pages(pool.window) + 1
-        elif pool.stride == 1:
-            assert counts[-1] > counts[0] + 4
+        else:  # the last step frees them all, so the one before it is the last to count
+            assert counts[-1] == pool.pages(length + 46)
