@@ -7,6 +7,7 @@ import typer
 
 from ..core.errors import LayershiftError
 from .convert import convert
+from .doctor import doctor
 from .habits import LlamaCppHabits
 from .serve import serve
 
@@ -20,6 +21,7 @@ app.command(
     epilog="Each flag can also be set in the environment: --cache-dir as LAYERSHIFT_CACHE_DIR.",
 )(serve)
 app.command()(convert)
+app.command()(doctor)
 
 
 def _print_version(asked: bool) -> None:

@@ -54,7 +54,7 @@ class Monitor:
         self._closing.set()
         if worker := self._worker:
             self._worker = None
-            closed = worker.submit(lambda: self._library and self._library.close())
+            closed = worker.submit(lambda: self._library.close() if self._library else None)
             worker.stop()
             await asyncio.wait([closed], timeout=_CLOSE_SECONDS)
 

@@ -65,9 +65,7 @@ def look_for_nvml_in(folder, monkeypatch):
     monkeypatch.setattr(pynvml, "CDLL", lambda name: ctypes.CDLL(folder / name))
     monkeypatch.setattr(pynvml, "nvmlLib", None)
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
-    monkeypatch.setattr(
-        hardware, "gpu_identity", lambda device: identity(device.numbers[0]), raising=False
-    )
+    monkeypatch.setattr(hardware, "gpu_identity", lambda device: identity(device.numbers[0]))
 
 
 def install_nvml(folder, monkeypatch, cards=2, old_driver=False):

@@ -32,7 +32,7 @@ def random_blocks(kind: str) -> Bytes:
     blocks = np.random.default_rng(0).integers(0, 256, (8192, size), np.uint8)
     with np.errstate(all="ignore"):
         largest = np.abs(dequantize(blocks, kind)).max(axis=1)
-    return blocks[(largest > 0.01) & (largest < 1)]
+    return blocks.compress((largest > 0.01) & (largest < 1), axis=0)
 
 
 class RandomWeights:
