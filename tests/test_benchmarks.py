@@ -1,0 +1,108 @@
+import asyncio
+import json
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks.gpu import run_apart
+from benchmarks.random_model import SHAPES, tensors_of, write_random_model
+from layershift import Engine
+from layershift.kernels.trials.cases import CASES
+from tests.support import reply_ids
+
+TINY = ["llama-tiny", "qwen35-tiny"]
+
+
+def run(name, *arguments):
+    command = [sys.executable, "-m", f"benchmarks.{name}", *map(str, arguments)]
+    return subprocess.run(
+        command, cwd=Path(__file__).parents[1], capture_output=True, text=True, check=False
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"), [("llama2-7b", 6_738_415_616), ("qwen35-0.8b", 752_393_024)]
+)
+def test_a_shape_keeps_its_size(name, parameters):
+    assert sum(math.prod(tensor.shape) for tensor in tensors_of(SHAPES[name])) == parameters
+
+
+@pytest.mark.parametrize("name", TINY)
+async def test_a_random_model_has_logits_of_a_sane_size(name, tmp_path):
+    async with Engine.open(write_random_model(name, tmp_path / "m.gguf"), devices="cpu") as engine:
+        assert engine.properties()["fallbacks"] == []
+        assert engine.tokenizer.decode(engine.tokenizer.encode("Olá, w1")) == "Olá, w1"
+        prompt = await engine.encode_chat([{"role": "user", "content": "Hello"}])
+        reply = await reply_ids(engine, prompt, temperature=0)
+    flat = -math.log(SHAPES[name].vocabulary)
+    assert all(flat + 1 < logprob < -0.5 for _, logprob in reply)
+
+
+def test_the_command_writes_what_the_function_does(tmp_path):
+    result = run("random_model", "llama-tiny", "-o", tmp_path / "a.gguf", "--seed", 3)
+    assert (result.returncode, result.stderr) == (0, "")
+    same, other = (write_random_model("llama-tiny", tmp_path / f"{n}.gguf", n) for n in (3, 4))
+    assert same.read_bytes() == (tmp_path / "a.gguf").read_bytes() != other.read_bytes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TINY)
+async def test_llama_cpp_reads_a_random_model_as_we_do(name, tmp_path, llama_cpp):
+    from tests.files.test_llama_cpp import llama_server
+
+    path = write_random_model(name, tmp_path / "m.gguf")
+    async with Engine.open(path, devices="cpu") as engine:
+        chunks = engine.complete("Hello", max_tokens=1, logprobs=50)
+        (ours,) = [dict(token.top) async for chunk in chunks for token in chunk.tokens]
+    with llama_server(llama_cpp, path) as post:
+        reply = post("completion", prompt="Hello", n_predict=1, n_probs=5, grammar='root ::= "a"')
+    theirs = {
+        top["id"]: top["logprob"] for top in reply["completion_probabilities"][0]["top_logprobs"]
+    }
+    assert len(theirs) == 5
+    assert theirs == pytest.approx({id: ours[id] for id in theirs}, abs=0.2)
+
+
+def test_the_gpu_benchmark_runs_every_part_on_the_cpu(tmp_path):
+    result = run("gpu", "--device", "cpu", "--tiny", "-o", tmp_path / "results.json")
+    assert result.returncode == 0, result.stdout + result.stderr
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert list(results) == ["cpu", "one shard", "two shards on one device"]
+    device, one, two = results.values()
+    assert (device["trials_agree"], device["trials_differ"]) == (len(CASES), [])
+    speeds = {"prefill_tokens_per_second", "decode_tokens_per_second", "share_of_bandwidth"}
+    assert speeds <= one.keys() < two.keys()
+    assert {"pause_ms", "longest_stall_ms"} <= two.keys()
+    assert (two["devices"], two["moved_layers"]) == (["cpu", "cpu"], 1)
+    assert "share of bandwidth" in result.stdout
+
+
+async def raises():
+    yield {"measured": 1}
+    raise MemoryError("the card is full")
+
+
+async def dies():
+    yield {"measured": 1}
+    os._exit(70)
+
+
+async def hangs():
+    await asyncio.Event().wait()
+    yield {"measured": 1}
+
+
+@pytest.mark.parametrize(
+    ("part", "failure"),
+    [(raises, "MemoryError: the card is full"), (dies, "Its process ended with status 70.")],
+)
+def test_a_part_that_fails_keeps_what_it_measured(part, failure):
+    assert run_apart(part, 600) == {"measured": 1, "failure": failure}
+
+
+def test_a_part_that_hangs_is_stopped():
+    assert run_apart(hangs, 0) == {"failure": "Stopped after 0 s."}
