@@ -10,6 +10,7 @@ import numpy as np
 from layershift import Engine
 from layershift.core.request import Request, Sampling
 from layershift.shards import cpu_lane
+from layershift.shards.cuda import flight
 
 
 def errors(got, expected):
@@ -29,15 +30,28 @@ def assert_same_bits(got, expected):
 def tap_lanes(keep):
     """Calls `keep(pick, row)` for each row of logits that a lane samples from.
 
-    It patches a module, so two taps may nest but must not otherwise overlap.
+    It patches modules, so two taps may nest but must not otherwise overlap.
     """
-    choose = cpu_lane.choose
+    choose, start_choosing = cpu_lane.choose, flight.start_choosing
 
     def tapped(row, pick):
         keep(pick, row)
         return choose(row, pick)
 
-    with mock.patch.object(cpu_lane, "choose", tapped):
+    def tapped_on_gpu(logits, picks, transfers):
+        rows, finish = transfers.download(logits), start_choosing(logits, picks, transfers)
+
+        def tapped_finish():
+            for pick, row in zip(picks, rows, strict=True):
+                keep(pick, row)
+            return finish()
+
+        return tapped_finish
+
+    with (
+        mock.patch.object(cpu_lane, "choose", tapped),
+        mock.patch.object(flight, "start_choosing", tapped_on_gpu),
+    ):
         yield
 
 

@@ -23,7 +23,7 @@ def choose(logits: Logits, pick: Pick) -> Token:
     if pick.given is not None:
         token = pick.given
     elif pick.offsets or pick.recent or pick.sampling.temperature:
-        token = _draw(_penalize(logits, pick), pick.sampling, pick.draw)
+        token = draw_from(_penalize(logits, pick), pick.sampling, pick.draw)
     else:
         token = best
     if pick.logprobs is None:
@@ -56,7 +56,7 @@ def _likeliest(logits: Logits, count: int) -> Ids:
     return ids[np.argsort(-logits[ids], kind="stable")[:count]]
 
 
-def _draw(logits: Logits, sampling: Sampling, draw: float) -> int:
+def draw_from(logits: Logits, sampling: Sampling, draw: float) -> int:
     """Top-k, top-p and min-p narrow the candidates, in that order; then temperature applies."""
     if not sampling.temperature:
         return int(logits.argmax())

@@ -6,16 +6,14 @@ from typing import Any
 
 import torch
 
-from ...core.state import Rows, Slot
 from .. import reference
 from ..batch import Batch, Ints, one_token
-from ..parameters import Matrix, Stack, Vector
-from ..reference.operands import Paged, Table
-from ..values import Op, Value
+from ..reference.binding import Arguments
+from ..reference.operands import Table
+from ..values import Op
 from .operands import Operands
 from .weights import HostMatrix, HostStack
 
-_DTYPES = {"f16": torch.float16, "f32": torch.float32}
 # Their bits never depend on the batch, and they would be far slower a token at a time.
 _WHOLE_BATCH = ("embed", "outputs", "matmul")
 
@@ -25,13 +23,12 @@ class Fallback:
         """Among tuned kernels it goes `row_by_row`, to keep the batch out of the bits."""
         self._op, self._operands, self._row_by_row = op, operands, row_by_row
         self._kernel = reference.kernel_for(op)
-        arguments = {name: self._operand(argument) for name, argument in op.arguments.items()}
-        self._values = {
-            name: arguments.pop(name)
-            for name, argument in op.arguments.items()
-            if isinstance(argument, Value) and argument.width
-        }
-        self._constants = arguments
+        self._arguments = Arguments(
+            op,
+            operands.capacity,
+            weight=lambda parameter: self._weights(operands.weights[parameter]),
+            state=lambda state: torch.from_numpy(operands.states[state]),
+        )
         self._out = torch.from_numpy(operands.results[op]) if op.width else None
 
     def run(self, batch: Batch[Ints]) -> None:
@@ -47,29 +44,11 @@ class Fallback:
             )
 
     def _run(self, batch: Batch[Ints], read: slice, written: slice) -> None:
-        values = {name: tensor[read].clone() for name, tensor in self._values.items()}
-        result = self._kernel(batch.map(torch.from_numpy), **values, **self._constants)
+        columns = self._operands.columns
+        arguments = self._arguments.given(lambda v: torch.from_numpy(columns(v)[read]).clone())
+        result = self._kernel(batch.map(torch.from_numpy), **arguments)
         if self._out is not None and result is not None:
             self._out[written] = result
-
-    def _operand(self, argument: Any) -> Any:
-        operands = self._operands
-        match argument:
-            case Value(width=0):
-                return self._operand(argument.op.arguments["rows"])
-            case Value():
-                return torch.from_numpy(operands.columns(argument))
-            case Vector() | Matrix() | Stack():
-                return self._weights(operands.weights[argument])
-            case Rows(pool=pool):
-                dtype = _DTYPES[argument.element_type(operands.capacity.cache_type)]
-                pages = torch.from_numpy(operands.states[argument]).view(dtype)
-                return Paged(pages, pool, operands.capacity.pools.index(pool))
-            case Slot():
-                return torch.from_numpy(operands.states[argument]).view(torch.float32)
-            case tuple():
-                return tuple(map(self._operand, argument))
-        return argument
 
     def _weights(self, loaded: Any) -> Any:
         if isinstance(loaded, HostStack):

@@ -31,20 +31,17 @@ class CudaCarry:
         return arrived.result
 
     async def _download(self, arrived: Future[Floats]) -> None:
-        source, staging = self.source, Staging(self.tensor.device)
+        source, staging = self.source, Staging(self.source.outbound.device)
         async with gate().shared():
             try:
                 with faults.translated(source.gpu):
                     with source.outbound.current():
-                        self.wait_on(source.outbound)
+                        source.outbound.wait(self.ready)
                         rows = staging.download(self.tensor)
                     await source.drain(source.outbound)
                 arrived.set_result(rows.copy())
             except Exception as error:
                 arrived.set_exception(error)
-
-    def wait_on(self, stream: driver.Stream) -> None:
-        stream.wait(self.ready)
 
 
 def receive(carry: CudaCarry | Floats, streams: Streams, links: Links, staging: Staging) -> Tensor:
@@ -54,7 +51,7 @@ def receive(carry: CudaCarry | Floats, streams: Streams, links: Links, staging: 
         with streams.inbound.current():
             tensor = staging.upload(carry)
     elif carry.source.gpu == streams.gpu:
-        carry.wait_on(streams.compute)
+        streams.compute.wait(carry.ready)
         return carry.tensor
     else:
         tensor = _fetch(carry, streams.inbound, links, staging)
@@ -67,12 +64,12 @@ def _fetch(carry: CudaCarry, inbound: driver.Stream, links: Links, staging: Stag
     with inbound.current():
         tensor = torch.empty(carry.tensor.shape, dtype=torch.float32, device=inbound.device)
     staging.hold(tensor)
-    carry.wait_on(outbound)
+    outbound.wait(carry.ready)
     if links.is_proven(outbound.gpu, inbound.gpu):
         copy_across(carry.tensor, outbound, tensor, inbound)
         return tensor
     with outbound.current():
-        staged = staging.pinned_like(tensor).copy_(carry.tensor, non_blocking=True)
+        staged = staging.pinned(tensor.shape, tensor.dtype).copy_(carry.tensor, non_blocking=True)
     inbound.wait(outbound.mark())
     with inbound.current():
         return tensor.copy_(staged, non_blocking=True)

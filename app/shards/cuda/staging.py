@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from itertools import accumulate
 from typing import Any
@@ -31,23 +32,26 @@ class Staging:
     def clear(self) -> None:
         self._held.clear()
 
-    def pinned_like(self, tensor: Tensor) -> Tensor:
-        memory = driver.pinned(tensor.nbytes)
+    def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        memory = driver.pinned(shape, dtype)
         self.hold(memory)
-        return memory.view(tensor.dtype).view(tensor.shape)
+        return memory
 
     def upload(self, array: NDArray[Any], into: Tensor | None = None) -> Tensor:
-        staged = self.pinned_like(torch.from_numpy(array))
+        staged = self.pinned(array.shape, getattr(torch, array.dtype.name))
         staged.numpy()[...] = array  # torch's own copy would wake its thread pool
         if into is None:
             into = torch.empty(staged.shape, dtype=staged.dtype, device=self._device)
         self.hold(into)
         return into.copy_(staged, non_blocking=True)
 
+    def upload_batch(self, batch: Batch[Ints]) -> Batch[Tensor]:
+        return unpack(self.upload(pack(batch)), batch)
+
     def download(self, tensor: Tensor) -> NDArray[Any]:
         """The array is filled only once the stream has got there."""
         self.hold(tensor)
-        return self.pinned_like(tensor).copy_(tensor, non_blocking=True).numpy()
+        return self.pinned(tensor.shape, tensor.dtype).copy_(tensor, non_blocking=True).numpy()
 
 
 def _arrays(batch: Batch[Ints]) -> list[Ints]:

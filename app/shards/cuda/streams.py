@@ -48,11 +48,14 @@ class Streams:
         return task
 
     async def chore(self, job: Callable[[], T]) -> T:
-        """Run it beside the steps, in a thread, with the chore stream current."""
+        """Run it beside the steps, in a thread and on the chore stream, until that has ended."""
 
         def run() -> T:
             with faults.translated(self.gpu), self.chores.current():
-                return job()
+                try:
+                    return job()
+                finally:
+                    self.chores.mark().synchronize()
 
         async def admit() -> T:
             async with gate().shared(chore=True):

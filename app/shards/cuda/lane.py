@@ -1,0 +1,184 @@
+"""A GPU as a lane: a stream that the event loop fills, and never waits for."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import traceback
+from collections.abc import Awaitable, Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from ...core.devices import Device
+from ...core.errors import EngineError
+from ...core.state import Capacity, State
+from ...core.step import Step
+from ...core.weights import WeightReader
+from ...kernels.cuda import table
+from ...kernels.cuda.weights import Operand, bind
+from ...kernels.dequantize import Floats
+from ...kernels.graph import Bundle, Stage
+from ...kernels.parameters import Parameter
+from ...kernels.values import Op
+from ..lane import BufferUnits
+from ..meter import Meter
+from ..worker import in_thread
+from . import driver, faults, memory
+from .carry import CudaCarry
+from .flight import Flight
+from .gate import gate
+from .graphs import Graphs
+from .links import Links
+from .recording import Recording
+from .streams import Streams
+from .warm_up import triton_works, warm_up
+
+log = logging.getLogger("layershift")
+
+
+@dataclass(frozen=True)
+class _Card:
+    streams: Streams
+    uploader: memory.Uploader
+    graphs: Graphs
+
+
+class CudaLane:
+    def __init__(self, device: Device, links: Links, tuned: bool) -> None:
+        self.device, self.meter = device, Meter()
+        self.kernels = "triton" if tuned else "reference"
+        self._links = links
+        self._card: _Card | None = None
+        self._order = asyncio.Lock()  # held while a step is enqueued; first come, first served
+
+    @property
+    def _tuned(self) -> bool:
+        return self.kernels == "triton"
+
+    def gaps(self, op: Op) -> list[str]:
+        return table.gaps(op) if self._tuned else [op.name]
+
+    async def start(self) -> None:
+        """A card that is full or taken stops nothing until it is given layers."""
+        try:
+            await self._open()
+        except (MemoryError, EngineError) as error:
+            log.warning("%s.", error)
+
+    async def load(self, bundle: Bundle, reader: WeightReader) -> Mapping[Parameter, Operand]:
+        card = await self._open()
+        return await card.streams.chore(
+            lambda: bind(bundle, card.uploader.upload(bundle, reader), self._tuned)
+        )
+
+    async def allocate(self, units: int, unit_bytes: int) -> Tensor:
+        streams = (await self._open()).streams
+        return await streams.chore(lambda: memory.allocate(streams.chores, units, unit_bytes))
+
+    async def record(
+        self,
+        stage: Stage,
+        capacity: Capacity,
+        weights: Mapping[Parameter, Operand],
+        states: Mapping[State, Tensor],
+    ) -> Recording:
+        streams = (await self._open()).streams
+
+        def record() -> Recording:
+            # On the stream that will run it: scratch memory and cuBLAS's workspace go by stream.
+            warm_up(streams.compute, stage, capacity, weights, self._tuned)
+            return Recording(stage, capacity, weights, states, self._tuned)
+
+        return await streams.chore(record)
+
+    def run(
+        self, recording: Recording, step: Step, carry: CudaCarry | Floats | None
+    ) -> Awaitable[Any]:
+        assert self._card, "a recording comes from an open card"
+        answer = asyncio.get_running_loop().create_future()
+        flying = self._card.streams.detach(self._fly(self._card, recording, step, carry, answer))
+        flying.add_done_callback(partial(_pass_on_failure, answer))
+        return answer
+
+    async def read(self, wanted: Sequence[BufferUnits]) -> Sequence[memoryview]:
+        streams = (await self._open()).streams
+        return await streams.chore(lambda: memory.read(streams.chores, wanted))
+
+    async def write(self, wanted: Sequence[BufferUnits], data: Sequence[memoryview]) -> None:
+        streams = (await self._open()).streams
+        await streams.chore(lambda: memory.write(streams.chores, wanted, data))
+
+    async def free(self, things: list[Any]) -> None:
+        if not (card := self._card):
+            return
+
+        def free() -> None:
+            card.graphs.forget(things)
+            things.clear()
+            driver.release_cached_memory()
+
+        await card.streams.settle()  # steps hold what they use, so until then nothing would go
+        await card.streams.chore(free)
+
+    async def close(self) -> None:
+        if card := self._card:
+            await card.streams.settle()
+            await card.streams.chore(card.graphs.clear)
+            await self.free([])
+            card.streams.stop()
+            self._card = None
+
+    async def _open(self) -> _Card:
+        if not self._card:
+            async with gate().shared(chore=True):
+                self._card = await in_thread(self._connect)
+        return self._card
+
+    def _connect(self) -> _Card:
+        gpu = self.device.numbers[0]
+        try:
+            with faults.translated(gpu):
+                self._links.probe()
+                trial = driver.Stream(gpu)
+                with trial.current():
+                    if self._tuned and not triton_works(trial):
+                        self.kernels = "reference"
+                streams = Streams(gpu)
+                with streams.chores.current():
+                    return _Card(streams, memory.Uploader(streams.chores), Graphs(streams))
+        except RuntimeError as error:
+            problem = faults.first_line(error)
+            raise EngineError(f"{self.device} cannot be used: {problem}") from error
+
+    async def _fly(
+        self,
+        card: _Card,
+        recording: Recording,
+        step: Step,
+        carry: CudaCarry | Floats | None,
+        answer: asyncio.Future[Any],
+    ) -> None:
+        async with AsyncExitStack() as until_landed:
+            async with self._order:
+                flight = Flight(card.streams, self._links, recording, step, carry)
+                await flight.find_graph(card.graphs)
+                await until_landed.enter_async_context(gate().shared())
+                await flight.enqueue()
+            if flight.handed_on and not answer.done():
+                answer.set_result(flight.handed_on)
+            tokens, seconds = await flight.land()
+        self.meter.add(step, recording.stage.layers, seconds)
+        if not answer.done():
+            answer.set_result(tokens)
+
+
+def _pass_on_failure(answer: asyncio.Future[Any], flying: asyncio.Task[None]) -> None:
+    if flying.cancelled():
+        answer.cancel()
+    elif (error := flying.exception()) and not answer.done():
+        traceback.clear_frames(error.__traceback__)  # or the error would keep the layers alive
+        answer.set_exception(error)

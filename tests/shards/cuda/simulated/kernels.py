@@ -1,0 +1,85 @@
+"""Tuned kernels on simulated streams."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from layershift.kernels import reference
+from layershift.kernels.batch import Batch
+from layershift.kernels.cuda.operands import DeviceMatrix, DeviceStack, device_matrix
+from layershift.kernels.reference.operands import Paged
+
+from .machine import Job, unobserved
+from .tensors import tensors_in
+
+KERNEL_SECONDS = 1e-4  # for one token, on a card of speed 1
+_TOKENS_PER_KERNEL = 16  # so many more take as long again
+
+
+class Kernels:
+    def __init__(self, machine, kind):
+        assert kind in ("quick", "interpreted", "dry")
+        self._machine, self._kind = machine, kind
+
+    def launch(self, kernel, grid, *args, **meta):
+        machine = self._machine
+        with unobserved():
+            stream = self._stream(tensors_in((args, meta)))
+            machine.launches.append((stream.gpu, _variant(kernel, args, meta), machine.on_loop))
+            args, meta = self._held(args), {name: self._held(x) for name, x in meta.items()}
+        run = None if self._kind == "dry" else lambda: kernel[grid](*args, **meta)
+        stream.enqueue(Job(run, KERNEL_SECONDS, is_kernel=True))
+
+    def quick(self, op):
+        """In the place of `table.kernel_for`: the whole reference kernel is one queued job."""
+        machine = self._machine
+
+        def kernel(batch, **arguments):
+            with unobserved():
+                stream = self._stream([batch.tokens, *tensors_in(arguments)])
+                rows = len(batch.outputs if op.per_output else batch.tokens)
+                result = machine.allocate(stream.gpu, (rows, op.width), torch.float32)
+                out, batch = machine.alias(result), self._held(batch)
+                arguments = {name: self._held(x) for name, x in arguments.items()}
+
+            def run():
+                found = reference.kernel_for(op)(batch, **arguments)
+                if op.width:
+                    out.copy_(found)
+
+            seconds = KERNEL_SECONDS * (1 + (rows - 1) / _TOKENS_PER_KERNEL)
+            stream.enqueue(Job(run, seconds, is_kernel=True))
+            return result if op.width else None
+
+        return kernel
+
+    def _stream(self, tensors):
+        """A launch goes to the current card, wherever its tensors are."""
+        machine = self._machine
+        if (gpu := machine.card_of(tensors)) != machine.local.gpu:
+            raise RuntimeError(f"A launch on cuda:{machine.local.gpu} has tensors of cuda:{gpu}")
+        return machine.current(gpu)
+
+    def _held(self, operand):
+        alias = self._machine.alias
+        match operand:
+            case tuple():
+                return tuple(map(self._held, operand))
+            case Batch():
+                return operand.map(alias)
+            case Paged():
+                return replace(operand, pages=alias(operand.pages))
+            case DeviceMatrix():
+                return device_matrix(operand.look_up.args[0], alias(operand.data), tuned=False)
+            case DeviceStack():
+                experts, addresses = alias(operand.experts), alias(operand.addresses)
+                return replace(operand, experts=experts, addresses=addresses, tuned=False)
+        return alias(operand)
+
+
+def _variant(kernel, args, meta):
+    """What Triton compiles anew for, apart from integers, which the kernels' own tests cover."""
+    pointers = [(x.dtype, x.data_ptr() % 16 == 0) for x in args if isinstance(x, Tensor)]
+    constants = {name: x for name, x in meta.items() if not isinstance(x, Tensor)}
+    return repr((kernel.fn.__name__, pointers, constants))
