@@ -8,7 +8,7 @@ from typing import Any
 Grid = tuple[int, ...]
 
 # One sequence's step of each of these lengths, with as many outputs, loads every variant.
-WARM_UP_TOKENS = (1, 8, 40)
+WARM_UP_TOKENS = (1, 8, 40, 129)
 
 
 def launch_now(kernel: Any, grid: Grid, *args: Any, **meta: Any) -> None:

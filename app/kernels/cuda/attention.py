@@ -1,0 +1,176 @@
+"""Paged attention, one kernel for prompts and decoding alike.
+
+A *query* is one head of one token. A program takes a tile of a span's queries that share a key
+head, and one split of the history that they see. The grid follows from shapes alone; each program
+finds its span, and its share of the actual length, by itself.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..reference.operands import Paged, TorchBatch
+from .functions import INF, half_unit, kernel, program
+from .launch import launch
+from .rope import PAGE_ROWS
+
+_PROGRAMS = 512  # histories are split until there are about this many
+_MOST_SPLITS = 32
+_LOG2_E = tl.constexpr(math.log2(math.e))
+_SPANS = tl.constexpr(128)  # searched at a time
+_FLOOR = tl.constexpr(-1e30)  # below any score, yet finite: -inf less -inf would be NaN
+
+
+def attention(
+    batch: TorchBatch, q: Tensor, history: Paged, size: int, factor: float, sinks: Tensor | None
+) -> Tensor:
+    pages, table = history.pages, batch.tables[history.table]
+    (tokens, width), spans = q.shape, len(batch.slots)
+    heads, key_heads = width // size, pages.shape[1] // (2 * PAGE_ROWS.value * size)
+    group, block = heads // key_heads, max(16, triton.next_power_of_2(size))
+    queries, keys, warps = _tiling(block, pages.dtype, prompt=tokens > 8 * spans)
+    tiles = tokens * group // queries + spans
+    splits = max(1, min(_PROGRAMS // (tiles * key_heads), _MOST_SPLITS))
+    parts, masses = q.new_empty(tokens, splits * width), q.new_empty(tokens * splits * heads)
+    launch(
+        _attend, (tiles, key_heads, splits), parts, masses, q, q.stride(0), float(factor), sinks,
+        pages, pages.stride(0), table, table.stride(0), batch.starts, spans, batch.positions,
+        history.pool.window or 2**30, size, group, block, queries, keys,
+        num_warps=warps, num_stages=2,
+    )  # fmt: skip
+    if splits == 1:
+        return parts
+    out = q.new_empty(tokens, width)
+    launch(_combine, (tokens * heads,), out, parts, masses, splits, size, block, _MOST_SPLITS)
+    return out
+
+
+def _tiling(block: int, dtype: torch.dtype, prompt: bool) -> tuple[int, int, int]:
+    """Queries and keys at a time, and warps: what fits in registers and shared memory."""
+    if dtype == torch.float32:
+        return 16, 16, 4 if block <= 64 else 8
+    if block > 256:
+        return 16, 16, 8
+    if block > 128:
+        return (32 if prompt else 16), 32, 8
+    return (64 if prompt else 16), 64, 4
+
+
+@triton.jit
+def _find_span(
+    starts: tl.tensor, span_count: tl.tensor, GROUP: tl.constexpr, QUERIES: tl.constexpr
+) -> tl.tensor:
+    """Span s has the tiles from starts[s] * GROUP // QUERIES + s on, at most one of them spare."""
+    span = -1
+    for first in range(0, span_count, _SPANS):
+        number = first + tl.arange(0, _SPANS)
+        tile = tl.load(starts + number, number < span_count) * GROUP // QUERIES + number
+        span += tl.sum(((number < span_count) & (tile <= tl.program_id(0))).to(tl.int32))
+    return span
+
+
+@kernel
+def _attend(
+    parts: tl.tensor,
+    masses: tl.tensor,
+    q: tl.tensor,
+    q_stride: tl.tensor,
+    factor: tl.tensor,
+    sinks: tl.tensor,
+    pages: tl.tensor,
+    page_stride: tl.tensor,
+    table: tl.tensor,
+    table_width: tl.tensor,
+    starts: tl.tensor,
+    span_count: tl.tensor,
+    positions: tl.tensor,
+    window: tl.tensor,
+    SIZE: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """Writes each split's own result, and the base-2 logarithm of its sum of weights."""
+    key_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    span = _find_span(starts, span_count, GROUP, QUERIES)
+    start = tl.load(starts + span)
+    count = (tl.load(starts + span + 1) - start) * GROUP
+    first = (tl.program_id(0) - start * GROUP // QUERIES - span) * QUERIES
+    if first >= count:
+        return
+    wanted = first + tl.arange(0, QUERIES)
+    query, index = tl.minimum(wanted, count - 1), tl.arange(0, BLOCK)
+    token, head = (start + query // GROUP).to(tl.int64), key_head * GROUP + query % GROUP
+    inside = index[None, :] < SIZE
+    queries = tl.load(q + (token * q_stride + head * SIZE)[:, None] + index[None, :], inside, 0)
+    unit = half_unit(tl.max(tl.abs(queries), 1))
+    queries = (queries / unit[:, None]).to(pages.dtype.element_ty)
+    unit *= factor * _LOG2_E
+
+    origin = tl.load(positions + start)
+    position = origin + query // GROUP
+    oldest = tl.maximum(origin + first // GROUP + 1 - window, 0)
+    end = origin + (tl.minimum(first + QUERIES, count) - 1) // GROUP + 1
+    stretches = (end - 1) // KEYS - oldest // KEYS + 1
+    each = (stretches + splits - 1) // splits
+    begin = oldest // KEYS + split * each
+    stop = tl.minimum(begin + each, oldest // KEYS + stretches)
+
+    largest = tl.full((QUERIES,), _FLOOR, tl.float32)
+    mass, sums = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, BLOCK), tl.float32)
+    if sinks is not None:
+        largest = tl.where(split == 0, tl.load(sinks + head) * _LOG2_E, largest)
+        mass = tl.where(split == 0, 1.0, mass)
+    table += span * table_width
+    pages += key_head * (2 * PAGE_ROWS * SIZE)
+    line = tl.arange(0, KEYS) % PAGE_ROWS
+    for stretch in range(begin, stop):
+        key = stretch * KEYS + tl.arange(0, KEYS)
+        number = tl.minimum(key // PAGE_ROWS, (end - 1) // PAGE_ROWS)
+        page = pages + tl.load(table + number).to(tl.int64) * page_stride
+        # Lines that were never written may hold NaN. Such a key spoils only its own scores, which
+        # are dropped; such a value must not be read.
+        keys = tl.load(
+            (page + line)[None, :] + index[:, None] * PAGE_ROWS, index[:, None] < SIZE, 0
+        )
+        written = inside & ((key >= oldest) & (key < end))[:, None]
+        values = tl.load((page + (PAGE_ROWS + line) * SIZE)[:, None] + index[None, :], written, 0)
+        scores = tl.dot(queries, keys, input_precision="ieee") * unit[:, None]
+        age = position[:, None] - key[None, :]
+        scores = tl.where((age >= 0) & (age < window), scores, -INF)
+        before, largest = largest, tl.maximum(largest, tl.max(scores, 1))
+        weights, fading = tl.exp2(scores - largest[:, None]), tl.exp2(before - largest)
+        mass = mass * fading + tl.sum(weights, 1)
+        sums *= fading[:, None]
+        sums = tl.dot(weights.to(values.dtype), values, sums, input_precision="ieee")
+
+    part = (token * (tl.num_programs(1) * GROUP) + head) * splits + split
+    mass = tl.maximum(mass, 1.0)  # less only if this split saw nothing: its weight stays nil
+    tl.store(masses + part, largest + tl.log2(mass), wanted < count)
+    stored = inside & (wanted < count)[:, None]
+    tl.store(parts + part[:, None] * SIZE + index[None, :], sums / mass[:, None], stored)
+
+
+@kernel
+def _combine(
+    out: tl.tensor,
+    parts: tl.tensor,
+    masses: tl.tensor,
+    splits: tl.tensor,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    query, split, index = program(0), tl.arange(0, SPLITS), tl.arange(0, BLOCK)
+    part, there = query * splits + split, (split < splits)[:, None] & (index < SIZE)[None, :]
+    results = tl.load(parts + part[:, None] * SIZE + index[None, :], there, 0)
+    mass = tl.load(masses + part, split < splits, -INF)
+    weights = tl.exp2(mass - tl.max(mass))
+    y = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
+    tl.store(out + query * SIZE + index, y, index < SIZE)

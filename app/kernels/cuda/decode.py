@@ -1,0 +1,143 @@
+"""One small decoder per quantized type. Offsets are those of a block in the file.
+
+A *run* is 16 columns of a row, where weight = scale * code - min. A *part* is the two runs that
+share four words of a block, so that one thread uses all that it loads. Arguments are 2-D and
+broadcast against each other; codes gain an axis of four words, with a code in each byte.
+"""
+
+from __future__ import annotations
+
+import struct
+
+import triton
+import triton.language as tl
+
+from . import formats
+from .fields import bits, byte_at, half_at, levels, small_float, word_at, words_at
+
+PANEL = tl.constexpr(formats.PANEL)
+# As four words, and raised so that no level is negative.
+IQ4_LEVELS = tl.constexpr(struct.unpack("<4I", bytes(n + 128 for n in formats.IQ4_LEVELS)))
+MXFP4_LEVELS = tl.constexpr(struct.unpack("<4I", bytes(n + 12 for n in formats.MXFP4_LEVELS)))
+
+
+@triton.jit
+def first_column(part: tl.tensor, run: tl.tensor, GAP: tl.constexpr) -> tl.tensor:
+    return part // (GAP // 16) * (2 * GAP) + part % (GAP // 16) * 16 + run * GAP
+
+
+@triton.jit
+def decode(
+    block: tl.tensor, lane: tl.tensor, part: tl.tensor, RUN: tl.constexpr, TYPE: tl.constexpr
+) -> tl.tuple:
+    """The codes, scale and min of a run. `lane` is a row of the panel, `part` one of the block."""
+    if TYPE == "Q8_0":
+        codes = words_at(block, lane, 2 + 16 * RUN) ^ 0x80808080
+        scale = half_at(block, lane, 0)
+        min = 128 * scale
+    elif TYPE == "Q4_0":
+        codes = bits(words_at(block, lane, 2), 4 * RUN, 4)
+        scale = half_at(block, lane, 0)
+        min = 8 * scale
+    elif TYPE == "Q4_1":
+        codes = bits(words_at(block, lane, 4), 4 * RUN, 4)
+        scale, min = half_at(block, lane, 0), -half_at(block, lane, 2)
+    elif TYPE == "Q5_0":
+        codes = _five_bits(block, lane, 2, RUN)
+        scale = half_at(block, lane, 0)
+        min = 16 * scale
+    elif TYPE == "Q5_1":
+        codes = _five_bits(block, lane, 4, RUN)
+        scale, min = half_at(block, lane, 0), -half_at(block, lane, 2)
+    elif TYPE == "Q2_K":
+        codes, scale, min = _q2_k(block, lane, part, RUN)
+    elif TYPE == "Q3_K":
+        codes, scale, min = _q3_k(block, lane, part, RUN)
+    elif TYPE == "Q4_K":
+        codes = bits(words_at(block, lane, 16 + 16 * part), 4 * RUN, 4)
+        scale, min = _six_bit_scales(block, lane, part, RUN)
+    elif TYPE == "Q5_K":
+        high = bits(words_at(block, lane, 16 + part % 2 * 16, part // 2 * 2), RUN, 1)
+        codes = bits(words_at(block, lane, 48 + 16 * part), 4 * RUN, 4) | high << 4
+        scale, min = _six_bit_scales(block, lane, part, RUN)
+    elif TYPE == "Q6_K":
+        codes, scale, min = _q6_k(block, lane, part, RUN)
+    elif TYPE == "IQ4_NL":
+        codes = levels(words_at(block, lane, 2), RUN, IQ4_LEVELS)
+        scale = half_at(block, lane, 0)
+        min = 128 * scale
+    elif TYPE == "IQ4_XS":
+        codes, scale, min = _iq4_xs(block, lane, part, RUN)
+    else:
+        tl.static_assert(TYPE == "MXFP4")
+        codes = levels(words_at(block, lane, 1), RUN, MXFP4_LEVELS)
+        scale = (tl.load(block + lane).to(tl.uint32) << 23).to(tl.float32, bitcast=True) * 0.5
+        min = 12 * scale
+    return codes, scale, min
+
+
+@triton.jit
+def _five_bits(
+    block: tl.tensor, lane: tl.tensor, OFFSET: tl.constexpr, RUN: tl.constexpr
+) -> tl.tensor:
+    """A word of fifth bits, then nibbles. The product deals four bits out to four bytes."""
+    word = word_at(block, lane, OFFSET)
+    fifths = word.reshape(word.shape[0], word.shape[1], 1) >> 16 * RUN + 4 * tl.arange(0, 4)
+    high = (fifths & 15) * 0x02040810 & 0x10101010
+    return bits(words_at(block, lane, OFFSET + 4), 4 * RUN, 4) | high
+
+
+@triton.jit
+def _two_bits(
+    block: tl.tensor, lane: tl.tensor, part: tl.tensor, OFFSET: tl.constexpr, RUN: tl.constexpr
+) -> tl.tensor:
+    words = words_at(block, lane, OFFSET + part // 4 * 32 + part % 2 * 16, part % 4 // 2 * 4)
+    return bits(words, 2 * RUN, 2)
+
+
+@triton.jit
+def _q2_k(block: tl.tensor, lane: tl.tensor, part: tl.tensor, RUN: tl.constexpr) -> tl.tuple:
+    both = byte_at(block, lane, part // 2 * 4, part % 2 + 2 * RUN)
+    scale = half_at(block, lane, 80) * small_float(both & 15)
+    min = half_at(block, lane, 82) * small_float(both >> 4)
+    return _two_bits(block, lane, part, 16, RUN), scale, min
+
+
+@triton.jit
+def _q3_k(block: tl.tensor, lane: tl.tensor, part: tl.tensor, RUN: tl.constexpr) -> tl.tuple:
+    third = bits(words_at(block, lane, part % 2 * 16, part // 2 * 2), RUN, 1)
+    byte = part % 2 + 2 * RUN
+    low = byte_at(block, lane, 96 + part % 4 // 2 * 4, byte) >> part // 4 * 4 & 15
+    high = byte_at(block, lane, 104, byte) >> part // 2 * 2 & 3
+    scale = half_at(block, lane, 108) * (small_float(low | high << 4) - 32)
+    return _two_bits(block, lane, part, 32, RUN) | third << 2, scale, 4 * scale
+
+
+@triton.jit
+def _six_bit_scales(
+    block: tl.tensor, lane: tl.tensor, part: tl.tensor, RUN: tl.constexpr
+) -> tl.tuple:
+    """Q4_K and Q5_K: eight scales and eight mins, of six bits each, in twelve bytes."""
+    scales, mins, rest = word_at(block, lane, 4), word_at(block, lane, 8), word_at(block, lane, 12)
+    scales = tl.where(part < 4, scales, rest & 0x0F0F0F0F | scales >> 2 & 0x30303030)
+    mins = tl.where(part < 4, mins, rest >> 4 & 0x0F0F0F0F | mins >> 2 & 0x30303030)
+    shift = part % 4 // 2 * 16 + 8 * RUN
+    scale = half_at(block, lane, 0) * small_float(scales >> shift & 63)
+    return scale, half_at(block, lane, 2) * small_float(mins >> shift & 63)
+
+
+@triton.jit
+def _q6_k(block: tl.tensor, lane: tl.tensor, part: tl.tensor, RUN: tl.constexpr) -> tl.tuple:
+    high = words_at(block, lane, 128 + part // 4 * 32 + part % 2 * 16, part % 4 // 2 * 2)
+    codes = bits(words_at(block, lane, 16 * part), 4 * RUN, 4) | bits(high, 4 * RUN, 2) << 4
+    signed = byte_at(block, lane, 192 + part // 4 * 8 + 4 * RUN, part % 4)
+    scale = half_at(block, lane, 208) * (small_float(signed ^ 128) - 128)
+    return codes, scale, 32 * scale
+
+
+@triton.jit
+def _iq4_xs(block: tl.tensor, lane: tl.tensor, part: tl.tensor, RUN: tl.constexpr) -> tl.tuple:
+    highs = tl.load((block + 2 * PANEL).to(tl.pointer_type(tl.uint16)) + lane).to(tl.uint32)
+    six_bits = word_at(block, lane, 4) >> 4 * part & 15 | (highs >> 2 * part & 3) << 4
+    scale = half_at(block, lane, 0) * (small_float(six_bits) - 32)
+    return levels(words_at(block, lane, 8 + 16 * part), RUN, IQ4_LEVELS), scale, 128 * scale

@@ -1,0 +1,207 @@
+"""Mixtures of experts. A *visit* is one token's use of one expert; the host never sees them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..reference.operands import TorchBatch
+from .functions import kernel, program
+from .gemm import MEDIUM, gemm, gemm_settings, narrow
+from .launch import launch
+from .matmul import MATVEC_TOKENS
+from .matvec import matvec, matvec_settings
+from .operands import DeviceStack
+from .rowwise import gate
+
+_GATE, _UP, _DOWN = range(3)
+_MOST_UNGROUPED_TOKENS = 32
+_BLOCK = 1024
+
+
+class _Groups(NamedTuple):
+    order: Tensor  # the visits, sorted by expert
+    bounds: Tensor  # [expert, 2]: where each one's start and stop in that order
+
+
+def experts(
+    batch: TorchBatch,
+    x: Tensor,
+    routing: Tensor,
+    stack: DeviceStack,
+    activation: str,
+    limit: float,
+    gate_bias: Tensor | None,
+    up_bias: Tensor | None,
+    down_bias: Tensor | None,
+) -> Tensor:
+    (tokens, width), used = x.shape, routing.shape[1] // 2
+    # Grouping pays once experts are likely to have several visits each.
+    alone = tokens <= max(MATVEC_TOKENS, min(len(stack) // used, _MOST_UNGROUPED_TOKENS))
+    groups = None if alone else _group(routing, len(stack))
+    same_type = stack.weights[_GATE].type == stack.weights[_UP].type
+    if same_type and (gate_bias is None) == (up_bias is None):
+        gates, ups = _products(x, routing, groups, stack, _GATE, gate_bias, up_bias)
+    else:
+        (gates,) = _products(x, routing, groups, stack, _GATE, gate_bias)
+        (ups,) = _products(x, routing, groups, stack, _UP, up_bias)
+    hidden = gate(batch, gates, ups, activation, limit)
+    (results,) = _products(hidden, routing, groups, stack, _DOWN, down_bias)
+    out = x.new_empty(tokens, width)
+    grid = tokens, triton.cdiv(width, _BLOCK)
+    launch(_mix, grid, out, results, width, routing, routing.stride(0), used, _BLOCK)
+    return out
+
+
+def _group(routing: Tensor, count: int) -> _Groups:
+    used = routing.shape[1] // 2
+    visits = len(routing) * used
+    groups = _Groups(*(routing.new_empty(n, dtype=torch.int32) for n in (visits, 2 * count)))
+    launch(_sort, (count,), *groups, routing, routing.stride(0), visits, used, _BLOCK)
+    return groups
+
+
+def _products(
+    x: Tensor,
+    routing: Tensor,
+    groups: _Groups | None,
+    stack: DeviceStack,
+    matrix: int,
+    *biases: Tensor | None,
+) -> tuple[Tensor, ...]:
+    """[visit, row] for this matrix of each expert, and for the next too if there are two biases."""
+    weight, used = stack.weights[matrix], routing.shape[1] // 2
+    visits, sharing = len(routing) * used, 1 if matrix == _DOWN else used  # a row of x
+    out = x.new_empty(visits, len(biases), weight.rows)
+    offsets = stack.offsets[matrix], stack.offsets[matrix + len(biases) - 1]
+    shared = out, stack.addresses, *offsets, biases[0], biases[-1], *weight.shape, sharing
+    if groups is None:
+        settings = matvec_settings(weight.type, weight.columns)
+        grid = triton.cdiv(weight.rows, settings["ROWS"]), visits, len(biases)
+        choices = routing, routing.stride(0), used
+        launch(_visit, grid, *shared, x, x.stride(0), *choices, **settings)
+    else:
+        values, units = narrow(x, weight.type)
+        settings = gemm_settings(weight.type, MEDIUM)
+        grid = triton.cdiv(weight.rows, settings["ROWS"]), len(stack), len(biases)
+        launch(_visit_together, grid, *shared, values, values.stride(0), units, *groups, **settings)
+    return out.unbind(1)
+
+
+@triton.jit
+def _matrix(
+    addresses: tl.tensor, expert: tl.tensor, offset_a: tl.tensor, offset_b: tl.tensor
+) -> tl.tensor:
+    address = tl.load(addresses + expert) + tl.where(tl.program_id(2) == 0, offset_a, offset_b)
+    return tl.multiple_of(address.to(tl.pointer_type(tl.uint8)), 16)
+
+
+@kernel
+def _visit(
+    out: tl.tensor,
+    addresses: tl.tensor,
+    offset_a: tl.tensor,
+    offset_b: tl.tensor,
+    bias_a: tl.tensor,
+    bias_b: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    sharing: tl.tensor,
+    x: tl.tensor,
+    stride: tl.tensor,
+    routing: tl.tensor,
+    routing_stride: tl.tensor,
+    USED: tl.constexpr,
+    ROWS: tl.constexpr,
+    THREADS: tl.constexpr,
+    FORMAT: tl.constexpr,
+) -> None:
+    first, visit, which = tl.program_id(0) * ROWS, tl.program_id(1), tl.program_id(2)
+    expert = tl.load(routing + visit // USED * routing_stride + visit % USED).to(tl.int32)
+    matrix, row = _matrix(addresses, expert, offset_a, offset_b), first + tl.arange(0, ROWS)
+    y = matvec(matrix, first, rows, columns, x + visit // sharing * stride, ROWS, THREADS, FORMAT)
+    if bias_a is not None:
+        y += tl.load(tl.where(which == 0, bias_a, bias_b) + expert * rows + row, row < rows)
+    tl.store(out + (visit * tl.num_programs(2) + which) * rows + row, y, row < rows)
+
+
+@kernel
+def _visit_together(
+    out: tl.tensor,
+    addresses: tl.tensor,
+    offset_a: tl.tensor,
+    offset_b: tl.tensor,
+    bias_a: tl.tensor,
+    bias_b: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    sharing: tl.tensor,
+    x: tl.tensor,
+    stride: tl.tensor,
+    units: tl.tensor,
+    order: tl.tensor,
+    bounds: tl.tensor,
+    ROWS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    FORMAT: tl.constexpr,
+) -> None:
+    expert, which = tl.program_id(1), tl.program_id(2)
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    matrix, stop = _matrix(addresses, expert, offset_a, offset_b), tl.load(bounds + 2 * expert + 1)
+    for start in range(tl.load(bounds + 2 * expert), stop, TOKENS):
+        place = start + tl.arange(0, TOKENS)
+        visit = tl.load(order + tl.minimum(place, stop - 1))
+        y = gemm(matrix, row, rows, columns, x, stride, units, visit // sharing, COLUMNS, FORMAT)
+        if bias_a is not None:
+            bias = tl.where(which == 0, bias_a, bias_b) + expert * rows
+            y += tl.load(bias + row, row < rows)[:, None]
+        at = (visit.to(tl.int64) * tl.num_programs(2) + which)[None, :] * rows + row[:, None]
+        tl.store(out + at, y, (row < rows)[:, None] & (place < stop)[None, :])
+
+
+@kernel
+def _sort(
+    order: tl.tensor,
+    bounds: tl.tensor,
+    routing: tl.tensor,
+    stride: tl.tensor,
+    visits: tl.tensor,
+    USED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Each expert counts the visits to those before it, then lists its own."""
+    expert, place = tl.program_id(0), 0
+    for start in range(0, visits, BLOCK):
+        visit = start + tl.arange(0, BLOCK)
+        chosen = tl.load(routing + visit // USED * stride + visit % USED, visit < visits, expert)
+        place += tl.sum((chosen < expert).to(tl.int32))
+    tl.store(bounds + 2 * expert, place)
+    for start in range(0, visits, BLOCK):
+        visit = start + tl.arange(0, BLOCK)
+        own = tl.load(routing + visit // USED * stride + visit % USED, visit < visits, -1) == expert
+        tl.store(order + place + tl.cumsum(own.to(tl.int32), 0) - 1, visit, own)
+        place += tl.sum(own.to(tl.int32))
+    tl.store(bounds + 2 * expert + 1, place)
+
+
+@kernel
+def _mix(
+    out: tl.tensor,
+    results: tl.tensor,
+    width: tl.tensor,
+    routing: tl.tensor,
+    stride: tl.tensor,
+    USED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, column = program(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for rank in tl.static_range(USED):
+        result = tl.load(results + (token * USED + rank) * width + column, column < width)
+        total += result * tl.load(routing + token * stride + USED + rank)
+    tl.store(out + token * width + column, total, column < width)

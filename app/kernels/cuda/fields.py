@@ -1,0 +1,105 @@
+"""Reading a panel's fields, and turning their bits into floats without a conversion.
+
+An integer-to-float conversion runs at an eighth of the speed of a multiplication, or less.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from . import formats
+
+PANEL = tl.constexpr(formats.PANEL)
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def half_at(block: tl.tensor, lane: tl.tensor, offset: tl.tensor) -> tl.tensor:
+    return tl.load((block + offset * PANEL).to(tl.pointer_type(tl.float16)) + lane).to(tl.float32)
+
+
+@triton.jit
+def word_at(block: tl.tensor, lane: tl.tensor, offset: tl.tensor) -> tl.tensor:
+    return tl.load((block + offset * PANEL).to(tl.pointer_type(tl.uint32)) + lane)
+
+
+@triton.jit
+def byte_at(block: tl.tensor, lane: tl.tensor, offset: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return word_at(block, lane, offset) >> 8 * index & 255
+
+
+@triton.jit
+def words_at(
+    block: tl.tensor, lane: tl.tensor, offset: tl.tensor, shift: tl.tensor = 0
+) -> tl.tensor:
+    """Four words in a row, each moved down by `shift`."""
+    at = (block + offset * PANEL).to(tl.pointer_type(tl.uint32)) + lane
+    a, b, c, d = tl.load(at), tl.load(at + PANEL), tl.load(at + 2 * PANEL), tl.load(at + 3 * PANEL)
+    return stack(a >> shift, b >> shift, c >> shift, d >> shift)
+
+
+@triton.jit
+def stack(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
+    """Along a third axis. Unlike one wider load, this keeps all four in the same thread."""
+    return tl.join(tl.join(a, c), tl.join(b, d)).reshape(a.shape[0], a.shape[1], 4)
+
+
+@triton.jit
+def bits(words: tl.tensor, SHIFT: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
+    """Bits [SHIFT, SHIFT + COUNT) of each byte."""
+    return words >> SHIFT & 0x01010101 * ((1 << COUNT) - 1)
+
+
+@triton.jit
+def small_float(number: tl.tensor) -> tl.tensor:
+    """The lowest bits of the float 2**23 count in ones."""
+    return (number | 0x4B000000).to(tl.float32, bitcast=True) - 2.0**23
+
+
+@triton.jit
+def spread(codes: tl.tensor) -> tl.tuple:
+    """Each byte as a float along a fourth axis, and factors that make those code * 2**-69.
+
+    A byte that is merely masked is already a float, if a subnormal one, and cards multiply those at
+    full speed. Only the top byte has to move.
+    """
+    byte = tl.arange(0, 4)
+    place = tl.minimum(byte, 2) * 8
+    words = codes.reshape(codes.shape[0], codes.shape[1], 4, 1)
+    masked = words >> byte // 3 * 8 & (255 << place).to(tl.uint32)
+    factors = ((127 + 149 - 69 - place) << 23).to(tl.float32, bitcast=True)
+    return masked.to(tl.float32, bitcast=True), factors
+
+
+@triton.jit
+def levels(words: tl.tensor, RUN: tl.constexpr, TABLE: tl.constexpr) -> tl.tensor:
+    """The byte of a 16-byte table that each low nibble names, or each high one for run 1."""
+    within, halves = words & 0x77777777, words >> 1 & 0x44444444 | 0x32103210
+    first = _look_up(within, halves, TABLE)  # the low and high nibbles of two bytes, in turn
+    second = _look_up(within >> 16, halves >> 16, TABLE)
+    return _permute(first, second, tl.full(words.shape, 0x6420 + 0x1111 * RUN, tl.uint32))
+
+
+@triton.jit
+def _look_up(within: tl.tensor, halves: tl.tensor, TABLE: tl.constexpr) -> tl.tensor:
+    a = tl.full(within.shape, TABLE[0], tl.uint32)
+    b = tl.full(within.shape, TABLE[1], tl.uint32)
+    c = tl.full(within.shape, TABLE[2], tl.uint32)
+    d = tl.full(within.shape, TABLE[3], tl.uint32)
+    return _permute(_permute(a, b, within), _permute(c, d, within), halves)
+
+
+@triton.jit
+def _permute(low: tl.tensor, high: tl.tensor, choices: tl.tensor) -> tl.tensor:
+    """Four of these eight bytes, as the four lowest nibbles of `choices` name them."""
+    if _INTERPRETED:  # the interpreter runs no assembly
+        place = tl.arange(0, 4).to(tl.uint64) * 8
+        eight = (high.to(tl.uint64) << 32 | low)[:, :, :, None]
+        chosen = eight >> (choices[:, :, :, None] >> place // 2 & 7) * 8 & 255
+        word = tl.sum(chosen << place, 3).to(tl.uint32)
+    else:
+        word = tl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, choices], tl.uint32, True, 1
+        )
+    return word

@@ -1,0 +1,166 @@
+"""Values times matrices, side by side, with bias, factor and residual on the way out."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..reference.operands import TorchBatch
+from .functions import kernel
+from .gemm import LARGE, MEDIUM, SMALL, Narrowed, gemm, gemm_settings, narrow
+from .launch import launch
+from .matvec import matvec, matvec_settings
+from .operands import DeviceMatrix
+
+MATVEC_TOKENS = 3  # each decodes the weights anew, but all but the first find them in the cache
+_JOINED = 3
+
+Joined = list[tuple[DeviceMatrix, Tensor | None]]
+
+
+def matmul(
+    batch: TorchBatch,
+    x: Tensor,
+    weights: Sequence[DeviceMatrix],
+    biases: Sequence[Tensor | None],
+    factor: float,
+    residual: Tensor | None,
+) -> Tensor:
+    (tokens, columns), width = x.shape, sum(weight.rows for weight in weights)
+    out = x.new_empty(tokens, width)
+    narrowed: dict[bool, Narrowed] = {}
+    start = 0
+    for joined in _join(weights, biases):
+        type, counts = joined[0][0].type, [weight.rows for weight, _ in joined]
+        added = (None, 0) if residual is None else (residual[:, start:], residual.stride(0))
+        shared = *_spread(joined), columns, tokens, out[:, start:], width, float(factor), *added
+        if tokens <= MATVEC_TOKENS:
+            settings = matvec_settings(type, columns)
+            tiles = sum(triton.cdiv(count, settings["ROWS"]) for count in counts)
+            launch(_matvec, (tokens * tiles,), *shared, x, x.stride(0), **settings)
+        else:
+            if (exact := type == "F32") not in narrowed:
+                narrowed[exact] = narrow(x, type)
+            values, units = narrowed[exact]
+            tiling = SMALL if tokens <= 32 else MEDIUM if tokens <= 128 else LARGE
+            settings = gemm_settings(type, tiling)
+            tiles = sum(triton.cdiv(count, settings["ROWS"]) for count in counts)
+            grid = (triton.cdiv(tokens, settings["TOKENS"]) * tiles,)
+            launch(_gemm, grid, *shared, values, values.stride(0), units, **settings)
+        start += sum(counts)
+    return out
+
+
+def _join(weights: Sequence[DeviceMatrix], biases: Sequence[Tensor | None]) -> Iterator[Joined]:
+    """Neighbours that one launch can take."""
+    pairs = zip(weights, biases, strict=True)
+    for _, group in groupby(pairs, lambda pair: (pair[0].type, pair[1] is None)):
+        alike = list(group)
+        yield from (alike[start : start + _JOINED] for start in range(0, len(alike), _JOINED))
+
+
+def _spread(joined: Joined) -> list[Any]:
+    """Each one's data, bias and rows. Matrices of no rows fill up, to share one variant."""
+    triples = [(weight.data, bias, weight.rows) for weight, bias in joined]
+    triples += [(*triples[0][:2], 0)] * (_JOINED - len(joined))
+    return [argument for triple in triples for argument in triple]
+
+
+@triton.jit
+def _locate(
+    tile: tl.tensor, rows_a: tl.tensor, rows_b: tl.tensor, rows_c: tl.tensor, ROWS: tl.constexpr
+) -> tl.tuple:
+    """A tile's matrix, its first row there, that matrix's rows, and its first result column."""
+    b = (rows_a + ROWS - 1) // ROWS
+    c = b + (rows_b + ROWS - 1) // ROWS
+    which = (tile >= b).to(tl.int32) + (tile >= c).to(tl.int32)
+    first, rows = (tile - _pick(which, 0, b, c)) * ROWS, _pick(which, rows_a, rows_b, rows_c)
+    return which, first, rows, _pick(which, 0, rows_a, rows_a + rows_b)
+
+
+@triton.jit
+def _pick(which: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    return tl.where(which == 0, a, tl.where(which == 1, b, c))
+
+
+@kernel
+def _matvec(
+    a: tl.tensor,
+    bias_a: tl.tensor,
+    rows_a: tl.tensor,
+    b: tl.tensor,
+    bias_b: tl.tensor,
+    rows_b: tl.tensor,
+    c: tl.tensor,
+    bias_c: tl.tensor,
+    rows_c: tl.tensor,
+    columns: tl.tensor,
+    tokens: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    factor: tl.tensor,
+    residual: tl.tensor,
+    residual_stride: tl.tensor,
+    x: tl.tensor,
+    stride: tl.tensor,
+    ROWS: tl.constexpr,
+    THREADS: tl.constexpr,
+    FORMAT: tl.constexpr,
+) -> None:
+    tile, token = tl.program_id(0) // tokens, tl.program_id(0) % tokens
+    which, first, rows, start = _locate(tile, rows_a, rows_b, rows_c, ROWS)
+    matrix, row = _pick(which, a, b, c), first + tl.arange(0, ROWS)
+    y = matvec(matrix, first, rows, columns, x + token * stride, ROWS, THREADS, FORMAT)
+    if bias_a is not None:
+        y += tl.load(_pick(which, bias_a, bias_b, bias_c) + row, row < rows)
+    y *= factor
+    if residual is not None:
+        y += tl.load(residual + token * residual_stride + start + row, row < rows)
+    tl.store(out + token * width + start + row, y, row < rows)
+
+
+@kernel
+def _gemm(
+    a: tl.tensor,
+    bias_a: tl.tensor,
+    rows_a: tl.tensor,
+    b: tl.tensor,
+    bias_b: tl.tensor,
+    rows_b: tl.tensor,
+    c: tl.tensor,
+    bias_c: tl.tensor,
+    rows_c: tl.tensor,
+    columns: tl.tensor,
+    tokens: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    factor: tl.tensor,
+    residual: tl.tensor,
+    residual_stride: tl.tensor,
+    x: tl.tensor,
+    stride: tl.tensor,
+    units: tl.tensor,
+    ROWS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    FORMAT: tl.constexpr,
+) -> None:
+    groups = (tokens + TOKENS - 1) // TOKENS  # neighbouring programs read the same weights
+    token = tl.program_id(0) % groups * TOKENS + tl.arange(0, TOKENS)
+    which, first, rows, start = _locate(tl.program_id(0) // groups, rows_a, rows_b, rows_c, ROWS)
+    matrix, row = _pick(which, a, b, c), first + tl.arange(0, ROWS)
+    read = tl.minimum(token, tokens - 1)
+    y = gemm(matrix, row, rows, columns, x, stride, units, read, COLUMNS, FORMAT)
+    row, token = row[:, None], token.to(tl.int64)[None, :]
+    inside = (row < rows) & (token < tokens)
+    if bias_a is not None:
+        y += tl.load(_pick(which, bias_a, bias_b, bias_c) + row, row < rows)
+    y *= factor
+    if residual is not None:
+        y += tl.load(residual + token * residual_stride + start + row, inside)
+    tl.store(out + token * width + start + row, y, inside)

@@ -1,0 +1,158 @@
+"""Operations whose state is a slot. A program takes some columns of one span, token by token."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..reference.operands import TorchBatch
+from .functions import kernel, sigmoid, softplus
+from .launch import launch
+
+_TOKENS, _COLUMNS = 16, 64  # of a convolution's tile
+_VALUES = 8  # columns of a head's state, few enough for one warp, which needs no barriers
+
+
+def convolve(batch: TorchBatch, x: Tensor, weight: Tensor, slot: Tensor) -> Tensor:
+    out, width = x.new_empty(x.shape), x.shape[1]
+    taps, grid = len(weight) // width, (triton.cdiv(width, _COLUMNS), len(batch.slots))
+    state = slot, slot.stride(0), batch.slots, batch.starts, batch.positions
+    shape = taps, triton.next_power_of_2(taps - 1), _TOKENS, _COLUMNS
+    launch(_convolve, grid, out, x, x.stride(0), width, weight, *state, *shape)
+    return out
+
+
+def delta_rule(
+    batch: TorchBatch,
+    qkv: Tensor,
+    beta: Tensor,
+    alpha: Tensor,
+    rate: Tensor,
+    bias: Tensor,
+    key_heads: int,
+    key_size: int,
+    slot: Tensor,
+) -> Tensor:
+    heads, width = beta.shape[1], qkv.shape[1] - 2 * key_heads * key_size
+    out, size = qkv.new_empty(len(qkv), width), width // heads
+    given = qkv, qkv.stride(0), beta, beta.stride(0), alpha, alpha.stride(0), rate, bias
+    state = slot, slot.stride(0), batch.slots, batch.starts, batch.positions
+    block = triton.next_power_of_2(key_size)
+    grid, shape = (triton.cdiv(size, _VALUES), heads, len(batch.slots)), (block, _VALUES)
+    heads_shape = key_heads, key_size, size
+    launch(_delta_rule, grid, out, *given, *state, *heads_shape, *shape, num_warps=-(-block // 256))
+    return out
+
+
+@triton.jit
+def _span(span: tl.tensor, slots: tl.tensor, starts: tl.tensor, positions: tl.tensor) -> tl.tuple:
+    """Its slot, its first token, its length, and how many tokens came before."""
+    start = tl.load(starts + span)
+    length = tl.load(starts + span + 1) - start
+    return (
+        tl.load(slots + span).to(tl.int64),
+        start.to(tl.int64),
+        length,
+        tl.load(positions + start),
+    )
+
+
+@triton.jit
+def _inputs(
+    x: tl.tensor,
+    stride: tl.tensor,
+    kept: tl.tensor,
+    width: tl.tensor,
+    token: tl.tensor,
+    wanted: tl.tensor,
+    past: tl.tensor,
+    TAPS: tl.constexpr,
+) -> tl.tensor:
+    """The span's tokens; negative ones are those that the slot kept."""
+    new = tl.load(x + token.to(tl.int64) * stride, wanted & (token >= 0), 0)
+    return new + tl.load(
+        kept + (token + TAPS - 1) * width, wanted & (token < 0) & (token >= -past), 0
+    )
+
+
+@kernel
+def _convolve(
+    out: tl.tensor,
+    x: tl.tensor,
+    stride: tl.tensor,
+    width: tl.tensor,
+    weight: tl.tensor,
+    state: tl.tensor,
+    state_stride: tl.tensor,
+    slots: tl.tensor,
+    starts: tl.tensor,
+    positions: tl.tensor,
+    TAPS: tl.constexpr,
+    KEPT: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    slot, start, length, past = _span(tl.program_id(1), slots, starts, positions)
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside, kept = column < width, state + slot * state_stride + column
+    x += start * stride + column
+    for first in range(0, length, TOKENS):
+        token = first + tl.arange(0, TOKENS)[:, None]
+        wanted, y = inside & (token < length), tl.zeros((TOKENS, COLUMNS), tl.float32)
+        for tap in tl.static_range(TAPS):
+            seen = _inputs(x, stride, kept, width, token + tap + 1 - TAPS, wanted, past, TAPS)
+            y += seen * tl.load(weight + column * TAPS + tap, inside)
+        tl.store(out + (start + token) * width + column, y * sigmoid(y), wanted)
+    line = tl.arange(0, KEPT)[:, None]
+    keeps = inside & (line < TAPS - 1)
+    latest = _inputs(x, stride, kept, width, length + line + 1 - TAPS, keeps, past, TAPS)
+    tl.debug_barrier()  # other threads still read the lines that this one overwrites
+    tl.store(kept + line * width, latest, keeps)
+
+
+@kernel
+def _delta_rule(
+    out: tl.tensor,
+    qkv: tl.tensor,
+    stride: tl.tensor,
+    beta: tl.tensor,
+    beta_stride: tl.tensor,
+    alpha: tl.tensor,
+    alpha_stride: tl.tensor,
+    rate: tl.tensor,
+    bias: tl.tensor,
+    state: tl.tensor,
+    state_stride: tl.tensor,
+    slots: tl.tensor,
+    starts: tl.tensor,
+    positions: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    SIZE: tl.constexpr,
+    KEYS: tl.constexpr,
+    VALUES: tl.constexpr,
+) -> None:
+    slot, start, length, past = _span(tl.program_id(2), slots, starts, positions)
+    head, line = tl.program_id(1), tl.arange(0, KEYS)
+    column = tl.program_id(0) * VALUES + tl.arange(0, VALUES)
+    inside = (line < KEY_SIZE)[:, None] & (column < SIZE)[None, :]
+    state += slot * state_stride + (head * KEY_SIZE + line[:, None]) * SIZE + column[None, :]
+    memory = tl.where(past > 0, tl.load(state, inside, 0), 0.0)
+    head_rate, head_bias = tl.load(rate + head), tl.load(bias + head)
+    for step in range(length):
+        token = start + step
+        row, key = qkv + token * stride, head % KEY_HEADS * KEY_SIZE + line
+        q = tl.load(row + key, line < KEY_SIZE, 0)
+        k = tl.load(row + KEY_HEADS * KEY_SIZE + key, line < KEY_SIZE, 0)
+        v = tl.load(row + 2 * KEY_HEADS * KEY_SIZE + head * SIZE + column, column < SIZE, 0)
+        trust = sigmoid(tl.load(beta + token * beta_stride + head))
+        pace = softplus(tl.load(alpha + token * alpha_stride + head) + head_bias)
+        q *= tl.rsqrt(tl.sum(q * q) + 1e-6) * KEY_SIZE**-0.5
+        k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
+        memory *= tl.exp(head_rate * pace)
+        surprise = (v - tl.sum(memory * k[:, None], 0)) * trust
+        memory += k[:, None] * surprise[None, :]
+        at = (token * tl.num_programs(1) + head) * SIZE + column
+        tl.store(out + at, tl.sum(memory * q[:, None], 0), column < SIZE)
+    tl.store(state, memory, inside)

@@ -1,0 +1,163 @@
+"""Rotary positions, and writing keys and values to their pages."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...core import state
+from ..reference.operands import Paged, TorchBatch
+from .functions import kernel, program
+from .launch import launch
+
+PAGE_ROWS = tl.constexpr(state.PAGE_ROWS)
+
+
+def angles(
+    batch: TorchBatch, frequencies: Tensor, divisors: Tensor | None, magnitude: float, shift: int
+) -> Tensor:
+    tokens, count = len(batch.positions), len(frequencies)
+    out = frequencies.new_empty(tokens, 2 * count)
+    given = batch.positions, frequencies, divisors, count, float(magnitude), shift
+    launch(_angles, (tokens,), out, *given, triton.next_power_of_2(count))
+    return out
+
+
+def rope(batch: TorchBatch, x: Tensor, size: int, **turning: Any) -> Tensor:
+    out, grid = x.new_empty(x.shape), (len(x), x.shape[1] // size)
+    launch(_rope, grid, out, x, x.stride(0), **_settings(size, **turning))
+    return out
+
+
+def store(batch: TorchBatch, k: Tensor, v: Tensor, rows: Paged, size: int, **turning: Any) -> None:
+    table, grid = batch.tables[rows.table], (len(k), k.shape[1] // size)
+    where = rows.pages, rows.pages.stride(0), table, table.stride(0), batch.spans, batch.positions
+    launch(_store, grid, *where, k, k.stride(0), v, v.stride(0), **_settings(size, **turning))
+
+
+def _settings(
+    size: int, angles: Tensor, adjacent: bool, offset: int, norm: Tensor | None, eps: float
+) -> dict[str, Any]:
+    block = triton.next_power_of_2(size)
+    return {
+        "angles": angles,
+        "angles_stride": angles.stride(0),
+        "norm": norm,
+        "eps": float(eps),
+        "HEAD": (size, offset, angles.shape[1] // 2, adjacent),
+        "BLOCK": block,
+        "num_warps": min(-(-block // 128), 4),
+    }
+
+
+@kernel
+def _angles(
+    out: tl.tensor,
+    positions: tl.tensor,
+    frequencies: tl.tensor,
+    divisors: tl.tensor,
+    count: tl.tensor,
+    magnitude: tl.tensor,
+    shift: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, index = program(0), tl.arange(0, BLOCK)
+    frequency = tl.load(frequencies + index, index < count)
+    if divisors is not None:  # rounded exactly, since the position multiplies any error
+        frequency = tl.div_rn(frequency, tl.load(divisors + index, index < count, 1))
+    turns = (tl.load(positions + token) + shift).to(tl.float32) * frequency
+    out += token * 2 * count + index
+    tl.store(out, tl.cos(turns) * magnitude, index < count)
+    tl.store(out + count, tl.sin(turns) * magnitude, index < count)
+
+
+@triton.jit
+def _turned(
+    head: tl.tensor,
+    angles: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.tensor,
+    HEAD: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """HEAD is its size, the first value that turns, the pairs, and whether those are neighbours."""
+    SIZE: tl.constexpr = HEAD[0]
+    PAIRS: tl.constexpr = HEAD[2]
+    index = tl.arange(0, BLOCK)
+    place = index - HEAD[1]
+    turns = (place >= 0) & (place < 2 * PAIRS)
+    if HEAD[3]:
+        pair, leads = place // 2, place % 2 == 0
+        partner = tl.where(leads, index + 1, index - 1)
+    else:
+        pair, leads = place % PAIRS, place < PAIRS
+        partner = tl.where(leads, index + PAIRS, index - PAIRS)
+    own, other = tl.load(head + index, index < SIZE, 0), tl.load(head + partner, turns, 0)
+    cos, sin = tl.load(angles + pair, turns, 1), tl.load(angles + PAIRS + pair, turns, 0)
+    if norm is not None:
+        factor = tl.rsqrt(tl.sum(own * own) / SIZE + eps)
+        own *= factor * tl.load(norm + index, index < SIZE, 0)
+        other *= factor * tl.load(norm + partner, turns, 0)
+    return own * cos + tl.where(leads, -other, other) * sin
+
+
+@kernel
+def _rope(
+    out: tl.tensor,
+    x: tl.tensor,
+    stride: tl.tensor,
+    angles: tl.tensor,
+    angles_stride: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.tensor,
+    HEAD: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    SIZE: tl.constexpr = HEAD[0]
+    token, head, index = program(0), tl.program_id(1), tl.arange(0, BLOCK)
+    angles += token * angles_stride
+    y = _turned(x + token * stride + head * SIZE, angles, norm, eps, HEAD, BLOCK)
+    tl.store(out + (token * tl.num_programs(1) + head) * SIZE + index, y, index < SIZE)
+
+
+@kernel
+def _store(
+    pages: tl.tensor,
+    page_stride: tl.tensor,
+    table: tl.tensor,
+    table_width: tl.tensor,
+    spans: tl.tensor,
+    positions: tl.tensor,
+    k: tl.tensor,
+    k_stride: tl.tensor,
+    v: tl.tensor,
+    v_stride: tl.tensor,
+    angles: tl.tensor,
+    angles_stride: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.tensor,
+    HEAD: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """In a page, each head has its keys, transposed, and then its values."""
+    SIZE: tl.constexpr = HEAD[0]
+    token, head, index = program(0), tl.program_id(1), tl.arange(0, BLOCK)
+    position = tl.load(positions + token)
+    page = tl.load(table + tl.load(spans + token) * table_width + position // PAGE_ROWS)
+    angles += token * angles_stride
+    key = _turned(k + token * k_stride + head * SIZE, angles, norm, eps, HEAD, BLOCK)
+    value = tl.load(v + token * v_stride + head * SIZE + index, index < SIZE)
+    if pages.dtype.element_ty == tl.float16:
+        key, value = _finite_half(key), _finite_half(value)
+    pages += page.to(tl.int64) * page_stride + head * (2 * PAGE_ROWS * SIZE)
+    line = position % PAGE_ROWS
+    tl.store(pages + index * PAGE_ROWS + line, key, index < SIZE)
+    tl.store(pages + (PAGE_ROWS + line) * SIZE + index, value, index < SIZE)
+
+
+@triton.jit
+def _finite_half(x: tl.tensor) -> tl.tensor:
+    return tl.where(x > 65504, 65504.0, tl.where(x < -65504, -65504.0, x)).to(tl.float16)
