@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from numbers import Integral
@@ -11,15 +10,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from . import reports, runtime
-from .core.errors import ConflictError, EngineError
+from .core.errors import EngineError, RequestError
 from .core.layout import Layout
 from .core.progress import Progress, silent
-from .core.request import Chunk, Request, Sampling, make_request
+from .core.request import Chunk, Request, Sampling, check_number, make_request
 from .core.sequence import Sequence as TokenSequence
-from .core.settings import Settings
+from .core.settings import OBJECTIVES, Settings
 from .core.step import Step
 from .decoding.reply import Reply
-from .scheduler.moves import Move, Moved
+from .scheduler.moves import Moved
 from .text.chat import ChatTemplate
 from .text.tokenizer import Tokenizer
 
@@ -41,10 +40,8 @@ class Engine:
         self._loaded: runtime.Runtime | None = None
         self._why_not_ready = "The model is still loading."
         self._cleanup = AsyncExitStack()
-        self._resizing = asyncio.Lock()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._probing = False
-        self._version = 1
 
     @classmethod
     @asynccontextmanager
@@ -58,8 +55,10 @@ class Engine:
             await engine.close()
 
     async def start(self) -> None:
-        self._loaded = await runtime.load(self._model, self.settings, self._progress, self._cleanup)
+        plan = await runtime.make_plan(self._model, self.settings, self._progress, self._cleanup)
+        self._loaded = await runtime.load(plan, self.settings, self._progress, self._cleanup)
         self._loaded.pipeline.watchers.append(self._probe_after_failure)
+        self._spawn(self._loaded.layouts.watch())
 
     async def close(self) -> None:
         self._loaded, self._why_not_ready = None, "The engine is closed."
@@ -97,7 +96,7 @@ class Engine:
         return reports.properties(self._runtime)
 
     def status(self) -> Json:
-        return reports.status(self._runtime, self._runtime.pipeline.layout, self._version)
+        return reports.status(self._runtime, self._runtime.pipeline.layout)
 
     async def chat(
         self, messages: Sequence[Mapping[str, Any]], **options: Any
@@ -134,8 +133,8 @@ class Engine:
         """Refuses a bad request at once; a good one runs from the first read until it is closed."""
         loaded = self._runtime
         room = request.check(loaded.model.vocabulary, loaded.capacity.sequence_tokens)
-        banned = loaded.tokenizer.stop_ids if request.ignore_eos else ()
-        return self._stream(TokenSequence(request, room, banned))
+        banned = loaded.tokenizer.stop_ids if request.ignore_eos else frozenset()
+        return self._stream(TokenSequence(request, room, banned | loaded.tokenizer.suppressed_ids))
 
     async def resize(
         self, boundaries: object, *, dry_run: bool = False, expected_version: int | None = None
@@ -143,14 +142,27 @@ class Engine:
         """Move layers between shards while serving. Once begun, it outlives a caller who leaves."""
         loaded = self._runtime
         target = Layout.checked(boundaries, len(loaded.shards), loaded.model.graph.layers)
-        if dry_run:
-            self._check_resize(target, expected_version)
-            return reports.status(loaded, target, self._version)
-        task = self._spawn(self._resize(target, expected_version))
-        await asyncio.wait([task])
-        if task.cancelled():
-            raise EngineError("The engine was closed during the resize.")
-        return task.result()
+        if not dry_run:
+            return await self._move(loaded.layouts.resize(target, expected_version))
+        loaded.layouts.check(target, expected_version)
+        speed = await loaded.layouts.predict(target)
+        return reports.status(loaded, target) | {"predicted_tokens_per_second": speed}
+
+    async def set_budget(self, shard: int, nbytes: int) -> Json:
+        """Give a shard a new memory budget. Layers leave or return to suit it."""
+        check_number("The shard", shard, 0, len(self._runtime.shards) - 1, whole=True)
+        check_number("bytes", nbytes, 0, whole=True)
+        return await self._move(self._runtime.layouts.set_budget(shard, nbytes))
+
+    def balancer(self, enabled: bool | None = None, objective: str | None = None) -> Json:
+        """Its settings and recent decisions, after any changes given."""
+        layouts = self._runtime.layouts
+        if objective not in (None, *OBJECTIVES):
+            raise RequestError(f"objective must be one of {', '.join(OBJECTIVES)}.")
+        layouts.balancer.objective = objective or layouts.balancer.objective
+        if enabled is not None:
+            layouts.set_balancing(enabled)
+        return reports.balancer(self._runtime)
 
     @property
     def _runtime(self) -> runtime.Runtime:
@@ -168,32 +180,16 @@ class Engine:
         finally:
             pipeline.cancel(sequence)
 
-    def _check_resize(self, target: Layout, expected_version: int | None) -> None:
-        loaded = self._runtime
-        if expected_version not in (None, self._version):
-            raise ConflictError(
-                f"The layout is at version {self._version}, not {expected_version}. "
-                "Read the status, then try again."
-            )
-        if shortfall := loaded.budgets.shortfall(loaded.capacity, loaded.pipeline.layout, target):
-            raise ConflictError(
-                f"That move does not fit: {shortfall}. Move fewer layers at a time."
-            )
+    async def _move(self, move: Coroutine[Any, Any, Moved]) -> Json:
+        async def move_and_report() -> Json:
+            moved = await move
+            return self.status() | reports.moved(moved)
 
-    async def _resize(self, target: Layout, expected_version: int | None) -> Json:
-        async with self._resizing:
-            self._check_resize(target, expected_version)
-            loaded, started, moved = self._runtime, time.perf_counter(), Moved()
-            if target != loaded.pipeline.layout:
-                timeout = self.settings.resize_timeout
-                moved = await Move(loaded.pipeline, loaded.budgets.footprint, target, timeout).run()
-                self._version += 1
-            return self.status() | {
-                "moved_layers": moved.layers,
-                "moved_bytes": moved.nbytes,
-                "pause_ms": 1000 * moved.pause_seconds,
-                "total_ms": 1000 * (time.perf_counter() - started),
-            }
+        task = self._spawn(move_and_report())
+        await asyncio.wait([task])  # unlike awaiting it, this does not cancel it with the caller
+        if task.cancelled():
+            raise EngineError("The engine was closed during the move.")
+        return task.result()
 
     def _probe_after_failure(self, step: Step) -> None:
         """Whoever heeds `problem` sends no request, so the engine must find out when it ends."""
@@ -215,3 +211,9 @@ class Engine:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
+
+
+async def plan(model: str | Path | None, settings: Settings, progress: Progress = silent) -> Json:
+    """What an engine would put where, from the model's header alone."""
+    async with AsyncExitStack() as cleanup:
+        return await reports.plan(await runtime.make_plan(model, settings, progress, cleanup))

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import time
+from dataclasses import asdict
 from typing import Any
 
-from .core.layout import Layout
-from .runtime import Runtime
+from .core.layout import Footprint, Layout
+from .core.state import Capacity
+from .runtime import Plan, Runtime
+from .scheduler.moves import Moved
+from .scheduler.placement import MANY_STREAMS, ONE_STREAM
+
+Json = dict[str, Any]
+
+_PLANNED_CONTEXTS = 1 << 24  # the most that a plan looks for room for
 
 
-def properties(loaded: Runtime) -> dict[str, Any]:
+def properties(loaded: Runtime) -> Json:
     model, weights = loaded.model, loaded.model.file.weights.values()
     return {
         "architecture": model.file.architecture,
@@ -24,25 +33,88 @@ def properties(loaded: Runtime) -> dict[str, Any]:
     }
 
 
-def status(loaded: Runtime, layout: Layout, version: int) -> dict[str, Any]:
-    footprint, scheduler = loaded.budgets.footprint, loaded.pipeline.scheduler
+def status(loaded: Runtime, layout: Layout) -> Json:
+    layouts, scheduler = loaded.layouts, loaded.pipeline.scheduler
+    rows = zip(loaded.shards, layout.ranges, loaded.observer.readings(), strict=True)
     return {
-        "version": version,
-        "layers": footprint.layers,
-        "balancer": {"enabled": False},
+        "version": layouts.version,
+        "layers": loaded.model.graph.layers,
+        "balancer": {"enabled": layouts.balancing, "objective": layouts.balancer.objective},
         "sequences": {"running": len(scheduler.running), "waiting": len(scheduler.waiting)},
         "shards": [
             {
                 "device": str(shard.lane.device),
-                "start": layers.start,
-                "end": layers.stop,
-                "weight_bytes": footprint.weight_bytes(layers),
-                "state_bytes": footprint.state_bytes(layers, loaded.capacity),
-                "budget_bytes": loaded.budgets.limits[shard.lane.device.memory],
-                "utilization": None,
+                **_holding(layouts.budgets.footprint, layers, loaded.capacity),
+                "budget_bytes": layouts.budgets.of_shard(index),
+                **asdict(reading),
                 "busy": shard.lane.meter.busy(),
                 "layer_ms": shard.lane.meter.layer_ms() if layers else None,
             }
-            for shard, layers in zip(loaded.shards, layout.ranges, strict=True)
+            for index, (shard, layers, reading) in enumerate(rows)
         ],
+    }
+
+
+def moved(move: Moved) -> Json:
+    return {
+        "moved_layers": move.layers,
+        "moved_bytes": move.nbytes,
+        "pause_ms": 1000 * move.pause_seconds,
+        "total_ms": 1000 * move.seconds,
+    }
+
+
+def balancer(loaded: Runtime) -> Json:
+    layouts, clock_offset = loaded.layouts, time.time() - time.monotonic()
+    return {
+        "enabled": layouts.balancing,
+        "objective": layouts.balancer.objective,
+        "decisions": [
+            {
+                "time": round(decision.time + clock_offset, 2),
+                "from": list(decision.start.boundaries),
+                "to": list(decision.target.boundaries),
+                "reason": decision.reason,
+                "predicted_gain": decision.predicted_gain,
+                "predicted_tokens_per_second": decision.predicted_tokens_per_second,
+                "achieved_gain": decision.achieved_gain,
+                "outcome": decision.outcome,
+            }
+            for decision in list(layouts.balancer.decisions)
+        ],
+    }
+
+
+async def plan(plan: Plan) -> Json:
+    costs, budgets, layout = await plan.observer.costs(), plan.first.budgets, plan.layout
+    return {
+        "model": plan.model.file.path.name,
+        "architecture": plan.model.file.architecture,
+        "layers": plan.model.graph.layers,
+        "context": plan.capacity.context,
+        "trained_context": plan.model.trained_context,
+        "largest_context": plan.first.largest_context(_PLANNED_CONTEXTS),
+        "boundaries": list(layout.boundaries),
+        "predicted_tokens_per_second": 1 / costs.cycle(layout, ONE_STREAM),
+        "predicted_throughput": MANY_STREAMS.tokens / costs.cycle(layout, MANY_STREAMS),
+        "shards": [
+            {
+                "device": str(budgets.devices[index]),
+                **_holding(budgets.footprint, layers, plan.capacity),
+                "budget_bytes": budgets.of_shard(index),
+                "token_ms": 1000 * float(costs.table(ONE_STREAM)[index, layers.start, layers.stop]),
+            }
+            for index, layers in enumerate(layout.ranges)
+        ],
+    }
+
+
+def _holding(footprint: Footprint, layers: range, capacity: Capacity) -> Json:
+    weights, state = footprint.weight_bytes(layers), footprint.state_bytes(layers, capacity)
+    return {
+        "start": layers.start,
+        "end": layers.stop,
+        "weight_bytes": weights,
+        "state_bytes": state,
+        "scratch_bytes": footprint.total_bytes(layers, capacity) - weights - state,
     }

@@ -10,28 +10,41 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from .core.errors import LayoutError, SettingError
+from .core.errors import SettingError
 from .core.layout import Layout
 from .core.progress import Progress
-from .core.settings import Settings, parse_boundaries
+from .core.settings import Settings
 from .core.state import Capacity
 from .files.gguf_file import GGUFFile
 from .models.checkpoints import find_model
 from .models.model import Model, record_model
-from .scheduler.memory import Budgets, make_capacity
+from .scheduler.balancer import Balancer
+from .scheduler.budgets import Budgets
+from .scheduler.first_layout import FirstLayout
+from .scheduler.layouts import Layouts
+from .scheduler.observer import Observer
 from .scheduler.pipeline import Pipeline
-from .scheduler.placement import even_layout
 from .scheduler.scheduler import Scheduler
 from .shards.hardware import find_devices, free_memory, make_lanes
 from .shards.local import LocalShard
+from .shards.monitor import Monitor
 from .shards.worker import in_thread
 from .text.chat import ChatTemplate
 from .text.tokenizer import Tokenizer
 
 log = logging.getLogger("layershift")
 
-_DEFAULT_CONTEXT = 32_768
-_LEAST_DEFAULT_CONTEXT = 512
+
+@dataclass(frozen=True)
+class Plan:
+    """What goes where. No weight has been read for it."""
+
+    model: Model
+    first: FirstLayout
+    capacity: Capacity
+    layout: Layout
+    shards: list[LocalShard]
+    observer: Observer
 
 
 @dataclass(frozen=True)
@@ -39,31 +52,49 @@ class Runtime:
     model: Model
     tokenizer: Tokenizer
     template: ChatTemplate
-    budgets: Budgets
     capacity: Capacity
     shards: list[LocalShard]
+    observer: Observer
     pipeline: Pipeline
+    layouts: Layouts
     fallbacks: list[str]
 
 
-async def load(
+async def make_plan(
     name: str | Path | None, settings: Settings, progress: Progress, cleanup: AsyncExitStack
-) -> Runtime:
+) -> Plan:
     """Whatever it opens goes on `cleanup`, whether or not it gets to the end."""
     devices = await in_thread(lambda: find_devices(settings.devices))
     path = await in_thread(lambda: find_model(name, settings.cache_path, progress))
     file = cleanup.enter_context(await in_thread(lambda: GGUFFile.open(path)))
     model = await in_thread(lambda: record_model(file))
-    budgets = Budgets(model.graph.footprint(), devices, free_memory(devices))
-    layout = _first_layout(budgets, settings)
-    capacity = _fit_capacity(model, budgets, layout, settings)
 
+    def fit() -> tuple[FirstLayout, Capacity]:
+        budgets = Budgets.from_settings(
+            model.graph.footprint(), devices, free_memory(devices), settings
+        )
+        first = FirstLayout(budgets, settings, model.trained_context)
+        return first, first.capacity()
+
+    first, capacity = await in_thread(fit)
+    monitor = Monitor(devices)
+    cleanup.push_async_callback(monitor.close)
     shards = [LocalShard(lane, model, capacity) for lane in make_lanes(devices, settings)]
     for shard in shards:
         cleanup.push_async_callback(shard.close)
-    text = asyncio.ensure_future(_load_text(file, settings, cleanup))
+    await asyncio.gather(monitor.start(), _start_lanes(shards))
+    observer = Observer(shards, first.budgets, lambda: monitor.readings)
+    layout = first.given or await in_thread(partial(first.place, await observer.costs(), capacity))
+    return Plan(model, first, capacity, layout, shards, observer)
+
+
+async def load(
+    plan: Plan, settings: Settings, progress: Progress, cleanup: AsyncExitStack
+) -> Runtime:
+    model, shards, budgets = plan.model, plan.shards, plan.first.budgets
+    text = asyncio.ensure_future(_load_text(model.file, settings, cleanup))
     try:
-        await _load_shards(shards, layout, budgets, partial(progress, f"Loading {path.name}"))
+        await _load_shards(plan, partial(progress, f"Loading {model.file.path.name}"))
         tokenizer, template = await text
     finally:
         text.cancel()
@@ -74,36 +105,29 @@ async def load(
         log.warning(
             "No tuned kernel, so these run in torch, more slowly: %s.", ", ".join(fallbacks)
         )
-    pipeline = Pipeline(Scheduler(capacity), list(shards), layout)
+    pipeline = Pipeline(Scheduler(plan.capacity), list(shards), plan.layout)
     cleanup.push_async_callback(pipeline.close)
-    return Runtime(model, tokenizer, template, budgets, capacity, shards, pipeline, fallbacks)
+    balancer = Balancer([str(device) for device in budgets.devices], settings.objective)
+    layouts = Layouts(pipeline, budgets, plan.observer, balancer, settings.resize_timeout)
+    layouts.set_balancing(
+        not plan.first.is_by_hand if settings.balance is None else settings.balance
+    )
+    return Runtime(
+        model,
+        tokenizer,
+        template,
+        plan.capacity,
+        shards,
+        plan.observer,
+        pipeline,
+        layouts,
+        fallbacks,
+    )
 
 
-def _first_layout(budgets: Budgets, settings: Settings) -> Layout:
-    given, shards = settings.boundaries, len(budgets.devices)
-    if given is None:
-        return even_layout(budgets.footprint, shards)
-    try:
-        ends = parse_boundaries(given) if isinstance(given, str) else list(given)
-        return Layout.checked(ends, shards, budgets.footprint.layers)
-    except LayoutError as error:
-        raise SettingError(f"--boundaries: {error}") from error
-
-
-def _fit_capacity(model: Model, budgets: Budgets, layout: Layout, settings: Settings) -> Capacity:
-    sized = partial(make_capacity, budgets.footprint, settings, trained=model.trained_context)
-    wanted = settings.context or min(model.trained_context, _DEFAULT_CONTEXT)
-    fitting = budgets.largest_context(layout, sized, wanted)
-    least = settings.context or min(wanted, _LEAST_DEFAULT_CONTEXT)
-    if fitting < least:
-        remedy = (
-            f"The largest context that fits is -c {fitting}."
-            if fitting
-            else "Use a smaller quantization."
-        )
-        shortfall = budgets.shortfall(sized(least), layout)
-        raise SettingError(f"{model.file.path} does not fit: {shortfall}. {remedy}")
-    return sized(fitting)
+async def _start_lanes(shards: list[LocalShard]) -> None:
+    for shard in shards:
+        await shard.lane.start()
 
 
 async def _load_text(
@@ -117,22 +141,19 @@ async def _load_text(
     return tokenizer, template
 
 
-async def _load_shards(
-    shards: list[LocalShard], layout: Layout, budgets: Budgets, progress: Callable[[int, int], None]
-) -> None:
-    weight_bytes = budgets.footprint.weight_bytes
-    loaded, total = [0] * len(shards), sum(map(weight_bytes, layout.ranges))
+async def _load_shards(plan: Plan, progress: Callable[[int, int], None]) -> None:
+    weight_bytes, ranges = plan.first.budgets.footprint.weight_bytes, plan.layout.ranges
+    loaded, total = [0] * len(ranges), sum(map(weight_bytes, ranges))
 
     async def fill(index: int, layers: range) -> None:
-        await shards[index].lane.start()
         for layer in layers:
-            await shards[index].load(layer)
+            await plan.shards[index].load(layer)
             loaded[index] = weight_bytes(range(layers.start, layer + 1))
             progress(sum(loaded), total)
         if layers:
-            await shards[index].prepare(layers)
+            await plan.shards[index].prepare(layers)
 
-    fills = (fill(index, layers) for index, layers in enumerate(layout.ranges))
+    fills = (fill(index, layers) for index, layers in enumerate(ranges))
     for outcome in await asyncio.gather(*fills, return_exceptions=True):
         if isinstance(outcome, MemoryError):
             raise SettingError(f"The model does not fit: {outcome}. Lower -c, or free some memory.")

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..core.settings import CACHE_TYPES, KERNELS
+from ..core.settings import CACHE_TYPES, KERNELS, OBJECTIVES
 
 MODEL, NETWORK, PLACEMENT, SAMPLING = "Model", "Network", "Placement", "Defaults for requests"
 
@@ -59,11 +59,34 @@ AllowedHosts = Annotated[
 
 Devices = Annotated[
     list[str] | None,
-    flag("--device -dev", "LIST", PLACEMENT, "The shards, in order, such as cpu:0-3,cpu:4-7."),
+    flag("--device -dev", "LIST", PLACEMENT, "The shards, in order, such as cuda:0,cuda:1,cpu."),
 ]
 Boundaries = Annotated[
     str | None,
     flag("--boundaries", "LIST", PLACEMENT, "Each shard's exclusive end layer, such as 10,30."),
+]
+TensorSplit = Annotated[
+    str | None, flag("--tensor-split -ts", "LIST", PLACEMENT, "Shares of the layers, such as 3,1.")
+]
+GpuLayers = Annotated[
+    str | None,
+    flag("--gpu-layers --n-gpu-layers -ngl", "N", PLACEMENT, "Layers on GPUs; all: what fits."),
+]
+Memory = Annotated[
+    str | None,
+    flag("--memory", "LIST", PLACEMENT, "The most to use, such as cuda:0=20G,cpu=8G."),
+]
+Reserve = Annotated[
+    str | None, flag("--reserve", "LIST", PLACEMENT, "What to leave free, such as cuda:1=4G.")
+]
+Balance = Annotated[
+    str | None,
+    flag(
+        "--balance", "on|off", PLACEMENT, "Move layers unasked. Default: on, unless placed by hand."
+    ),
+]
+Objective = Annotated[
+    str, flag("--objective", "|".join(OBJECTIVES), PLACEMENT, "auto follows the traffic.")
 ]
 Context = Annotated[
     int | None,

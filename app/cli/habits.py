@@ -6,7 +6,8 @@ from typing import Any
 import typer
 from typer.core import TyperCommand, TyperOption
 
-ON_OFF = ("on", "off", "auto", "true", "false", "1", "0")
+ON = ("on", "true", "1")
+ON_OFF = (*ON, "off", "false", "0", "auto")
 
 # Flags that change nothing here, with the values that may follow each.
 IGNORED: dict[str, tuple[str, ...]] = {
@@ -44,7 +45,7 @@ def drop_ignored(words: list[str], takes_value: Mapping[str, bool]) -> list[str]
                 allowed = ", ".join(choices) or "no value"
                 raise UsageError(f"{name} takes {allowed} here, not {value!r}.")
         elif name not in takes_value and name[:1] == "-" and name[1:].isalpha():
-            # The parser would take -ts for `-t s`, and complain about the wrong flag.
+            # The parser would take -tb for `-t b`, and complain about the wrong flag.
             raise UsageError(f"No such option: {name}")
         else:
             kept.append(word)

@@ -14,7 +14,7 @@ import uvloop
 
 from ..core.errors import SettingError
 from ..core.settings import Settings
-from .terminal import Terminal
+from .terminal import Terminal, describe_layers
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -55,7 +55,8 @@ def run(
                 gc.freeze()  # later collections skip all that is loaded, and so stay short
                 terminal.clear_bars()
                 for shard in engine.status()["shards"]:
-                    terminal.say(_describe(shard["device"], shard["start"], shard["end"]))
+                    layers = describe_layers(shard["start"], shard["end"])
+                    terminal.say(f"  {shard['device']}: {layers}")
                 terminal.say(f"Serving {engine.name} at {_url(listener)}")
                 await asyncio.Event().wait()
             finally:
@@ -77,10 +78,6 @@ def _cancel_on_signal() -> None:
 
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stop, number)
-
-
-def _describe(device: str, start: int, end: int) -> str:
-    return f"  {device}: " + (f"layers {start}-{end - 1}" if end > start else "empty")
 
 
 def _url(listener: socket.socket) -> str:

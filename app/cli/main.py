@@ -9,6 +9,7 @@ from ..core.errors import LayershiftError
 from .convert import convert
 from .doctor import doctor
 from .habits import LlamaCppHabits
+from .plan import plan
 from .serve import serve
 
 app = typer.Typer(
@@ -20,6 +21,7 @@ app.command(
     cls=LlamaCppHabits,
     epilog="Each flag can also be set in the environment: --cache-dir as LAYERSHIFT_CACHE_DIR.",
 )(serve)
+app.command(cls=LlamaCppHabits)(plan)
 app.command()(convert)
 app.command()(doctor)
 

@@ -1,12 +1,11 @@
-"""`layershift serve`: from flags to settings."""
+"""`layershift serve`."""
 
 import typer
 
-from ..core.errors import LayershiftError
 from ..core.request import Sampling
 from ..core.settings import Settings, split_list
 from . import flags
-from .habits import UsageError
+from .settings import model_of, settings_of
 
 
 def serve(
@@ -22,6 +21,12 @@ def serve(
     allowed_hosts: flags.AllowedHosts = None,
     devices: flags.Devices = None,
     boundaries: flags.Boundaries = None,
+    tensor_split: flags.TensorSplit = None,
+    gpu_layers: flags.GpuLayers = None,
+    memory: flags.Memory = None,
+    reserve: flags.Reserve = None,
+    objective: flags.Objective = Settings.objective,
+    balance: flags.Balance = None,
     context: flags.Context = None,
     parallel: flags.Parallel = Settings.parallel,
     threads: flags.Threads = None,
@@ -37,36 +42,12 @@ def serve(
     """Serve the OpenAI API and the dashboard."""
     from .lifetime import listen, run
 
-    source = invocation.get_parameter_source("model_flag")
-    if model and source and source.name == "COMMANDLINE":
-        raise UsageError(f"Name one model, not both {model!r} and {model_flag!r}.")
-    try:
-        settings = Settings(
-            devices=",".join(devices) if devices else None,
-            boundaries=boundaries,
-            context=_unless_automatic(context),
-            parallel=_unless_automatic(parallel) or Settings.parallel,
-            threads=_unless_automatic(threads),
-            step_tokens=step_tokens,
-            cache_type=cache_type,
-            kernels=kernels,
-            alias=alias,
-            cache_dir=cache_dir,
-            chat_template_file=chat_template_file,
-            sampling=Sampling(temperature, top_k, top_p, min_p, repeat_penalty),
-        )
-    except LayershiftError as error:
-        raise UsageError(str(error)) from None
+    named, settings = model_of(invocation), settings_of(invocation)
     with listen(host, port) as listener:
         run(
-            model or model_flag,
+            named,
             settings,
             listener,
             origins=split_list(cors_origins or ()),
             hosts=[host, *split_list(allowed_hosts or ())],
         )
-
-
-def _unless_automatic(count: int | None) -> int | None:
-    """llama.cpp's users write 0 or -1 to let the server choose."""
-    return None if count in (0, -1) else count

@@ -14,7 +14,7 @@ class Device:
     numbers: range = range(0)  # the cores that it is pinned to, if any; or the GPU
 
     @classmethod
-    def parse(cls, typed: str) -> Device:
+    def parse(cls, typed: str, flag: str = "--device") -> Device:
         match = re.fullmatch(r"(cpu|cuda|gpu)(?::?([0-9]{1,5})(?:-([0-9]{1,5}))?)?", typed.lower())
         if match:
             kind, first, last = match.groups()
@@ -25,7 +25,7 @@ class Device:
             if kind == "cpu" and (cores := range(int(first), int(last or first) + 1)):
                 return cls("cpu", cores)
         raise SettingError(
-            f"--device names {typed!r:.40}, which is no device. Use cuda:0, cpu, cpu:1 or cpu:0-3."
+            f"{flag} names {typed!r:.40}, which is no device. Use cuda:0, cpu, cpu:1 or cpu:0-3."
         )
 
     @property

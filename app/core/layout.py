@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from .errors import LayoutError
+from .speed import Work
 from .state import Capacity, State
 
 
@@ -40,6 +41,11 @@ class Layout:
     def ranges(self) -> list[range]:
         return [range(start, end) for start, end in pairwise((0, *self.boundaries))]
 
+    @property
+    def depth(self) -> int:
+        """How many shards have layers."""
+        return sum(map(bool, self.ranges))
+
     def moved_layers(self, to: Layout) -> int:
         return sum(
             len(set(new) - set(old)) for old, new in zip(self.ranges, to.ranges, strict=True)
@@ -59,6 +65,7 @@ class Footprint:
     states: Sequence[tuple[frozenset[int], State]]  # shards know a state by its index here
     token_bytes: int  # a shard's scratch, for each token of a step
     output_bytes: int  # and for each row of logits
+    work: Sequence[Work] = ()  # of each layer
 
     def weight_bytes(self, layers: Collection[int]) -> int:
         return sum(size for users, size in self.weights if any(u in layers for u in users))
@@ -69,10 +76,14 @@ class Footprint:
     def state_bytes(self, layers: Collection[int], capacity: Capacity) -> int:
         return sum(capacity.state_bytes(self.states[i][1]) for i in self.states_in(layers))
 
-    def scratch_bytes(self, layers: Collection[int], capacity: Capacity) -> int:
-        logits = self.output_bytes * capacity.step_outputs * (self.layers - 1 in layers)
-        return self.token_bytes * capacity.step_tokens * bool(layers) + logits
+    def blocks(self, capacity: Capacity) -> list[tuple[frozenset[int], int]]:
+        """Weights, state and scratch."""
+        return [
+            *self.weights,
+            *((users, capacity.state_bytes(state)) for users, state in self.states),
+            (frozenset(range(self.layers)), self.token_bytes * capacity.step_tokens),
+            (frozenset({self.layers - 1}), self.output_bytes * capacity.step_outputs),
+        ]
 
     def total_bytes(self, layers: Collection[int], capacity: Capacity) -> int:
-        state, scratch = self.state_bytes(layers, capacity), self.scratch_bytes(layers, capacity)
-        return self.weight_bytes(layers) + state + scratch
+        return sum(size for users, size in self.blocks(capacity) if not users.isdisjoint(layers))

@@ -43,6 +43,10 @@ class Sequence:
         return len(self.tokens) - (self.generated == self.max_tokens) - self.planned
 
     @property
+    def is_decoding(self) -> bool:
+        return self.generated > 0 and self.unplanned <= 1
+
+    @property
     def is_complete(self) -> bool:
         return self.answered == len(self.request.prompt) + self.max_tokens - 1
 

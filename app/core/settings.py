@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from .devices import Device
 from .errors import LayoutError, SettingError
 from .request import Sampling
+from .sizes import parse_size
 
 CACHE_TYPES = ("f16", "f32")
 KERNELS = ("auto", "reference")
+OBJECTIVES = ("auto", "latency", "throughput")
 
 
 def default_cache_dir() -> Path:
@@ -25,6 +28,12 @@ class Settings:
 
     devices: str | Sequence[str] | None = None
     boundaries: str | Sequence[int] | None = None
+    tensor_split: str | Sequence[float] | None = None
+    gpu_layers: int | None = None
+    memory: str | Mapping[str, int | str] | None = None
+    reserve: str | Mapping[str, int | str] | None = None
+    balance: bool | None = None  # None: unless the layout is given by hand
+    objective: str = "auto"
     context: int | None = None  # tokens in the whole KV pool
     parallel: int = 16  # sequences at once
     threads: int | None = None
@@ -46,7 +55,13 @@ class Settings:
         ):
             if count is not None and count < 1:
                 raise SettingError(f"{flag} must be at least 1, not {count}.")
-        for name, choices in (("cache_type", CACHE_TYPES), ("kernels", KERNELS)):
+        if self.boundaries is not None and self.tensor_split is not None:
+            raise SettingError("--boundaries and -ts both give the layout. Leave one out.")
+        for name, choices in (
+            ("cache_type", CACHE_TYPES),
+            ("kernels", KERNELS),
+            ("objective", OBJECTIVES),
+        ):
             choice = getattr(self, name).strip().lower()
             if choice not in choices:
                 flag = "--" + name.replace("_", "-")
@@ -69,3 +84,30 @@ def parse_boundaries(typed: str) -> list[int]:
     if not all(re.fullmatch(r"-?[0-9]{1,9}", item) for item in items):
         raise LayoutError(f"Boundaries are whole numbers, such as 10,30; got {typed!r:.60}.")
     return [int(item) for item in items]
+
+
+def parse_shares(typed: str | Sequence[float]) -> list[float]:
+    items = split_list(typed.replace("/", ",") if isinstance(typed, str) else map(str, typed))
+    if all(re.fullmatch(r"[0-9]{1,18}\.?[0-9]*|\.[0-9]+", item) for item in items):
+        shares = [float(item) for item in items]
+        if any(shares):
+            return shares
+    raise SettingError(f"-ts takes shares such as 3,1; got {typed!r:.60}.")
+
+
+def parse_device_sizes(
+    flag: str, typed: str | Mapping[str, int | str] | None, devices: Sequence[Device]
+) -> dict[Device, int]:
+    """From "cuda:0=20G,cpu=8G". A size without a device is for each GPU, or else for the CPU."""
+    if isinstance(typed, Mapping):
+        typed = ",".join(f"{device}={size}" for device, size in typed.items())
+    sizes = {}
+    joined = re.sub(r"\s*=\s*", "=", re.sub(r"(?i)(\d)\s+([kmgt]i?b?|b)\b", r"\1\2", typed or ""))
+    for item in split_list(joined):
+        name, _, size = item.rpartition("=")
+        if (nbytes := parse_size(size)) is None:
+            raise SettingError(f"{flag} takes sizes such as cuda:0=20G,cpu=512M; got {item!r:.60}.")
+        gpus = [device for device in devices if device.kind != "cpu"]
+        for device in [Device.parse(name, flag)] if name else gpus or [Device("cpu")]:
+            sizes[device] = nbytes
+    return sizes

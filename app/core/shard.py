@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Sequence
 from typing import Any, Protocol
 
+from .speed import Speed, Timing
 from .step import Step
 
 Units = tuple[int, Sequence[int]]  # a state's index in the footprint, and pages or slots of it
@@ -33,3 +34,9 @@ class Shard(Protocol):
         """A copy. Units that a step writes meanwhile may come out torn."""
 
     async def write_state(self, wanted: Sequence[Units], data: Sequence[memoryview]) -> None: ...
+
+    async def measure(self, most_bytes: int) -> Speed:
+        """Probe its device, with no more memory than this. It needs no layers."""
+
+    def take_timings(self) -> Sequence[Timing]:
+        """Of the steps that have ended since the last call."""

@@ -39,6 +39,7 @@ class Span:
 @dataclass(frozen=True, slots=True, eq=False)
 class Step:
     spans: tuple[Span, ...]
+    is_probe: bool = False  # it measures a device, and is no part of serving
 
     @property
     def token_count(self) -> int:

@@ -11,6 +11,7 @@ from ..core.layout import Footprint
 from ..core.state import State
 from .parameters import Parameter
 from .values import Op, Value, find
+from .work import work_of
 
 T = TypeVar("T")
 Bundle = tuple[Parameter, ...]  # parameters that come and go together, so they share an allocation
@@ -99,6 +100,7 @@ class Graph:
             states=[(users, state) for state, users in self.states.items()],
             token_bytes=4 * token_floats,
             output_bytes=4 * sum(op.width for op in buffers if op.per_output),
+            work=[work_of(ops) for ops in self._layers],
         )
 
     def _ops(self, layers: range) -> tuple[Op, ...]:

@@ -30,7 +30,8 @@ _CATCH_UP_ROUNDS = 4
 class Moved:
     layers: int = 0
     nbytes: int = 0
-    pause_seconds: float = 0.0
+    pause_seconds: float = 0.0  # the longest, if it took several moves
+    seconds: float = 0.0
 
 
 class Move:

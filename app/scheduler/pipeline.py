@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any
@@ -13,6 +14,7 @@ from ..core.layout import Layout
 from ..core.request import NO_TOKEN, Token
 from ..core.sequence import Sequence
 from ..core.shard import Shard
+from ..core.speed import Load
 from ..core.step import Step
 from ..decoding.reply import Reply
 from .scheduler import Scheduler
@@ -28,7 +30,7 @@ class Pipeline:
         self.problem: str | None = None  # why the latest step failed, if it did
         self.watchers: list[Callable[[Step], None]] = []  # told of each step that has ended
         self._replies: dict[int, Reply] = {}
-        self._in_flight: set[asyncio.Task[None]] = set()
+        self._in_flight: dict[Step, asyncio.Task[None]] = {}
         self._paused = False
 
     def submit(self, sequence: Sequence, reply: Reply) -> None:
@@ -45,12 +47,17 @@ class Pipeline:
             self._drop(sequence)
             self._dispatch()
 
+    def load(self) -> Load | None:
+        """Of the steps in flight, if there are any."""
+        return Load.of(self._in_flight) if self._in_flight else None
+
     @asynccontextmanager
     async def drained(self, timeout: float) -> AsyncIterator[None]:
         """No step is in flight inside this."""
         self._paused = True
         try:
-            if self._in_flight and (await asyncio.wait(self._in_flight, timeout=timeout))[1]:
+            flights = self._in_flight.values()
+            if flights and (await asyncio.wait(flights, timeout=timeout))[1]:
                 raise TimeoutError
             yield
         finally:
@@ -60,9 +67,9 @@ class Pipeline:
     async def close(self) -> None:
         for sequence in (*self.scheduler.running.values(), *self.scheduler.waiting):
             self._fail(sequence, "The engine was closed before this reply ended.")
-        for task in self._in_flight:
+        for task in self._in_flight.values():
             task.cancel()
-        await asyncio.gather(*self._in_flight, return_exceptions=True)
+        await asyncio.gather(*self._in_flight.values(), return_exceptions=True)
 
     def _dispatch(self) -> None:
         chain = [pair for pair in zip(self.shards, self.layout.ranges, strict=True) if pair[1]]
@@ -74,23 +81,25 @@ class Pipeline:
                     self._replies[span.sequence].start()
             shard, layers = chain[0]
             flight = self._fly(step, shard.run(layers, step, None), chain[1:])
-            self._in_flight.add(asyncio.create_task(flight))
+            self._in_flight[step] = asyncio.create_task(flight)
 
     async def _fly(
         self, step: Step, first: Awaitable[Any], rest: list[tuple[Shard, range]]
     ) -> None:
         answered: list[Reply] = []
+        started = time.perf_counter()
         try:
             result = await first
             for shard, layers in rest:
                 result = await shard.run(layers, step, result)
             self.problem = None
+            self.scheduler.timed(step, time.perf_counter() - started)
             answered = [self._deliver(*pair) for pair in self.scheduler.commit(step, result)]
         except Exception as error:
             self._abandon(step, error)
         for watcher in self.watchers:
             watcher(step)
-        self._in_flight.discard(asyncio.current_task())
+        del self._in_flight[step]
         self._dispatch()
         for reply in answered:
             reply.wake_reader()

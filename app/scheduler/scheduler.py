@@ -18,6 +18,7 @@ from ..core.step import Span, Step
 from .pages import Pages
 
 _SHORTEST_CHUNK = 32  # below this, a chunk of a prompt spends its time reading weights
+_LONGEST_GAP = 0.25  # seconds between a stream's tokens that prompts may cause, if chunks allow
 
 
 class Scheduler:
@@ -27,6 +28,7 @@ class Scheduler:
         self.running: dict[int, Sequence] = {}  # oldest first
         self.waiting: deque[Sequence] = deque()
         self._free_slots = list(reversed(range(capacity.sequences)))
+        self._brief_chunk = _SHORTEST_CHUNK
         self._clock = itertools.count()
 
     def add(self, sequence: Sequence) -> None:
@@ -45,15 +47,17 @@ class Scheduler:
         running, limit = list(self.running.values()), self.capacity.step_tokens
 
         # Decoding comes first, so that no prompt holds it up; those who waited longest lead.
-        share = -(-sum(sequence.unplanned <= 1 for sequence in running) // depth)
+        share = -(-sum(sequence.is_decoding for sequence in running) // depth)
         ready = sorted((s for s in running if s.unplanned == 1), key=lambda s: s.last_step)
         prompts = [sequence for sequence in running if sequence.unplanned > 1]
         for sequence in ready:
-            self._extend(spans, sequence, min(share, limit))
+            self._extend(spans, sequence, min(max(1, share), limit))
 
+        chunk = self._brief_chunk if share else limit
         if depth > 1:  # short chunks fill a pipeline sooner, and drain it sooner
-            chunk = max(_SHORTEST_CHUNK, sum(s.unplanned for s in prompts) // (4 * depth))
-            limit = min(limit, len(spans) + chunk)
+            backlog = sum(sequence.unplanned for sequence in prompts)
+            chunk = min(chunk, max(_SHORTEST_CHUNK, backlog // (8 * depth)))
+        limit = min(limit, len(spans) + chunk)
         for sequence in prompts:
             self._extend(spans, sequence, limit)
 
@@ -70,6 +74,11 @@ class Scheduler:
                 if sequence and position == sequence.answered:
                     sequence.accept(token.id)
                     yield sequence, token
+
+    def timed(self, step: Step, seconds: float) -> None:
+        """Learn how long a chunk may be while others are decoding."""
+        if step.token_count >= _SHORTEST_CHUNK:
+            self._brief_chunk = max(_SHORTEST_CHUNK, int(step.token_count * _LONGEST_GAP / seconds))
 
     def _extend(self, spans: list[Span], sequence: Sequence, limit: int) -> None:
         """Add as much of a sequence as keeps the step within `limit` tokens, and its logits."""

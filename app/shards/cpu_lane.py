@@ -77,10 +77,12 @@ class CpuLane:
 
         def run() -> Floats | list[Token]:
             received = receive()
-            started, stage = time.perf_counter(), recording.stage
+            started, own, stage = time.perf_counter(), time.thread_time(), recording.stage
             rows = recording.replay(make_batch(step), received)
             result = list(map(choose, rows, step.picks)) if stage.has_head else rows
-            self.meter.add(time.perf_counter() - started, step.token_count, len(stage.layers))
+            self.meter.add(
+                step, stage.layers, time.perf_counter() - started, time.thread_time() - own
+            )
             return result
 
         return self._steps.submit(run)

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable, Mapping, Sequence
 from typing import Any
 
 from ..core.shard import Units
+from ..core.speed import Speed, Timing
 from ..core.state import Capacity, State
 from ..core.step import Step
 from ..kernels.parameters import Parameter
 from ..models.model import Model
 from .lane import BufferUnits, Lane
+from .probe import measure
 
 
 class LocalShard:
@@ -62,6 +65,15 @@ class LocalShard:
 
     async def write_state(self, wanted: Sequence[Units], data: Sequence[memoryview]) -> None:
         await self.lane.write(self._buffers(wanted), data)
+
+    async def measure(self, most_bytes: int) -> Speed:
+        sizes: Counter[str] = Counter()
+        for weight in self._file.weights.values():
+            sizes[weight.type] += weight.nbytes
+        return await measure(self.lane, max(sizes, key=sizes.__getitem__), most_bytes)
+
+    def take_timings(self) -> Sequence[Timing]:
+        return self.lane.meter.take()
 
     async def close(self) -> None:
         await self.retain(range(0))

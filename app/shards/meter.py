@@ -4,35 +4,41 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from typing import NamedTuple
+
+from ..core.speed import Load, Timing
+from ..core.step import Step
 
 _WINDOW_SECONDS = 2.0
 
 
-class Timing(NamedTuple):
-    ended: float  # by time.monotonic
-    seconds: float
-    tokens: int
-    layers: int
-
-
 class Meter:
     def __init__(self) -> None:
-        self._timings: deque[Timing] = deque(maxlen=4096)
+        self.probed = Timing(Load(), range(0), 0, 0)  # the latest step that was a probe
+        self._recent: deque[tuple[float, Timing]] = deque(maxlen=4096)  # with when each ended
+        self._unread: deque[Timing] = deque(maxlen=256)
 
-    def add(self, seconds: float, tokens: int, layers: int) -> None:
-        """From any thread."""
-        self._timings.append(Timing(time.monotonic(), seconds, tokens, layers))
+    def add(
+        self, step: Step, layers: range, seconds: float, own_seconds: float | None = None
+    ) -> None:
+        """From any thread, before a step's tokens are handed on. Waiting is not counted."""
+        timing = Timing(Load.of([step]), layers, seconds, min(seconds, own_seconds or seconds))
+        if step.is_probe:
+            self.probed = timing
+        else:
+            self._recent.append((time.monotonic(), timing))
+            self._unread.append(timing)
+
+    def take(self) -> list[Timing]:
+        """Those since the last call."""
+        return [self._unread.popleft() for _ in range(len(self._unread))]
 
     def busy(self) -> float:
         """The share of the last moments in which a step ran."""
         since = time.monotonic() - _WINDOW_SECONDS
-        spent = sum(
-            min(t.seconds, t.ended - since) for t in self._timings.copy() if t.ended > since
-        )
+        spent = sum(min(t.seconds, end - since) for end, t in self._recent.copy() if end > since)
         return min(1.0, spent / _WINDOW_SECONDS)
 
     def layer_ms(self) -> float | None:
         """The median of the latest steps' time per layer."""
-        latest = sorted(t.seconds / t.layers for t in list(self._timings)[-15:])
+        latest = sorted(t.seconds / len(t.layers) for _, t in list(self._recent)[-15:])
         return 1000 * latest[len(latest) // 2] if latest else None

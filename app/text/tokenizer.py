@@ -37,6 +37,7 @@ class Tokenizer:
         self.bos_id: int | None = vocabulary.bos_id
         self.eos_id: int | None = vocabulary.eos_id
         self.stop_ids: frozenset[int] = vocabulary.stop_ids
+        self.suppressed_ids: frozenset[int] = vocabulary.suppressed_ids  # never to be sampled
 
     @classmethod
     def from_gguf(cls, path: str | Path) -> Tokenizer:

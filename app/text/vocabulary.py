@@ -56,6 +56,8 @@ class Vocabulary:
         self.stop_ids = frozenset(self._find_stops() - marks)
         self.control_ids = frozenset(self._find_controls() | marks)  # plain text never gives these
         self.hidden_ids = self.control_ids - marks  # and a reply does not show these
+        listed = self.read_list("suppress_tokens", int) if self._get("suppress_tokens") else []
+        self.suppressed_ids = frozenset(id for id in listed if 0 <= id < len(self.tokens))
 
     def read_list(self, key: str, *item_types: type[T]) -> list[T]:
         items = self._get(key)

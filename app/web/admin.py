@@ -22,6 +22,15 @@ class ResizeBody(msgspec.Struct):
     expected_version: int | None = None
 
 
+class BudgetBody(msgspec.Struct):
+    bytes: int
+
+
+class BalancerBody(msgspec.Struct):
+    enabled: bool | None = None
+    objective: str | None = None
+
+
 @routes.get("/admin/shards")
 async def shards(request: web.Request) -> web.Response:
     return json_response(loaded(request.app).status())
@@ -35,6 +44,27 @@ async def resize(request: web.Request) -> web.Response:
         body.boundaries, dry_run=body.dry_run, expected_version=body.expected_version
     )
     return json_response(outcome)
+
+
+@routes.put("/admin/shards/{index:[0-9]{1,9}}/budget")
+async def budget(request: web.Request) -> web.Response:
+    engine, index = loaded(request.app), int(request.match_info["index"])
+    if index >= len(engine.status()["shards"]):
+        raise web.HTTPNotFound
+    body = parse(await read_fields(request), BudgetBody)
+    return json_response(await engine.set_budget(index, body.bytes))
+
+
+@routes.get("/admin/balancer")
+async def balancer(request: web.Request) -> web.Response:
+    return json_response(loaded(request.app).balancer())
+
+
+@routes.put("/admin/balancer")
+async def set_balancer(request: web.Request) -> web.Response:
+    engine = loaded(request.app)
+    body = parse(await read_fields(request), BalancerBody)
+    return json_response(engine.balancer(body.enabled, body.objective))
 
 
 @routes.get("/ws/status")

@@ -69,6 +69,17 @@ async def _resize(chat: Chat, argument: str) -> str:
     )
 
 
+async def _balance(chat: Chat, argument: str) -> str:
+    switches = {"": None, "on": True, "off": False}
+    if argument.lower() not in switches:
+        raise RequestError("Say /balance on or /balance off.")
+    balancer = chat.engine.balancer(switches[argument.lower()])
+    lines = [f"The balancer is {'on' if balancer['enabled'] else 'off'}."]
+    for decision in balancer["decisions"][-3:]:
+        lines.append(f"{decision['from']} to {decision['to']}: {decision['reason']}")
+    return "\n".join(lines)
+
+
 async def _reset(chat: Chat, argument: str) -> str:
     await chat.reset()
     return "The conversation starts afresh."
@@ -84,6 +95,7 @@ async def _help(chat: Chat, argument: str) -> str:
 COMMANDS = {
     "/layers": Command(_layers, "show which layers each shard holds"),
     "/resize": Command(_resize, "move to these end layers, one per shard", "10 30", slow=True),
+    "/balance": Command(_balance, "let layers move unasked, or stop that", "on"),
     "/reset": Command(_reset, "forget the conversation"),
     "/help": Command(_help, "list the commands"),
 }

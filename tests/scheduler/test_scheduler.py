@@ -10,7 +10,7 @@ from layershift.core.request import Request, Token
 from layershift.core.sequence import Sequence
 from layershift.core.settings import Settings
 from layershift.core.state import NO_PAGE, PAGE_ROWS, Pool, Rows
-from layershift.scheduler.memory import make_capacity
+from layershift.scheduler.capacity import make_capacity
 from layershift.scheduler.scheduler import Scheduler
 
 POOLS = Pool(), Pool(window=21), Pool(stride=4)

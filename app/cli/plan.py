@@ -1,0 +1,71 @@
+"""`layershift plan`: what would go where."""
+
+import asyncio
+import json
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from ..core.progress import silent
+from ..core.settings import Settings
+from ..core.sizes import show_size
+from . import flags
+from .settings import model_of, settings_of
+from .terminal import Terminal, describe_layers
+
+
+def plan(
+    invocation: typer.Context,
+    model: flags.Model = None,
+    model_flag: flags.ModelFlag = None,
+    cache_dir: flags.CacheDir = None,
+    devices: flags.Devices = None,
+    boundaries: flags.Boundaries = None,
+    tensor_split: flags.TensorSplit = None,
+    gpu_layers: flags.GpuLayers = None,
+    memory: flags.Memory = None,
+    reserve: flags.Reserve = None,
+    objective: flags.Objective = Settings.objective,
+    balance: flags.Balance = None,
+    context: flags.Context = None,
+    parallel: flags.Parallel = Settings.parallel,
+    threads: flags.Threads = None,
+    step_tokens: flags.StepTokens = Settings.step_tokens,
+    cache_type: flags.CacheType = Settings.cache_type,
+    kernels: flags.Kernels = Settings.kernels,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+) -> None:
+    """Show what would go where, and the largest context that fits, from the header alone."""
+    from .. import engine
+
+    named, settings = model_of(invocation), settings_of(invocation)
+    with Terminal() as terminal:
+        found = asyncio.run(engine.plan(named, settings, silent if as_json else terminal.progress))
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        _show(found)
+
+
+def _show(found: dict[str, Any]) -> None:
+    table = Table("Device", "Layers", box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in ("Weights", "State", "Scratch", "Total", "Budget", "A token"):
+        table.add_column(heading, justify="right")
+    for shard in found["shards"]:
+        sizes = [shard[f"{kind}_bytes"] for kind in ("weight", "state", "scratch")]
+        shown = map(show_size, (*sizes, sum(sizes), shard["budget_bytes"]))
+        layers = describe_layers(shard["start"], shard["end"])
+        table.add_row(shard["device"], layers, *shown, f"{shard['token_ms']:.1f} ms")
+    console = Console(markup=False, highlight=False, emoji=False, width=120)
+    console.print(f"{found['model']}: {found['architecture']}, {found['layers']} layers")
+    console.print(table)
+    console.print(
+        f"Boundaries: {','.join(map(str, found['boundaries']))}\n"
+        f"Context: {found['context']} tokens (trained for {found['trained_context']}). "
+        f"The largest context that fits is -c {found['largest_context']}.\n"
+        f"Predicted: about {found['predicted_tokens_per_second']:.0f} tokens/s for one stream, "
+        f"{found['predicted_throughput']:.0f} for many."
+    )

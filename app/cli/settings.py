@@ -1,0 +1,53 @@
+"""From a command's flags to the model and settings of an engine."""
+
+from dataclasses import fields
+from typing import Any
+
+import typer
+
+from ..core.errors import LayershiftError, SettingError
+from ..core.request import Sampling
+from ..core.settings import Settings
+from .habits import ON, ON_OFF, UsageError
+
+
+def model_of(invocation: typer.Context) -> str | None:
+    model, flagged = invocation.params["model"], invocation.params["model_flag"]
+    source = invocation.get_parameter_source("model_flag")
+    if model and source and source.name == "COMMANDLINE":
+        raise UsageError(f"Name one model, not both {model!r} and {flagged!r}.")
+    return model or flagged  # type: ignore[no-any-return]
+
+
+def settings_of(invocation: typer.Context) -> Settings:
+    """A parameter that is named as a field of `Settings` or `Sampling` sets that field."""
+    given = dict(invocation.params)
+    try:
+        given["devices"] = ",".join(given["devices"] or ()) or None
+        given["gpu_layers"] = _gpu_layers(given["gpu_layers"])
+        given["balance"] = _switch("--balance", given.get("balance") or "auto")
+        for name in ("context", "parallel", "threads"):
+            if given[name] in (0, -1):  # how llama.cpp's users let the server choose
+                del given[name]
+        return Settings(**_own(Settings, given), sampling=Sampling(**_own(Sampling, given)))
+    except LayershiftError as error:
+        raise UsageError(str(error)) from None
+
+
+def _own(kind: type[Settings | Sampling], given: dict[str, Any]) -> dict[str, Any]:
+    return {field.name: given[field.name] for field in fields(kind) if field.name in given}
+
+
+def _gpu_layers(typed: str | None) -> int | None:
+    if typed is None or typed.strip().lower() in ("all", "auto", "max"):
+        return None
+    try:
+        return int(typed)
+    except ValueError:
+        raise SettingError(f"-ngl takes a number of layers, or all; got {typed!r}.") from None
+
+
+def _switch(flag: str, typed: str) -> bool | None:
+    if (word := typed.strip().lower()) not in ON_OFF:
+        raise SettingError(f"{flag} takes on or off, not {typed!r}.")
+    return None if word == "auto" else word in ON

@@ -1,0 +1,199 @@
+"""Deciding when a better layout is worth a move. It acts on nothing, and is told the time."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..core.layout import Layout
+from ..core.speed import Load
+from .costs import Costs, Table
+from .estimates import Estimates, Sample
+from .placement import MANY_STREAMS, ONE_STREAM, place
+from .search import Limit, Room
+
+_DEAD_BAND = 0.025  # a loss this small is never worth a move
+_PATIENCE = 1.2  # seconds of lost work to put up with, beyond what the move costs
+_RESTLESS_SECONDS = 300  # each move beyond two in this time doubles the patience
+_LESSON_SECONDS = 600  # for which moves like one that was taken back are expected to fail too
+_DRIFT = 0.03  # of the estimates, before the best layout is worked out again
+_TRIAL_SAMPLES = 8
+_HARM = 0.95  # a move that achieves less than this is taken back
+_TRAFFIC_SAMPLES = 9
+
+
+@dataclass
+class Decision:
+    time: float
+    start: Layout
+    target: Layout
+    reason: str
+    traffic: Load
+    predicted_gain: float  # speed after over speed before
+    predicted_tokens_per_second: float
+    achieved_gain: float | None = None
+    outcome: str = "not measured"  # or "measuring", "kept", "taken back", "failed: ..."
+
+
+@dataclass
+class _Trial:
+    decision: Decision
+    cycle_before: float
+    crowding: list[float]
+    samples: int = 0
+
+
+class Balancer:
+    """It adds up the time that the present layout loses against the best one, and moves once that
+    exceeds the cost of moving. So a large loss is mended in seconds and a small one in minutes,
+    and a disturbance that passes before then costs no move at all."""
+
+    def __init__(self, names: Sequence[str], objective: str) -> None:
+        self.objective = objective
+        self.estimates = Estimates(len(names))
+        self.decisions: deque[Decision] = deque(maxlen=32)
+        self.move_bytes_per_second = 1e9
+        self._names = names
+        self._loads: deque[Load] = deque(maxlen=_TRAFFIC_SAMPLES)
+        self._lost_seconds = 0.0
+        self._last_look: float | None = None
+        self._trial: _Trial | None = None
+        self._placed: tuple[Table, Sequence[Limit], Layout | None] | None = None
+
+    def observe(self, samples: Sequence[Sample], in_flight: Load | None) -> None:
+        self.estimates.observe(samples)
+        if in_flight:
+            self._loads.append(in_flight)
+        if self._trial and any(sample.predicted for sample in samples):
+            self._trial.samples += 1
+
+    def traffic(self) -> Load:
+        """What to place for: the typical load of late, unless the objective overrules it."""
+        typical = sorted(self._loads)[(len(self._loads) - 1) // 2] if self._loads else ONE_STREAM
+        if self.objective == "latency":
+            return ONE_STREAM._replace(context=typical.context)
+        if self.objective == "throughput" and typical.tokens < len(self._names):
+            return MANY_STREAMS._replace(context=typical.context)
+        return typical
+
+    def adjusted(self, probed: Costs) -> Costs:
+        return replace(probed, slowness=self.estimates.slowness())
+
+    def decide(self, now: float, layout: Layout, probed: Costs, room: Room) -> Decision | None:
+        elapsed, self._last_look = min(1.0, now - (self._last_look or now)), now
+        costs, traffic = self.adjusted(probed), self.traffic()
+        if not (best := self._best(costs, room, traffic)):
+            return None
+        if over := room.exceeded(layout):
+            return self.propose(
+                now, layout, best, probed, f"Another program needs memory on {over.name}"
+            )
+        if self._trial and self._judge(self._trial, probed):
+            failed = self._trial.decision
+            if not room.exceeded(failed.start):
+                return self.propose(now, layout, failed.start, probed, "The last move did not help")
+
+        loss = 1 - (1 - _loss(costs, traffic, layout, best)) / self._discount(now, layout, best)
+        loss = max(0.0, loss)
+        self._lost_seconds = max(0.0, self._lost_seconds + (loss - _DEAD_BAND) * elapsed)
+        recent = sum(decision.time > now - _RESTLESS_SECONDS for decision in self.decisions)
+        moving = layout.moved_layers(best) / layout.boundaries[-1] * room.sizes[0, -1]
+        price = _PATIENCE * 2 ** max(0, recent - 1) + moving / self.move_bytes_per_second
+        if loss <= _DEAD_BAND or self._lost_seconds < price:
+            return None
+        decision = self.propose(now, layout, best, probed, self._reason(layout, best, traffic))
+        if before := self._measured_cycle(layout, probed, traffic):
+            self._trial = _Trial(decision, before, [s.crowding for s in self.estimates.shards])
+            decision.outcome = "measuring"
+        return decision
+
+    def propose(
+        self, now: float, start: Layout, target: Layout, probed: Costs, reason: str
+    ) -> Decision:
+        """Put a move on record."""
+        self.end_trial()
+        costs, traffic = self.adjusted(probed), self.traffic()
+        before, after = costs.cycle(start, traffic), costs.cycle(target, traffic)
+        decision = Decision(
+            now, start, target, f"{reason}.", traffic, before / after, traffic.tokens / after
+        )
+        self.decisions.append(decision)
+        return decision
+
+    def moved(self) -> None:
+        """The layout has changed, or an attempt has failed, on anybody's word."""
+        self._lost_seconds = 0.0
+        self.estimates.forget_paces()
+
+    def end_trial(self) -> None:
+        if self._trial and self._trial.decision.outcome == "measuring":
+            self._trial.decision.outcome = "not measured"
+        self._trial = None
+
+    def _best(self, costs: Costs, room: Room, traffic: Load) -> Layout | None:
+        slowness = np.log(costs.slowness)
+        sizes = np.log([traffic.tokens, 1 + traffic.outputs, 256 + traffic.context])
+        basis = np.append(slowness - slowness.mean(), sizes / 4)
+        last = self._placed
+        if not last or last[1] != room.limits or np.abs(basis - last[0]).max() > _DRIFT:
+            last = self._placed = basis, room.limits, place(costs, room, traffic)
+        return last[2]
+
+    def _discount(self, now: float, layout: Layout, best: Layout) -> float:
+        """How far short of its prediction a like move fell, if one was lately taken back."""
+        for old in reversed(self.decisions):
+            if (
+                old.outcome == "taken back"
+                and old.achieved_gain
+                and now < old.time + _LESSON_SECONDS
+            ):
+                ends = (np.array(x.boundaries) for x in (old.start, old.target, layout, best))
+                before, after, present, proposed = ends
+                if (after - before) @ (proposed - present) > 0:
+                    return old.achieved_gain / old.predicted_gain
+        return 1.0
+
+    def _judge(self, trial: _Trial, probed: Costs) -> bool:
+        """Record what a move achieved, once that shows, and tell whether to take it back."""
+        decision = trial.decision
+        if decision.outcome != "measuring" or trial.samples < _TRIAL_SAMPLES:
+            return False
+        after = self._measured_cycle(decision.target, probed, decision.traffic)
+        pairs = zip(self.estimates.shards, trial.crowding, strict=True)
+        changes = [shard.crowding / before for shard, before in pairs if shard.pace]
+        changes.append((self.traffic().tokens / decision.traffic.tokens) ** 0.5)
+        if not after or not all(0.7 < change < 1.4 for change in changes):
+            decision.outcome = "not measured"  # before and after cannot be compared
+            return False
+        decision.achieved_gain = trial.cycle_before / after
+        decision.outcome = "taken back" if decision.achieved_gain < _HARM else "kept"
+        return decision.outcome == "taken back"
+
+    def _measured_cycle(self, layout: Layout, probed: Costs, traffic: Load) -> float | None:
+        measured = self.estimates.measured()
+        if not all(pace for pace, layers in zip(measured, layout.ranges, strict=True) if layers):
+            return None
+        return replace(probed, slowness=[pace or 1 for pace in measured]).cycle(layout, traffic)
+
+    def _reason(self, layout: Layout, best: Layout, traffic: Load) -> str:
+        changes = [len(new) - len(old) for old, new in zip(layout.ranges, best.ranges, strict=True)]
+        for name, shard, change in zip(self._names, self.estimates.shards, changes, strict=True):
+            if change < 0 and (cause := shard.cause()):
+                return f"{name} {cause}"
+        gainer = self._names[changes.index(max(changes))]
+        return (
+            f"{gainer} can take more for {'one stream' if traffic.tokens < 2 else 'this traffic'}"
+        )
+
+
+def _loss(costs: Costs, traffic: Load, layout: Layout, best: Layout) -> float:
+    """The share of time that `layout` wastes."""
+    now, then = (costs.cycle(each, traffic, hops=False) for each in (layout, best))
+    if traffic.tokens < 2 and then < 1.02 * now:
+        # One stream does as well either way. Count half of what a second one would lose.
+        slowest = [max(costs.stages(each, traffic, hops=False)) for each in (layout, best)]
+        return max(1 - then / now, (1 - slowest[1] / slowest[0]) / 2 * (best.depth > layout.depth))
+    return 1 - costs.cycle(best, traffic) / costs.cycle(layout, traffic)

@@ -1,0 +1,137 @@
+"""How much memory each device may use, and how much a layout needs of it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ..core.devices import Device, Reading
+from ..core.errors import SettingError
+from ..core.layout import Footprint, Layout
+from ..core.settings import Settings, parse_device_sizes
+from ..core.sizes import show_size
+from ..core.state import Capacity
+from .costs import Table
+from .search import Limit, Room, least_max
+
+_MOST_MARGIN = 256 << 20
+
+
+@dataclass(frozen=True)
+class Budgets:
+    footprint: Footprint
+    devices: Sequence[Device]  # of each shard
+    available: Mapping[str, int]  # by memory: what other programs and the reserve leave us
+    reserves: Mapping[str, int] = field(default_factory=dict)
+    caps: Mapping[frozenset[int], int] = field(default_factory=dict)  # the user's, by their shards
+
+    @classmethod
+    def from_settings(
+        cls,
+        footprint: Footprint,
+        devices: Sequence[Device],
+        free: Mapping[str, int],
+        settings: Settings,
+    ) -> Budgets:
+        def shards_of(flag: str, named: Device) -> frozenset[int]:
+            name = str(named)
+            if shards := frozenset(i for i, d in enumerate(devices) if name in (str(d), d.memory)):
+                return shards
+            used = ", ".join(map(str, devices))
+            raise SettingError(f"{flag} names {named}, but the devices in use are {used}.")
+
+        caps = parse_device_sizes("--memory", settings.memory, devices)
+        reserved = parse_device_sizes("--reserve", settings.reserve, devices)
+        reserves = {devices[min(shards_of("--reserve", d))].memory: n for d, n in reserved.items()}
+        available = {memory: max(0, n - reserves.get(memory, 0)) for memory, n in free.items()}
+        by_shards = {shards_of("--memory", device): n for device, n in caps.items()}
+        return cls(footprint, devices, available, reserves, by_shards)
+
+    def limits(self) -> list[Limit]:
+        limits = dict(self.caps)
+        for memory, nbytes in self.available.items():
+            shards = self._sharing(memory)
+            limits[shards] = min(nbytes, limits.get(shards, nbytes))
+        return [Limit(self._name(shards), shards, n) for shards, n in limits.items()]
+
+    def of_shard(self, shard: int) -> int:
+        return min(limit.nbytes for limit in self.limits() if shard in limit.shards)
+
+    def with_cap(self, shard: int, nbytes: int) -> Budgets:
+        return replace(self, caps={**self.caps, frozenset({shard}): nbytes})
+
+    def following(self, readings: Sequence[Reading], capacity: Capacity, layout: Layout) -> Budgets:
+        """Less for a GPU where another program runs short, and more where one has left.
+
+        Between one margin of free memory and two nothing changes, so that layers do not bounce.
+        """
+        available = dict(self.available)
+        for device, reading in zip(self.devices, readings, strict=True):
+            if device.kind != "cpu" and reading.memory_total and reading.memory_free is not None:
+                margin = min(_MOST_MARGIN, reading.memory_total // 100)
+                free = reading.memory_free - self.reserves.get(device.memory, 0)
+                spare = 0 if margin <= free <= 2 * margin else free - 2 * margin
+                available[device.memory] = max(
+                    0, self._need(self._sharing(device.memory), capacity, layout) + spare
+                )
+        return replace(self, available=available)
+
+    def room(self, capacity: Capacity, spare_layers: int = 0) -> Room:
+        """With `spare_layers`, each limit leaves space for that many more to arrive."""
+        sizes = _size_table(self.footprint, capacity)
+        spare = spare_layers * int(np.median(sizes.diagonal(1)))
+        return Room(sizes, [replace(limit, nbytes=limit.nbytes - spare) for limit in self.limits()])
+
+    def fits(self, capacity: Capacity, layout: Layout) -> bool:
+        return all(self._need(x.shards, capacity, layout) <= x.nbytes for x in self.limits())
+
+    def fits_move(self, capacity: Capacity, start: Layout, end: Layout) -> bool:
+        """At the moment when both copies exist. A device that is over its limit may only shrink."""
+        return all(
+            self._need(x.shards, capacity, start, end)
+            <= max(x.nbytes, self._need(x.shards, capacity, start))
+            for x in self.limits()
+        )
+
+    def describe(self, capacity: Capacity, *layouts: Layout) -> str:
+        """Need and have for each device; without a layout, for the one that comes closest."""
+        if not layouts:
+            sizes = _size_table(self.footprint, capacity)
+            shares = np.stack([sizes / max(1, self.of_shard(i)) for i in range(len(self.devices))])
+            layouts = tuple(filter(None, [least_max(shares, Room(sizes, []))]))
+        return "; ".join(
+            f"{x.name} needs {show_size(self._need(x.shards, capacity, *layouts))} "
+            f"and has {show_size(x.nbytes)}"
+            for x in self.limits()
+        )
+
+    def _need(self, shards: frozenset[int], capacity: Capacity, *layouts: Layout) -> int:
+        held = ({layer for layout in layouts for layer in layout.ranges[shard]} for shard in shards)
+        return sum(self.footprint.total_bytes(layers, capacity) for layers in held)
+
+    def _sharing(self, memory: str) -> frozenset[int]:
+        return frozenset(i for i, device in enumerate(self.devices) if device.memory == memory)
+
+    def _name(self, shards: frozenset[int]) -> str:
+        first = self.devices[min(shards)]
+        if shards == self._sharing(first.memory):
+            return first.memory
+        is_unique = shards == {i for i, device in enumerate(self.devices) if device == first}
+        return (
+            str(first)
+            if is_unique and str(first) != first.memory
+            else f"shard {min(shards)} ({first})"
+        )
+
+
+def _size_table(footprint: Footprint, capacity: Capacity) -> Table:
+    """`Footprint.total_bytes` of every range at once."""
+    sizes = np.zeros((footprint.layers + 1,) * 2)
+    for users, nbytes in footprint.blocks(capacity):
+        previous = -1
+        for user in sorted(users):  # the ranges in which this is the first user
+            sizes[previous + 1 : user + 1, user + 1 :] += nbytes
+            previous = user
+    return sizes

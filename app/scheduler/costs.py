@@ -1,0 +1,70 @@
+"""Predicted times, from each layer's work and each device's speed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..core.layout import Layout
+from ..core.speed import Load, Speed, Work
+
+Table = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Costs:
+    work: Sequence[Work]  # of each layer
+    speeds: Sequence[Speed]  # of each shard
+    slowness: Sequence[float]  # of each shard, against its speed
+
+    @cached_property
+    def _columns(self) -> Work:
+        return Work(*np.array(self.work, np.float64).T)
+
+    def layer_seconds(self, shard: int, load: Load) -> Table:
+        w, speed = self._columns, self.speeds[shard]
+        seen = np.minimum(load.context, w.window)
+        read = (
+            w.step_bytes
+            + w.output_bytes * min(1, load.outputs)
+            + w.expert_bytes * (1 - (1 - w.expert_share) ** load.tokens)
+            + load.sequences * (w.slot_bytes + seen * w.history_bytes)
+        )
+        products = load.tokens * (w.token_products + seen * w.history_products)
+        products += load.outputs * w.output_products
+        # Reading and multiplying overlap, but not perfectly.
+        both = np.hypot(read / speed.bytes_per_second, products / speed.products_per_second)
+        return self.slowness[shard] * (both + w.ops * speed.op_seconds)  # type: ignore[no-any-return]
+
+    def table(self, load: Load) -> Table:
+        """[shard, start, end]: a step's seconds there, without the hand-off."""
+        layers = np.stack([self.layer_seconds(shard, load) for shard in range(len(self.speeds))])
+        before = np.pad(layers.cumsum(axis=1), ((0, 0), (1, 0)))
+        return before[:, None, :] - before[:, :, None]
+
+    def stages(self, layout: Layout, traffic: Load, hops: bool = True) -> list[float]:
+        """The seconds of each shard with layers, for one of the steps that share the traffic."""
+        load = traffic.shared(steps_in_flight(layout.depth, traffic))
+        return [
+            self.layer_seconds(shard, load)[layers.start : layers.stop].sum()
+            + hops * self.speeds[shard].hop_seconds
+            for shard, layers in enumerate(layout.ranges)
+            if layers
+        ]
+
+    def cycle(self, layout: Layout, traffic: Load, hops: bool = True) -> float:
+        """The seconds in which all the traffic advances by one step.
+
+        For one stream that is the sum of the stages, and for many the slowest sets the pace. But
+        each step in flight reads the weights anew, so one more shard is not always faster.
+        """
+        stages = self.stages(layout, traffic, hops)
+        return float(max(sum(stages), steps_in_flight(layout.depth, traffic) * max(stages)))
+
+
+def steps_in_flight(depth: int, traffic: Load) -> float:
+    return max(1, min(depth, traffic.tokens))

@@ -1,0 +1,112 @@
+"""How slow each shard is now, against its probed speed: one figure, from timings and readings."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import geometric_mean
+
+_MEMORY_SAMPLES = 240  # of a shard's usual pace, so that noise moves nothing
+_SETTLING_SAMPLES = 6
+_QUICK, _CALM = 0.4, 0.2  # smoothing: for crowding, which is exact, and for pace, which is noisy
+_JUMP, _THROTTLED_JUMP = 1.5, 1.1  # a slowdown this large is believed at once
+_QUIET = 0.15  # utilization below this is nobody
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What one shard showed since the last look. Times are sums over its steps."""
+
+    seconds: float = 0
+    own_seconds: float = 0
+    predicted: float = 0  # at its probed speed
+    rivals: float | None = None  # other programs' utilization, known only while it is idle
+    throttled: tuple[str, ...] = ()
+
+
+@dataclass(eq=False)
+class Estimate:
+    usual: float = 1.0  # slow to change: the cost model's error for this device
+    excess: float = 1.0  # a sudden slowdown in its timings: throttling, or a rival on a GPU
+    crowding: float = 1.0  # wall time over our time on its cores
+    rivals: float = 0.0
+    throttled: tuple[str, ...] = ()
+    pace: float | None = None  # own over predicted seconds lately, under the present layout
+    samples: int = 0
+
+    @property
+    def slowness(self) -> float:
+        return self.usual * max(self.excess * self.crowding, self.expected_crowding)
+
+    @property
+    def expected_crowding(self) -> float:
+        """A rival that has a device to itself while we idle leaves us half of it once we run."""
+        return 1 / (1 - self.rivals / 2)
+
+    def cause(self) -> str | None:
+        if self.excess > 1 and self.throttled:
+            return f"is throttled ({', '.join(self.throttled)})"
+        if self.crowding > 1.2 or self.rivals > 0.3:
+            return "is shared with another program"
+        return f"has become {self.excess:.1f} times slower" if self.excess > 1 else None
+
+
+class Estimates:
+    """Shards are judged against each other, so an error common to all of them moves nothing."""
+
+    def __init__(self, shards: int) -> None:
+        self.shards = [Estimate() for _ in range(shards)]
+        self._scale = 1.0
+
+    def slowness(self) -> list[float]:
+        return [self._scale * shard.slowness for shard in self.shards]
+
+    def measured(self) -> list[float | None]:
+        """Wall over predicted seconds, just as the steps showed it."""
+        return [shard.pace and shard.pace * shard.crowding for shard in self.shards]
+
+    def forget_paces(self) -> None:
+        """They belong to a layout."""
+        for shard in self.shards:
+            shard.pace = None
+
+    def probed(self, shard: int, slowdown: float) -> None:
+        """An empty shard gives no timings; this is its probe's time over its first one's."""
+        self.shards[shard].excess = slowdown if slowdown > _JUMP else 1.0
+
+    def observe(self, samples: Sequence[Sample]) -> None:
+        for shard, sample in zip(self.shards, samples, strict=True):
+            shard.throttled = sample.throttled
+            if sample.predicted:
+                pace = sample.own_seconds / sample.predicted
+                shard.pace = _toward(shard.pace or pace, pace, _CALM)
+                crowding = max(shard.crowding, shard.expected_crowding)
+                shard.crowding = _toward(crowding, max(1, sample.seconds / sample.own_seconds))
+                shard.rivals = 0
+            elif sample.rivals is not None:
+                was_crowded = shard.rivals > 2 * _QUIET
+                shard.rivals = _toward(shard.rivals, sample.rivals * (sample.rivals > _QUIET))
+                shard.crowding = _toward(shard.crowding, 1)
+                if was_crowded and shard.rivals <= 2 * _QUIET:
+                    shard.excess = 1.0  # the rival that its timings showed has left
+        if any(sample.predicted for sample in samples):
+            self._compare({s: s.pace / s.usual for s in self.shards if s.pace})
+
+    def _compare(self, relative: dict[Estimate, float]) -> None:
+        # Others only ever slow a device down, so the quicker half shows the common pace.
+        quicker = sorted(relative.values())[: max(1, len(relative) // 2)]
+        common = geometric_mean(quicker)
+        for shard in relative:
+            shard.samples += 1
+            excess, bar = relative[shard] / common, _THROTTLED_JUMP if shard.throttled else _JUMP
+            bar = bar**0.5 if shard.excess > 1 else bar
+            shard.excess = excess if excess > bar and shard.samples > _SETTLING_SAMPLES else 1.0
+        steady = [shard for shard in relative if shard.excess == 1]
+        self._scale = geometric_mean(relative[shard] for shard in steady)
+        for shard in steady:
+            weight = 1 / min(shard.samples, _MEMORY_SAMPLES)
+            shard.usual *= (relative[shard] / self._scale) ** weight
+
+
+def _toward(old: float, new: float, rate: float = _QUICK) -> float:
+    return old + rate * (new - old)

@@ -1,0 +1,174 @@
+"""The one owner of the layout. Users, budgets and the balancer change it in turn."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from dataclasses import replace
+from functools import partial
+
+from ..core.errors import ConflictError, LayershiftError
+from ..core.layout import Layout
+from .balancer import Balancer, Decision
+from .budgets import Budgets
+from .costs import Costs
+from .moves import Move, Moved
+from .observer import Observer
+from .pipeline import Pipeline
+from .placement import nearest, place, series
+
+log = logging.getLogger("layershift")
+
+TICK_SECONDS = 0.5
+
+
+class Layouts:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        budgets: Budgets,
+        observer: Observer,
+        balancer: Balancer,
+        timeout: float,
+    ) -> None:
+        self.budgets, self.balancer = budgets, balancer
+        self.balancing = False
+        self.version = 1
+        self._pipeline, self._observer, self._timeout = pipeline, observer, timeout
+        self._capacity = pipeline.scheduler.capacity
+        self._chosen = pipeline.layout  # what to return to when a budget allows, if not balancing
+        self._turn = asyncio.Lock()
+        self._moved_at = 0.0
+
+    @property
+    def current(self) -> Layout:
+        return self._pipeline.layout
+
+    def check(self, target: Layout, expected_version: int | None = None) -> list[Layout]:
+        """The moves that lead to a layout. Raises if there are none."""
+        if expected_version not in (None, self.version):
+            raise ConflictError(
+                f"The layout is at version {self.version}, not {expected_version}. "
+                "Read the status, then try again."
+            )
+        return self._series(target, self.budgets)
+
+    async def predict(self, layout: Layout) -> float:
+        """Tokens a second, for the traffic of late."""
+        traffic, costs = self.balancer.traffic(), await self._observer.costs()
+        return traffic.tokens / self.balancer.adjusted(costs).cycle(layout, traffic)
+
+    async def resize(self, target: Layout, expected_version: int | None) -> Moved:
+        async with self._turn:
+            moved = await self._move(self.check(target, expected_version))
+            self.balancing, self._chosen = False, target
+            self.balancer.end_trial()
+            return moved
+
+    async def set_budget(self, shard: int, nbytes: int) -> Moved:
+        """If no layout suits the new budget, the old one stays."""
+        async with self._turn:
+            budgets, probed = self.budgets.with_cap(shard, nbytes), await self._observer.costs()
+            room, balancer = budgets.room(self._capacity), self.balancer
+            if self.balancing:
+                target = await asyncio.to_thread(
+                    place, balancer.adjusted(probed), room, balancer.traffic()
+                )
+            else:
+                target = await asyncio.to_thread(nearest, self._chosen, room)
+            if not target:
+                needs = budgets.describe(self._capacity)
+                raise ConflictError(f"No layout fits that budget: {needs}. Allow more.")
+            if target == self.current:
+                self.budgets = budgets
+                return Moved()
+            steps, reason = self._series(target, budgets), f"Shard {shard} has a new budget"
+            decision = balancer.propose(time.monotonic(), self.current, target, probed, reason)
+            moved = await self._carry_out(decision, steps)
+            self.budgets = budgets
+            return moved
+
+    def set_balancing(self, enabled: bool) -> None:
+        if self.balancing and not enabled:
+            self._chosen = self.current
+        self.balancing = enabled
+
+    async def watch(self) -> None:
+        """Runs until cancelled."""
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            try:
+                await self._look()
+            except LayershiftError as error:
+                log.warning("The balancer could not move: %s", error)
+            except Exception:
+                log.exception("The balancer failed, and is now off.")
+                self.balancing = False
+
+    async def _look(self) -> None:
+        samples = self._observer.samples(self._pipeline)
+        if self._turn.locked():
+            return  # a move disturbs both timings and readings
+        async with self._turn:
+            self.balancer.observe(samples, self._pipeline.load())
+            if time.monotonic() > self._moved_at + 2 * TICK_SECONDS:  # readings lag
+                readings = self._observer.readings()
+                self.budgets = self.budgets.following(readings, self._capacity, self.current)
+            if not self.balancing or len(self.current.boundaries) == 1:
+                return
+            probed = await self._observer.costs()
+            if found := await self._observer.probe_an_empty_shard(self.current, self.budgets):
+                self.balancer.estimates.probed(*found)
+            if decision := await asyncio.to_thread(self._decide, probed):
+                await self._carry_out(decision, None)
+
+    def _decide(self, probed: Costs) -> Decision | None:
+        room = self.budgets.room(self._capacity)
+        return self.balancer.decide(time.monotonic(), self.current, probed, room)
+
+    async def _carry_out(self, decision: Decision, steps: list[Layout] | None) -> Moved:
+        try:
+            moved = await self._move(steps or self.check(decision.target))
+        except LayershiftError as error:
+            decision.outcome = f"failed: {error}"
+            self.balancer.moved()
+            raise
+        log.info("%s Moved to %s.", decision.reason, list(decision.target.boundaries))
+        return moved
+
+    def _series(self, target: Layout, budgets: Budgets) -> list[Layout]:
+        capacity, current = self._capacity, self.current
+        if target == current:
+            return []
+        if not budgets.fits(capacity, target):
+            needs = budgets.describe(capacity, target)
+            raise ConflictError(
+                f"That layout does not fit: {needs}. Give the full device fewer layers."
+            )
+        if steps := series(current, target, partial(budgets.fits_move, capacity)):
+            return steps
+        raise ConflictError(
+            "That layout fits, but not even one layer can be in two places on the way: "
+            f"{budgets.describe(capacity, current, target)}. Allow more memory, or lower -c."
+        )
+
+    async def _move(self, steps: list[Layout]) -> Moved:
+        """Each is a valid layout, so a failure leaves the last one reached serving."""
+        start, total, began = self.current, Moved(), time.perf_counter()
+        for target in steps:
+            try:
+                moved = await Move(
+                    self._pipeline, self.budgets.footprint, target, self._timeout
+                ).run()
+            finally:
+                self._moved_at = time.monotonic()
+            self.version += 1
+            self.balancer.moved()
+            pause = max(total.pause_seconds, moved.pause_seconds)
+            total = Moved(start.moved_layers(target), total.nbytes + moved.nbytes, pause)
+        total = replace(total, seconds=time.perf_counter() - began)
+        if total.seconds > TICK_SECONDS:
+            self.balancer.move_bytes_per_second = total.nbytes / total.seconds
+        self._observer.samples(self._pipeline)  # discard those from during the move
+        return total

@@ -1,0 +1,86 @@
+"""Measuring a lane's speed on made-up weights, so that placement needs only a model's header."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass
+
+import gguf
+
+from ..core.request import Sampling
+from ..core.speed import Speed
+from ..core.state import Capacity
+from ..core.step import Pick, Span, Step
+from ..core.weights import Weight
+from ..kernels import ops
+from ..kernels.graph import Graph
+from ..kernels.values import Value
+from ..kernels.work import work_of
+from .lane import Lane
+
+# Larger than the caches in front of each kind of memory.
+_MOST_BYTES = {"cpu": 48 << 20, "cuda": 192 << 20}
+_MANY_TOKENS = {"cpu": 16, "cuda": 256}  # enough for multiplying to outweigh reading
+_SMALL_OPS = 32
+
+
+class _Zeros:
+    def read_into(self, weight: Weight, out: memoryview) -> None:
+        out.cast("B")[: weight.nbytes] = bytes(weight.nbytes)
+
+
+@dataclass(frozen=True)
+class _Timed:
+    seconds: float  # on the device
+    waited: float  # beyond that
+
+
+async def measure(lane: Lane, type: str, most_bytes: int) -> Speed:
+    """With a matrix of the model's main tensor type. It runs in turn with any steps."""
+    most_bytes, tokens = (
+        min(most_bytes, _MOST_BYTES[lane.device.kind]),
+        _MANY_TOKENS[lane.device.kind],
+    )
+    columns = 2048 if most_bytes > 8 << 20 else 256
+    block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]]
+    row_bytes = columns // block * block_bytes
+    rows = max(1, most_bytes // row_bytes // 64) * 64
+    x = ops.embed(Weight("input", "F32", (1, columns), 4 * columns))
+    product = ops.matmul(x, Weight("matrix", type, (rows, columns), rows * row_bytes))
+    small = x[:64]
+    for _ in range(_SMALL_OPS):
+        small = ops.norm(small, None, 1e-5)
+
+    (overhead,) = await _time(lane, small, [1])
+    one, many = await _time(lane, product[:64], [1, tokens])
+    work, op_seconds = work_of([product.op]), overhead.seconds / _SMALL_OPS
+    return Speed(
+        bytes_per_second=work.step_bytes / one.seconds,
+        products_per_second=tokens * work.token_products / many.seconds,
+        op_seconds=op_seconds,
+        hop_seconds=overhead.waited,
+    )
+
+
+async def _time(lane: Lane, result: Value, token_counts: list[int]) -> list[_Timed]:
+    """The best of a few runs: others can only slow one down."""
+    graph, most = Graph([ops.outputs(result)]), max(token_counts)
+    capacity = Capacity((), (), 1, most, most, most, 1, "f16")
+    held = []
+    try:
+        held.append(await lane.load(*graph.bundles.values(), _Zeros()))
+        held.append(await lane.record(graph.stage(range(1)), capacity, held[0], {}))
+        timed = []
+        for count in token_counts:
+            span = Span(0, 0, 0, [0] * count, (), (Pick(Sampling(temperature=0)),))
+            runs = []
+            for _ in range(5 if count == 1 else 3):
+                started = time.perf_counter()
+                await lane.run(held[1], Step((span,), is_probe=True), None)
+                timing = lane.meter.probed
+                runs.append((timing.own_seconds, time.perf_counter() - started - timing.seconds))
+            seconds, waits = zip(*runs, strict=True)
+            timed.append(_Timed(max(1e-9, min(seconds)), max(0, min(waits))))
+        return timed
+    finally:
+        await lane.free(held)

@@ -1,0 +1,41 @@
+import json
+
+from layershift import Engine
+from layershift.core.settings import Settings
+from layershift.engine import plan
+from layershift.files.gguf_file import GGUFFile
+from tests.cli.harness import MODEL, failure, run
+
+
+async def test_a_plan_reads_no_weight_and_is_what_a_start_does(monkeypatch):
+    settings = {"devices": "cpu,cpu", "memory": "cpu=12M"}
+    async with Engine.open(MODEL, **settings) as engine:
+        shards, context = engine.status()["shards"], engine.properties()["context"]
+    monkeypatch.delattr(GGUFFile, "read_into")
+    planned = await plan(MODEL, Settings(**settings))
+    assert planned["context"] == context < planned["trained_context"]
+    for shard, foreseen in zip(shards, planned["shards"], strict=True):
+        del foreseen["token_ms"]
+        assert foreseen.items() <= shard.items()
+
+
+def test_the_largest_context_fits_and_one_more_does_not():
+    flags = (
+        "plan",
+        MODEL,
+        "--device",
+        "cpu,cpu",
+        "-ts",
+        "2/1",
+        "-ngl",
+        "all",
+        "--memory",
+        "cpu=20 MB",
+    )
+    largest = json.loads(run(*flags, "--json").stdout)["largest_context"]
+    table = run(*flags, "-c", largest).stdout
+    assert "layers 0-3" in table
+    assert "layers 4-5" in table
+    line = failure(run(*flags, "-c", largest + 1), 1)
+    assert "cpu needs" in line
+    assert f"-c {largest}." in line
