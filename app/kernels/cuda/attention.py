@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..reference.operands import Paged, TorchBatch
-from .functions import INF, half_unit, kernel, program
+from .functions import INF, half_unit, has_tensor_cores, kernel, program
 from .launch import launch
 from .rope import PAGE_ROWS
 
@@ -33,7 +33,7 @@ def attention(
     (tokens, width), spans = q.shape, len(batch.slots)
     heads, key_heads = width // size, pages.shape[1] // (2 * PAGE_ROWS.value * size)
     group, block = heads // key_heads, max(16, triton.next_power_of_2(size))
-    queries, keys, warps = _tiling(block, pages.dtype, prompt=tokens > 8 * spans)
+    queries, keys, warps, stages = _tiling(block, pages, prompt=tokens > 8 * spans)
     tiles = tokens * group // queries + spans
     splits = max(1, min(_PROGRAMS // (tiles * key_heads), _MOST_SPLITS))
     parts, masses = q.new_empty(tokens, splits * width), q.new_empty(tokens * splits * heads)
@@ -41,7 +41,7 @@ def attention(
         _attend, (tiles, key_heads, splits), parts, masses, q, q.stride(0), float(factor), sinks,
         pages, pages.stride(0), table, table.stride(0), batch.starts, spans, batch.positions,
         history.pool.window or 2**30, size, group, block, queries, keys,
-        num_warps=warps, num_stages=2,
+        num_warps=warps, num_stages=stages,
     )  # fmt: skip
     if splits == 1:
         return parts
@@ -50,15 +50,15 @@ def attention(
     return out
 
 
-def _tiling(block: int, dtype: torch.dtype, prompt: bool) -> tuple[int, int, int]:
-    """Queries and keys at a time, and warps: what fits in registers and shared memory."""
-    if dtype == torch.float32:
-        return 16, 16, 4 if block <= 64 else 8
+def _tiling(block: int, pages: Tensor, prompt: bool) -> tuple[int, int, int, int]:
+    """Queries and keys at a time, warps and stages: what fits in registers and shared memory."""
+    if pages.dtype == torch.float32 or not has_tensor_cores(pages.device):
+        return (16 if block <= 128 else 4), 16, 8, 1
     if block > 256:
-        return 16, 16, 8
+        return 16, 16, 8, 2
     if block > 128:
-        return (32 if prompt else 16), 32, 8
-    return (64 if prompt else 16), 64, 4
+        return (32 if prompt else 16), 32, 8, 2
+    return (64 if prompt else 16), 64, 4, 2
 
 
 @triton.jit

@@ -36,12 +36,11 @@ def decode(
         scale = half_at(block, lane, 0)
         min = 128 * scale
     elif TYPE == "Q4_0":
-        codes = bits(words_at(block, lane, 2), 4 * RUN, 4)
         scale = half_at(block, lane, 0)
-        min = 8 * scale
+        codes, scale, min = _nibbles(words_at(block, lane, 2), scale, 8 * scale, RUN)
     elif TYPE == "Q4_1":
-        codes = bits(words_at(block, lane, 4), 4 * RUN, 4)
         scale, min = half_at(block, lane, 0), -half_at(block, lane, 2)
+        codes, scale, min = _nibbles(words_at(block, lane, 4), scale, min, RUN)
     elif TYPE == "Q5_0":
         codes = _five_bits(block, lane, 2, RUN)
         scale = half_at(block, lane, 0)
@@ -54,8 +53,8 @@ def decode(
     elif TYPE == "Q3_K":
         codes, scale, min = _q3_k(block, lane, part, RUN)
     elif TYPE == "Q4_K":
-        codes = bits(words_at(block, lane, 16 + 16 * part), 4 * RUN, 4)
         scale, min = _six_bit_scales(block, lane, part, RUN)
+        codes, scale, min = _nibbles(words_at(block, lane, 16 + 16 * part), scale, min, RUN)
     elif TYPE == "Q5_K":
         high = bits(words_at(block, lane, 16 + part % 2 * 16, part // 2 * 2), RUN, 1)
         codes = bits(words_at(block, lane, 48 + 16 * part), 4 * RUN, 4) | high << 4
@@ -74,6 +73,12 @@ def decode(
         scale = (tl.load(block + lane).to(tl.uint32) << 23).to(tl.float32, bitcast=True) * 0.5
         min = 12 * scale
     return codes, scale, min
+
+
+@triton.jit
+def _nibbles(words: tl.tensor, scale: tl.tensor, min: tl.tensor, RUN: tl.constexpr) -> tl.tuple:
+    """High nibbles stay where they are, which saves a shift, and count a sixteenth each."""
+    return words & 0x0F0F0F0F * 16**RUN, scale * 16.0**-RUN, min
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..reference.operands import TorchBatch
 from .functions import kernel, program
-from .gemm import MEDIUM, gemm, gemm_settings, narrow
+from .gemm import gemm, narrow, tiling_for
 from .launch import launch
 from .matmul import MATVEC_TOKENS
 from .matvec import matvec, matvec_settings
@@ -20,6 +20,7 @@ from .rowwise import gate
 
 _GATE, _UP, _DOWN = range(3)
 _MOST_UNGROUPED_TOKENS = 32
+_VISITS = 64  # of one expert, at a time
 _BLOCK = 1024
 
 
@@ -86,7 +87,7 @@ def _products(
         launch(_visit, grid, *shared, x, x.stride(0), *choices, **settings)
     else:
         values, units = narrow(x, weight.type)
-        settings = gemm_settings(weight.type, MEDIUM)
+        settings = tiling_for(weight.type, _VISITS, x.device).settings(weight.type)
         grid = triton.cdiv(weight.rows, settings["ROWS"]), len(stack), len(biases)
         launch(_visit_together, grid, *shared, values, values.stride(0), units, *groups, **settings)
     return out.unbind(1)
@@ -156,7 +157,9 @@ def _visit_together(
     for start in range(tl.load(bounds + 2 * expert), stop, TOKENS):
         place = start + tl.arange(0, TOKENS)
         visit = tl.load(order + tl.minimum(place, stop - 1))
-        y = gemm(matrix, row, rows, columns, x, stride, units, visit // sharing, COLUMNS, FORMAT)
+        y = gemm(
+            matrix, row, rows, columns, x, stride, units, visit // sharing, 0, 1, COLUMNS, FORMAT
+        )
         if bias_a is not None:
             bias = tl.where(which == 0, bias_a, bias_b) + expert * rows
             y += tl.load(bias + row, row < rows)[:, None]

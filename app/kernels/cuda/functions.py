@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from functools import cache
+
+import torch
 import triton
 import triton.language as tl
 
@@ -14,6 +17,14 @@ _FOLLOW_THE_BATCH = (
 kernel = triton.jit(do_not_specialize=_FOLLOW_THE_BATCH)
 
 INF = tl.constexpr(float("inf"))
+
+
+@cache
+def has_tensor_cores(device: torch.device) -> bool:
+    """Triton uses none before Ampere, and large tiles then spill. `device` is the current one."""
+    if triton.knobs.runtime.interpret:
+        return True
+    return bool(triton.runtime.driver.active.get_current_target().arch >= 80)
 
 
 @triton.jit

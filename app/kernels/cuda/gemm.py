@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .functions import half_unit, kernel, program
+from .functions import half_unit, has_tensor_cores, kernel, program
 from .launch import launch
 from .tiles import format_of, tile, tile_columns
 
@@ -19,23 +19,27 @@ class Tiling(NamedTuple):
     tokens: int
     columns: int
     warps: int
+    programs: int  # that fill a large card
+
+    def settings(self, type: str) -> dict[str, Any]:
+        return {
+            "ROWS": self.rows,
+            "TOKENS": self.tokens,
+            "COLUMNS": self.columns,
+            "FORMAT": format_of(type),
+            "num_warps": self.warps,
+            "num_stages": 3,
+        }
 
 
-# Few tokens wait for memory, so they get many programs that each read much at a time.
-SMALL, MEDIUM, LARGE = Tiling(32, 16, 256, 8), Tiling(64, 64, 64, 4), Tiling(128, 128, 64, 8)
-_EXACT = Tiling(32, 16, 32, 4)  # F32 weights meet float32 values, without tensor cores
-
-
-def gemm_settings(type: str, tiling: Tiling) -> dict[str, Any]:
-    rows, tokens, columns, warps = _EXACT if type == "F32" else tiling
-    return {
-        "ROWS": rows,
-        "TOKENS": tokens,
-        "COLUMNS": columns,
-        "FORMAT": format_of(type),
-        "num_warps": warps,
-        "num_stages": 3,
-    }
+def tiling_for(type: str, tokens: int, device: torch.device) -> Tiling:
+    if type == "F32" or not has_tensor_cores(device):  # F32 weights meet float32 values
+        return Tiling(32, 32, 32, warps=4, programs=512)
+    if tokens <= 16:
+        return Tiling(64, 16, 128, warps=4, programs=640)
+    if tokens <= 128:
+        return Tiling(64, 64, 64, warps=4, programs=400)
+    return Tiling(128, 128, 64, warps=8, programs=132)
 
 
 class Narrowed(NamedTuple):
@@ -86,13 +90,16 @@ def gemm(
     stride: tl.tensor,
     units: tl.tensor,
     token: tl.tensor,
+    split: tl.tensor,
+    splits: tl.tensor,
     COLUMNS: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> tl.tensor:
-    """[row, token]. Every token must exist; rows need not."""
+    """[row, token], over every `splits`th tile of columns. Rows need not exist; tokens must."""
     sums = tl.zeros((row.shape[0], token.shape[0]), tl.float32)
     x += token.to(tl.int64)[None, :] * stride
-    for start in range(0, columns, COLUMNS):
+    for turn in range(split, (columns + COLUMNS - 1) // COLUMNS, splits):
+        start = turn * COLUMNS
         column = tile_columns(start, COLUMNS, FORMAT)[:, None]
         values = tl.load(x + column, column < columns, 0)
         weights = tile(matrix, row, rows, start, columns, COLUMNS, FORMAT).to(values.dtype)

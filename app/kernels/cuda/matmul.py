@@ -11,14 +11,16 @@ import triton.language as tl
 from torch import Tensor
 
 from ..reference.operands import TorchBatch
-from .functions import kernel
-from .gemm import LARGE, MEDIUM, SMALL, Narrowed, gemm, gemm_settings, narrow
+from .functions import kernel, program
+from .gemm import Narrowed, gemm, narrow, tiling_for
 from .launch import launch
 from .matvec import matvec, matvec_settings
 from .operands import DeviceMatrix
 
 MATVEC_TOKENS = 3  # each decodes the weights anew, but all but the first find them in the cache
 _JOINED = 3
+_SPLIT_COLUMNS = 512  # the fewest that are worth a program
+_BLOCK = 512
 
 Joined = list[tuple[DeviceMatrix, Tensor | None]]
 
@@ -32,28 +34,42 @@ def matmul(
     residual: Tensor | None,
 ) -> Tensor:
     (tokens, columns), width = x.shape, sum(weight.rows for weight in weights)
-    out = x.new_empty(tokens, width)
+    groups = list(_join(weights, biases))
+    splits = 1 if tokens <= MATVEC_TOKENS else min(_splits(joined, x) for joined in groups)
+    out = x.new_empty(splits * tokens, width)
     narrowed: dict[bool, Narrowed] = {}
     start = 0
-    for joined in _join(weights, biases):
-        type, counts = joined[0][0].type, [weight.rows for weight, _ in joined]
+    for joined in groups:
+        type = joined[0][0].type
         added = (None, 0) if residual is None else (residual[:, start:], residual.stride(0))
         shared = *_spread(joined), columns, tokens, out[:, start:], width, float(factor), *added
         if tokens <= MATVEC_TOKENS:
             settings = matvec_settings(type, columns)
-            tiles = sum(triton.cdiv(count, settings["ROWS"]) for count in counts)
-            launch(_matvec, (tokens * tiles,), *shared, x, x.stride(0), **settings)
+            programs = _programs(joined, tokens, settings["ROWS"], 1)
+            launch(_matvec, (programs,), *shared, x, x.stride(0), **settings)
         else:
             if (exact := type == "F32") not in narrowed:
                 narrowed[exact] = narrow(x, type)
-            values, units = narrowed[exact]
-            tiling = SMALL if tokens <= 32 else MEDIUM if tokens <= 128 else LARGE
-            settings = gemm_settings(type, tiling)
-            tiles = sum(triton.cdiv(count, settings["ROWS"]) for count in counts)
-            grid = (triton.cdiv(tokens, settings["TOKENS"]) * tiles,)
-            launch(_gemm, grid, *shared, values, values.stride(0), units, **settings)
-        start += sum(counts)
-    return out
+            (values, units), tiling = narrowed[exact], tiling_for(type, tokens, x.device)
+            grid = _programs(joined, tokens, tiling.rows, tiling.tokens), splits
+            launch(_gemm, grid, *shared, values, values.stride(0), units, **tiling.settings(type))
+        start += sum(weight.rows for weight, _ in joined)
+    if splits == 1:
+        return out
+    total = x.new_empty(tokens, width)
+    launch(_sum, (tokens, triton.cdiv(width, _BLOCK)), total, out, width, splits, _BLOCK)
+    return total
+
+
+def _programs(joined: Joined, tokens: int, tile_rows: int, tile_tokens: int) -> int:
+    return -(-tokens // tile_tokens) * sum(-(-weight.rows // tile_rows) for weight, _ in joined)
+
+
+def _splits(joined: Joined, x: Tensor) -> int:
+    """Where tiles are too few to fill a card, several programs share each one's columns."""
+    tiling = tiling_for(joined[0][0].type, len(x), x.device)
+    wanted = tiling.programs // _programs(joined, len(x), tiling.rows, tiling.tokens)
+    return max(1, min(wanted, x.shape[1] // _SPLIT_COLUMNS))
 
 
 def _join(weights: Sequence[DeviceMatrix], biases: Sequence[Tensor | None]) -> Iterator[Joined]:
@@ -155,12 +171,28 @@ def _gemm(
     which, first, rows, start = _locate(tl.program_id(0) // groups, rows_a, rows_b, rows_c, ROWS)
     matrix, row = _pick(which, a, b, c), first + tl.arange(0, ROWS)
     read = tl.minimum(token, tokens - 1)
-    y = gemm(matrix, row, rows, columns, x, stride, units, read, COLUMNS, FORMAT)
+    split, splits = tl.program_id(1), tl.num_programs(1)
+    y = gemm(matrix, row, rows, columns, x, stride, units, read, split, splits, COLUMNS, FORMAT)
     row, token = row[:, None], token.to(tl.int64)[None, :]
-    inside = (row < rows) & (token < tokens)
+    added = row < tl.where(split == 0, rows, 0)  # by the first split only
     if bias_a is not None:
-        y += tl.load(_pick(which, bias_a, bias_b, bias_c) + row, row < rows)
+        y += tl.load(_pick(which, bias_a, bias_b, bias_c) + row, added, 0)
     y *= factor
     if residual is not None:
-        y += tl.load(residual + token * residual_stride + start + row, inside)
-    tl.store(out + token * width + start + row, y, inside)
+        y += tl.load(residual + token * residual_stride + start + row, added & (token < tokens), 0)
+    out += (split * tokens + token) * width + start + row
+    tl.store(out, y, (row < rows) & (token < tokens))
+
+
+@kernel
+def _sum(
+    out: tl.tensor, parts: tl.tensor, width: tl.tensor, splits: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    """In a fixed order, which atomic additions would not keep."""
+    token, column = program(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for split in range(splits):
+        total += tl.load(
+            parts + (split * tl.num_programs(0) + token) * width + column, column < width
+        )
+    tl.store(out + token * width + column, total, column < width)
