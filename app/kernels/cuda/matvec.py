@@ -24,6 +24,9 @@ def matvec_settings(type: str, columns: int) -> dict[str, Any]:
         "FORMAT": format_of(type),
         "num_warps": warps,
         "num_stages": 1,
+        # Told that it may use this many registers, the assembler starts a turn's loads together.
+        # Left alone, it saves a few by loading late, and the turn waits for memory twice.
+        "maxnreg": 80 if type in ("Q4_0", "Q4_1") else 128,
     }
 
 

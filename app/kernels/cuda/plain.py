@@ -70,7 +70,7 @@ def _bits(packed: Tensor, bits: int, run: int) -> Tensor:
     """Each `run` bytes give their lowest `bits` bits, then their next, and so on."""
     shifts = torch.arange(0, 8, bits, dtype=torch.int16, device=packed.device)[:, None]
     runs = packed.reshape(len(packed), packed.shape[1] // run, 1, run)
-    return (runs >> shifts & (1 << bits) - 1).flatten(1)
+    return torch.flatten(runs >> shifts & (1 << bits) - 1, 1)
 
 
 def _runs(codes: Tensor, scales: Tensor, mins: Tensor | None = None) -> Tensor:

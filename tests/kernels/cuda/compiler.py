@@ -1,0 +1,99 @@
+"""Compiles what real models launch, for a card that is not here, and prints a line of JSON each.
+
+python -m tests.kernels.cuda.compiler CAPABILITY [MODEL ...]
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from layershift.core.state import Rows
+from layershift.kernels.batch import make_batch
+from layershift.kernels.cuda import launch, table
+from layershift.kernels.cuda.weights import bind, bundle_bytes
+from layershift.kernels.trials.steps import make_steps
+from tests.kernels.cuda.device import run_step, unwritten_states
+from tests.kernels.cuda.shapes import MODELS
+
+# The lengths of each step's spans. After the warm-up, no step may need a new variant.
+WARM_UP = [[tokens] for tokens in launch.WARM_UP_TOKENS]
+SAMPLE = [WARM_UP[0], WARM_UP[-1]]  # the matvec, and the tiles that need the most room
+LATER_STEPS = [[2], [3], [16], [17], [33], [64], [1] * 4, [1] * 16, [1] * 48, [1, 1, 254]]
+
+
+def run(graph, lengths, cache_type):
+    """Nothing is computed, so the memory is never touched."""
+    (step,), capacity = make_steps(graph, lengths, [max(lengths)], cache_type)
+    (bundle,) = graph.bundles.values()
+    operands = bind(bundle, torch.empty(bundle_bytes(bundle), dtype=torch.uint8), tuned=True)
+    batch = make_batch(step).map(torch.from_numpy)
+    run_step(graph, batch, operands | unwritten_states(graph, capacity, "cpu"), table.kernel_for)
+
+
+def dump(compiled, option):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        tool = triton.knobs.nvidia.cuobjdump.path
+        return subprocess.check_output(
+            [tool, option, file.name], text=True, stderr=subprocess.DEVNULL
+        )
+
+
+def loop_instructions(compiled):
+    """How often each instruction occurs in the longest loop."""
+    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(\S+)(.*?);", dump(compiled, "-sass"))
+    jumps = [
+        (int(rest.split()[-1], 16), int(at, 16)) for at, name, rest in lines if name[:3] == "BRA"
+    ]
+    start, end = max(jumps, key=lambda jump: jump[1] - jump[0])
+    return Counter(name for at, name, _ in lines if start <= int(at, 16) <= end)
+
+
+def describe(compiled, meta):
+    usage = dict(re.findall(r"(REG|STACK):(\d+)", dump(compiled, "-res-usage")))
+    return {
+        "kernel": compiled.name,
+        "type": meta.get("FORMAT", [None])[0],
+        "registers": int(usage["REG"]),
+        "stack": int(usage["STACK"]),
+        "shared": compiled.metadata.shared,
+        "loop": loop_instructions(compiled) if compiled.name == "_matvec" else None,
+    }
+
+
+def main(capability, *models):
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", int(capability), 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    seen = set()
+
+    def compile_only(kernel, grid, *args, **meta):
+        compiled = kernel.warmup(*args, grid=grid, **meta)
+        if compiled.hash not in seen:
+            seen.add(compiled.hash)
+            print(json.dumps(context | describe(compiled, meta)), flush=True)
+
+    launch.launcher = compile_only
+    for model in models or MODELS:
+        graph = MODELS[model]
+        has_history = any(isinstance(state, Rows) for state in graph.states)
+        for cache_type in ("f16", "f32") if has_history else ("f16",):
+            for lengths in SAMPLE if model == "other_types" else WARM_UP + LATER_STEPS:
+                context = {"model": model, "cache": cache_type, "late": lengths not in WARM_UP}
+                run(graph, lengths, cache_type)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+from layershift.kernels.cuda import launch
+
+# Triton either interprets or compiles, for the whole process.
+HAS_CARD = torch.cuda.is_available()
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    if HAS_CARD:
+        pytest.skip("a card runs these kernels instead; hide it to interpret them")
+    from tests.kernels.cuda.guard import guarded_launch
+
+    monkeypatch.setattr(launch, "launcher", guarded_launch)
+    torch.use_deterministic_algorithms(True)  # which fills every new tensor with NaN
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "cpu":
+        request.getfixturevalue("interpreted")
+    elif not HAS_CARD:
+        pytest.skip("needs a CUDA card")
+    return request.param

@@ -1,0 +1,64 @@
+"""Running a graph's steps on the CUDA kernels' operands, one operation after another."""
+
+import numpy as np
+import torch
+
+from layershift.core.state import Rows, Slot
+from layershift.kernels.batch import make_batch
+from layershift.kernels.cuda import table
+from layershift.kernels.cuda.weights import bind, bundle_bytes, pieces
+from layershift.kernels.parameters import Parameter
+from layershift.kernels.reference.operands import Paged
+from layershift.kernels.trials.steps import in_order
+from layershift.kernels.values import Value
+
+DTYPES = {"f16": torch.float16, "f32": torch.float32}
+
+
+def upload(bundle, reader, device, tuned=True, most_bytes=1 << 20):
+    memory = torch.empty(bundle_bytes(bundle), dtype=torch.uint8, device=device)
+    for piece in pieces(bundle, memory.data_ptr(), most_bytes):
+        chunk = np.full(most_bytes, 255, np.uint8)
+        piece.fill(reader, chunk)
+        memory[piece.offset : piece.offset + piece.nbytes] = torch.from_numpy(chunk[: piece.nbytes])
+    return bind(bundle, memory, tuned)
+
+
+def unwritten_states(graph, capacity, device):
+    """Full of NaN: state that was never written must not be read."""
+    states = {}
+    for state in graph.states:
+        shape = capacity.units(state), state.unit_bytes(capacity.cache_type)
+        memory = torch.full(shape, 255, dtype=torch.uint8, device=device)
+        if isinstance(state, Slot):
+            states[state] = memory.view(torch.float32)
+        else:
+            pages = memory.view(DTYPES[state.element_type(capacity.cache_type)])
+            states[state] = Paged(pages, state.pool, capacity.pools.index(state.pool))
+    return states
+
+
+def run_step(graph, batch, operands, kernel_for=table.kernel_for):
+    results = {}
+
+    def operand(argument):
+        match argument:
+            case Value(width=0):
+                return operands[argument.op.arguments["rows"]]
+            case Value(op=op, start=start, width=width):
+                return results[op][:, start : start + width]
+            case tuple():
+                return tuple(map(operand, argument))
+        return operands[argument] if isinstance(argument, Parameter | Rows | Slot) else argument
+
+    for op in graph.ops:
+        results[op] = kernel_for(op)(batch, **{k: operand(v) for k, v in op.arguments.items()})
+    return results[graph.logits]
+
+
+def run_steps(graph, steps, operands, device, kernel_for=table.kernel_for):
+    results = []
+    for step in steps:
+        batch = make_batch(step).map(lambda array: torch.from_numpy(array).to(device))
+        results.append(run_step(graph, batch, operands, kernel_for).cpu().numpy())
+    return in_order(steps, results)

@@ -1,0 +1,101 @@
+"""One layer of each of some real models, with its true shapes and types but no weights."""
+
+import math
+
+import gguf
+
+from layershift.core.weights import Weight
+from layershift.kernels import ops
+from layershift.kernels.graph import Graph
+from layershift.kernels.parameters import Stack
+
+
+def w(kind, *shape):
+    columns, nbytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    return Weight(kind, kind, shape, math.prod(shape) // columns * nbytes)
+
+
+def norm(x, size=None):
+    return ops.norm(x, w("F32", size or x.width), 1e-6, size)
+
+
+def project(x, kinds, *rows, biased=False):
+    weights = (w(kind, count, x.width) for kind, count in zip(kinds.split(), rows, strict=True))
+    return ops.matmul(x, *weights, biases=[w("F32", count) for count in rows if biased])
+
+
+def attend(qkv, heads, key_heads, size, turned, window=None, normed=False, sinks=False):
+    q, k, v = qkv.split(heads * size, key_heads * size, key_heads * size)
+    angles = ops.angles([1.0] * (turned // 2), w("F32", turned // 2) if size == 512 else None)
+    rope, scales = ops.Rope(angles, size, heads == key_heads), w("F32", size) if normed else None
+    history = ops.store(k, v, rope, window, scales)
+    return ops.attention(
+        ops.rope(q, rope, scales), history, 1.0, w("F32", heads) if sinks else None
+    )
+
+
+def feed_forward(x, kinds, down, hidden, activation="silu"):
+    gate, up = project(norm(x), kinds, hidden, hidden).split(hidden, hidden)
+    return project(ops.gate(gate, up, activation), down, x.width)
+
+
+def mixture(x, kind, down, count, used, hidden, activation="silu", biased=False):
+    routing = ops.route(project(x, "F32", count, biased=biased), used)
+    up = w(kind, count, hidden, x.width)
+    stack = Stack(Weight("gate", kind, up.shape, up.nbytes), up, w(down, count, x.width, hidden))
+    biases = [w("F32", count, n) if biased else None for n in (hidden, hidden, x.width)]
+    return ops.experts(x, routing, stack, activation, math.inf, biases)
+
+
+def llama_7b():
+    x = ops.embed(w("Q4_0", 32000, 4096))
+    mixed = attend(project(norm(x), "Q4_0 Q4_0 Q4_0", 4096, 4096, 4096), 32, 32, 128, 128)
+    x += project(mixed, "Q4_0", 4096)
+    x += feed_forward(x, "Q4_0 Q4_0", "Q4_0", 11008)
+    return project(norm(ops.outputs(x)), "Q6_K", 32000)
+
+
+def qwen35():
+    x = ops.embed(w("Q4_K", 248320, 4096))
+    inputs = project(norm(x), "Q5_K Q4_K Q8_0 Q8_0", 8192, 4096, 32, 32)
+    qkv, z, beta, alpha = inputs.split(8192, 4096, 32, 32)
+    qkv = ops.convolve(qkv, w("F32", 8192, 4))
+    read = ops.delta_rule(qkv, beta, alpha, w("F32", 32), w("F32", 32), 16, 128)
+    x += project(ops.gate(z, norm(read, 128), "silu"), "Q4_K", 4096)
+    q, kv = project(norm(x), "Q4_K Q4_K Q6_K", 8192, 1024, 1024).split(8192, 2048)
+    mixed = attend(ops.concat(ops.columns(q, 0, 256, 512), kv), 16, 4, 256, 64, normed=True)
+    return ops.outputs(x + ops.gate(ops.columns(q, 256, 256, 512), mixed, "sigmoid"))
+
+
+def gemma4():
+    x = ops.embed(w("Q6_K", 262144, 2560)) * 50.0
+    near = attend(project(norm(x), "Q4_K", 3072), 8, 2, 256, 256, window=512, normed=True)
+    far = attend(project(norm(x), "BF16", 6144), 8, 2, 512, 512, normed=True)
+    x += norm(project(ops.concat(near, far), "Q4_K", 2560))
+    x += norm(feed_forward(x, "Q4_K Q4_K", "Q6_K", 10240, "gelu"))
+    return ops.softcap(project(ops.outputs(x * w("F32", 1)), "Q6_K", 262144), 30.0)
+
+
+def gpt_oss():
+    x = ops.embed(w("Q8_0", 201088, 2880))
+    qkv = project(norm(x), "Q8_0 Q8_0 Q8_0", 4096, 512, 512, biased=True)
+    x += project(attend(qkv, 64, 8, 64, 64, window=128, sinks=True), "Q8_0", 2880, biased=True)
+    return ops.outputs(x + mixture(x, "MXFP4", "MXFP4", 32, 4, 2880, "swiglu_oai", biased=True))
+
+
+def qwen3_moe():
+    x = ops.embed(w("Q4_K", 151936, 2048))
+    mixed = attend(project(norm(x), "Q4_K", 5120), 32, 4, 128, 128, normed=True)
+    x += project(mixed, "Q4_K", 2048)
+    return ops.outputs(x + mixture(x, "Q4_K", "Q6_K", 128, 8, 768))
+
+
+def other_types():
+    kinds = "F16 Q4_1 Q5_0 Q5_1 Q2_K Q3_K IQ4_NL IQ4_XS"
+    return ops.outputs(project(ops.embed(w("F16", 32000, 4096)), kinds, *[4096] * 8))
+
+
+MODELS = {
+    model.__name__: Graph([model()])
+    for model in (llama_7b, qwen35, gemma4, gpt_oss, qwen3_moe, other_types)
+}

@@ -1,0 +1,51 @@
+"""The interpreter accepts code that the compiler refuses, and knows nothing of a card's limits."""
+
+import json
+import os
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # the most for one program
+SINE_BYTES = 32  # the maths library reduces huge angles in an array on the stack: not a spill
+TURN_WEIGHTS = 4 * 32  # that a thread of the matvec takes in one turn of its loop
+
+
+@cache
+def variants(capability):
+    output = subprocess.check_output(
+        [sys.executable, "-m", "tests.kernels.cuda.compiler", str(capability)],
+        cwd=Path(__file__).parents[3],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+    )
+    return [json.loads(line) for line in output.splitlines()]
+
+
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_every_variant_compiles_and_fits(capability):
+    compiled = variants(capability)
+    assert {"_matvec", "_gemm", "_visit_together", "_attend"} <= {v["kernel"] for v in compiled}
+    assert not [v for v in compiled if v["shared"] > 1024 * SHARED_KIB[capability]]
+    # Codes are multiplied as subnormal floats, so nothing may flush those to zero.
+    assert not [name for v in compiled for name in v["loop"] or () if "FTZ" in name]
+    if capability >= 80:
+        assert not [v for v in compiled if v["stack"] > SINE_BYTES * (v["kernel"] == "_angles")]
+
+
+def test_the_warm_up_loads_every_variant():
+    assert not [variant for variant in variants(90) if variant["late"]]
+
+
+@pytest.mark.parametrize(("kind", "most_per_weight"), [("Q4_0", 3.5), ("Q4_K", 4.5)])
+def test_the_matvec_loads_wide_and_keeps_to_its_own_thread(kind, most_per_weight):
+    loops = [v["loop"] for v in variants(90) if (v["kernel"], v["type"]) == ("_matvec", kind)]
+    assert loops
+    for loop in loops:
+        assert sum(loop.values()) / TURN_WEIGHTS < most_per_weight
+        assert {name for name in loop if name.startswith("LD")} <= {"LDG.E.128", "LDG.E.64"}
+        assert not [name for name in loop if name.startswith(("I2F", "BAR", "SHFL"))]

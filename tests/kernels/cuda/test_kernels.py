@@ -1,0 +1,176 @@
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from layershift.kernels import ops, reference
+from layershift.kernels.cuda import attention, gemm, table
+from layershift.kernels.graph import Graph
+from layershift.kernels.parameters import Stack
+from layershift.kernels.trials import cases
+from layershift.kernels.trials.cases import CASES, VOCABULARY, rows
+from layershift.kernels.trials.steps import make_steps, relative_errors
+from layershift.kernels.trials.weights import FLOAT_TYPES, TUNED_TYPES, RandomWeights
+from tests.kernels.cuda.device import run_steps, unwritten_states, upload
+from tests.kernels.host import run_on_host
+
+EXACT = 1e-5  # float32 throughout
+HALF = 2**-10  # two factors were each rounded to float16, which is off by at most 2**-11
+
+
+def tuned_for(*names):
+    """The interpreter is slow, so the operations that only feed a test run in torch."""
+    return lambda op: (table if op.name in names else reference).kernel_for(op)
+
+
+def errors(device, case, lengths, chunks, cache_type="f32", kernel_for=table.kernel_for):
+    weights = RandomWeights()
+    graph = Graph([ops.outputs(case(weights))])
+    assert not [gap for op in graph.ops for gap in table.gaps(op)]
+    steps, capacity = make_steps(graph, lengths, chunks, cache_type)
+    (bundle,) = graph.bundles.values()
+    operands = upload(bundle, weights, device, tuned=kernel_for is table.kernel_for)
+    operands |= unwritten_states(graph, capacity, device)
+    got = run_steps(graph, steps, operands, device, kernel_for)
+    return relative_errors(got, run_on_host(graph, weights, steps, capacity))
+
+
+def named(*operations):
+    return [case for case in CASES if case.startswith(operations)]
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case not in named("matmul", "experts")])
+def test_a_kernel_equals_its_reference(device, case):
+    assert errors(device, CASES[case], [4, 2], [3, 1]).max() < EXACT
+
+
+@pytest.mark.parametrize("case", named("matmul", "experts"))
+def test_a_few_tokens_multiply_in_float32(device, case):
+    lengths = [2] if case == "experts F16" or case.startswith("matmul") else [1]
+    kernels = tuned_for("matmul", "experts")
+    assert errors(device, CASES[case], lengths, [2], kernel_for=kernels).max() < EXACT
+
+
+@pytest.mark.parametrize("case", named("matmul"))
+def test_many_tokens_multiply_in_tiles_of_each_size(device, case):
+    chunks = [5, 67, 131] if case in ("matmul F16", "matmul Q4_0", "matmul Q6_K") else [19]
+    found = errors(device, CASES[case], [sum(chunks)], chunks, "f32", tuned_for("matmul"))
+    assert found.max() < (EXACT if case == "matmul F32" else HALF)
+
+
+@pytest.mark.parametrize("kind", TUNED_TYPES)
+def test_long_rows_take_several_turns_and_splits(device, kind):
+    width = 2307 if kind in FLOAT_TYPES else 2304
+
+    def case(w):
+        product = ops.matmul(rows(w, width), w.of_type(kind, 19, width), biases=[w.floats(19)])
+        return rows(w, 19) + product
+
+    found = errors(device, case, [5], [1, 4], kernel_for=tuned_for("matmul"))
+    assert found[0] < EXACT
+    assert found.max() < (EXACT if kind == "F32" else HALF)
+
+
+@pytest.mark.parametrize("case", ["matmul Q4_K", "attention"])
+def test_a_card_without_tensor_cores_has_tiles_of_its_own(device, case, monkeypatch):
+    for module in gemm, attention:
+        monkeypatch.setattr(module, "has_tensor_cores", lambda device: False)
+    kernels = tuned_for("matmul", "attention")
+    assert errors(device, CASES[case], [9], [9], "f16", kernels).max() < HALF
+
+
+def test_more_matrices_than_one_launch_takes(device):
+    def case(w):
+        counts = 17, 1, 35, 16, 3
+        weights = [w.of_type("Q4_0", count, 64) for count in counts]
+        return ops.matmul(rows(w, 64), *weights, biases=[w.floats(count) for count in counts])
+
+    assert errors(device, case, [6], [1, 5], kernel_for=tuned_for("matmul")).max() < HALF
+
+
+@pytest.mark.parametrize("size", [1e-9, 1e9])
+def test_values_beyond_float16_keep_their_precision(device, size):
+    def case(w):
+        return ops.matmul(rows(w, 64) * size, w.of_type("Q8_0", 40, 64))
+
+    found = errors(device, case, [6], [1, 5], kernel_for=tuned_for("matmul"))
+    assert found[0] < EXACT
+    assert found.max() < HALF
+
+
+def mixed_experts(w):
+    """Gate and up of different types, and so few experts that each needs several tiles."""
+    stack = Stack(*(w.of_type(kind, 2, 32, 32) for kind in ("Q4_0", "Q8_0", "Q5_1")))
+    return ops.experts(rows(w, 32), ops.route(rows(w, 2), 2), stack, "silu")
+
+
+@pytest.mark.parametrize(
+    ("case", "tokens", "tolerance"),
+    [
+        *(pytest.param(CASES[case], 7, 3 * HALF, id=case) for case in named("experts")),
+        pytest.param(partial(cases.experts, kind="F32"), 7, EXACT, id="F32"),
+        pytest.param(mixed_experts, 70, 3 * HALF, id="mixed"),  # three products, each rounded
+    ],
+)
+def test_experts_take_their_visits_together(device, case, tokens, tolerance):
+    assert errors(device, case, [tokens], [tokens], "f32", tuned_for("experts")).max() < tolerance
+
+
+def test_no_logit_can_name_an_expert_that_is_not_there(device):
+    weights = RandomWeights()
+    logits = np.full((VOCABULARY, 11), np.nan, np.float32)
+    graph = Graph([ops.route(ops.embed(weights.add("F32", logits.shape, logits)), 3)])
+    steps, _ = make_steps(graph, [2], [2])
+    chosen = run_steps(graph, steps, upload(*graph.bundles.values(), weights, device), device)[
+        :, :3
+    ]
+    assert ((chosen >= 0) & (chosen < 11)).all()
+
+
+ATTENTIONS = {
+    **{case: CASES[case] for case in named("attention")},
+    "heads of 256": partial(cases.attention, heads=2, key_heads=1, size=256),
+    "heads of 512": partial(cases.attention, heads=1, key_heads=1, size=512),
+}
+
+
+@pytest.fixture
+def few_splits(monkeypatch):
+    """Short histories then split as long ones do: not at all, or into several stretches each."""
+    monkeypatch.setattr(attention, "_PROGRAMS", 12)
+
+
+@pytest.mark.parametrize(("cache_type", "tolerance"), [("f32", EXACT), ("f16", 2 * HALF)])
+@pytest.mark.parametrize("case", ATTENTIONS)
+def test_attention_over_mixed_spans(device, few_splits, case, cache_type, tolerance):
+    lengths = [20 if case == "attention in groups" else 70, 1, 18]
+    chunks = [17, lengths[0] - 19, 1, 1]
+    found = errors(device, ATTENTIONS[case], lengths, chunks, cache_type, tuned_for("attention"))
+    assert found.max() < tolerance
+
+
+def test_attention_finds_its_span_among_many(device, few_splits):
+    case = partial(cases.attention, heads=1, key_heads=1, size=8)
+    assert errors(device, case, [1] * 130, [1], "f32", tuned_for("attention")).max() < EXACT
+
+
+@pytest.mark.parametrize("case", ["convolve", "delta rule"])
+def test_a_slot_carries_over_from_long_spans_and_short(device, case):
+    kernels = tuned_for("convolve", "delta_rule")
+    lengths = [38, 2] if case == "convolve" else [5]
+    assert errors(device, CASES[case], lengths, [1, 35, 2], "f32", kernels).max() < EXACT
+
+
+@pytest.mark.parametrize("cache_type", ["f16", "f32"])
+@pytest.mark.parametrize("case", ["attention in a window", "convolve", "delta rule"])
+def test_state_lies_as_the_reference_leaves_it(device, case, cache_type):
+    graph, weights = cases.make_graph(case)
+    steps, capacity = make_steps(graph, [18 if "attention" in case else 2, 1], [18], cache_type)
+    operands = upload(*graph.bundles.values(), weights, device, tuned=False)
+    left = []
+    for kernels in tuned_for("store", "convolve", "delta_rule"), reference.kernel_for:
+        states = unwritten_states(graph, capacity, device)
+        run_steps(graph, steps, operands | states, device, kernels)
+        left.append([getattr(state, "pages", state) for state in states.values()])
+    torch.testing.assert_close(*left, equal_nan=True)
