@@ -161,7 +161,7 @@ class Engine:
             raise RequestError(f"objective must be one of {', '.join(OBJECTIVES)}.")
         layouts.balancer.objective = objective or layouts.balancer.objective
         if enabled is not None:
-            layouts.set_balancing(enabled)
+            layouts.balancing = enabled
         return reports.balancer(self._runtime)
 
     @property

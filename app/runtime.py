@@ -109,9 +109,7 @@ async def load(
     cleanup.push_async_callback(pipeline.close)
     balancer = Balancer([str(device) for device in budgets.devices], settings.objective)
     layouts = Layouts(pipeline, budgets, plan.observer, balancer, settings.resize_timeout)
-    layouts.set_balancing(
-        not plan.first.is_by_hand if settings.balance is None else settings.balance
-    )
+    layouts.balancing = not plan.first.is_by_hand if settings.balance is None else settings.balance
     return Runtime(
         model,
         tokenizer,

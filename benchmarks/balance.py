@@ -84,7 +84,8 @@ def report_moves(engine: Engine, since: float, when: str) -> None:
     for move in moves:
         print(
             f"  after {move['time'] - since:.1f} s to {move['to']}: {move['reason']} Predicted "
-            f"{move['predicted_gain']:.2f}x, achieved {move['achieved_gain'] or 0:.2f}x, {move['outcome']}."
+            f"{move['predicted_gain']:.2f}x, achieved {move['achieved_gain'] or 0:.2f}x, "
+            f"{move['outcome']}."
         )
 
 

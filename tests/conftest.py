@@ -1,10 +1,11 @@
 import os
-import subprocess
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
+
+from benchmarks.servers import build_peer
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported
@@ -18,8 +19,7 @@ def llama_cpp():
     """The folder of llama.cpp's programs: LAYERSHIFT_TEST_LLAMA_CPP, or built once and cached."""
     if folder := os.environ.get("LAYERSHIFT_TEST_LLAMA_CPP"):
         return Path(folder)
-    script = Path(__file__).parents[1] / "benchmarks" / "build-peer"
-    return Path(subprocess.check_output(["bash", script], text=True).strip())
+    return build_peer()
 
 
 @pytest.fixture(scope="session")

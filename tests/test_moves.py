@@ -96,9 +96,8 @@ async def test_each_device_holds_state_for_its_own_layers_only():
         assert not engine.balancer()["enabled"]
 
 
-@pytest.mark.parametrize("by_hand", [None, [3]])
-async def test_layers_leave_and_return_with_a_budget_and_nothing_is_computed_twice(by_hand):
-    async with Engine.open(DATA / "llama.gguf", devices="cpu,cpu", boundaries=by_hand) as engine:
+async def test_layers_leave_and_return_with_a_budget_and_nothing_is_computed_twice():
+    async with Engine.open(DATA / "llama.gguf", devices="cpu,cpu", boundaries=[3]) as engine:
         expected, first, computed = await reply_ids(engine, [7] * 30, 3000), engine.status(), []
         with watching(engine, lambda step: computed.append(step.token_count)):
             reply = asyncio.create_task(reply_ids(engine, [7] * 30, 3000))

@@ -6,6 +6,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from ..core.errors import LayershiftError
+from .bench import bench
 from .convert import convert
 from .doctor import doctor
 from .habits import LlamaCppHabits
@@ -23,6 +24,7 @@ app.command(
 )(serve)
 app.command(cls=LlamaCppHabits)(plan)
 app.command()(convert)
+app.command()(bench)
 app.command()(doctor)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -15,9 +16,10 @@ from .estimates import Estimates, Sample
 from .placement import MANY_STREAMS, ONE_STREAM, place
 from .search import Limit, Room
 
-_DEAD_BAND = 0.025  # a loss this small is never worth a move
+_DEAD_BAND = 0.02  # a loss this small is never worth a move
 _PATIENCE = 1.2  # seconds of lost work to put up with, beyond what the move costs
-_RESTLESS_SECONDS = 300  # each move beyond two in this time doubles the patience
+_HASTY_SECONDS = 60  # a move this soon after another triples the patience
+_RESTLESS_SECONDS = 600  # for this long
 _LESSON_SECONDS = 600  # for which moves like one that was taken back are expected to fail too
 _DRIFT = 0.03  # of the estimates, before the best layout is worked out again
 _TRIAL_SAMPLES = 8
@@ -34,6 +36,7 @@ class Decision:
     traffic: Load
     predicted_gain: float  # speed after over speed before
     predicted_tokens_per_second: float
+    is_forced: bool = True  # by memory, or by a move that did harm
     achieved_gain: float | None = None
     outcome: str = "not measured"  # or "measuring", "kept", "taken back", "failed: ..."
 
@@ -99,12 +102,15 @@ class Balancer:
         loss = 1 - (1 - _loss(costs, traffic, layout, best)) / self._discount(now, layout, best)
         loss = max(0.0, loss)
         self._lost_seconds = max(0.0, self._lost_seconds + (loss - _DEAD_BAND) * elapsed)
-        recent = sum(decision.time > now - _RESTLESS_SECONDS for decision in self.decisions)
+        own = (old.time for old in self.decisions if not old.is_forced)
+        times = [time for time in own if time > now - _RESTLESS_SECONDS]
+        hasty = sum(later - earlier < _HASTY_SECONDS for earlier, later in pairwise(times))
         moving = layout.moved_layers(best) / layout.boundaries[-1] * room.sizes[0, -1]
-        price = _PATIENCE * 2 ** max(0, recent - 1) + moving / self.move_bytes_per_second
+        price = _PATIENCE * 3**hasty + moving / self.move_bytes_per_second
         if loss <= _DEAD_BAND or self._lost_seconds < price:
             return None
         decision = self.propose(now, layout, best, probed, self._reason(layout, best, traffic))
+        decision.is_forced = False
         if before := self._measured_cycle(layout, probed, traffic):
             self._trial = _Trial(decision, before, [s.crowding for s in self.estimates.shards])
             decision.outcome = "measuring"

@@ -33,6 +33,21 @@ class Estimate:
     throttled: tuple[str, ...] = ()
     pace: float | None = None  # own over predicted seconds lately, under the present layout
     samples: int = 0
+    recent_samples: int = 0  # under the present layout
+
+    def ran(self, pace: float, crowding: float) -> None:
+        self.samples += 1
+        self.recent_samples = self.recent_samples + 1 if self.pace else 1
+        self.pace = _toward(self.pace or pace, pace, max(_CALM, 1 / self.recent_samples))
+        self.crowding = _toward(max(self.crowding, self.expected_crowding), crowding)
+        self.rivals = 0
+
+    def idled(self, rivals: float) -> None:
+        was_crowded = self.rivals > 2 * _QUIET
+        self.rivals = _toward(self.rivals, rivals * (rivals > _QUIET))
+        self.crowding = _toward(self.crowding, 1)
+        if was_crowded and self.rivals <= 2 * _QUIET:
+            self.excess = 1.0  # the rival that its timings showed has left
 
     @property
     def slowness(self) -> float:
@@ -75,37 +90,33 @@ class Estimates:
         self.shards[shard].excess = slowdown if slowdown > _JUMP else 1.0
 
     def observe(self, samples: Sequence[Sample]) -> None:
+        paces = {}
         for shard, sample in zip(self.shards, samples, strict=True):
             shard.throttled = sample.throttled
             if sample.predicted:
-                pace = sample.own_seconds / sample.predicted
-                shard.pace = _toward(shard.pace or pace, pace, _CALM)
-                crowding = max(shard.crowding, shard.expected_crowding)
-                shard.crowding = _toward(crowding, max(1, sample.seconds / sample.own_seconds))
-                shard.rivals = 0
+                paces[shard] = sample.own_seconds / sample.predicted
+                shard.ran(paces[shard], crowding=max(1, sample.seconds / sample.own_seconds))
             elif sample.rivals is not None:
-                was_crowded = shard.rivals > 2 * _QUIET
-                shard.rivals = _toward(shard.rivals, sample.rivals * (sample.rivals > _QUIET))
-                shard.crowding = _toward(shard.crowding, 1)
-                if was_crowded and shard.rivals <= 2 * _QUIET:
-                    shard.excess = 1.0  # the rival that its timings showed has left
-        if any(sample.predicted for sample in samples):
-            self._compare({s: s.pace / s.usual for s in self.shards if s.pace})
+                shard.idled(sample.rivals)
+        if paces:
+            self._find_excess({s: s.pace / s.usual for s in self.shards if s.pace})
+            self._learn_usual({s: pace / s.usual for s, pace in paces.items() if s.excess == 1})
 
-    def _compare(self, relative: dict[Estimate, float]) -> None:
+    def _find_excess(self, relative: dict[Estimate, float]) -> None:
         # Others only ever slow a device down, so the quicker half shows the common pace.
-        quicker = sorted(relative.values())[: max(1, len(relative) // 2)]
-        common = geometric_mean(quicker)
-        for shard in relative:
-            shard.samples += 1
-            excess, bar = relative[shard] / common, _THROTTLED_JUMP if shard.throttled else _JUMP
+        common = geometric_mean(sorted(relative.values())[: max(1, len(relative) // 2)])
+        for shard, pace in relative.items():
+            bar = _THROTTLED_JUMP if shard.throttled else _JUMP
             bar = bar**0.5 if shard.excess > 1 else bar
-            shard.excess = excess if excess > bar and shard.samples > _SETTLING_SAMPLES else 1.0
-        steady = [shard for shard in relative if shard.excess == 1]
-        self._scale = geometric_mean(relative[shard] for shard in steady)
-        for shard in steady:
+            is_sure = shard.excess > 1 or shard.recent_samples > _SETTLING_SAMPLES
+            is_jump = is_sure and pace / common > bar
+            shard.excess = pace / common if is_jump else 1.0
+        self._scale = geometric_mean(pace for shard, pace in relative.items() if shard.excess == 1)
+
+    def _learn_usual(self, relative: dict[Estimate, float]) -> None:
+        for shard, pace in relative.items():
             weight = 1 / min(shard.samples, _MEMORY_SAMPLES)
-            shard.usual *= (relative[shard] / self._scale) ** weight
+            shard.usual *= (pace / geometric_mean(relative.values())) ** weight
 
 
 def _toward(old: float, new: float, rate: float = _QUICK) -> float:

@@ -16,7 +16,7 @@ from .costs import Costs
 from .moves import Move, Moved
 from .observer import Observer
 from .pipeline import Pipeline
-from .placement import nearest, place, series
+from .placement import nearest, series
 
 log = logging.getLogger("layershift")
 
@@ -37,7 +37,7 @@ class Layouts:
         self.version = 1
         self._pipeline, self._observer, self._timeout = pipeline, observer, timeout
         self._capacity = pipeline.scheduler.capacity
-        self._chosen = pipeline.layout  # what to return to when a budget allows, if not balancing
+        self._chosen = pipeline.layout  # what to return to when a budget allows
         self._turn = asyncio.Lock()
         self._moved_at = 0.0
 
@@ -67,16 +67,11 @@ class Layouts:
             return moved
 
     async def set_budget(self, shard: int, nbytes: int) -> Moved:
-        """If no layout suits the new budget, the old one stays."""
+        """As few layers leave as must, and return when they can. If no layout suits the new
+        budget, the old one stays."""
         async with self._turn:
             budgets, probed = self.budgets.with_cap(shard, nbytes), await self._observer.costs()
-            room, balancer = budgets.room(self._capacity), self.balancer
-            if self.balancing:
-                target = await asyncio.to_thread(
-                    place, balancer.adjusted(probed), room, balancer.traffic()
-                )
-            else:
-                target = await asyncio.to_thread(nearest, self._chosen, room)
+            target = await asyncio.to_thread(nearest, self._chosen, budgets.room(self._capacity))
             if not target:
                 needs = budgets.describe(self._capacity)
                 raise ConflictError(f"No layout fits that budget: {needs}. Allow more.")
@@ -84,15 +79,10 @@ class Layouts:
                 self.budgets = budgets
                 return Moved()
             steps, reason = self._series(target, budgets), f"Shard {shard} has a new budget"
-            decision = balancer.propose(time.monotonic(), self.current, target, probed, reason)
+            decision = self.balancer.propose(time.monotonic(), self.current, target, probed, reason)
             moved = await self._carry_out(decision, steps)
             self.budgets = budgets
             return moved
-
-    def set_balancing(self, enabled: bool) -> None:
-        if self.balancing and not enabled:
-            self._chosen = self.current
-        self.balancing = enabled
 
     async def watch(self) -> None:
         """Runs until cancelled."""
@@ -121,7 +111,10 @@ class Layouts:
             if found := await self._observer.probe_an_empty_shard(self.current, self.budgets):
                 self.balancer.estimates.probed(*found)
             if decision := await asyncio.to_thread(self._decide, probed):
+                was_chosen = self.current == self._chosen
                 await self._carry_out(decision, None)
+                if was_chosen:
+                    self._chosen = self.current
 
     def _decide(self, probed: Costs) -> Decision | None:
         room = self.budgets.room(self._capacity)

@@ -1,0 +1,135 @@
+"""Timing an OpenAI-compatible server from outside."""
+
+import asyncio
+import json
+import random
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+
+from ..core.errors import LayershiftError
+
+_WORDS = (
+    *("the", "of", "and", "to", "in", "is", "that", "for", "it", "as", "was", "with", "be", "by"),
+    *("on", "not", "he", "this", "are", "or", "his", "from", "at", "which", "but", "have", "an"),
+)
+_SHORT_PROMPT = 8
+_SAMPLE_WORDS = 32
+
+
+@dataclass(frozen=True)
+class Timed:
+    prompt_tokens: int
+    tokens: int
+    first: float  # seconds from sending to the first token
+    last: float
+
+    @property
+    def prefill(self) -> float:
+        return self.prompt_tokens / self.first
+
+    @property
+    def decode(self) -> float | None:
+        """None if the reply came in one piece."""
+        return (self.tokens - 1) / (self.last - self.first) if self.last > self.first else None
+
+
+class Stopwatch:
+    def __init__(self, http: aiohttp.ClientSession, url: str, model: str) -> None:
+        self._http, self._url, self._model = http, url, model
+        self._tokens_per_word = 1.0
+
+    async def warm_up(self) -> None:
+        """It also learns how many words make a token."""
+        timed = await self.complete(_SAMPLE_WORDS, 4)
+        self._tokens_per_word = max(1, timed.prompt_tokens - 1) / (_SAMPLE_WORDS - 1)
+
+    async def round(self, prompt_tokens: int, tokens: int, streams: int) -> dict[str, float | None]:
+        short = await self.complete(_SHORT_PROMPT, tokens)
+        long = await self.complete(prompt_tokens, tokens)
+        return {
+            "prefill": long.prefill,
+            "decode": short.decode,
+            "decode_after_prompt": long.decode,
+            "concurrent": await self.concurrent(streams, tokens),
+            "first_token_ms": 1000 * short.first,
+            "first_token_after_prompt_ms": 1000 * long.first,
+        }
+
+    async def concurrent(self, streams: int, tokens: int) -> float:
+        started = time.perf_counter()
+        replies = await asyncio.gather(
+            *(self.complete(_SHORT_PROMPT, tokens) for _ in range(streams))
+        )
+        return sum(reply.tokens for reply in replies) / (time.perf_counter() - started)
+
+    async def complete(self, prompt_tokens: int, tokens: int) -> Timed:
+        words = random.choices(_WORDS, k=max(1, round((prompt_tokens - 1) / self._tokens_per_word)))
+        body = {
+            "model": self._model,
+            "prompt": " ".join(words),
+            "max_tokens": tokens,
+            "stream": True,
+        }
+        body |= {"temperature": 0, "ignore_eos": True, "cache_prompt": False}
+        body |= {"stream_options": {"include_usage": True}}
+        started, arrivals, usage = time.perf_counter(), [], {}
+        async with self._http.post(f"{self._url}/completions", json=body) as response:
+            await _check(response)
+            async for line in response.content:
+                if line.startswith(b"data:") and b"[DONE]" not in line[:13]:
+                    event = json.loads(line[5:])
+                    if event.get("error"):
+                        raise LayershiftError(f"{response.url} failed midway: {event['error']}")
+                    if event.get("choices"):
+                        arrivals.append(time.perf_counter() - started)
+                    usage = event.get("usage") or usage
+        if not arrivals:
+            raise LayershiftError(f"{response.url} streamed no tokens. Is it OpenAI-compatible?")
+        # Without usage, a word and an event each count as a token.
+        counts = (
+            usage.get("prompt_tokens", len(words)),
+            usage.get("completion_tokens", len(arrivals)),
+        )
+        return Timed(*counts, arrivals[0], arrivals[-1])
+
+
+@asynccontextmanager
+async def connect(
+    url: str, model: str | None = None, key: str | None = None
+) -> AsyncIterator[Stopwatch]:
+    url = url.strip().rstrip("/").removesuffix("/v1") + "/v1"
+    url = url if "://" in url else f"http://{url}"
+    try:
+        async with aiohttp.ClientSession(
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=aiohttp.ClientTimeout(sock_connect=10),
+            connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        ) as http:
+            stopwatch = Stopwatch(http, url, model or await _first_model(http, url))
+            await stopwatch.warm_up()
+            yield stopwatch
+    except (aiohttp.ClientError, ValueError) as error:
+        raise LayershiftError(
+            f"No OpenAI-compatible answer from {url} ({error}). Check --url."
+        ) from error
+
+
+async def _first_model(http: aiohttp.ClientSession, url: str) -> Any:
+    async with http.get(f"{url}/models") as response:
+        await _check(response)
+        match await response.json(content_type=None):
+            case {"data": [{"id": name}, *_]}:
+                return name
+    raise LayershiftError(f"{url} lists no model. Name one with --model.")
+
+
+async def _check(response: aiohttp.ClientResponse) -> None:
+    if response.status != 200:
+        raise LayershiftError(
+            f"{response.url} answered {response.status}: {await response.text():.300}"
+        )

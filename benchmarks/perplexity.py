@@ -1,0 +1,65 @@
+"""Perplexity beside llama.cpp's, on the English prose of Python's own reference manual.
+
+python -m benchmarks.perplexity [MODEL ...] [--chunks 8] [--cache-type f16]
+"""
+
+import argparse
+import asyncio
+import math
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from pydoc_data.topics import topics
+from statistics import mean
+
+from layershift import Engine
+
+from .models import model_file
+from .peer import SUITE
+from .servers import build_peer
+
+CHUNK = 512
+TEXT = " ".join(" ".join(topics[name] for name in ("execmodel", "objects", "types")).split())
+
+
+async def ours(model: Path, chunks: int, cache_type: str) -> float:
+    """As llama-perplexity does it: each chunk starts afresh, and its second half is scored."""
+    logprobs = []
+    async with Engine.open(model, devices="cpu", cache_type=cache_type) as engine:
+        tokens, bos = engine.tokenizer.encode(TEXT, bos=True), engine.tokenizer.encode("", bos=True)
+        for start in range(0, chunks * CHUNK, CHUNK):
+            prompt = [*bos, *tokens[start + len(bos) : start + CHUNK]]
+            async for chunk in engine.complete(prompt, max_tokens=0, echo=True, logprobs=0):
+                logprobs += [token.logprob or 0.0 for token in chunk.tokens[CHUNK // 2 + 1 :]]
+    return math.exp(-mean(logprobs))
+
+
+def theirs(programs: Path, model: Path, chunks: int) -> float:
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+        file.write(TEXT)
+        file.flush()
+        flags = "-m", model, "-f", file.name, "-c", CHUNK, "--chunks", chunks, "--no-escape"
+        command = [programs / "llama-perplexity", *map(str, flags)]
+        output = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
+    return float(re.findall(r"PPL = ([0-9.]+)", output)[-1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=[name for name in SUITE if ":" in name])
+    parser.add_argument("--chunks", type=int, default=8)
+    parser.add_argument("--cache-type", default="f16", help="ours; llama.cpp's stays f16")
+    given, programs = parser.parse_args(), build_peer()
+    print("| Model | layershift | llama.cpp | Difference |\n|---|---:|---:|---:|")
+    for name in given.models:
+        model = model_file(name, programs)
+        a, b = (
+            asyncio.run(ours(model, given.chunks, given.cache_type)),
+            theirs(programs, model, given.chunks),
+        )
+        print(f"| {name} | {a:.3f} | {b:.3f} | {a / b - 1:+.2%} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
