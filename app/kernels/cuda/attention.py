@@ -53,7 +53,7 @@ def attention(
 def _tiling(block: int, pages: Tensor, prompt: bool) -> tuple[int, int, int, int]:
     """Queries and keys at a time, warps and stages: what fits in registers and shared memory."""
     if pages.dtype == torch.float32 or not has_tensor_cores(pages.device):
-        return (16 if block <= 128 else 4), 16, 8, 1
+        return (16 if block <= 128 else 1024 // block), 16, 8, 1
     if block > 256:
         return 16, 16, 8, 2
     if block > 128:
@@ -141,9 +141,12 @@ def _attend(
         )
         written = inside & ((key >= oldest) & (key < end))[:, None]
         values = tl.load((page + (PAGE_ROWS + line) * SIZE)[:, None] + index[None, :], written, 0)
-        scores = tl.dot(queries, keys, input_precision="ieee") * unit[:, None]
+        if QUERIES < 16:  # without tensor cores, `dot` wants a whole head in each thread
+            scores = tl.sum(queries.to(tl.float32)[:, :, None] * keys[None, :, :], 1)
+        else:
+            scores = tl.dot(queries, keys, input_precision="ieee")
         age = position[:, None] - key[None, :]
-        scores = tl.where((age >= 0) & (age < window), scores, -INF)
+        scores = tl.where((age >= 0) & (age < window), scores * unit[:, None], -INF)
         before, largest = largest, tl.maximum(largest, tl.max(scores, 1))
         weights, fading = tl.exp2(scores - largest[:, None]), tl.exp2(before - largest)
         mass = mass * fading + tl.sum(weights, 1)

@@ -13,9 +13,8 @@ import triton
 import triton.language as tl
 
 from . import formats
-from .fields import bits, byte_at, half_at, levels, small_float, word_at, words_at
+from .fields import PANEL, bits, byte_at, half_at, levels, small_float, word_at, words_at
 
-PANEL = tl.constexpr(formats.PANEL)
 # As four words, and raised so that no level is negative.
 IQ4_LEVELS = tl.constexpr(struct.unpack("<4I", bytes(n + 128 for n in formats.IQ4_LEVELS)))
 MXFP4_LEVELS = tl.constexpr(struct.unpack("<4I", bytes(n + 12 for n in formats.MXFP4_LEVELS)))
@@ -28,9 +27,10 @@ def first_column(part: tl.tensor, run: tl.tensor, GAP: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def decode(
-    block: tl.tensor, lane: tl.tensor, part: tl.tensor, RUN: tl.constexpr, TYPE: tl.constexpr
+    block: tl.tensor, lane: tl.tensor, part: tl.tensor, RUN: tl.constexpr, FORMAT: tl.constexpr
 ) -> tl.tuple:
     """The codes, scale and min of a run. `lane` is a row of the panel, `part` one of the block."""
+    TYPE: tl.constexpr = FORMAT[0]
     if TYPE == "Q8_0":
         codes = words_at(block, lane, 2 + 16 * RUN) ^ 0x80808080
         scale = half_at(block, lane, 0)

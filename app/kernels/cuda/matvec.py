@@ -9,7 +9,6 @@ import triton.language as tl
 
 from .decode import decode, first_column
 from .fields import PANEL, spread, stack
-from .formats import PANEL as PANEL_ROWS
 from .formats import QUANTIZED
 from .tiles import block_of, format_of, tile
 
@@ -19,7 +18,7 @@ def matvec_settings(type: str, columns: int) -> dict[str, Any]:
     quantized = type in QUANTIZED
     warps = 8 if columns >= 2048 else 4 if columns >= 1024 else 2
     return {
-        "ROWS": PANEL_ROWS if quantized else 4,
+        "ROWS": PANEL.value if quantized else 4,
         "THREADS": 32 * warps,
         "FORMAT": format_of(type),
         "num_warps": warps,
@@ -77,7 +76,7 @@ def _panel_products(
         block = block_of(matrix, panel, part, columns, FORMAT)
         more = sums
         for run in tl.static_range(2):
-            codes, scale, min = decode(block, lane, part % (FORMAT[1] // 32), run, FORMAT[0])
+            codes, scale, min = decode(block, lane, part % (FORMAT[1] // 32), run, FORMAT)
             tiny, factors = spread(codes)
             at = x + first_column(part, run, FORMAT[3]) + four
             xs = stack(tl.load(at), tl.load(at + 4), tl.load(at + 8), tl.load(at + 12))

@@ -74,7 +74,7 @@ def tile(
 def _run(
     block: tl.tensor, lane: tl.tensor, part: tl.tensor, RUN: tl.constexpr, FORMAT: tl.constexpr
 ) -> tl.tensor:
-    codes, scale, min = decode(block, lane, part, RUN, FORMAT[0])
+    codes, scale, min = decode(block, lane, part, RUN, FORMAT)
     tiny, factors = spread(codes)
     scale = (scale * 2.0**69).reshape(codes.shape[0], codes.shape[1], 1, 1)
     return tiny * factors * scale - min.reshape(codes.shape[0], codes.shape[1], 1, 1)

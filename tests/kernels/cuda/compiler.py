@@ -1,6 +1,6 @@
 """Compiles what real models launch, for a card that is not here, and prints a line of JSON each.
 
-python -m tests.kernels.cuda.compiler CAPABILITY [MODEL ...]
+python -m tests.kernels.cuda.compiler CAPABILITY [MODEL or CASE ...]
 """
 
 import json
@@ -19,6 +19,7 @@ from layershift.core.state import Rows
 from layershift.kernels.batch import make_batch
 from layershift.kernels.cuda import launch, table
 from layershift.kernels.cuda.weights import bind, bundle_bytes
+from layershift.kernels.trials.cases import CASES, make_graph
 from layershift.kernels.trials.steps import make_steps
 from tests.kernels.cuda.device import run_step, unwritten_states
 from tests.kernels.cuda.shapes import MODELS
@@ -87,10 +88,10 @@ def main(capability, *models):
 
     launch.launcher = compile_only
     for model in models or MODELS:
-        graph = MODELS[model]
+        graph = make_graph(model)[0] if model in CASES else MODELS[model]
         has_history = any(isinstance(state, Rows) for state in graph.states)
         for cache_type in ("f16", "f32") if has_history else ("f16",):
-            for lengths in SAMPLE if model == "other_types" else WARM_UP + LATER_STEPS:
+            for lengths in SAMPLE if model in ("other_types", *CASES) else WARM_UP + LATER_STEPS:
                 context = {"model": model, "cache": cache_type, "late": lengths not in WARM_UP}
                 run(graph, lengths, cache_type)
 

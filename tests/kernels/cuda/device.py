@@ -12,7 +12,7 @@ from layershift.kernels.reference.operands import Paged
 from layershift.kernels.trials.steps import in_order
 from layershift.kernels.values import Value
 
-DTYPES = {"f16": torch.float16, "f32": torch.float32}
+DTYPES = {"f16": torch.float16, "f32": torch.float32, "q8_0": torch.int8}
 
 
 def upload(bundle, reader, device, tuned=True, most_bytes=1 << 20):

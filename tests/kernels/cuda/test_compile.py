@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from layershift.kernels.trials.cases import CASES
+
 pytestmark = pytest.mark.slow
 
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # the most for one program
@@ -17,9 +19,9 @@ TURN_WEIGHTS = 4 * 32  # that a thread of the matvec takes in one turn of its lo
 
 
 @cache
-def variants(capability):
+def variants(capability, *models):
     output = subprocess.check_output(
-        [sys.executable, "-m", "tests.kernels.cuda.compiler", str(capability)],
+        [sys.executable, "-m", "tests.kernels.cuda.compiler", str(capability), *models],
         cwd=Path(__file__).parents[3],
         env=os.environ | {"TRITON_INTERPRET": "0"},
     )
@@ -35,6 +37,11 @@ def test_every_variant_compiles_and_fits(capability):
     assert not [name for v in compiled for name in v["loop"] or () if "FTZ" in name]
     if capability >= 80:
         assert not [v for v in compiled if v["stack"] > SINE_BYTES * (v["kernel"] == "_angles")]
+
+
+def test_ragged_shapes_compile_too():
+    cases = [case for case in CASES if not case.startswith("matmul") or case.endswith("F16")]
+    assert max(variant["shared"] for variant in variants(90, *cases)) <= 1024 * SHARED_KIB[90]
 
 
 def test_the_warm_up_loads_every_variant():

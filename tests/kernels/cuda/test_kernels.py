@@ -144,7 +144,7 @@ def few_splits(monkeypatch):
 @pytest.mark.parametrize(("cache_type", "tolerance"), [("f32", EXACT), ("f16", 2 * HALF)])
 @pytest.mark.parametrize("case", ATTENTIONS)
 def test_attention_over_mixed_spans(device, few_splits, case, cache_type, tolerance):
-    lengths = [20 if case == "attention in groups" else 70, 1, 18]
+    lengths = [70 if case in ("attention", "attention in a window") else 36, 1, 18]
     chunks = [17, lengths[0] - 19, 1, 1]
     found = errors(device, ATTENTIONS[case], lengths, chunks, cache_type, tuned_for("attention"))
     assert found.max() < tolerance
