@@ -29,14 +29,13 @@ def cpu_seconds(processes: list[psutil.Process]) -> float:
 
 
 async def measure(model: Path) -> None:
+    weights = (await asyncio.to_thread(model.stat)).st_size / 1e6
     async with start(*OURS, model):  # warms the page cache
         pass
     async with start(*OURS, model) as server:
         processes = [server.process, *server.process.children()]
-        weights, loading = model.stat().st_size / 1e6, peak_mb(processes)
-        print(
-            f"Ready in {server.ready_seconds:.1f} s, at a peak of weights + {loading - weights:.0f} MB"
-        )
+        loading = peak_mb(processes)
+        print(f"Ready in {server.ready_seconds:.1f} s; peak: weights + {loading - weights:.0f} MB")
         async with connect(server.url) as stopwatch:
             await stopwatch.complete(PROMPT, TOKENS)
         async with aiohttp.request("GET", f"{server.url}/admin/shards") as response:

@@ -13,7 +13,7 @@ from .errors import LayoutError, SettingError
 from .request import Sampling
 from .sizes import parse_size
 
-CACHE_TYPES = ("f16", "f32")
+CACHE_TYPES = ("f16", "f32", "q8_0")
 KERNELS = ("auto", "reference")
 OBJECTIVES = ("auto", "latency", "throughput")
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 PAGE_ROWS = 16
 NO_PAGE = 0  # never handed out: it fills page tables, and takes the writes that nobody wants
 
+SCALED_RUN = 32  # values of an 8-bit head that share a float32 scale
+
 _ELEMENT_BYTES = {"f16": 2, "f32": 4}
 
 
@@ -35,11 +37,17 @@ class Rows:
     width: int
     pool: Pool = Pool()
     exact: bool = False  # float32, whatever the cache type
+    head_size: int | None = None  # only keys and values, which come in heads, are kept in 8 bits
 
     def element_type(self, cache_type: str) -> str:
-        return "f32" if self.exact else cache_type
+        if self.exact:
+            return "f32"
+        return "f16" if cache_type == "q8_0" and not self.head_size else cache_type
 
     def unit_bytes(self, cache_type: str) -> int:
+        if self.head_size and self.element_type(cache_type) == "q8_0":
+            scales = self.width // self.head_size * -(-self.head_size // SCALED_RUN)
+            return PAGE_ROWS * (self.width + 4 * scales)
         return PAGE_ROWS * self.width * _ELEMENT_BYTES[self.element_type(cache_type)]
 
 

@@ -124,7 +124,7 @@ def store(
 ) -> Value:
     """Declare a KV history, and add these keys (turned as by `rope`) and values to it."""
     require(k.width == v.width, f"keys have {k.width} values, but values have {v.width}")
-    rows = Rows(2 * k.width, Pool(window=window))
+    rows = Rows(2 * k.width, Pool(window=window), head_size=rope.size)
     return record("store", 0, k=k, v=v, rows=rows, **_turning(k, rope, norm, eps))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.state import PAGE_ROWS
+from ...core.state import PAGE_ROWS, SCALED_RUN
 from . import rowwise
 from .operands import Paged, TorchBatch, each_span
 
@@ -44,20 +44,45 @@ def rope(
     return torch.cat([heads[..., :offset], turned, heads[..., end:]], -1).flatten(1)
 
 
-def _keys_and_values(rows: Paged, size: int) -> tuple[Tensor, Tensor]:
-    """Views of shape [page, line, head, size]. In memory, a head's keys lie transposed."""
-    keys, values = rows.pages.unflatten(1, (-1, 2, PAGE_ROWS * size)).unbind(2)
-    return (
+def head_elements(pages: Tensor, size: int) -> int:
+    """A head's share of a page: its keys, transposed; its values; in 8 bits, their scales."""
+    scales = 4 * -(-size // SCALED_RUN) if pages.dtype == torch.int8 else 0
+    return 2 * PAGE_ROWS * (size + scales)
+
+
+def _keys_and_values(rows: Paged, size: int) -> list[tuple[Tensor, Tensor | None]]:
+    """For each, views [page, line, head, ...] of its elements and of any scales."""
+    heads = rows.pages.unflatten(1, (-1, head_elements(rows.pages, size)))
+    keys, values = heads[..., : 2 * PAGE_ROWS * size].chunk(2, 2)
+    elements = (
         keys.unflatten(2, (size, PAGE_ROWS)).permute(0, 3, 1, 2),
         values.unflatten(2, (PAGE_ROWS, size)).transpose(1, 2),
     )
+    if rows.pages.dtype != torch.int8:
+        return [(each, None) for each in elements]
+    scales = heads[..., 2 * PAGE_ROWS * size :].view(torch.float32).unflatten(2, (2, -1, PAGE_ROWS))
+    return list(zip(elements, scales.permute(2, 0, 4, 1, 3), strict=True))
+
+
+def _spread(scales: Tensor, size: int) -> Tensor:
+    return scales[..., None].expand(*scales.shape, SCALED_RUN).flatten(-2)[..., :size]
 
 
 def store(batch: TorchBatch, k: Tensor, v: Tensor, rows: Paged, size: int, **turning: Any) -> None:
-    keys, values = _keys_and_values(rows, size)
-    where = rows.locate(batch, batch.positions[:, None])
-    keys[where] = rows.narrow(rope(batch, k, size=size, **turning)).unflatten(1, (1, -1, size))
-    values[where] = rows.narrow(v).unflatten(1, (1, -1, size))
+    where, turned = (
+        rows.locate(batch, batch.positions[:, None]),
+        rope(batch, k, size=size, **turning),
+    )
+    for x, (elements, scales) in zip((turned, v), _keys_and_values(rows, size), strict=True):
+        heads = x.unflatten(1, (1, -1, size))
+        if scales is None:
+            elements[where] = rows.narrow(heads)
+            continue
+        runs = torch.nn.functional.pad(heads, (0, -size % SCALED_RUN)).unflatten(
+            3, (-1, SCALED_RUN)
+        )
+        scales[where] = scale = runs.abs().amax(4) / 127
+        elements[where] = (heads / _spread(scale, size).clamp(min=1e-30)).round().to(torch.int8)
 
 
 def softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
@@ -70,17 +95,20 @@ def softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
 def attention(
     batch: TorchBatch, q: Tensor, history: Paged, size: int, factor: float, sinks: Tensor | None
 ) -> Tensor:
-    keys, values = _keys_and_values(history, size)
-    results = []
+    stored, results = _keys_and_values(history, size), []
     for span, tokens, start in each_span(batch):
         end = start + tokens.stop - tokens.start
         window = history.pool.window or end
         seen = torch.arange(max(0, start + 1 - window), end, device=q.device)
         where = batch.tables[history.table, span, seen // PAGE_ROWS], seen % PAGE_ROWS
-        queries = q[tokens].unflatten(1, (keys.shape[2], -1, size))
-        scores = torch.einsum("thgd,khd->thgk", queries, keys[where].float()).flatten(1, 2) * factor
+        keys, values = (
+            x[where].float() if scales is None else x[where] * _spread(scales[where], size)
+            for x, scales in stored
+        )
+        queries = q[tokens].unflatten(1, (keys.shape[1], -1, size))
+        scores = torch.einsum("thgd,khd->thgk", queries, keys).flatten(1, 2) * factor
         age = batch.positions[tokens, None, None] - seen
         scores = scores.masked_fill((age < 0) | (age >= window), -math.inf)
         weights = softmax_with_sinks(scores, sinks).unflatten(1, queries.shape[1:3])
-        results.append(torch.einsum("thgk,khd->thgd", weights, values[where].float()).flatten(1))
+        results.append(torch.einsum("thgk,khd->thgd", weights, values).flatten(1))
     return torch.cat(results)

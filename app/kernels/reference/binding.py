@@ -13,7 +13,7 @@ from ..parameters import Matrix, Parameter, Stack, Vector
 from ..values import Op, Value, find
 from .operands import Paged
 
-_DTYPES = {"f16": torch.float16, "f32": torch.float32}
+_DTYPES = {"f16": torch.float16, "f32": torch.float32, "q8_0": torch.int8}
 
 
 class Arguments:

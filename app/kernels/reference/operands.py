@@ -42,7 +42,7 @@ class Table:
 class Paged:
     """A layer's `Rows`."""
 
-    pages: Tensor  # [page, PAGE_ROWS * width], in the cache's type
+    pages: Tensor  # [page, element], in the cache's type; int8 pages hold their scales too
     pool: Pool
     table: int  # which of the batch's page tables
 

@@ -15,10 +15,12 @@ from tests.kernels.host import run_on_host
 LENGTHS = [300, 17, 70]  # the first crosses a stretch of attention and several tiles
 
 
-@pytest.fixture(params=library.INSTRUCTION_SETS)
+assert library.load(), library.MISSING
+
+
+@pytest.fixture(params=[name for name in library.INSTRUCTION_SETS if library.load(name)])
 def kernels(request):
-    assert library.load(), library.MISSING
-    return library.load(request.param) or pytest.skip(f"this processor has no {request.param}")
+    return library.load(request.param)
 
 
 def rounded(x):
@@ -55,11 +57,17 @@ def test_chunks_and_threads_change_no_bit(kernels, case):
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.startswith("attention")])
-def test_a_half_precision_cache_rounds_as_torch_does(kernels, case):
+@pytest.mark.parametrize(("cache_type", "loss"), [("f16", 1e-3), ("q8_0", 2e-2)])
+def test_a_narrow_cache_rounds_as_the_reference_does(kernels, case, cache_type, loss):
     graph, weights = make_graph(case)
-    steps, capacity = make_steps(graph, [40], [40], "f16")
-    got = run_on_host(graph, weights, steps, capacity, kernels)
-    assert np.median(relative_errors(got, run_on_host(graph, weights, steps, capacity))) < 1e-5
+
+    def run(cache_type, chunks, kernels):
+        return run_on_host(graph, weights, *make_steps(graph, [40], chunks, cache_type), kernels)
+
+    got = run(cache_type, [40], kernels)
+    assert got.tobytes() == run(cache_type, [1, 3], kernels).tobytes()
+    assert np.median(relative_errors(got, run(cache_type, [40], None))) < 1e-5
+    assert 0 < relative_errors(got, run("f32", [40], kernels)).max() < loss
 
 
 @pytest.mark.parametrize("kind", [kind for kind in TUNED_TYPES if kind not in FLOAT_TYPES])

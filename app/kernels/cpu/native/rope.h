@@ -1,5 +1,6 @@
 /* Rotary positions, and writing keys and values into their pages.
-   A page holds, for each head, its keys as [size][PAGE_ROWS], then its values as [PAGE_ROWS][size]. */
+   A page holds, for each head, its keys as [size][PAGE_ROWS], then its values as [PAGE_ROWS][size].
+   In 8 bits, the scales of each 32 follow: those of the keys, then the values, as [run][PAGE_ROWS]. */
 
 ROW_KERNEL(angles, 32 * op->out.width) {
     int pairs = op->out.width / 2;
@@ -41,16 +42,29 @@ INLINE size_t head_bytes(const struct rows *rows, int size) {
     return rows->page_bytes / (rows->width / (2 * size));
 }
 
-/* Writes `size` floats as every `step`th element of the cache's type. */
-INLINE void write_elements(enum type type, const float *x, int size, uint8_t *to, int first, int step) {
+INLINE float *scales_of(const uint8_t *head, int size, bool of_values) {
+    return (float *)(head + 2 * PAGE_ROWS * size) + of_values * ceil_div(size, 32) * PAGE_ROWS;
+}
+
+/* Writes one head's key or value, in the cache's type. x has room for a whole last run. */
+INLINE void write_line(enum type type, float *x, int size, uint8_t *head, int line, bool is_value) {
+    int first = is_value ? (PAGE_ROWS + line) * size : line, step = is_value ? 1 : PAGE_ROWS;
     if (type == F32) {
-        for (int i = 0; i < size; i++) ((float *)to)[first + i * step] = x[i];
-        return;
+        for (int i = 0; i < size; i++) ((float *)head)[first + i * step] = x[i];
+    } else if (type == F16) {
+        uint16_t halves[MAX_HEAD_SIZE];
+        for (int i = 0; i < size; i += LANES)
+            store_halves(halves + i, lesser(greater(load(x + i), repeat(-65504)), repeat(65504)));
+        for (int i = 0; i < size; i++) ((uint16_t *)head)[first + i * step] = halves[i];
+    } else {
+        memset(x + size, 0, -size % 32u * sizeof *x);
+        for (int at = 0; at < size; at += 32) {
+            struct rounded run;
+            round_32(x + at, &run);
+            scales_of(head, size, is_value)[at / 32 * PAGE_ROWS + line] = run.scale;
+            for (int i = 0; i < least(32, size - at); i++) head[first + (at + i) * step] = run.codes[i];
+        }
     }
-    uint16_t halves[MAX_HEAD_SIZE];
-    for (int i = 0; i < size; i += LANES)
-        store_halves(halves + i, lesser(greater(load(x + i), repeat(-65504)), repeat(65504)));
-    for (int i = 0; i < size; i++) ((uint16_t *)to)[first + i * step] = halves[i];
 }
 
 ROW_KERNEL(store, 8 * op->k.width) {
@@ -60,9 +74,10 @@ ROW_KERNEL(store, 8 * op->k.width) {
     int page = page_table(batch, &op->rows, batch->spans[row])[position / PAGE_ROWS];
     uint8_t *head = op->rows.data + page * op->rows.page_bytes;
     for (int at = 0; at < op->k.width; at += size, head += head_bytes(&op->rows, size)) {
-        float key[MAX_HEAD_SIZE];
-        rope_head(&rope, row, row_of(op->k, row) + at, key);
-        write_elements(op->rows.type, key, size, head, line, PAGE_ROWS);
-        write_elements(op->rows.type, row_of(op->v, row) + at, size, head, (PAGE_ROWS + line) * size, 1);
+        float x[MAX_HEAD_SIZE];
+        rope_head(&rope, row, row_of(op->k, row) + at, x);
+        write_line(op->rows.type, x, size, head, line, false);
+        memcpy(x, row_of(op->v, row) + at, size * sizeof *x);
+        write_line(op->rows.type, x, size, head, line, true);
     }
 }

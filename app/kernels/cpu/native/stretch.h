@@ -29,6 +29,14 @@ struct stretch {
     int start, first, last, size;
 };
 
+INLINE int element_bytes(enum type type) { return type == Q8_0 ? 1 : FORMATS[type].bytes; }
+
+/* In 8 bits they still lack their scale. */
+INLINE floats load_cached(enum type type, const uint8_t *data, size_t index) {
+    if (type != Q8_0) return load_as(type, data, index);
+    return to_floats((ints)(load_bytes(data + index) << 24) >> 24);
+}
+
 INLINE void score(enum type type, const struct stretch *s, const struct query *queries, int count,
                   float (*scores)[STRETCH + 3 * PAGE_ROWS]) {
     const int vectors = least(4, QUERIES / count) * PAGE_VECTORS;
@@ -39,8 +47,10 @@ INLINE void score(enum type type, const struct stretch *s, const struct query *q
                 const uint8_t *keys = s->pages[page + v / PAGE_VECTORS];
                 /* Its values follow its keys, and are read next. */
                 if (count <= 3 && v % PAGE_VECTORS == 0)
-                    __builtin_prefetch(keys + (s->size + i) * PAGE_ROWS * FORMATS[type].bytes, 0, 2);
-                floats k = load_as(type, keys, i * PAGE_ROWS + v % PAGE_VECTORS * LANES);
+                    __builtin_prefetch(keys + (s->size + i) * PAGE_ROWS * element_bytes(type), 0, 2);
+                int line = v % PAGE_VECTORS * LANES;
+                floats k = load_cached(type, keys, i * PAGE_ROWS + line);
+                if (type == Q8_0) k *= load(scales_of(keys, s->size, false) + (i >> 5) * PAGE_ROWS + line);
                 UNROLL for (int q = 0; q < count; q++)
                     held[q * vectors + v] = fused(k, repeat(queries[q].q[i]), held[q * vectors + v]);
             }
@@ -80,10 +90,12 @@ INLINE void mix(enum type type, const struct stretch *s, float (*weights)[STRETC
     for (int key = s->first; key <= s->last;) {
         int end = least(s->last, key | (PAGE_ROWS - 1));
         size_t at = (PAGE_ROWS + key % PAGE_ROWS) * s->size + column;
-        const uint8_t *values = s->pages[key / PAGE_ROWS] + at * FORMATS[type].bytes;
-        for (; key <= end; key++, values += s->size * FORMATS[type].bytes)
+        const uint8_t *head = s->pages[key / PAGE_ROWS], *values = head + at * element_bytes(type);
+        const float *scales = scales_of(head, s->size, true) + column / 32 * PAGE_ROWS + key % PAGE_ROWS;
+        for (; key <= end; key++, scales++, values += s->size * element_bytes(type))
             UNROLL for (int v = 0; v < vectors; v++) {
-                floats value = load_as(type, values, v * LANES);
+                floats value = load_cached(type, values, v * LANES);
+                if (type == Q8_0) value *= scales[v * LANES / 32 * PAGE_ROWS];
                 UNROLL for (int q = 0; q < count; q++)
                     held[q * vectors + v] = fused(value, repeat(weights[q][key]), held[q * vectors + v]);
             }
@@ -122,6 +134,7 @@ static void attend(const struct attention *op, const int32_t *table, int head, i
     UNROLL for (int n = 1; n <= QUERIES; n++) {
         if (count != n) continue;
         if (op->history.type == F16) attend_as(F16, &s, queries, n, op->factor, partials);
+        else if (op->history.type == Q8_0) attend_as(Q8_0, &s, queries, n, op->factor, partials);
         else attend_as(F32, &s, queries, n, op->factor, partials);
     }
 }
