@@ -5,8 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import gc
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +25,7 @@ def count() -> int:
 
 def identity(gpu: int) -> tuple[str, str, str]:
     """Its UUID and PCI bus id, as NVML spells them, and its name."""
-    card = cuda.get_device_properties(gpu)
+    card: Any = cuda.get_device_properties(gpu)  # torch's stubs lack the PCI fields
     bus = f"{card.pci_domain_id:08X}:{card.pci_bus_id:02X}:{card.pci_device_id:02X}.0"
     return f"GPU-{card.uuid}", bus, card.name
 
@@ -54,9 +53,12 @@ class Stream:
         self.gpu, self.device = gpu, torch.device("cuda", gpu)
         self._stream = cuda.Stream(self.device)
 
-    def current(self) -> AbstractContextManager[Any]:
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
         """Makes its card current too, as Triton needs. Both are the thread's: never await in it."""
-        return cuda.stream(self._stream)
+        # `stream` alone would switch back to card 0 afterwards, and open a context on that.
+        with cuda.device(self.gpu), cuda.stream(self._stream):
+            yield
 
     def mark(self, timed: bool = False) -> Event:
         """An event for the end of the work so far. A thread that waits for it sleeps."""
@@ -95,11 +97,15 @@ class Stream:
 class Watcher:
     """Awaits one stream's events, in order, on a thread that sleeps in the driver."""
 
-    def __init__(self, name: str) -> None:
-        self._worker = Worker(name)
+    def __init__(self, stream: Stream) -> None:
+        self._gpu, self._worker = stream.gpu, Worker(f"{stream.device} events")
 
     def reached(self, event: Event) -> asyncio.Future[None]:
-        return self._worker.submit(event.synchronize)
+        def wait() -> None:
+            with cuda.device(self._gpu):
+                event.synchronize()
+
+        return self._worker.submit(wait)
 
     def stop(self) -> None:
         self._worker.stop()

@@ -22,10 +22,7 @@ class Streams:
         self.compute, self.chores = driver.Stream(gpu), driver.Stream(gpu)
         # A copy between cards holds up a stream on each, so neither may be one that computes.
         self.inbound, self.outbound = driver.Stream(gpu), driver.Stream(gpu)
-        self._watchers = {
-            self.compute: driver.Watcher(f"cuda:{gpu} compute"),
-            self.outbound: driver.Watcher(f"cuda:{gpu} outbound"),
-        }
+        self._watchers = {s: driver.Watcher(s) for s in (self.compute, self.outbound)}
         self.step_thread = Worker(f"cuda:{gpu} steps")  # for kernels that wait for the card
         self.chore_thread = Worker(f"cuda:{gpu} chores")
         self._tasks: set[asyncio.Task[Any]] = set()

@@ -1,4 +1,4 @@
-"""Simulated GPUs, under the CUDA back end's own code. Only `torch.cuda` is replaced.
+"""Simulated GPUs, under the CUDA back end's own code. `torch.cuda` is what they replace.
 
     with simulate(Gpu(), Gpu(memory=8 << 20, speed=0.5)) as machine:
         async with Engine.open(path, devices="cuda:0,cuda:1,cpu") as engine: ...
@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
-from layershift.kernels.cuda import launch, table
+from layershift.kernels.cuda import attention, launch, table
 from layershift.shards import hardware
 from layershift.shards.cuda import driver, faults, lane, memory
 
@@ -25,18 +25,23 @@ __all__ = ["Gpu", "ProcessEnded", "simulate"]
 
 
 @contextmanager
-def simulate(*gpus, kernels="quick", peers="work", seed=0, reserve=256 << 10):
+def simulate(*gpus, kernels="quick", peers="work", seed=0, watchers="virtual", reserve=256 << 10):
     """`kernels`: "quick" (the reference's arithmetic in a tuned kernel's place), "interpreted"
-    (Triton's own, slowly) or "dry" (launches are checked, and none runs).
+    (Triton's own, slowly) or "dry" (all work is checked as it is enqueued, and none runs).
 
     `peers`: copies between cards "work", are "absent", or "drop" their bytes.
+    `watchers`: "virtual" keeps the clock exact; "threads" are the real ones, and it stands still.
     `reserve`: what `free_memory` keeps back for each shard.
     """
-    machine = Machine(list(gpus), peers, seed)
-    simulated = Kernels(machine, kernels)
+    machine = Machine(list(gpus), peers, seed, is_dry=kernels == "dry")
+    simulated = Kernels(machine)
     patches = [
         (driver, "cuda", FakeCuda(machine)),
-        (driver, "Watcher", Watchers(machine).make),
+        (
+            driver,
+            "Watcher",
+            {"virtual": Watchers(machine).make, "threads": driver.Watcher}[watchers],
+        ),
         (driver, "is_built", lambda: True),
         (hardware, "has_nvidia_driver", lambda: True),
         (hardware, "GPU_RESERVE", reserve),
@@ -44,12 +49,12 @@ def simulate(*gpus, kernels="quick", peers="work", seed=0, reserve=256 << 10):
         (faults, "os", SimpleNamespace(_exit=machine.exit)),
         (launch, "launcher", simulated.launch),
     ]
-    if kernels == "quick":
-        patches.append((table, "kernel_for", simulated.quick))
-    if kernels == "dry":
-        patches.append((lane, "triton_works", lambda stream: True))
-    else:  # nothing is compiled here, so a full warm-up would only take time
-        patches.append((launch, "WARM_UP_TOKENS", (1,)))
+    # Nothing is compiled here, so only a dry run is quick enough to be worth a full warm-up.
+    patches += {
+        "quick": [(table, "kernel_for", simulated.quick), (launch, "WARM_UP_TOKENS", (1,))],
+        "interpreted": [(launch, "WARM_UP_TOKENS", ()), (attention, "_MOST_SPLITS", 2)],
+        "dry": [(lane, "triton_works", lambda stream: True)],
+    }[kernels]
     with ExitStack() as stack:
         for patch in patches:
             stack.enter_context(mock.patch.object(*patch))

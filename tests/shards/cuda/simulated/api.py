@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 
@@ -96,6 +96,9 @@ class FakeCuda:
     def Stream(self, device):
         return self._machine.new_stream(device.index)
 
+    def device(self, device):
+        return nullcontext()  # `stream` makes its card current too
+
     @contextmanager
     def stream(self, stream):
         local = self._machine.local
@@ -118,7 +121,7 @@ class Watchers:
     def __init__(self, machine):
         self._machine, self._waiting, self._numbers = machine, [], itertools.count()
 
-    def make(self, name):
+    def make(self, stream):
         return SimpleNamespace(reached=self._reached, stop=lambda: None)
 
     def _reached(self, event):

@@ -1,6 +1,7 @@
 """Tuned kernels on simulated streams."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from layershift.kernels import reference
 from layershift.kernels.batch import Batch
 from layershift.kernels.cuda.operands import DeviceMatrix, DeviceStack, device_matrix
 from layershift.kernels.reference.operands import Paged
+from tests.kernels.cuda.guard import guarded_launch
 
 from .machine import Job, unobserved
 from .tensors import tensors_in
@@ -18,9 +20,8 @@ _TOKENS_PER_KERNEL = 16  # so many more take as long again
 
 
 class Kernels:
-    def __init__(self, machine, kind):
-        assert kind in ("quick", "interpreted", "dry")
-        self._machine, self._kind = machine, kind
+    def __init__(self, machine):
+        self._machine = machine
 
     def launch(self, kernel, grid, *args, **meta):
         machine = self._machine
@@ -28,7 +29,7 @@ class Kernels:
             stream = self._stream(tensors_in((args, meta)))
             machine.launches.append((stream.gpu, _variant(kernel, args, meta), machine.on_loop))
             args, meta = self._held(args), {name: self._held(x) for name, x in meta.items()}
-        run = None if self._kind == "dry" else lambda: kernel[grid](*args, **meta)
+        run = partial(guarded_launch, kernel, grid, *args, **meta)
         stream.enqueue(Job(run, KERNEL_SECONDS, is_kernel=True))
 
     def quick(self, op):

@@ -111,8 +111,8 @@ def unobserved():
 
 
 class Machine:
-    def __init__(self, gpus, peers, seed):
-        self.gpus, self.peers = gpus, peers
+    def __init__(self, gpus, peers, seed, is_dry):
+        self.gpus, self.peers, self._is_dry = gpus, peers, is_dry
         self.now = 0.0  # the host's virtual time: that of the latest event that it awaited
         self.timeline = []
         self.counts = Counter()  # of "captures", "replays", "peer copies" and "syncs"
@@ -181,7 +181,7 @@ class Machine:
 
     def _run(self, job):
         try:
-            if job.run:
+            if job.run and not self._is_dry:
                 job.run()
         except Exception as error:  # most likely, poison was used as an index
             self.failure = RuntimeError(f"CUDA error: an illegal memory access: {error!r}")

@@ -64,6 +64,10 @@ class Operations(TorchDispatchMode):
         super().__init__()
         self.machine = machine
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # or torch imports its compiler, which takes seconds
+
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         with unobserved():
             return self._dispatch(function, args, kwargs or {})

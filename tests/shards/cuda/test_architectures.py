@@ -1,0 +1,41 @@
+"""What each architecture asks of the host, with the real kernels' launches and nothing computed."""
+
+import pytest
+
+from layershift.core.request import Sampling
+from layershift.core.step import Pick, Span, Step
+from tests.logits import pipeline_of
+from tests.models.fixtures import FIXTURES, Fixture
+from tests.shards.cuda.simulated import Gpu, simulate
+from tests.shards.cuda.support import opened
+
+ARCHITECTURES = {fixture.architecture: fixture for fixture in reversed(FIXTURES)}
+CASES = dict.fromkeys([*ARCHITECTURES.values(), Fixture("gemma4"), Fixture("llama256-Q4_K_M")])
+
+
+async def run_step(engine, *lengths):
+    pipeline, result = pipeline_of(engine), None
+    tables = tuple([1] * pool.pages(64) for pool in pipeline.scheduler.capacity.pools)
+    picks = (Pick(Sampling(), logprobs=2),)
+    step = Step(tuple(Span(i, i, 20, [1] * n, tables, picks) for i, n in enumerate(lengths)))
+    for shard, layers in zip(pipeline.shards, pipeline.layout.ranges, strict=True):
+        result = await shard.run(layers, step, result)
+    assert len(result) == len(lengths)
+
+
+@pytest.mark.parametrize("fixture", CASES, ids=str)
+async def test_a_step_never_waits_mixes_devices_or_compiles(fixture):
+    """The simulation raises on tensors of two devices, and counts every wait for a card."""
+    with simulate(Gpu(), Gpu(), kernels="dry", peers="absent") as machine:
+        async with opened(
+            fixture, "cuda:0,cuda:1", [1], cache_type="f16", step_tokens=40
+        ) as engine:
+            syncs = machine.counts["syncs"]
+            for lengths in [(1, 1), (1, 1), (1, 1), (19, 1, 13)]:
+                await run_step(engine, *lengths)
+            assert machine.counts["syncs"] == syncs
+    assert machine.counts["captures"] == machine.counts["replays"] == 2
+
+    warm = {(gpu, variant) for gpu, variant, on_loop in machine.launches if not on_loop}
+    served = {(gpu, variant) for gpu, variant, on_loop in machine.launches if on_loop}
+    assert served and served <= warm

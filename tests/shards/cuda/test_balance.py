@@ -1,0 +1,70 @@
+"""Placement and the balancer, over the CUDA back end on simulated cards."""
+
+import pytest
+
+from layershift import Engine
+from layershift.scheduler import balancer, layouts, observer
+from tests.logits import run_alone
+from tests.shards.cuda.simulated import Gpu, simulate
+from tests.shards.cuda.support import LLAMA, assert_right
+from tests.shards.nvml_stub import install_nvml
+from tests.web.harness import GREEDY, run_server, until
+
+BOTH = "cuda:0,cuda:1"
+
+
+def ends(status):
+    return [shard["end"] for shard in status["shards"]]
+
+
+async def test_one_stream_gives_a_three_times_slower_card_nothing():
+    with simulate(Gpu(speed=1 / 3), Gpu()):
+        async with Engine.open(LLAMA.path, devices=BOTH) as engine:
+            assert ends(engine.status()) == [0, 6]
+
+
+async def test_a_default_start_on_two_nearly_full_cards_can_resize_both_ways():
+    cards = Gpu(memory=8 << 20), Gpu(memory=8 << 20)
+    with simulate(*cards):
+        async with Engine.open(
+            LLAMA.path, cache_type="f32", step_tokens=16, devices=BOTH
+        ) as engine:
+            assert engine.properties()["context"] < 4096  # memory is what limits it
+            assert ends(engine.status()) == [3, 6]
+            for boundary in (5, 1, 3):
+                assert ends(await engine.resize([boundary])) == [boundary, 6]
+                await assert_right(LLAMA, await run_alone(engine, LLAMA.tokens[:9], 3))
+
+
+@pytest.fixture
+def nvml(tmp_path, monkeypatch):
+    monkeypatch.setattr(layouts, "TICK_SECONDS", 0.1)
+    monkeypatch.setattr(balancer, "_PATIENCE", 0.1)
+    monkeypatch.setattr(observer, "_READING_SECONDS", 0.1)
+    stub = install_nvml(tmp_path, monkeypatch)
+    for card in stub.cards:
+        card.memory_free = card.memory_total = 64 << 20
+    return stub
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "reason"),
+    [
+        ("percent", 100, "cuda:1 is shared with another program."),
+        ("memory_free", 0, "Another program needs memory on cuda:1."),
+    ],
+)
+async def test_a_change_in_nvml_moves_a_boundary_between_two_requests(nvml, field, value, reason):
+    body = {"prompt": LLAMA.tokens[:9], **GREEDY, "max_tokens": 4}
+    with simulate(Gpu(memory=64 << 20), Gpu(memory=64 << 20)):
+        async with run_server(devices=BOTH, boundaries=None, context=1024) as server:
+            _, first = await server.post("/v1/completions", body)
+            assert server.ends() == [3, 6]
+            before = getattr(nvml.cards[1], field)
+            setattr(nvml.cards[1], field, value)
+            await until(lambda: server.ends()[0] > 3)
+            setattr(nvml.cards[1], field, before)
+            _, second = await server.post("/v1/completions", body)
+            assert second["choices"] == first["choices"]
+            assert (await server.get("/admin/balancer"))[1]["decisions"][0]["reason"] == reason
+            await until(lambda: server.ends() == [3, 6])

@@ -1,0 +1,113 @@
+"""Full cards, dead cards, lying links and a Triton that does not work."""
+
+import asyncio
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+
+from layershift.core.errors import EngineError, LayershiftError
+from layershift.kernels.cuda import table
+from layershift.shards import hardware
+from tests.logits import pipeline_of, run_alone
+from tests.shards.cuda.simulated import Gpu, simulate
+from tests.shards.cuda.support import LLAMA, assert_right, opened
+
+PROMPT = LLAMA.tokens[:20]
+
+
+def fill_up(card, leaving):
+    """Behind the back of the budgets, as another program would."""
+    card.cached = 0
+    card.taken = card.memory - card.used - leaving
+
+
+@pytest.mark.parametrize("leaving", [0, 12_000])
+async def test_out_of_memory_in_the_second_shard_fails_only_the_request(leaving):
+    with simulate(Gpu(), card := Gpu()):
+        async with opened(LLAMA, "cuda:0,cuda:1", [2]) as engine:
+            fill_up(card, leaving)
+            with pytest.raises(EngineError, match="out of memory: cuda:1 is full"):
+                await run_alone(engine, PROMPT)
+            assert engine.problem
+            card.taken = 0
+            await assert_right(LLAMA, await run_alone(engine, PROMPT))
+            assert not engine.problem
+            await engine.resize([6])
+            assert card.free == card.memory  # the error kept nothing alive
+
+
+async def test_out_of_memory_in_a_move_fails_only_the_move():
+    with simulate(card := Gpu(), Gpu()):
+        async with opened(LLAMA, "cuda:0,cuda:1", [1]) as engine:
+            used = card.used
+            fill_up(card, leaving=used)
+            with pytest.raises(LayershiftError, match="cuda:0 is full"):
+                await engine.resize([5])
+            assert pipeline_of(engine).layout.ranges[0] == range(1)
+            assert (card.used, card.cached) == (used, 0)
+            await assert_right(LLAMA, await run_alone(engine, PROMPT[:4]))
+
+
+async def test_a_full_card_that_gets_no_layers_stops_nothing(caplog):
+    with simulate(Gpu(memory=1 << 20, taken=1 << 20), Gpu()):
+        async with opened(LLAMA, "cuda:0,cuda:1", [0]) as engine:
+            await assert_right(LLAMA, await run_alone(engine, PROMPT))
+    assert "cuda:0 is full" in caplog.text
+
+
+async def test_an_error_in_a_kernel_ends_the_process(caplog):
+    with simulate(Gpu()) as machine:
+        async with opened(LLAMA, "cuda:0", None) as engine:
+            machine.failure = RuntimeError("CUDA error: misaligned address\nCompile with ...")
+            with pytest.raises(EngineError):  # only because the simulation cannot exit
+                await run_alone(engine, PROMPT)
+    assert machine.exit_status == 1
+    assert "cannot recover within a process: CUDA error: misaligned address. Start" in caplog.text
+
+
+def test_a_sticky_error_really_exits_with_one_line():
+    script = """
+from layershift.shards.cuda import faults
+try:
+    with faults.translated(1):
+        raise RuntimeError("Triton Error [CUDA]: an illegal memory access was encountered")
+finally:
+    print("went on")
+"""
+    ended = subprocess.run([sys.executable, "-uc", script], capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout) == (1, "")
+    assert ended.stderr.startswith("cuda:1 failed") and ended.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("peers", "said"),
+    [("work", "peer to peer"), ("absent", "no peer access"), ("drop", "lost bytes")],
+)
+async def test_only_a_proven_link_is_used(peers, said, caplog):
+    with simulate(Gpu(), Gpu(), peers=peers) as machine:
+        async with opened(LLAMA, "cuda:0,cuda:1", [2]) as engine:
+            probes = machine.counts["peer copies"]
+            await assert_right(LLAMA, await run_alone(engine, PROMPT))
+            assert (machine.counts["peer copies"] > probes) == (peers == "work")
+            assert ("lose bytes" in caplog.text) == (peers == "drop")
+        links = await asyncio.to_thread(hardware.peer_links, hardware.find_devices(None))
+    assert list(links) == [("cuda:0", "cuda:1"), ("cuda:1", "cuda:0")]
+    assert all(said in link for link in links.values())
+
+
+def no_compiler(op):
+    raise RuntimeError("Failed to find C compiler.")
+
+
+@pytest.mark.parametrize(
+    ("kernel_for", "said"),
+    [(no_compiler, "Failed to find C compiler"), (lambda op: lambda batch, x, y: x, "wrong")],
+)
+async def test_without_a_working_triton_torch_computes(kernel_for, said, caplog):
+    with simulate(Gpu()), mock.patch.object(table, "kernel_for", kernel_for):
+        async with opened(LLAMA, "cuda:0", None) as engine:
+            assert engine.properties()["kernels"] == "reference"
+            await assert_right(LLAMA, await run_alone(engine, PROMPT))
+    assert "Triton does not work on cuda:0" in caplog.text and said in caplog.text

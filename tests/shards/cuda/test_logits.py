@@ -1,0 +1,74 @@
+"""Whole models through the back end's own code, on simulated streams."""
+
+import pytest
+
+from layershift.shards.cuda import recording
+from tests.logits import errors, run_alone, run_moving, run_together
+from tests.models.fixtures import FLOAT32_LIMIT, Fixture
+from tests.shards.cuda.simulated import Gpu, simulate
+from tests.shards.cuda.support import HYBRID, LLAMA, MOE, assert_right, opened
+
+
+@pytest.mark.parametrize("fixture", [LLAMA, MOE, HYBRID], ids=str)
+async def test_interpreted_kernels_give_the_expected_logits_across_a_resize(fixture):
+    """Between two chunks, layers go from the CPU to a card, to another card, and to the CPU."""
+    with simulate(Gpu(), Gpu(), kernels="interpreted") as machine:
+        async with opened(fixture, "cuda:0,cpu,cuda:1", [1, 2], step_tokens=4) as engine:
+            assert "triton" in engine.properties()["kernels"]
+            run = await run_moving(engine, fixture.tokens[:9], 1, [[3, 4]], steps_each=1)
+    assert errors(run.logits, fixture.logits[:9]).max() < FLOAT32_LIMIT
+    assert {gpu for gpu, _, on_loop in machine.launches if on_loop} == {0, 1}
+
+
+async def test_interpreted_kernels_replay_from_a_graph():
+    with simulate(Gpu(), kernels="interpreted") as machine:
+        async with opened(LLAMA, "cuda:0,cpu", [1]) as engine:
+            before = machine.counts["replays"]
+            run = await run_alone(engine, LLAMA.tokens[:1], generate=4)
+    assert machine.counts["replays"] - before == 2
+    await assert_right(LLAMA, run)
+
+
+@pytest.mark.parametrize(
+    ("devices", "peers"),
+    [
+        ("cuda:0,cuda:1", "work"),
+        ("cuda:1,cuda:0", "absent"),
+        ("cuda:0,cuda:0", "work"),
+        ("cpu,cuda:0", "work"),
+        ("cuda:0,cpu", "work"),
+    ],
+)
+async def test_moved_while_decoding(devices, peers):
+    with simulate(Gpu(), Gpu(), peers=peers):
+        async with opened(HYBRID, devices, [1]) as engine:
+            last = engine.properties()["layers"]
+            run = await run_moving(engine, HYBRID.tokens[:5], 22, [[last - 1], [0], [last], [2]])
+    await assert_right(HYBRID, run)
+
+
+@pytest.mark.parametrize("watchers", ["virtual", "threads"])
+async def test_prompts_and_batches_of_every_size_share_a_pipeline(watchers):
+    prompts = [MOE.tokens[:length] for length in (3, 40, 1, 9)]
+    with simulate(Gpu(), Gpu(), watchers=watchers):
+        async with opened(MOE, "cuda:0,cuda:1,cpu", [1, 3], step_tokens=8) as engine:
+            runs = await run_together(engine, prompts, generate=10, scored=False)
+    await assert_right(MOE, *runs)
+
+
+async def test_reference_kernels_wait_for_the_card_but_not_on_the_loop():
+    with simulate(Gpu()) as machine:
+        async with opened(HYBRID, "cuda:0,cpu", [2], kernels="reference") as engine:
+            before = machine.counts["syncs"]
+            run = await run_alone(engine, HYBRID.tokens[:4], generate=4)
+            assert machine.counts["syncs"] > before
+    await assert_right(HYBRID, run)
+
+
+async def test_operations_that_gather_history_take_a_long_step_in_slices(monkeypatch):
+    monkeypatch.setattr(recording, "_GATHER_TOKENS", 5)
+    fixture = Fixture("deepseek4")
+    with simulate(Gpu()):
+        async with opened(fixture, "cuda:0", None) as engine:
+            run = await run_alone(engine, fixture.tokens[:18])
+    assert errors(run.logits, fixture.logits[:18]).max() < FLOAT32_LIMIT
