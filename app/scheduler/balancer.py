@@ -22,6 +22,8 @@ _HASTY_SECONDS = 60  # a move this soon after another triples the patience
 _RESTLESS_SECONDS = 600  # for this long
 _LESSON_SECONDS = 600  # for which moves like one that was taken back are expected to fail too
 _DRIFT = 0.03  # of the estimates, before the best layout is worked out again
+_RETRY_SECONDS = 15  # after a move that failed
+_LOPSIDED = 0.15  # how uneven a layout may stay while there is only one stream
 _TRIAL_SAMPLES = 8
 _HARM = 0.95  # a move that achieves less than this is taken back
 _TRAFFIC_SAMPLES = 9
@@ -87,6 +89,9 @@ class Balancer:
 
     def decide(self, now: float, layout: Layout, probed: Costs, room: Room) -> Decision | None:
         elapsed, self._last_look = min(1.0, now - (self._last_look or now)), now
+        last = self.decisions[-1] if self.decisions else None
+        if last and last.outcome.startswith("failed") and now < last.time + _RETRY_SECONDS:
+            return None
         costs, traffic = self.adjusted(probed), self.traffic()
         if not (best := self._best(costs, room, traffic)):
             return None
@@ -201,5 +206,6 @@ def _loss(costs: Costs, traffic: Load, layout: Layout, best: Layout) -> float:
     if traffic.tokens < 2 and then < 1.02 * now:
         # One stream does as well either way. Count half of what a second one would lose.
         slowest = [max(costs.stages(each, traffic, hops=False)) for each in (layout, best)]
-        return max(1 - then / now, (1 - slowest[1] / slowest[0]) / 2 * (best.depth > layout.depth))
+        uneven = 1 - slowest[1] / slowest[0]
+        return max(1 - then / now, uneven / 2 if uneven > _LOPSIDED else 0)
     return 1 - costs.cycle(best, traffic) / costs.cycle(layout, traffic)

@@ -10,7 +10,7 @@ from dataclasses import astuple
 from statistics import geometric_mean
 
 from ..core.devices import Device, Reading
-from ..core.errors import ConflictError
+from ..core.errors import ConflictError, EngineError
 from ..core.layout import Layout
 from ..core.shard import Shard
 from ..core.speed import Speed, Timing
@@ -40,12 +40,11 @@ class Observer:
         """At each shard's probed speed. The first call probes, one shard after another."""
         async with self._probing:
             if not self._costs:
-                try:
-                    speeds = [await self._probe(i) for i in range(len(self._shards))]
-                except MemoryError as error:
-                    raise ConflictError(
-                        f"No memory to measure a device: {error}. Free some."
-                    ) from error
+                found = [await self._probe(index) for index in range(len(self._shards))]
+                if not (known := [speed for speed in found if speed]):
+                    raise ConflictError("No device has memory to spare for a probe. Free some.")
+                slowest = min(known, key=lambda speed: speed.bytes_per_second)
+                speeds = [speed or slowest for speed in found]
                 pairs = zip(self._budgets.devices, self.readings(), strict=True)
                 kinds = [(d.kind, len(d.numbers), reading.name) for d, reading in pairs]
                 work = self._budgets.footprint.work
@@ -87,19 +86,22 @@ class Observer:
                 self._probed_at[index] = now
             elif now > self._probed_at[index] + _PROBE_SECONDS:
                 self._probed_at[index] = self._busy_at[index] = now
-                if budgets.of_shard(index) >= self._budgets.of_shard(index) / 2:
-                    with suppress(MemoryError):
-                        speed = await self._probe(index)
-                        return index, first[index].products_per_second / speed.products_per_second
+                has_room = budgets.of_shard(index) >= self._budgets.of_shard(index) / 2
+                if has_room and (speed := await self._probe(index)):
+                    return index, first[index].products_per_second / speed.products_per_second
         return None
 
-    async def _probe(self, index: int) -> Speed:
-        budgets = self._budgets
+    async def _probe(self, index: int) -> Speed | None:
+        """None for a device that is full or taken."""
         # A model that fits a processor's cache runs from there, and so should its probe.
-        model_bytes = budgets.footprint.weight_bytes(range(budgets.footprint.layers))
-        return await self._shards[index].measure(
-            max(_LEAST_PROBE, min(model_bytes, budgets.of_shard(index) // 2))
-        )
+        footprint = self._budgets.footprint
+        model_bytes = max(_LEAST_PROBE, footprint.weight_bytes(range(footprint.layers)))
+        room = self._budgets.of_shard(index) // 4
+        if self._budgets.devices[index].kind == "cpu":
+            room = max(room, _LEAST_PROBE)  # whatever its budget, the host has that much
+        with suppress(MemoryError, EngineError):
+            return await self._shards[index].measure(min(model_bytes, room))
+        return None
 
 
 def _some(timings: Sequence[Timing]) -> Sequence[Timing]:

@@ -45,6 +45,7 @@ async def measure(lane: Lane, type: str, most_bytes: int) -> Speed:
     block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]]
     row_bytes = columns // block * block_bytes
     rows = max(1, most_bytes // row_bytes // 64) * 64
+    tokens = min(tokens, row_bytes // 4)  # keeps the result smaller than the matrix
     x = ops.embed(Weight("input", "F32", (1, columns), 4 * columns))
     product = ops.matmul(x, Weight("matrix", type, (rows, columns), rows * row_bytes))
     small = x[:64]
