@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -20,7 +21,6 @@ from .placement import MANY_STREAMS, ONE_STREAM, place
 from .search import least_sum
 
 _MOST, _MODEST, _LEAST = 32_768, 4096, 512  # default contexts
-_SPARE_LAYERS = (3, 2, 1, 0)  # room for arrivals, as much as can be had
 
 
 @dataclass(frozen=True)
@@ -56,13 +56,9 @@ class FirstLayout:
             if self._fits(context):
                 return self._sized(context)
         else:
-            most, context = min(self.trained, _MOST), min(self.trained, _LEAST)
-            tries = [(min(most, _MODEST), most, spare, True) for spare in self._spares] * bool(
-                self._gpus
-            )
-            spilled = min(most, 2 * _MODEST) if self._gpus else most
-            tries += [(context, spilled, spare, False) for spare in self._spares]
-            for least, most, spare, on_gpus in tries:
+            context = min(self.trained, _LEAST)
+            for least, most, spare, on_gpus in self._preferences():
+                least, most = min(least, self.trained), min(most, self.trained)
                 if self._fits(least, spare, on_gpus):
                     return self._sized(self.largest_context(most, spare, on_gpus))
         needs = self.budgets.describe(self._sized(context), *filter(None, [self.given]))
@@ -94,10 +90,6 @@ class FirstLayout:
         return [shard for shard, device in enumerate(self.budgets.devices) if device.kind != "cpu"]
 
     @property
-    def _spares(self) -> tuple[int, ...]:
-        return _SPARE_LAYERS if len(self.budgets.devices) > 1 else (0,)
-
-    @property
     def _gpu_layers(self) -> int | None:
         """-ngl, unless it asks for as many as fit, or has no GPU and CPU to choose between."""
         count = self.settings.gpu_layers
@@ -107,6 +99,18 @@ class FirstLayout:
             if has_choice and isinstance(count, int) and 0 <= count < min(99, self._layers)
             else None
         )
+
+    def _preferences(self) -> Iterator[tuple[int, int, int, bool]]:
+        """Best first: the least and most context, room for so many layers, and all on GPUs."""
+        if len(self._gpus) > 1:
+            yield from ((_MODEST, _MOST, spare, True) for spare in (3, 2, 1))
+            yield _MODEST // 4, _MODEST, 1, True
+        if self._gpus:
+            yield _MODEST, _MOST, 0, True
+        most = 2 * _MODEST if self._gpus else _MOST
+        if len(self.budgets.devices) > 1:
+            yield from ((least, most, spare, False) for least, spare in ((_MODEST, 3), (_LEAST, 1)))
+        yield _LEAST, most, 0, False
 
     def _sized(self, context: int) -> Capacity:
         return make_capacity(self.budgets.footprint, self.settings, context, self.trained)

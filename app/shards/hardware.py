@@ -19,6 +19,7 @@ from ..core.settings import Settings, split_list
 from ..kernels.cpu import library
 from .cpu_lane import CpuLane
 from .lane import Lane
+from .monitor import available_memory
 
 log = logging.getLogger("layershift")
 
@@ -58,7 +59,7 @@ def find_devices(typed: str | Sequence[str] | None) -> list[Device]:
 
 def free_memory(devices: Sequence[Device]) -> dict[str, int]:
     """What weights, state and a step's results may take, by `Device.memory`."""
-    free = {d.memory: psutil.virtual_memory().available for d in devices if d.kind == "cpu"}
+    free = {d.memory: available_memory() for d in devices if d.kind == "cpu"}
     for device, shards in Counter(d for d in devices if d.kind == "cuda").items():
         from .cuda import driver
 

@@ -34,6 +34,8 @@ class Fallback:
     def run(self, batch: Batch[Ints]) -> None:
         op = self._op
         rows = len(batch.outputs if op.per_output else batch.tokens)
+        if self._row_by_row and torch.get_num_threads() > 1:
+            torch.set_num_threads(1)  # torch's threads would fight the team's for the same cores
         if self._row_by_row and op.name not in _WHOLE_BATCH:
             for row in range(rows):
                 alone = one_token(batch, batch.outputs[row] if op.per_output else row)

@@ -31,7 +31,7 @@ async def test_a_default_start_on_two_nearly_full_cards_can_resize_both_ways():
         ) as engine:
             assert engine.properties()["context"] < 4096  # memory is what limits it
             assert ends(engine.status()) == [3, 6]
-            for boundary in (5, 1, 3):
+            for boundary in (4, 2, 3):
                 assert ends(await engine.resize([boundary])) == [boundary, 6]
                 await assert_right(LLAMA, await run_alone(engine, LLAMA.tokens[:9], 3))
 
