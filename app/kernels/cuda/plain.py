@@ -70,11 +70,11 @@ def _bits(packed: Tensor, bits: int, run: int) -> Tensor:
     """Each `run` bytes give their lowest `bits` bits, then their next, and so on."""
     shifts = torch.arange(0, 8, bits, dtype=torch.int16, device=packed.device)[:, None]
     runs = packed.reshape(len(packed), packed.shape[1] // run, 1, run)
-    return torch.flatten(runs >> shifts & (1 << bits) - 1, 1)
+    return (runs >> shifts & (1 << bits) - 1).flatten(1)
 
 
 def _runs(codes: Tensor, scales: Tensor, mins: Tensor | None = None) -> Tensor:
-    scaled = codes.unflatten(1, (scales.shape[1], -1)) * scales[..., None]
+    scaled: Tensor = codes.unflatten(1, (scales.shape[1], -1)) * scales[..., None]
     return (scaled if mins is None else scaled - mins[..., None]).flatten(1)
 
 
