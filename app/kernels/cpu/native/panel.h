@@ -1,12 +1,14 @@
 /* A panel of weights times a tile of tokens. Each sum runs over the columns from first to last,
    in every variant, so all give the same bits. */
 
-enum { PANEL_VECTORS = PANEL / LANES, AHEAD = 2048 /* bytes to prefetch */ };
+enum { PANEL_VECTORS = PANEL / LANES, AHEAD = 4096 /* bytes to prefetch */ };
 
 typedef floats panel_sums[PANEL_VECTORS]; /* one token's */
 
 INLINE void prefetch(const uint8_t *from, int bytes) {
-    UNROLL for (int at = 0; at < bytes; at += 64) __builtin_prefetch(from + at);
+    UNROLL for (int at = 0; at < bytes; at += 64) __builtin_prefetch(from + at, 0, 2);
+    /* Or the compiler gathers a whole block's into one burst, and the processor drops most. */
+    __asm__ volatile("" ::: "memory");
 }
 
 INLINE floats accumulate(enum type type, const struct decoded *w, const struct rounded *x, floats sum) {
@@ -26,12 +28,13 @@ INLINE floats accumulate(enum type type, const struct decoded *w, const struct r
 INLINE void quantized_panel(enum type type, const uint8_t *block, const struct tile *tile,
                             int tokens, panel_sums *restrict sums) {
     const int parts = FORMATS[type].columns / 32, bytes = FORMATS[type].bytes * PANEL;
+    const int share = bytes / parts / PANEL_VECTORS;
     const struct rounded *x = tile->rounded, *end = x + tile->columns / 32 * tokens;
     memset(sums, 0, tokens * sizeof *sums);
     for (; x < end; block += bytes)
         UNROLL_PARTS for (int part = 0; part < parts; part++, x += tokens) {
-            prefetch(block + AHEAD + part * (bytes / parts), bytes / parts);
             UNROLL_PARTS for (int v = 0; v < PANEL_VECTORS; v++) {
+                prefetch(block + AHEAD + (part * PANEL_VECTORS + v) * share, share);
                 struct decoded w;
                 decode(type, (struct source){block, v * LANES}, part, &w);
                 for (int t = 0; t < tokens; t++) sums[t][v] = accumulate(type, &w, x + t, sums[t][v]);
