@@ -144,9 +144,14 @@ class Engine:
         target = Layout.checked(boundaries, len(loaded.shards), loaded.model.graph.layers)
         if not dry_run:
             return await self._move(loaded.layouts.resize(target, expected_version))
-        loaded.layouts.check(target, expected_version)
-        speed = await loaded.layouts.predict(target)
-        return reports.status(loaded, target) | {"predicted_tokens_per_second": speed}
+
+        async def foresee() -> Json:
+            await loaded.layouts.check(target, expected_version)
+            status = reports.status(loaded, target)
+            status["balancer"]["enabled"] = False
+            return status | {"predicted_tokens_per_second": await loaded.layouts.predict(target)}
+
+        return await self._detached(foresee())
 
     async def set_budget(self, shard: int, nbytes: int) -> Json:
         """Give a shard a new memory budget. Layers leave or return to suit it."""
@@ -185,10 +190,13 @@ class Engine:
             moved = await move
             return self.status() | reports.moved(moved)
 
-        task = self._spawn(move_and_report())
+        return await self._detached(move_and_report())
+
+    async def _detached(self, work: Coroutine[Any, Any, Json]) -> Json:
+        task = self._spawn(work)
         await asyncio.wait([task])  # unlike awaiting it, this does not cancel it with the caller
         if task.cancelled():
-            raise EngineError("The engine was closed during the move.")
+            raise EngineError("The engine was closed meanwhile.")
         return task.result()
 
     def _probe_after_failure(self, step: Step) -> None:

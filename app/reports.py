@@ -102,7 +102,7 @@ async def plan(plan: Plan) -> Json:
                 "device": str(budgets.devices[index]),
                 **_holding(budgets.footprint, layers, plan.capacity),
                 "budget_bytes": budgets.of_shard(index),
-                "token_ms": 1000 * float(costs.table(ONE_STREAM)[index, layers.start, layers.stop]),
+                "token_ms": 1000 * costs.stage_seconds(index, layers, ONE_STREAM),
             }
             for index, layers in enumerate(layout.ranges)
         ],

@@ -25,7 +25,7 @@ from .scheduler.layouts import Layouts
 from .scheduler.observer import Observer
 from .scheduler.pipeline import Pipeline
 from .scheduler.scheduler import Scheduler
-from .shards.hardware import find_devices, free_memory, make_lanes
+from .shards import hardware
 from .shards.local import LocalShard
 from .shards.monitor import Monitor
 from .shards.worker import in_thread
@@ -64,14 +64,18 @@ async def make_plan(
     name: str | Path | None, settings: Settings, progress: Progress, cleanup: AsyncExitStack
 ) -> Plan:
     """Whatever it opens goes on `cleanup`, whether or not it gets to the end."""
-    devices = await in_thread(lambda: find_devices(settings.devices))
+    devices = await in_thread(lambda: hardware.find_devices(settings.devices))
     path = await in_thread(lambda: find_model(name, settings.cache_path, progress))
     file = cleanup.enter_context(await in_thread(lambda: GGUFFile.open(path)))
     model = await in_thread(lambda: record_model(file))
 
     def fit() -> tuple[FirstLayout, Capacity]:
         budgets = Budgets.from_settings(
-            model.graph.footprint(), devices, free_memory(devices), settings
+            model.graph.footprint(),
+            devices,
+            hardware.free_memory(devices),
+            settings,
+            hardware.GPU_RESERVE,
         )
         first = FirstLayout(budgets, settings, model.trained_context)
         return first, first.capacity()
@@ -79,7 +83,7 @@ async def make_plan(
     first, capacity = await in_thread(fit)
     monitor = Monitor(devices)
     cleanup.push_async_callback(monitor.close)
-    shards = [LocalShard(lane, model, capacity) for lane in make_lanes(devices, settings)]
+    shards = [LocalShard(lane, model, capacity) for lane in hardware.make_lanes(devices, settings)]
     for shard in shards:
         cleanup.push_async_callback(shard.close)
     await asyncio.gather(monitor.start(), _start_lanes(shards))

@@ -77,7 +77,8 @@ class Stopwatch:
         }
         body |= {"temperature": 0, "ignore_eos": True, "cache_prompt": False}
         body |= {"stream_options": {"include_usage": True}}
-        started, arrivals, usage = time.perf_counter(), [], {}
+        usage: dict[str, int] = {}
+        started, arrivals = time.perf_counter(), []
         async with self._http.post(f"{self._url}/completions", json=body) as response:
             await _check(response)
             async for line in response.content:

@@ -14,7 +14,7 @@ from ..core.speed import Load
 from .costs import Costs, Table
 from .estimates import Estimates, Sample
 from .placement import MANY_STREAMS, ONE_STREAM, place
-from .search import Limit, Room
+from .search import Room
 
 _DEAD_BAND = 0.02  # a loss this small is never worth a move
 _PATIENCE = 1.2  # seconds of lost work to put up with, beyond what the move costs
@@ -22,7 +22,6 @@ _HASTY_SECONDS = 60  # a move this soon after another triples the patience
 _RESTLESS_SECONDS = 600  # for this long
 _LESSON_SECONDS = 600  # for which moves like one that was taken back are expected to fail too
 _DRIFT = 0.03  # of the estimates, before the best layout is worked out again
-_RETRY_SECONDS = 15  # after a move that failed
 _LOPSIDED = 0.15  # how uneven a layout may stay while there is only one stream
 _TRIAL_SAMPLES = 8
 _HARM = 0.95  # a move that achieves less than this is taken back
@@ -66,18 +65,23 @@ class Balancer:
         self._lost_seconds = 0.0
         self._last_look: float | None = None
         self._trial: _Trial | None = None
-        self._placed: tuple[Table, Sequence[Limit], Layout | None] | None = None
+        self._placed: tuple[Table, object, Layout | None] | None = None
 
     def observe(self, samples: Sequence[Sample], in_flight: Load | None) -> None:
-        self.estimates.observe(samples)
+        usual = self.traffic_of_late()
+        is_steady = not in_flight or 0.5 < in_flight.tokens / usual.tokens < 2
+        self.estimates.observe(samples, is_steady)
         if in_flight:
             self._loads.append(in_flight)
         if self._trial and any(sample.predicted for sample in samples):
             self._trial.samples += 1
 
+    def traffic_of_late(self) -> Load:
+        return sorted(self._loads)[(len(self._loads) - 1) // 2] if self._loads else ONE_STREAM
+
     def traffic(self) -> Load:
         """What to place for: the typical load of late, unless the objective overrules it."""
-        typical = sorted(self._loads)[(len(self._loads) - 1) // 2] if self._loads else ONE_STREAM
+        typical = self.traffic_of_late()
         if self.objective == "latency":
             return ONE_STREAM._replace(context=typical.context)
         if self.objective == "throughput" and typical.tokens < len(self._names):
@@ -89,9 +93,6 @@ class Balancer:
 
     def decide(self, now: float, layout: Layout, probed: Costs, room: Room) -> Decision | None:
         elapsed, self._last_look = min(1.0, now - (self._last_look or now)), now
-        last = self.decisions[-1] if self.decisions else None
-        if last and last.outcome.startswith("failed") and now < last.time + _RETRY_SECONDS:
-            return None
         costs, traffic = self.adjusted(probed), self.traffic()
         if not (best := self._best(costs, room, traffic)):
             return None
@@ -148,9 +149,9 @@ class Balancer:
         slowness = np.log(costs.slowness)
         sizes = np.log([traffic.tokens, 1 + traffic.outputs, 256 + traffic.context])
         basis = np.append(slowness - slowness.mean(), sizes / 4)
-        last = self._placed
-        if not last or last[1] != room.limits or np.abs(basis - last[0]).max() > _DRIFT:
-            last = self._placed = basis, room.limits, place(costs, room, traffic)
+        last, exact = self._placed, (room.limits, costs.speeds)
+        if not last or last[1] != exact or np.abs(basis - last[0]).max() > _DRIFT:
+            last = self._placed = basis, exact, place(costs, room, traffic)
         return last[2]
 
     def _discount(self, now: float, layout: Layout, best: Layout) -> float:

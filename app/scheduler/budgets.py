@@ -26,6 +26,7 @@ class Budgets:
     available: Mapping[str, int]  # by memory: what other programs and the reserve leave us
     reserves: Mapping[str, int] = field(default_factory=dict)
     caps: Mapping[frozenset[int], int] = field(default_factory=dict)  # the user's, by their shards
+    overhead: int = 0  # what each shard on a GPU takes besides: kernels, graphs
 
     @classmethod
     def from_settings(
@@ -34,6 +35,7 @@ class Budgets:
         devices: Sequence[Device],
         free: Mapping[str, int],
         settings: Settings,
+        overhead: int = 0,
     ) -> Budgets:
         def shards_of(flag: str, named: Device) -> frozenset[int]:
             name = str(named)
@@ -47,7 +49,7 @@ class Budgets:
         reserves = {devices[min(shards_of("--reserve", d))].memory: n for d, n in reserved.items()}
         available = {memory: max(0, n - reserves.get(memory, 0)) for memory, n in free.items()}
         by_shards = {shards_of("--memory", device): n for device, n in caps.items()}
-        return cls(footprint, devices, available, reserves, by_shards)
+        return cls(footprint, devices, available, reserves, by_shards, overhead)
 
     def limits(self) -> list[Limit]:
         limits = dict(self.caps)
@@ -72,9 +74,17 @@ class Budgets:
             if device.kind != "cpu" and reading.memory_total and reading.memory_free is not None:
                 margin = min(_MOST_MARGIN, reading.memory_total // 100)
                 free = reading.memory_free - self.reserves.get(device.memory, 0)
-                spare = 0 if margin <= free <= 2 * margin else free - 2 * margin
-                available[device.memory] = max(
-                    0, self._need(self._sharing(device.memory), capacity, layout) + spare
+                shards, memory = self._sharing(device.memory), device.memory
+                need = self._need(shards, capacity, layout)
+                if margin <= free <= 2 * margin:
+                    available[memory] = need
+                    continue
+                # What it gains beyond its last budget keeps the same headroom as at the start.
+                gained = (
+                    self._resident(shards, capacity, layout) + free - self.overhead * len(shards)
+                )
+                available[memory] = max(
+                    0, min(need + free - 2 * margin, max(available[memory], gained))
                 )
         return replace(self, available=available)
 
@@ -110,6 +120,11 @@ class Budgets:
     def _need(self, shards: frozenset[int], capacity: Capacity, *layouts: Layout) -> int:
         held = ({layer for layout in layouts for layer in layout.ranges[shard]} for shard in shards)
         return sum(self.footprint.total_bytes(layers, capacity) for layers in held)
+
+    def _resident(self, shards: frozenset[int], capacity: Capacity, layout: Layout) -> int:
+        """Without scratch, which is taken only once a step needs it."""
+        footprint, held = self.footprint, [layout.ranges[shard] for shard in shards]
+        return sum(footprint.weight_bytes(r) + footprint.state_bytes(r, capacity) for r in held)
 
     def _sharing(self, memory: str) -> frozenset[int]:
         return frozenset(i for i, device in enumerate(self.devices) if device.memory == memory)

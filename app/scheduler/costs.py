@@ -38,20 +38,22 @@ class Costs:
         products += load.outputs * w.output_products
         # Reading and multiplying overlap, but not perfectly.
         both = np.hypot(read / speed.bytes_per_second, products / speed.products_per_second)
-        return self.slowness[shard] * (both + w.ops * speed.op_seconds)  # type: ignore[no-any-return]
+        return np.asarray(self.slowness[shard] * (both + w.ops * speed.op_seconds))
 
     def table(self, load: Load) -> Table:
         """[shard, start, end]: a step's seconds there, without the hand-off."""
         layers = np.stack([self.layer_seconds(shard, load) for shard in range(len(self.speeds))])
         before = np.pad(layers.cumsum(axis=1), ((0, 0), (1, 0)))
-        return before[:, None, :] - before[:, :, None]
+        return np.asarray(before[:, None, :] - before[:, :, None])
+
+    def stage_seconds(self, shard: int, layers: range, load: Load) -> float:
+        return float(self.layer_seconds(shard, load)[layers.start : layers.stop].sum())
 
     def stages(self, layout: Layout, traffic: Load, hops: bool = True) -> list[float]:
         """The seconds of each shard with layers, for one of the steps that share the traffic."""
         load = traffic.shared(steps_in_flight(layout.depth, traffic))
         return [
-            self.layer_seconds(shard, load)[layers.start : layers.stop].sum()
-            + hops * self.speeds[shard].hop_seconds
+            self.stage_seconds(shard, layers, load) + hops * self.speeds[shard].hop_seconds
             for shard, layers in enumerate(layout.ranges)
             if layers
         ]

@@ -9,6 +9,7 @@ from statistics import geometric_mean
 _MEMORY_SAMPLES = 240  # of a shard's usual pace, so that noise moves nothing
 _SETTLING_SAMPLES = 6
 _QUICK, _CALM = 0.4, 0.2  # smoothing: for crowding, which is exact, and for pace, which is noisy
+_ALONE = 0.01  # and for a shard's own past
 _JUMP, _THROTTLED_JUMP = 1.5, 1.1  # a slowdown this large is believed at once
 _QUIET = 0.15  # utilization below this is nobody
 
@@ -72,6 +73,7 @@ class Estimates:
     def __init__(self, shards: int) -> None:
         self.shards = [Estimate() for _ in range(shards)]
         self._scale = 1.0
+        self._steady_samples = 0
 
     def slowness(self) -> list[float]:
         return [self._scale * shard.slowness for shard in self.shards]
@@ -82,6 +84,7 @@ class Estimates:
 
     def forget_paces(self) -> None:
         """They belong to a layout."""
+        self._steady_samples = 0
         for shard in self.shards:
             shard.pace = None
 
@@ -89,8 +92,9 @@ class Estimates:
         """An empty shard gives no timings; this is its probe's time over its first one's."""
         self.shards[shard].excess = slowdown if slowdown > _JUMP else 1.0
 
-    def observe(self, samples: Sequence[Sample]) -> None:
-        paces = {}
+    def observe(self, samples: Sequence[Sample], is_steady: bool) -> None:
+        """`is_steady`: steps are of the size that they have been."""
+        paces, self._steady_samples = {}, self._steady_samples * is_steady
         for shard, sample in zip(self.shards, samples, strict=True):
             shard.throttled = sample.throttled
             if sample.predicted:
@@ -105,13 +109,20 @@ class Estimates:
     def _find_excess(self, relative: dict[Estimate, float]) -> None:
         # Others only ever slow a device down, so the quicker half shows the common pace.
         common = geometric_mean(sorted(relative.values())[: max(1, len(relative) // 2)])
+        self._steady_samples += 1
+        # A shard that runs alone has only its own past to be held against.
+        is_alone = len(relative) == 1 and self._steady_samples > _SETTLING_SAMPLES
+        if is_alone:
+            common = self._scale
         for shard, pace in relative.items():
             bar = _THROTTLED_JUMP if shard.throttled else _JUMP
             bar = bar**0.5 if shard.excess > 1 else bar
             is_sure = shard.excess > 1 or shard.recent_samples > _SETTLING_SAMPLES
             is_jump = is_sure and pace / common > bar
             shard.excess = pace / common if is_jump else 1.0
-        self._scale = geometric_mean(pace for shard, pace in relative.items() if shard.excess == 1)
+        if steady := [pace for shard, pace in relative.items() if shard.excess == 1]:
+            rate = _ALONE if is_alone else 1
+            self._scale = _toward(self._scale, geometric_mean(steady), rate)
 
     def _learn_usual(self, relative: dict[Estimate, float]) -> None:
         for shard, pace in relative.items():

@@ -21,6 +21,7 @@ from .placement import nearest, series
 log = logging.getLogger("layershift")
 
 TICK_SECONDS = 0.5
+_RETRY_SECONDS = 15  # after a move that failed
 
 
 class Layouts:
@@ -39,20 +40,20 @@ class Layouts:
         self._capacity = pipeline.scheduler.capacity
         self._chosen = pipeline.layout  # what to return to when a budget allows
         self._turn = asyncio.Lock()
-        self._moved_at = 0.0
+        self._moved_at = self._retry_at = 0.0
 
     @property
     def current(self) -> Layout:
         return self._pipeline.layout
 
-    def check(self, target: Layout, expected_version: int | None = None) -> list[Layout]:
+    async def check(self, target: Layout, expected_version: int | None = None) -> list[Layout]:
         """The moves that lead to a layout. Raises if there are none."""
         if expected_version not in (None, self.version):
             raise ConflictError(
                 f"The layout is at version {self.version}, not {expected_version}. "
                 "Read the status, then try again."
             )
-        return self._series(target, self.budgets)
+        return await asyncio.to_thread(self._series, target, self.budgets)
 
     async def predict(self, layout: Layout) -> float:
         """Tokens a second, for the traffic of late."""
@@ -61,9 +62,15 @@ class Layouts:
 
     async def resize(self, target: Layout, expected_version: int | None) -> Moved:
         async with self._turn:
-            moved = await self._move(self.check(target, expected_version))
-            self.balancing, self._chosen = False, target
+            steps = await self.check(target, expected_version)
+            was_balancing, self.balancing, start = self.balancing, False, self.current
             self.balancer.end_trial()
+            try:
+                moved = await self._move(steps)
+            except LayershiftError:
+                self.balancing |= was_balancing and self.current == start  # nothing has changed
+                raise
+            self._chosen = target
             return moved
 
     async def set_budget(self, shard: int, nbytes: int) -> Moved:
@@ -78,7 +85,8 @@ class Layouts:
             if target == self.current:
                 self.budgets = budgets
                 return Moved()
-            steps, reason = self._series(target, budgets), f"Shard {shard} has a new budget"
+            steps = await asyncio.to_thread(self._series, target, budgets)
+            reason = f"Shard {shard} has a new budget"
             decision = self.balancer.propose(time.monotonic(), self.current, target, probed, reason)
             moved = await self._carry_out(decision, steps)
             self.budgets = budgets
@@ -105,12 +113,16 @@ class Layouts:
             if time.monotonic() > self._moved_at + 2 * TICK_SECONDS:  # readings lag
                 readings = self._observer.readings()
                 self.budgets = self.budgets.following(readings, self._capacity, self.current)
-            if not self.balancing or len(self.current.boundaries) == 1:
+            has_choice = len(self.current.boundaries) > 1
+            if not (self.balancing and has_choice) or time.monotonic() < self._retry_at:
                 return
-            probed = await self._observer.costs()
             if found := await self._observer.probe_an_empty_shard(self.current, self.budgets):
                 self.balancer.estimates.probed(*found)
-            if decision := await asyncio.to_thread(self._decide, probed):
+            decision = await asyncio.to_thread(self._decide, await self._observer.costs())
+            if decision and not self.balancing:  # it was switched off meanwhile
+                self.balancer.decisions.remove(decision)
+                self.balancer.end_trial()
+            elif decision:
                 was_chosen = self.current == self._chosen
                 await self._carry_out(decision, None)
                 if was_chosen:
@@ -122,9 +134,10 @@ class Layouts:
 
     async def _carry_out(self, decision: Decision, steps: list[Layout] | None) -> Moved:
         try:
-            moved = await self._move(steps or self.check(decision.target))
+            moved = await self._move(steps or await self.check(decision.target))
         except LayershiftError as error:
             decision.outcome = f"failed: {error}"
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
             self.balancer.moved()
             raise
         log.info("%s Moved to %s.", decision.reason, list(decision.target.boundaries))

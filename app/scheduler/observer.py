@@ -6,7 +6,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from statistics import geometric_mean
 
 from ..core.devices import Device, Reading
@@ -66,11 +66,8 @@ class Observer:
             seconds = own = predicted = 0.0
             if costs:
                 for timing in _some(timings[index]):
-                    layers = costs.layer_seconds(index, timing.load)[
-                        timing.layers.start : timing.layers.stop
-                    ]
                     seconds, own = seconds + timing.seconds, own + max(timing.own_seconds, 1e-9)
-                    predicted += layers.sum()
+                    predicted += costs.stage_seconds(index, timing.layers, timing.load)
             is_idle = not any(_overlap(devices[index], other) for other in busy)
             rivals = reading.utilization if is_idle else None
             samples.append(Sample(seconds, own, predicted, rivals, reading.throttled or ()))
@@ -80,7 +77,7 @@ class Observer:
         self, layout: Layout, budgets: Budgets
     ) -> tuple[int, float] | None:
         """Now and then: a shard, and how much slower it is than when first probed."""
-        now, first = time.monotonic(), (await self.costs()).speeds
+        now, first = time.monotonic(), (costs := await self.costs()).speeds
         for index, layers in enumerate(layout.ranges):
             if layers:
                 self._probed_at[index] = now
@@ -88,7 +85,12 @@ class Observer:
                 self._probed_at[index] = self._busy_at[index] = now
                 has_room = budgets.of_shard(index) >= self._budgets.of_shard(index) / 2
                 if has_room and (speed := await self._probe(index)):
-                    return index, first[index].products_per_second / speed.products_per_second
+                    slowdown = first[index].products_per_second / speed.products_per_second
+                    if slowdown < 1 / _ALIKE:  # it was the first probe that was disturbed
+                        self._costs = replace(
+                            costs, speeds=[*first[:index], speed, *first[index + 1 :]]
+                        )
+                    return index, slowdown
         return None
 
     async def _probe(self, index: int) -> Speed | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -79,18 +79,15 @@ class Pipeline:
             for span in step.spans:
                 if not span.start:
                     self._replies[span.sequence].start()
-            shard, layers = chain[0]
-            flight = self._fly(step, shard.run(layers, step, None), chain[1:])
-            self._in_flight[step] = asyncio.create_task(flight)
+            self._in_flight[step] = asyncio.create_task(self._fly(step, chain))
 
-    async def _fly(
-        self, step: Step, first: Awaitable[Any], rest: list[tuple[Shard, range]]
-    ) -> None:
+    async def _fly(self, step: Step, chain: list[tuple[Shard, range]]) -> None:
+        """Tasks start in order and each shard answers in order, so no step overtakes another."""
         answered: list[Reply] = []
         started = time.perf_counter()
         try:
-            result = await first
-            for shard, layers in rest:
+            result: Any = None
+            for shard, layers in chain:
                 result = await shard.run(layers, step, result)
             self.problem = None
             self.scheduler.timed(step, time.perf_counter() - started)

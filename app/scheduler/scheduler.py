@@ -44,11 +44,12 @@ class Scheduler:
         """The next step, sized so that `depth` of them share the work. None if nothing is ready."""
         self._admit()
         spans: list[Span] = []
-        running, limit = list(self.running.values()), self.capacity.step_tokens
+        limit = self.capacity.step_tokens
+        running = sorted(self.running.values(), key=lambda s: s.last_step)  # they take turns
 
-        # Decoding comes first, so that no prompt holds it up; those who waited longest lead.
+        # Decoding comes first, so that no prompt holds it up.
         share = -(-sum(sequence.is_decoding for sequence in running) // depth)
-        ready = sorted((s for s in running if s.unplanned == 1), key=lambda s: s.last_step)
+        ready = [sequence for sequence in running if sequence.unplanned == 1]
         prompts = [sequence for sequence in running if sequence.unplanned > 1]
         for sequence in ready:
             self._extend(spans, sequence, min(max(1, share), limit))

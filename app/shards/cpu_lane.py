@@ -73,10 +73,10 @@ class CpuLane:
     def run(
         self, recording: Recording, step: Step, carry: Floats | DeviceCarry | None
     ) -> Awaitable[Any]:
-        receive = (lambda: carry) if isinstance(carry, np.ndarray | None) else carry.to_host()
+        arriving = carry if carry is None or isinstance(carry, np.ndarray) else carry.to_host()
 
         def run() -> Floats | list[Token]:
-            received = receive()
+            received = arriving() if callable(arriving) else arriving
             started, own, stage = time.perf_counter(), time.thread_time(), recording.stage
             rows = recording.replay(make_batch(step), received)
             result = list(map(choose, rows, step.picks)) if stage.has_head else rows

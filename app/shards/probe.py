@@ -67,9 +67,9 @@ async def _time(lane: Lane, result: Value, token_counts: list[int]) -> list[_Tim
     """The best of a few runs: others can only slow one down."""
     graph, most = Graph([ops.outputs(result)]), max(token_counts)
     capacity = Capacity((), (), 1, most, most, most, 1, "f16")
-    held = []
+    (bundle,), held = graph.bundles.values(), []
     try:
-        held.append(await lane.load(*graph.bundles.values(), _Zeros()))
+        held.append(await lane.load(bundle, _Zeros()))
         held.append(await lane.record(graph.stage(range(1)), capacity, held[0], {}))
         timed = []
         for count in token_counts:

@@ -187,6 +187,17 @@ async def test_moved_mid_generation(baseline, devices, assert_same):
     assert_same(run.logits, baseline.run.logits)
 
 
+@every_architecture
+async def test_an_8_bit_cache_in_chunks_and_moved(baseline, devices, assert_same):
+    tokens = baseline.run.tokens[:-1][:30]
+    async with baseline.open(devices[0], cache_type="q8_0") as engine:
+        whole = await run_alone(engine, tokens)
+    async with baseline.open(devices, boundaries=[1], cache_type="q8_0", step_tokens=7) as engine:
+        moved = await run_moving(engine, tokens, 1, [[2]], steps_each=1)
+    assert_same(moved.logits, whole.logits)
+    assert np.median(errors(whole.logits, baseline.run.logits[:30])) < 0.05
+
+
 @pytest.mark.slow
 @every_architecture
 async def test_each_layer_moved_through_three_shards(baseline, devices, assert_same):

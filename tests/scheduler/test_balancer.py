@@ -156,3 +156,11 @@ def test_a_move_that_does_harm_is_taken_back_and_not_tried_again():
     assert first.achieved_gain < 1 < first.predicted_gain
     assert world.layout == Layout((16, 32))
     assert not world.run(300)
+
+
+def test_a_shard_that_runs_alone_and_slows_down_hands_over():
+    world = World([10] * 32, [1, 0.7], Load())
+    assert not world.run(60)
+    world.throttle[0] = 3
+    assert len(world.run(60)) == 1
+    assert world.layout == Layout((0, 32))

@@ -91,3 +91,11 @@ def test_a_long_prompt_shares_its_steps_with_decoding():
     step = scheduler.plan()
     assert step.spans[0].sequence == short.id
     assert step.token_count == 32
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_one():
+    scheduler = make_scheduler(1000, step_tokens=32)
+    scheduler.add(Sequence(Request((0,) * 500), 5))
+    scheduler.plan()
+    scheduler.add(short := Sequence(Request((0,) * 9), 5))
+    assert [span.sequence for span in scheduler.plan().spans if span.picks] == [short.id]

@@ -16,7 +16,7 @@ async def test_a_resize_turns_the_balancer_off_until_it_is_turned_on():
             "decisions": [],
         }
         _, dry = await server.post("/admin/resize", {"boundaries": [1], "dry_run": True})
-        assert dry["balancer"]["enabled"]
+        assert server.engine.balancer()["enabled"]
         assert dry["predicted_tokens_per_second"] > 0
         assert not (await server.post("/admin/resize", {"boundaries": [1]}))[1]["balancer"][
             "enabled"

@@ -14,10 +14,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..reference.attention import head_elements
 from ..reference.operands import Paged, TorchBatch
 from .functions import INF, half_unit, has_tensor_cores, kernel, program
 from .launch import launch
-from .rope import PAGE_ROWS
+from .rope import PAGE_ROWS, RUN, scales_of
 
 _PROGRAMS = 512  # histories are split until there are about this many
 _MOST_SPLITS = 32
@@ -31,7 +32,8 @@ def attention(
 ) -> Tensor:
     pages, table = history.pages, batch.tables[history.table]
     (tokens, width), spans = q.shape, len(batch.slots)
-    heads, key_heads = width // size, pages.shape[1] // (2 * PAGE_ROWS.value * size)
+    head_stride = head_elements(pages, size)
+    heads, key_heads = width // size, pages.shape[1] // head_stride
     group, block = heads // key_heads, max(16, triton.next_power_of_2(size))
     queries, keys, warps, stages = _tiling(block, pages, prompt=tokens > 8 * spans)
     tiles = tokens * group // queries + spans
@@ -40,7 +42,7 @@ def attention(
     launch(
         _attend, (tiles, key_heads, splits), parts, masses, q, q.stride(0), float(factor), sinks,
         pages, pages.stride(0), table, table.stride(0), batch.starts, spans, batch.positions,
-        history.pool.window or 2**30, size, group, block, queries, keys,
+        history.pool.window or 2**30, size, head_stride, group, block, queries, keys,
         num_warps=warps, num_stages=stages,
     )  # fmt: skip
     if splits == 1:
@@ -54,6 +56,8 @@ def _tiling(block: int, pages: Tensor, prompt: bool) -> tuple[int, int, int, int
     """Queries and keys at a time, warps and stages: what fits in registers and shared memory."""
     if pages.dtype == torch.float32 or not has_tensor_cores(pages.device):
         return (16 if block <= 128 else 1024 // block), 16, 8, 1
+    if pages.dtype == torch.int8:  # scaling goes through registers
+        return (32 if prompt and block <= 128 else 16), (32 if block <= 128 else 16), 8, 1
     if block > 256:
         return 16, 16, 8, 2
     if block > 128:
@@ -74,6 +78,29 @@ def _find_span(
     return span
 
 
+@triton.jit
+def _scaled(
+    keys: tl.tensor,
+    values: tl.tensor,
+    page: tl.tensor,
+    line: tl.tensor,
+    seen: tl.tensor,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """8-bit keys [column, key] and values [key, column], each run times its scale, as float16."""
+    RUNS: tl.constexpr = (BLOCK + RUN - 1) // RUN
+    run = tl.arange(0, RUNS)[:, None]
+    at, there = run * PAGE_ROWS + line[None, :], (run * RUN < SIZE) & seen[None, :]
+    of_keys = tl.load(scales_of(page, SIZE, 0)[None, :] + at, there, 0)
+    of_values = tl.trans(tl.load(scales_of(page, SIZE, 1)[None, :] + at, there, 0))
+    keys = tl.reshape(keys, (RUNS, BLOCK // RUNS, KEYS)) * of_keys[:, None, :]
+    values = tl.reshape(values, (KEYS, RUNS, BLOCK // RUNS)) * of_values[:, :, None]
+    keys, values = keys.to(tl.float16), values.to(tl.float16)
+    return tl.reshape(keys, (BLOCK, KEYS)), tl.reshape(values, (KEYS, BLOCK))
+
+
 @kernel
 def _attend(
     parts: tl.tensor,
@@ -91,6 +118,7 @@ def _attend(
     positions: tl.tensor,
     window: tl.tensor,
     SIZE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -110,7 +138,9 @@ def _attend(
     inside = index[None, :] < SIZE
     queries = tl.load(q + (token * q_stride + head * SIZE)[:, None] + index[None, :], inside, 0)
     unit = half_unit(tl.max(tl.abs(queries), 1))
-    queries = (queries / unit[:, None]).to(pages.dtype.element_ty)
+    queries /= unit[:, None]
+    if pages.dtype.element_ty != tl.float32:
+        queries = queries.to(tl.float16)
     unit *= factor * _LOG2_E
 
     origin = tl.load(positions + start)
@@ -128,7 +158,7 @@ def _attend(
         largest = tl.where(split == 0, tl.load(sinks + head) * _LOG2_E, largest)
         mass = tl.where(split == 0, 1.0, mass)
     table += span * table_width
-    pages += key_head * (2 * PAGE_ROWS * SIZE)
+    pages += key_head * HEAD_STRIDE
     line = tl.arange(0, KEYS) % PAGE_ROWS
     for stretch in range(begin, stop):
         key = stretch * KEYS + tl.arange(0, KEYS)
@@ -141,6 +171,9 @@ def _attend(
         )
         written = inside & ((key >= oldest) & (key < end))[:, None]
         values = tl.load((page + (PAGE_ROWS + line) * SIZE)[:, None] + index[None, :], written, 0)
+        if pages.dtype.element_ty == tl.int8:
+            seen = (key >= oldest) & (key < end)
+            keys, values = _scaled(keys, values, page, line, seen, SIZE, BLOCK, KEYS)
         if QUERIES < 16:  # without tensor cores, `dot` wants a whole head in each thread
             scores = tl.sum(queries.to(tl.float32)[:, :, None] * keys[None, :, :], 1)
         else:

@@ -9,11 +9,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ...core import state
+from ..reference.attention import head_elements
 from ..reference.operands import Paged, TorchBatch
 from .functions import kernel, program
 from .launch import launch
 
 PAGE_ROWS = tl.constexpr(state.PAGE_ROWS)
+RUN = tl.constexpr(state.SCALED_RUN)
 
 
 def angles(
@@ -35,7 +37,8 @@ def rope(batch: TorchBatch, x: Tensor, size: int, **turning: Any) -> Tensor:
 def store(batch: TorchBatch, k: Tensor, v: Tensor, rows: Paged, size: int, **turning: Any) -> None:
     table, grid = batch.tables[rows.table], (len(k), k.shape[1] // size)
     where = rows.pages, rows.pages.stride(0), table, table.stride(0), batch.spans, batch.positions
-    launch(_store, grid, *where, k, k.stride(0), v, v.stride(0), **_settings(size, **turning))
+    given = k, k.stride(0), v, v.stride(0), head_elements(rows.pages, size)
+    launch(_store, grid, *where, *given, **_settings(size, **turning))
 
 
 def _settings(
@@ -135,6 +138,7 @@ def _store(
     k_stride: tl.tensor,
     v: tl.tensor,
     v_stride: tl.tensor,
+    HEAD_STRIDE: tl.constexpr,
     angles: tl.tensor,
     angles_stride: tl.tensor,
     norm: tl.tensor,
@@ -150,14 +154,37 @@ def _store(
     angles += token * angles_stride
     key = _turned(k + token * k_stride + head * SIZE, angles, norm, eps, HEAD, BLOCK)
     value = tl.load(v + token * v_stride + head * SIZE + index, index < SIZE)
-    if pages.dtype.element_ty == tl.float16:
+    if pages.dtype.element_ty != tl.float32:  # attention multiplies the others as float16
         key, value = _finite_half(key), _finite_half(value)
-    pages += page.to(tl.int64) * page_stride + head * (2 * PAGE_ROWS * SIZE)
+    pages += page.to(tl.int64) * page_stride + head * HEAD_STRIDE
     line = position % PAGE_ROWS
+    if pages.dtype.element_ty == tl.int8:
+        key = _codes(key, scales_of(pages, SIZE, 0) + line, SIZE, BLOCK)
+        value = _codes(
+            tl.where(index < SIZE, value, 0), scales_of(pages, SIZE, 1) + line, SIZE, BLOCK
+        )
     tl.store(pages + index * PAGE_ROWS + line, key, index < SIZE)
     tl.store(pages + (PAGE_ROWS + line) * SIZE + index, value, index < SIZE)
 
 
 @triton.jit
 def _finite_half(x: tl.tensor) -> tl.tensor:
-    return tl.where(x > 65504, 65504.0, tl.where(x < -65504, -65504.0, x)).to(tl.float16)
+    return tl.where(x > 65504, 65504.0, tl.where(x < -65504, -65504.0, x))
+
+
+@triton.jit
+def scales_of(head: tl.tensor, SIZE: tl.constexpr, OF_VALUES: tl.constexpr) -> tl.tensor:
+    """In an 8-bit page, those of the keys and then of the values follow, as [run, line]."""
+    scales = (head + 2 * PAGE_ROWS * SIZE).to(tl.pointer_type(tl.float32))
+    return scales + OF_VALUES * ((SIZE + RUN - 1) // RUN) * PAGE_ROWS
+
+
+@triton.jit
+def _codes(x: tl.tensor, scales: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """Rounds to 8 bits, and stores the scale of each run."""
+    RUNS: tl.constexpr = (BLOCK + RUN - 1) // RUN
+    runs, run = tl.reshape(x, (RUNS, BLOCK // RUNS)), tl.arange(0, RUNS)
+    scale = tl.max(tl.abs(runs), 1) / 127
+    tl.store(scales + run * PAGE_ROWS, scale, run * RUN < SIZE)
+    codes = tl.floor(runs / tl.maximum(scale, 1e-30)[:, None] + 0.5)
+    return tl.reshape(codes, (BLOCK,)).to(tl.int8)

@@ -90,7 +90,7 @@ def main(capability, *models):
     for model in models or MODELS:
         graph = make_graph(model)[0] if model in CASES else MODELS[model]
         has_history = any(isinstance(state, Rows) for state in graph.states)
-        for cache_type in ("f16", "f32") if has_history else ("f16",):
+        for cache_type in ("f16", "f32", "q8_0") if has_history else ("f16",):
             for lengths in SAMPLE if model in ("other_types", *CASES) else WARM_UP + LATER_STEPS:
                 context = {"model": model, "cache": cache_type, "late": lengths not in WARM_UP}
                 run(graph, lengths, cache_type)

@@ -141,13 +141,22 @@ def few_splits(monkeypatch):
     monkeypatch.setattr(attention, "_PROGRAMS", 12)
 
 
-@pytest.mark.parametrize(("cache_type", "tolerance"), [("f32", EXACT), ("f16", 2 * HALF)])
+@pytest.mark.parametrize(
+    ("cache_type", "tolerance"), [("f32", EXACT), ("f16", 2 * HALF), ("q8_0", 2 * HALF)]
+)
 @pytest.mark.parametrize("case", ATTENTIONS)
 def test_attention_over_mixed_spans(device, few_splits, case, cache_type, tolerance):
     lengths = [70 if case in ("attention", "attention in a window") else 36, 1, 18]
     chunks = [17, lengths[0] - 19, 1, 1]
     found = errors(device, ATTENTIONS[case], lengths, chunks, cache_type, tuned_for("attention"))
     assert found.max() < tolerance
+
+
+@pytest.mark.parametrize("case", ["attention", "attention in a window"])
+def test_the_reference_reads_what_was_stored_in_8_bits(device, case):
+    found = errors(device, CASES[case], [18, 1], [18], "q8_0", tuned_for("store"))
+    assert np.median(found) < EXACT  # a tie may round either way
+    assert found.max() < 1 / 127
 
 
 def test_attention_finds_its_span_among_many(device, few_splits):

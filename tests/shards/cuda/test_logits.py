@@ -2,7 +2,11 @@
 
 import pytest
 
+from layershift.core.devices import Device
+from layershift.core.settings import Settings
+from layershift.shards.checkup import try_kernels
 from layershift.shards.cuda import recording
+from layershift.shards.hardware import make_lanes
 from tests.logits import errors, run_alone, run_moving, run_together
 from tests.models.fixtures import FLOAT32_LIMIT, Fixture
 from tests.shards.cuda.simulated import Gpu, simulate
@@ -72,3 +76,21 @@ async def test_operations_that_gather_history_take_a_long_step_in_slices(monkeyp
         async with opened(fixture, "cuda:0", None) as engine:
             run = await run_alone(engine, fixture.tokens[:18])
     assert errors(run.logits, fixture.logits[:18]).max() < FLOAT32_LIMIT
+
+
+async def test_an_8_bit_cache_moves_between_a_card_and_the_cpu():
+    with simulate(Gpu(), kernels="interpreted"):
+        async with opened(LLAMA, "cuda:0,cpu", [1], step_tokens=4, cache_type="q8_0") as engine:
+            run = await run_moving(engine, LLAMA.tokens[:13], 1, [[2], [0]], steps_each=1)
+    assert FLOAT32_LIMIT < errors(run.logits, LLAMA.logits[:13]).max() < 3e-2
+
+
+async def test_the_doctor_can_try_a_cards_kernels():
+    with simulate(Gpu()):
+        (lane,) = make_lanes([Device.parse("cuda:0")], Settings())
+        await lane.start()
+        trials = [
+            trial async for trial in try_kernels(lane, ["matmul Q4_K", "attention", "convolve"])
+        ]
+        await lane.close()
+    assert [trial.error < trial.tolerance for trial in trials] == [True] * 3

@@ -10,28 +10,37 @@ struct product {
     int end; /* the number of panels up to and including its own */
 };
 
-static void finish_panel(const struct product *p, int first, panel_sums *sums) {
-    for (int t = 0; t < p->tile->tokens; t++)
-        UNROLL for (int v = 0, at = first; v < PANEL_VECTORS; v++, at += LANES) {
-            int left = p->matrix.rows - at;
+static void finish_panel(const struct product *product, int panel, panel_sums *sums) {
+    const struct product p = *product; /* a copy cannot alias the output */
+    for (int t = 0, tokens = p.tile->tokens; t < tokens; t++)
+        UNROLL for (int v = 0, at = panel * PANEL; v < PANEL_VECTORS; v++, at += LANES) {
+            int left = p.matrix.rows - at;
             floats y = sums[t][v];
-            if (p->bias) y += load_some(p->bias + at, left);
-            y *= p->factor;
-            if (p->residual.data) y += load_some(row_of(p->residual, t) + at, left);
-            store_some(row_of(p->out, t) + at, y, left);
+            if (p.bias) y += load_some(p.bias + at, left);
+            y *= p.factor;
+            if (p.residual.data) y += load_some(row_of(p.residual, t) + at, left);
+            store_some(row_of(p.out, t) + at, y, left);
         }
 }
 
-static void product_task(const void *job, int begin, int end) {
+static void run_panels(const struct product *p, int first, int count) {
     panel_sums sums[TILE];
+    size_t bytes = panel_bytes(p->matrix.type, p->matrix.columns);
+    int pairs = p->tile->tokens == 1 && is_quantized(p->matrix.type) ? count / 2 : 0;
+    for (int i = 0, apart = count - pairs; i < apart; i++) {
+        const uint8_t *panel = p->matrix.data + (first + i) * bytes;
+        PANEL_KERNELS[p->matrix.type](panel, i < pairs ? apart * bytes : 0, p->tile, sums);
+        finish_panel(p, first + i, sums);
+        if (i < pairs) finish_panel(p, first + i + apart, sums + 1);
+    }
+}
+
+static void product_task(const void *job, int begin, int end) {
     for (const struct product *p = job; begin < end; p++) {
         if (p->end <= begin) continue;
-        size_t bytes = panel_bytes(p->matrix.type, p->matrix.columns);
-        int panel = begin - (p->end - ceil_div(p->matrix.rows, PANEL));
-        for (; begin < least(end, p->end); begin++, panel++) {
-            PANEL_KERNELS[p->matrix.type](p->matrix.data + panel * bytes, p->tile, sums);
-            finish_panel(p, panel * PANEL, sums);
-        }
+        int count = least(end, p->end) - begin;
+        run_panels(p, begin - (p->end - ceil_div(p->matrix.rows, PANEL)), count);
+        begin += count;
     }
 }
 
@@ -44,7 +53,7 @@ static void multiply(struct team *team, struct tile *tiles, int tile_count,
         quantized |= is_quantized(products[i].matrix.type);
     }
     if (quantized) round_tiles(team, tiles, tile_count);
-    spread(team, panels, ceil_div(1024, tiles->columns * tiles->tokens), product_task, products);
+    spread(team, panels, ceil_div(2048, tiles->columns * tiles->tokens), product_task, products);
 }
 
 /* The part of a value from one row and column on. */
