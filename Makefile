@@ -10,7 +10,7 @@ run: .venv/installed
 	$(BIN)/layershift serve $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest -m "not slow and not browser" $(ARGS)
+	$(BIN)/pytest -m "not slow and not browser" -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -m "slow or browser" $(ARGS)

@@ -123,11 +123,11 @@ async def rival(model: Path) -> None:
             await asyncio.sleep(30)
             report_moves(engine, since, f"From {even}, 30 s with a busy loop")
             balanced, pairs = ends(engine), []
-            for _ in range(5):
+            for _ in range(11):  # each core's speed drifts, so many short rounds
                 await engine.resize(even)
-                fixed = await rate(arrivals, 4)
+                fixed = await rate(arrivals, 2.5)
                 await engine.resize(balanced)
-                pairs.append((await rate(arrivals, 4), fixed))
+                pairs.append((await rate(arrivals, 2.5), fixed))
             report_ratio("The balancer's layout over the even one", pairs)
             engine.balancer(enabled=True)
             await asyncio.sleep(3)

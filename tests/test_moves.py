@@ -37,7 +37,7 @@ def mapped_bytes():
     return sum(roots.values())
 
 
-@pytest.mark.parametrize("model", ["gemma4", "qwen35moe"])
+@pytest.mark.parametrize("model", ["gemma4", pytest.param("qwen35moe", marks=pytest.mark.slow)])
 async def test_200_resizes_with_faults_and_cancellations_change_no_token_and_leak_nothing(
     model, monkeypatch
 ):

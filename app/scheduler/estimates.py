@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 
 _MEMORY_SAMPLES = 240  # of a shard's usual pace, so that noise moves nothing
+_PROBE_SAMPLES = 12  # what the probe counts for, so that one short request decides nothing
 _SETTLING_SAMPLES = 6
 _QUICK, _CALM = 0.4, 0.2  # smoothing: for crowding, which is exact, and for pace, which is noisy
 _ALONE = 0.01  # and for a shard's own past
@@ -126,7 +127,7 @@ class Estimates:
 
     def _learn_usual(self, relative: dict[Estimate, float]) -> None:
         for shard, pace in relative.items():
-            weight = 1 / min(shard.samples, _MEMORY_SAMPLES)
+            weight = 1 / min(_PROBE_SAMPLES + shard.samples, _MEMORY_SAMPLES)
             shard.usual *= (pace / geometric_mean(relative.values())) ** weight
 
 
