@@ -7,6 +7,7 @@ import typer
 from ..core.settings import CACHE_TYPES, KERNELS, OBJECTIVES
 
 MODEL, NETWORK, PLACEMENT, SAMPLING = "Model", "Network", "Placement", "Defaults for requests"
+SNAPSHOTS = "Snapshots"
 
 
 def flag(spellings: str, metavar: str, panel: str, help: str, **limits: Any) -> Any:
@@ -39,7 +40,12 @@ ModelFlag = Annotated[
 Alias = Annotated[str | None, flag("--alias -a", "NAME", MODEL, "The model's name in the API.")]
 CacheDir = Annotated[
     str | None,
-    flag("--cache-dir", "DIR", MODEL, "Where conversions live. Default: ~/.cache/layershift."),
+    flag(
+        "--cache-dir",
+        "DIR",
+        MODEL,
+        "Where conversions and snapshots live. Default: ~/.cache/layershift.",
+    ),
 ]
 ChatTemplateFile = Annotated[
     str | None,
@@ -104,6 +110,20 @@ CacheType = Annotated[
 ]
 Kernels = Annotated[
     str, flag("--kernels", "|".join(KERNELS), PLACEMENT, "reference is plain float32 torch.")
+]
+
+SnapshotRam = Annotated[
+    str | None,
+    flag(
+        "--snapshot-ram",
+        "SIZE",
+        SNAPSHOTS,
+        "Host memory for them; 0: none. Default: a quarter of what is free, at most 8G.",
+    ),
+]
+SnapshotDisk = Annotated[
+    str | None,
+    flag("--snapshot-disk", "SIZE", SNAPSHOTS, "Disk space for them; 0: none. Default: 10G."),
 ]
 
 Temperature = Annotated[

@@ -33,6 +33,8 @@ def serve(
     step_tokens: flags.StepTokens = Settings.step_tokens,
     cache_type: flags.CacheType = Settings.cache_type,
     kernels: flags.Kernels = Settings.kernels,
+    snapshot_ram: flags.SnapshotRam = None,
+    snapshot_disk: flags.SnapshotDisk = None,
     temperature: flags.Temperature = Sampling.temperature,
     top_k: flags.TopK = Sampling.top_k,
     top_p: flags.TopP = Sampling.top_p,

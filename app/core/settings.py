@@ -42,6 +42,8 @@ class Settings:
     kernels: str = "auto"
     alias: str | None = None
     cache_dir: str | Path | None = None
+    snapshot_ram: int | str | None = None  # bytes, or a size such as "2G"; 0 turns the tier off
+    snapshot_disk: int | str | None = None
     chat_template_file: str | Path | None = None
     sampling: Sampling = field(default_factory=Sampling)  # defaults for requests
     resize_timeout: float = 120.0  # seconds without progress
@@ -67,10 +69,21 @@ class Settings:
                 flag = "--" + name.replace("_", "-")
                 raise SettingError(f"{flag} must be one of {', '.join(choices)}, not {choice!r}.")
             object.__setattr__(self, name, choice)
+        for name in ("snapshot_ram", "snapshot_disk"):
+            object.__setattr__(self, name, _budget(name, getattr(self, name)))
 
     @property
     def cache_path(self) -> Path:
         return Path(self.cache_dir).expanduser() if self.cache_dir else default_cache_dir()
+
+
+def _budget(name: str, typed: object) -> int | None:
+    if typed is None:
+        return None
+    if (nbytes := parse_size(str(typed))) is None:
+        flag = "--" + name.replace("_", "-")
+        raise SettingError(f"{flag} takes a size such as 2G, or 0 for none; got {typed!r:.60}.")
+    return nbytes
 
 
 def split_list(typed: str | Iterable[str]) -> list[str]:

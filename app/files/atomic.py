@@ -12,6 +12,7 @@ from pathlib import Path
 from ..core.errors import ModelError
 
 ABANDONED_AFTER = 3600  # seconds; a draft that is being written is touched all the time
+DRAFT_SUFFIX = r"\.[0-9a-f]{8}\.partial"  # as a regular expression
 
 
 @contextmanager
@@ -22,20 +23,46 @@ def atomically(path: Path) -> Iterator[Path]:
             raise ModelError(f"{path} is a folder or a device. Name a file to write.")
         path.parent.mkdir(parents=True, exist_ok=True)
         _remove_abandoned_drafts(path)
-        draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
-        try:
+        with drafting(path) as draft:
             yield draft
-            with draft.open("rb") as written:
-                os.fsync(written.fileno())
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
     except OSError as error:
         raise write_failure(path, error) from error
 
 
+@contextmanager
+def drafting(path: Path, mode: int | None = None) -> Iterator[Path]:
+    """The core of `atomically`, which raises OSError. With `mode`, the draft is made with it."""
+    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        if mode is not None:
+            draft.touch(mode, exist_ok=False)
+            with suppress(PermissionError):  # not every file system has modes
+                draft.chmod(mode)  # whatever the umask
+        yield draft
+        with draft.open("rb") as written:
+            os.fsync(written.fileno())
+        draft.replace(path)
+        sync_folder(path.parent)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def sync_folder(folder: Path) -> None:
+    """Make its names outlast a power cut, on the file systems that can."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
 def write_failure(path: Path, error: OSError) -> ModelError:
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if is_disk_full(error):
         return ModelError(f"Cannot write {path}: the disk is full. Free space or use another disk.")
     return ModelError(f"Cannot write {path}: {error.strerror or error}. Choose another place.")
 

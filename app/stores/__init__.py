@@ -1,0 +1,1 @@
+"""Plain bytes that are not on a device."""

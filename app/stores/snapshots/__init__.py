@@ -1,0 +1,1 @@
+"""Places that keep snapshots: host memory and a folder."""
