@@ -13,20 +13,23 @@ from . import reports, runtime
 from .core.errors import EngineError, RequestError
 from .core.layout import Layout
 from .core.progress import Progress, silent
-from .core.request import Chunk, Request, Sampling, check_number, make_request
+from .core.request import Chunk, Request, check_number, make_request
 from .core.sequence import Sequence as TokenSequence
 from .core.settings import OBJECTIVES, Settings
+from .core.snapshot import Snapshot
 from .core.step import Step
 from .decoding.reply import Reply
 from .scheduler.moves import Moved
 from .text.chat import ChatTemplate
-from .text.tokenizer import Tokenizer
+from .text.controls import message_ends
+from .text.tokenizer import Tokenizer, well_formed
 
 Json = dict[str, Any]
 T = TypeVar("T")
 
 _LONG_TEXT = 2048  # characters; more are tokenized off the loop
 _PROBE_SECONDS = 1.0
+_LONGEST_NAME = 200
 
 
 class Engine:
@@ -59,6 +62,7 @@ class Engine:
         self._loaded = await runtime.load(plan, self.settings, self._progress, self._cleanup)
         self._loaded.pipeline.watchers.append(self._probe_after_failure)
         self._spawn(self._loaded.layouts.watch())
+        self._spawn(self._loaded.transfers.shelves.watch())
 
     async def close(self) -> None:
         self._loaded, self._why_not_ready = None, "The engine is closed."
@@ -118,9 +122,15 @@ class Engine:
                 yield chunk
 
     async def encode_chat(
-        self, messages: object, tools: object = None, variables: object = None
+        self,
+        messages: object,
+        tools: object = None,
+        variables: object = None,
+        add_generation_prompt: bool = True,
     ) -> list[int]:
-        return await self.template.encode(messages, tools=tools, variables=variables)
+        return await self.template.encode(
+            messages, tools=tools, variables=variables, add_generation_prompt=add_generation_prompt
+        )
 
     async def encode(self, prompt: str | Sequence[int]) -> list[int]:
         if not isinstance(prompt, str):
@@ -131,10 +141,7 @@ class Engine:
 
     def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
         """Refuses a bad request at once; a good one runs from the first read until it is closed."""
-        loaded = self._runtime
-        room = request.check(loaded.model.vocabulary, loaded.capacity.sequence_tokens)
-        banned = loaded.tokenizer.stop_ids if request.ignore_eos else frozenset()
-        return self._stream(TokenSequence(request, room, banned | loaded.tokenizer.suppressed_ids))
+        return self._stream(self._sequence(request))
 
     async def resize(
         self, boundaries: object, *, dry_run: bool = False, expected_version: int | None = None
@@ -169,11 +176,48 @@ class Engine:
             layouts.balancing = enabled
         return reports.balancer(self._runtime)
 
+    async def snapshots(self) -> Json:
+        """What each tier holds."""
+        await self._runtime.transfers.shelves.refresh()
+        return reports.snapshots(self._runtime)
+
+    async def pin_snapshot(self, name: str, prompt: str | Sequence[int]) -> Json:
+        """Compute a prefix, and keep it on disk until it is deleted or its name is used again."""
+        if not (isinstance(name, str) and name.strip() and len(name) <= _LONGEST_NAME):
+            raise RequestError(f"A snapshot's name is text of 1 to {_LONGEST_NAME} characters.")
+        self._runtime.transfers.shelves.needs_disk()
+        request = Request(tuple(await self.encode(prompt)), max_tokens=1)
+        return await self._detached(self._pin(well_formed(name), request))
+
+    async def delete_snapshot(self, name: str) -> None:
+        await self._runtime.transfers.shelves.unpin(name)
+
     @property
     def _runtime(self) -> runtime.Runtime:
         if not self._loaded:
             raise EngineError(self._why_not_ready)
         return self._loaded
+
+    def _sequence(self, request: Request) -> TokenSequence:
+        loaded, tokenizer = self._runtime, self.tokenizer
+        room = request.check(loaded.model.vocabulary, loaded.capacity.sequence_tokens)
+        banned = tokenizer.suppressed_ids | (tokenizer.stop_ids if request.ignore_eos else set())
+        ends = message_ends(request.prompt, tokenizer._vocabulary.control_ids, tokenizer.stop_ids)
+        return TokenSequence(request, room, banned, ends)
+
+    async def _pin(self, name: str, request: Request) -> Json:
+        loaded = self._runtime
+        claims = loaded.pipeline.scheduler.cache.claims
+        saves: list[asyncio.Task[Snapshot]] = []
+        while not saves:  # again, if it was preempted in its last step
+            sequence = self._sequence(request)
+            claims[sequence] = lambda prefix: saves.append(loaded.transfers.save(prefix, name))
+            try:
+                async for _ in self._stream(sequence):
+                    pass
+            finally:
+                claims.pop(sequence, None)
+        return reports.snapshot(await saves[0], "disk")
 
     async def _stream(self, sequence: TokenSequence) -> AsyncGenerator[Chunk, None]:
         pipeline, reply = self._runtime.pipeline, Reply(sequence.request, self.tokenizer)
@@ -206,7 +250,7 @@ class Engine:
             while self.problem:
                 await asyncio.sleep(_PROBE_SECONDS)
                 with suppress(EngineError):
-                    async for _ in self.generate(Request((0,), Sampling(temperature=0), 1)):
+                    async for _ in self.generate(Request((0,), max_tokens=1, cache_prompt=False)):
                         pass
             self._probing = False
 

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from .core.layout import Footprint, Layout
+from .core.snapshot import Snapshot
 from .core.state import Capacity
 from .runtime import Plan, Runtime
 from .scheduler.moves import Moved
@@ -15,6 +16,7 @@ from .scheduler.placement import MANY_STREAMS, ONE_STREAM
 Json = dict[str, Any]
 
 _PLANNED_CONTEXTS = 1 << 24  # the most that a plan looks for room for
+_LISTED_SNAPSHOTS = 100
 
 
 def properties(loaded: Runtime) -> Json:
@@ -83,6 +85,52 @@ def balancer(loaded: Runtime) -> Json:
             for decision in list(layouts.balancer.decisions)
         ],
     }
+
+
+def snapshot(kept: Snapshot, tier: str) -> Json:
+    return {
+        "name": kept.name,
+        "tokens": kept.token_count,
+        "bytes": kept.nbytes,
+        "created": round(kept.created, 2),
+        "tier": tier,
+        "pinned": kept.name is not None,
+    }
+
+
+def tiers(loaded: Runtime) -> Json:
+    """On the devices, running sequences count too, and shared pages count once."""
+    transfers, scheduler = loaded.transfers, loaded.pipeline.scheduler
+    pools = [(transfers.page_bytes(pool), pages) for pool, pages in scheduler.ledger.items()]
+    report = {
+        "device": {
+            "snapshots": len(scheduler.cache.prefixes),
+            "bytes": sum(size * (pages.count - pages.free) for size, pages in pools),
+            "budget_bytes": sum(size * pages.count for size, pages in pools),
+        }
+    }
+    for tier, store in ("memory", transfers.shelves.memory), ("disk", transfers.shelves.disk):
+        kept = transfers.shelves.kept_in(store)
+        report[tier] = {
+            "snapshots": len(kept),
+            "bytes": sum(each.nbytes for each in kept),
+            "budget_bytes": store.budget if store else 0,
+        }
+    return report
+
+
+def snapshots(loaded: Runtime) -> Json:
+    """The pinned ones first, then the newest, up to a limit."""
+    transfers, shelves = loaded.transfers, loaded.transfers.shelves
+    on_device = list(loaded.pipeline.scheduler.cache.prefixes)[-_LISTED_SNAPSHOTS:]
+    listed = [
+        *(snapshot(transfers.describe(prefix), "device") for prefix in on_device),
+        *(snapshot(each, "memory") for each in shelves.kept_in(shelves.memory)),
+        *(snapshot(each, "disk") for each in shelves.kept_in(shelves.disk)),
+    ]
+    listed.sort(key=lambda entry: (entry["pinned"], entry["created"]), reverse=True)
+    pins = sum(entry["pinned"] for entry in listed)
+    return {"snapshots": listed[: pins + _LISTED_SNAPSHOTS], "tiers": tiers(loaded)}
 
 
 async def plan(plan: Plan) -> Json:

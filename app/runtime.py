@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import logging
 from collections.abc import Callable
 from contextlib import AsyncExitStack
@@ -10,11 +11,14 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import psutil
+
 from .core.errors import SettingError
 from .core.layout import Layout
 from .core.progress import Progress
 from .core.settings import Settings
 from .core.state import Capacity
+from .files.fingerprint import fingerprint
 from .files.gguf_file import GGUFFile
 from .models.checkpoints import find_model
 from .models.model import Model, record_model
@@ -25,14 +29,21 @@ from .scheduler.layouts import Layouts
 from .scheduler.observer import Observer
 from .scheduler.pipeline import Pipeline
 from .scheduler.scheduler import Scheduler
+from .scheduler.shelves import Shelves
+from .scheduler.transfers import Transfers, section_names
 from .shards import hardware
 from .shards.local import LocalShard
 from .shards.monitor import Monitor
 from .shards.worker import in_thread
+from .stores.snapshots.disk import DiskStore
+from .stores.snapshots.memory import MemoryStore
 from .text.chat import ChatTemplate
 from .text.tokenizer import Tokenizer
 
 log = logging.getLogger("layershift")
+
+_SNAPSHOT_RAM, _SNAPSHOT_DISK = 8 << 30, 10 << 30
+_LAST_STEP_SECONDS = 5  # that closing waits for steps in flight, to save what they compute
 
 
 @dataclass(frozen=True)
@@ -57,6 +68,7 @@ class Runtime:
     observer: Observer
     pipeline: Pipeline
     layouts: Layouts
+    transfers: Transfers
     fallbacks: list[str]
 
 
@@ -110,7 +122,8 @@ async def load(
             "No tuned kernel, so these run in torch, more slowly: %s.", ", ".join(fallbacks)
         )
     pipeline = Pipeline(Scheduler(plan.capacity), list(shards), plan.layout)
-    cleanup.push_async_callback(pipeline.close)
+    transfers = await _open_tiers(plan, pipeline, settings, cleanup)
+    cleanup.push_async_callback(pipeline.close, _LAST_STEP_SECONDS * bool(transfers.shelves.disk))
     balancer = Balancer([str(device) for device in budgets.devices], settings.objective)
     layouts = Layouts(pipeline, budgets, plan.observer, balancer, settings.resize_timeout)
     layouts.balancing = not plan.first.is_by_hand if settings.balance is None else settings.balance
@@ -123,8 +136,45 @@ async def load(
         plan.observer,
         pipeline,
         layouts,
+        transfers,
         fallbacks,
     )
+
+
+async def _open_tiers(
+    plan: Plan, pipeline: Pipeline, settings: Settings, cleanup: AsyncExitStack
+) -> Transfers:
+    footprint, ram, size = (
+        plan.first.budgets.footprint,
+        settings.snapshot_ram,
+        settings.snapshot_disk,
+    )
+    if ram is None:  # pools in host memory are not resident until they are used
+        on_cpu = zip(plan.first.budgets.devices, plan.layout.ranges, strict=True)
+        pools = sum(footprint.state_bytes(r, plan.capacity) for d, r in on_cpu if d.kind == "cpu")
+        ram = min(_SNAPSHOT_RAM, max(0, psutil.virtual_memory().available - pools) // 4)
+    disk = None
+    if size != 0:
+        binding = await in_thread(lambda: _binding(plan))
+        disk = DiskStore(settings.snapshot_path, int(size or _SNAPSHOT_DISK), binding)
+    shelves = Shelves(pipeline.scheduler.ledger, MemoryStore(int(ram)), disk)
+    await shelves.refresh()
+    transfers = Transfers(pipeline, footprint, shelves, settings.resize_timeout)
+    cleanup.push_async_callback(transfers.close)
+    if ram or disk:
+        pipeline.scheduler.cache.lower = transfers
+    return transfers
+
+
+def _binding(plan: Plan) -> str:
+    """All that a snapshot's bytes depend on. Stored ones are found by it, so it may not change."""
+    footprint, cache_type = plan.first.budgets.footprint, plan.capacity.cache_type
+    states = sorted(
+        f"{name} {state.unit_bytes(cache_type)} {state.pool.stride} {state.pool.window}"
+        for name, (_, state) in zip(section_names(footprint), footprint.states, strict=True)
+    )
+    described = "\n".join([fingerprint(plan.model.file), cache_type, *states])
+    return hashlib.sha256(described.encode()).hexdigest()
 
 
 async def _start_lanes(shards: list[LocalShard]) -> None:

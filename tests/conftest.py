@@ -1,17 +1,31 @@
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import settings
 
 from benchmarks.servers import build_peer
+from layershift.core.settings import Settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def snapshots_of_their_own(tmp_path_factory):
+    """Engines share snapshots only through a `cache_dir` that a test gives them."""
+    usual = Settings.snapshot_path.fget
+
+    def path(settings):
+        return usual(settings) if settings.cache_dir else tmp_path_factory.mktemp("snapshots")
+
+    with mock.patch.object(Settings, "snapshot_path", property(path)):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -59,6 +59,7 @@ def tap_lanes(keep):
 class Run:
     tokens: list[int]  # the prompt, then the reply
     logits: np.ndarray  # after each token but the last
+    cached: int = 0
 
 
 async def run_together(engine, prompts, generate=1, scored=True):
@@ -92,11 +93,13 @@ async def run_together(engine, prompts, generate=1, scored=True):
                     rows[id(pick.sampling)][position] = picked.pop(id(pick))
 
     async def run(request):
-        tokens = [token.id async for chunk in engine.generate(request) for token in chunk.tokens]
+        chunks = [chunk async for chunk in engine.generate(request)]
+        tokens = [token.id for chunk in chunks for token in chunk.tokens]
         own, first = rows[id(request.sampling)], 0
         if not scored:
             tokens, first = [*request.prompt, *tokens], len(request.prompt) - 1
-        return Run(tokens, np.stack([own[position] for position in range(first, len(tokens) - 1)]))
+        logits = np.stack([own[position] for position in range(first, len(tokens) - 1)])
+        return Run(tokens, logits, chunks[-1].usage.cached_tokens)
 
     with tap_lanes(keep), watching(engine, place):
         return await asyncio.gather(*map(run, requests))
@@ -150,7 +153,7 @@ async def run_moving(engine, prompt, generate, layouts, steps_each=4):
         nonlocal ration
         ration = steps_each
         spent.clear()
-        pipeline._dispatch()
+        pipeline.dispatch()
         await spent.wait()
 
     async def move():
@@ -161,7 +164,7 @@ async def run_moving(engine, prompt, generate, layouts, steps_each=4):
                     await asyncio.gather(engine.resize(layout), asyncio.wait_for(allow_steps(), 60))
                     assert pipeline.scheduler.running, "the reply ended before the moves did"
         finally:
-            pipeline._dispatch()
+            pipeline.dispatch()
 
     _, run = await asyncio.gather(move(), run_alone(engine, prompt, generate))
     return run

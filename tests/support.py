@@ -1,5 +1,7 @@
 """What several test files need."""
 
+import asyncio
+from collections import Counter
 from pathlib import Path
 
 DATA = Path(__file__).parent / "data"
@@ -12,5 +14,20 @@ async def reply_ids(engine, prompt, max_tokens=24, **options):
     return [(token.id, token.logprob) async for chunk in chunks for token in chunk.tokens]
 
 
+async def spill_all(engine):
+    """Off the devices, as if their pages were needed."""
+    loaded = engine._runtime
+    while loaded.pipeline.scheduler.cache.evict(()):
+        await asyncio.gather(*loaded.transfers._arrivals.values())
+
+
 def pages_in_use(engine):
-    return sum(len(pages.in_use()) for pages in engine._runtime.pipeline.scheduler.pages)
+    """Other than by what is cached. A page that was held once too often counts too."""
+    scheduler = engine._runtime.pipeline.scheduler
+    holds = Counter()
+    for pool, pages in scheduler.ledger.items():
+        holds.update({(pool, page): count for page, count in pages._holders.items()})
+    for prefix in scheduler.cache.prefixes:
+        for held in (prefix.history, *prefix.checkpoints.values()):
+            holds.subtract((pool, page) for pool, pages in held.items() for page in pages)
+    return sum(map(bool, holds.values()))

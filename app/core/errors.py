@@ -27,3 +27,11 @@ class ConflictError(LayershiftError):
 
 class EngineError(LayershiftError):
     """A step or a move failed while it ran, or the engine is closed."""
+
+
+class NotFoundError(RequestError):
+    """A name that nothing has."""
+
+
+class SnapshotError(LayershiftError):
+    """A snapshot cannot be written or read."""

@@ -65,6 +65,7 @@ class Request:
     ignore_eos: bool = False
     logprobs: int | None = None  # alternatives to report beside each token's own logprob
     echo: bool = False  # the reply starts with the prompt, scored if `logprobs` is set
+    cache_prompt: bool = True  # reuse what earlier requests computed, and keep this for later ones
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:

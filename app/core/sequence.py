@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 import secrets
-from array import array
+import struct
 from collections import Counter
 from collections.abc import Iterable
 
 from .request import Request
+from .state import Held, Pool
 from .step import Pick
 
 _MASK = (1 << 64) - 1
@@ -18,16 +19,29 @@ _numbers = itertools.count()
 class Sequence:
     """Only the scheduler changes one."""
 
-    def __init__(self, request: Request, max_tokens: int, banned: Iterable[int] = ()) -> None:
+    def __init__(
+        self,
+        request: Request,
+        max_tokens: int,
+        banned: Iterable[int] = (),
+        message_ends: Iterable[int] = (),
+    ) -> None:
         self.id = next(_numbers)
         self.request, self.max_tokens = request, max_tokens
         self.tokens = list(request.prompt)
+        self.packed = bytearray(struct.pack(f"<{len(self.tokens)}I", *self.tokens))
+        self.message_ends = [end for end in message_ends if end < len(self.tokens)]
         scored = request.echo and request.logprobs is not None
         self.answered = 0 if scored else len(self.tokens) - 1  # the next position to want logits
         self.planned = 0  # tokens that are computed, or in a step in flight
-        self.last_step = -1  # orders sequences by how long they have waited for a step
-        self.slot: int | None = None  # while it runs
-        self.tables: tuple[array[int], ...] = ()
+        self.last_step = -1  # the latest that its state comes from
+        self.cached = 0  # tokens of the prompt that were found, not computed
+        self.was_preempted = False
+        self.tables: dict[Pool, list[int]] = {}  # while it runs
+        self.borrowed_at = -1  # the latest step that it has reused the work of
+        self.is_borrowing = False  # the pages that it writes next may still be someone else's
+        self.checkpoints: dict[int, Held] = {}  # by position
+        self.marks: set[int] = set()  # where it wants more
         seed = request.sampling.seed
         self._seed = secrets.randbits(64) if seed in (None, -1) else seed
         self._bias = {**request.sampling.logit_bias, **dict.fromkeys(banned, float("-inf"))}
@@ -55,6 +69,7 @@ class Sequence:
         self.answered += 1
         if self.answered == len(self.tokens):
             self.tokens.append(token)
+            self.packed += token.to_bytes(4, "little")
             self._counts[token] += 1
 
     def pick(self, position: int) -> Pick:

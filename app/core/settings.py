@@ -76,6 +76,10 @@ class Settings:
     def cache_path(self) -> Path:
         return Path(self.cache_dir).expanduser() if self.cache_dir else default_cache_dir()
 
+    @property
+    def snapshot_path(self) -> Path:
+        return self.cache_path / "snapshots"
+
 
 def _budget(name: str, typed: object) -> int | None:
     if typed is None:

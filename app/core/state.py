@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 PAGE_ROWS = 16
 NO_PAGE = 0  # never handed out: it fills page tables, and takes the writes that nobody wants
@@ -19,6 +21,11 @@ class Pool:
     stride: int = 1  # tokens a row
     window: int | None = None  # tokens that stay in sight, the newest included
 
+    @property
+    def keeps_all(self) -> bool:
+        """If not, a sequence can go back only to a checkpoint."""
+        return self.window is None
+
     def pages(self, tokens: int) -> int:
         """The length of a page table for this many tokens."""
         return -(-(tokens // self.stride) // PAGE_ROWS)
@@ -27,7 +34,28 @@ class Pool:
         """The oldest page that the token at `position` still reads."""
         if self.window is None:
             return 0
-        return max(0, position + 1 - self.window) // self.stride // PAGE_ROWS
+        return self.page_at(max(0, position + 1 - self.window))
+
+    def page_at(self, position: int) -> int:
+        """The page that the token at `position` writes."""
+        return position // self.stride // PAGE_ROWS
+
+
+class _Slots(Pool):
+    """Slots are handed out as pages are. A sequence has one, and every token writes it."""
+
+    @property
+    def keeps_all(self) -> bool:
+        return False
+
+    def pages(self, tokens: int) -> int:
+        return 1
+
+    def page_at(self, position: int) -> int:
+        return 0
+
+
+SLOTS: Pool = _Slots()
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +84,7 @@ class Slot:
     """A block of float32 per sequence, overwritten in place. It reads as zeros at position 0."""
 
     size: int
+    pool: ClassVar[Pool] = SLOTS
 
     def unit_bytes(self, cache_type: str) -> int:
         return 4 * self.size
@@ -63,6 +92,7 @@ class Slot:
 
 # Either is an array of equal units, pages or slots, which is all that a copy needs to know.
 State = Rows | Slot
+Held = Mapping[Pool, Sequence[int]]  # some pages of each pool
 
 
 @dataclass(frozen=True)
@@ -77,10 +107,11 @@ class Capacity:
     step_tokens: int
     step_outputs: int  # rows of logits
     cache_type: str
+    spare_slots: int = 0  # for checkpoints; 0 if no layer has a Slot
 
     def units(self, state: State) -> int:
         if isinstance(state, Slot):
-            return self.sequences
+            return self.sequences + self.spare_slots
         return self.pages[self.pools.index(state.pool)]
 
     def state_bytes(self, state: State) -> int:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .request import Sampling
+from .state import Pool
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,9 +38,19 @@ class Span:
         return self.start + len(self.tokens)
 
 
+class Copy(NamedTuple):
+    """One page or slot onto another, in every state of a pool."""
+
+    pool: Pool
+    source: int
+    target: int
+
+
 @dataclass(frozen=True, slots=True, eq=False)
 class Step:
     spans: tuple[Span, ...]
+    copies: tuple[Copy, ...] = ()  # made first, in order
+    number: int = 0
     is_probe: bool = False  # it measures a device, and is no part of serving
 
     @property

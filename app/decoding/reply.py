@@ -19,13 +19,13 @@ class Reply:
         self._detokenizer = Detokenizer(tokenizer)
         self._stops = StopFinder(request.stop)
         self._prompt = [Token(request.prompt[0])]  # grows as it is scored
-        self._generated = 0
+        self._generated = self.cached_tokens = 0
         self._started = self._first = self._last = time.perf_counter()
         self._chunks: deque[Chunk | LayershiftError] = deque()
         self._arrived = asyncio.Event()
 
     def start(self) -> None:
-        """Its first step is on its way."""
+        """It has left the queue."""
         if not self._generated:
             self._started = time.perf_counter()
 
@@ -57,7 +57,7 @@ class Reply:
         if not self._stops.found:
             text += self._stops.push(self._detokenizer.flush()) + self._stops.flush()
         times = 1000 * (self._first - self._started), 1000 * (self._last - self._first)
-        usage = Usage(len(self._request.prompt), self._generated, 0, *times)
+        usage = Usage(len(self._request.prompt), self._generated, self.cached_tokens, *times)
         self._chunks.append(Chunk(text, tokens, "stop" if self._stops.found else reason, usage))
 
     def fail(self, error: LayershiftError) -> None:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.state import NO_PAGE
+from ..core.state import NO_PAGE, State
 from ..core.step import Step
 
 A = TypeVar("A")
@@ -51,6 +51,14 @@ def make_batch(step: Step) -> Batch[Ints]:
     slots = [span.slot for span in step.spans]
     arrays = (np.array(a, np.int32) for a in (tokens, positions, spans, starts, slots, outputs))
     return Batch(*arrays, tables)  # type: ignore[call-arg]
+
+
+def copies(step: Step, buffers: Mapping[State, A]) -> Iterator[tuple[A, int, int]]:
+    """A step's copies, as (buffer, source unit, target unit)."""
+    for pool, source, target in step.copies:
+        for state, buffer in buffers.items():
+            if state.pool == pool:
+                yield buffer, source, target
 
 
 def one_token(batch: Batch[Ints], row: int) -> Batch[Ints]:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from ..core.layout import Footprint
 from ..core.settings import Settings
-from ..core.state import PAGE_ROWS, Capacity, Pool, Rows
+from ..core.state import PAGE_ROWS, Capacity, Pool, Rows, Slot
 
 _STEP_OUTPUTS = 32  # rows of logits that a step has at least, for scoring prompts
+# Checkpoints use whatever running sequences leave. These are there even when all of them run.
+_SPARE_WINDOWS, _SPARE_SLOTS = 2, 4
 
 
 def make_capacity(footprint: Footprint, settings: Settings, context: int, trained: int) -> Capacity:
@@ -17,7 +19,7 @@ def make_capacity(footprint: Footprint, settings: Settings, context: int, traine
         if pool.window is None:
             return pool.pages(context)
         # Each sequence's window, cut by a page edge at both ends, and what one step adds.
-        windows = settings.parallel * (pool.pages(pool.window) + 2)
+        windows = (settings.parallel + _SPARE_WINDOWS) * (pool.pages(pool.window) + 2)
         return min(pool.pages(context), windows + step_tokens // PAGE_ROWS)
 
     return Capacity(
@@ -29,4 +31,5 @@ def make_capacity(footprint: Footprint, settings: Settings, context: int, traine
         step_tokens=step_tokens,
         step_outputs=min(step_tokens, max(settings.parallel, _STEP_OUTPUTS)),
         cache_type=settings.cache_type,
+        spare_slots=_SPARE_SLOTS * any(isinstance(state, Slot) for _, state in footprint.states),
     )

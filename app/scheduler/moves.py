@@ -5,23 +5,19 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Iterator
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from typing import TypeVar
 
 from ..core.errors import EngineError
 from ..core.layout import Footprint, Layout
-from ..core.shard import Units
-from ..core.state import PAGE_ROWS, Pool, Rows
-from ..core.step import Step
+from .copier import pieces
 from .pipeline import Pipeline
 
 T = TypeVar("T")
-Changes = dict[Pool | None, set[int]]  # pages by their pool, and slots under None
 
 log = logging.getLogger("layershift")
 
-_PIECE_BYTES = 8 << 20  # of state on its way at a time
 _SMALL_ENOUGH = 1 << 20  # to leave for the pause
 _CATCH_UP_ROUNDS = 4
 
@@ -46,7 +42,6 @@ class Move:
         self._old, self._new = pipeline.layout.ranges, target.ranges
         self._changed = [i for i, old in enumerate(self._old) if old != self._new[i]]
         self._moved = Moved(layers=pipeline.layout.moved_layers(target))
-        self._changes: Changes = {}
         # The states that each shard lacks, by the shard that has them and the one that needs them.
         self._routes: dict[tuple[int, int], list[int]] = {}
         held = [set(footprint.states_in(layers)) for layers in self._old]
@@ -80,60 +75,32 @@ class Move:
 
     async def _copy_and_commit(self) -> None:
         """Copy everything, then what changed meanwhile, until little is left for the pause."""
-        pipeline, scheduler = self._pipeline, self._pipeline.scheduler
-        self._changes = {
-            p: pages.in_use()
-            for p, pages in zip(self._capacity.pools, scheduler.pages, strict=True)
-        }
-        self._changes[None] = {s.slot for s in scheduler.running.values() if s.slot is not None}
-        pipeline.watchers.append(self._note_writes)
+        pipeline = self._pipeline
+        pipeline.written = {p: pages.in_use() for p, pages in pipeline.scheduler.ledger.items()}
         try:
             for _ in range(_CATCH_UP_ROUNDS):
                 if await self._copy_changes() <= _SMALL_ENOUGH:
                     break
-            async with pipeline.drained(self._timeout):
+            async with pipeline.copying, pipeline.drained(self._timeout):
                 paused = time.perf_counter()
                 await self._copy_changes()
                 pipeline.layout = self._target
             self._moved.pause_seconds = time.perf_counter() - paused
         finally:
-            pipeline.watchers.remove(self._note_writes)
-
-    def _note_writes(self, step: Step) -> None:
-        """Called once a step has ended, so a copy that raced with it is always made again."""
-        for span in step.spans:
-            self._changes.setdefault(None, set()).add(span.slot)
-            for pool, table in zip(self._capacity.pools, span.tables, strict=True):
-                written = table[span.start // pool.stride // PAGE_ROWS : pool.pages(span.end)]
-                self._changes.setdefault(pool, set()).update(written)
+            pipeline.written = {}
 
     async def _copy_changes(self) -> int:
-        changes, self._changes = self._changes, {}
-        shards, copied = self._pipeline.shards, 0
+        pipeline, cache_type = self._pipeline, self._capacity.cache_type
+        changes = {pool: sorted(pages) for pool, pages in pipeline.written.items()}
+        pipeline.written = {pool: set() for pool in changes}
+        copied = 0
         for (source, target), states in self._routes.items():
-            for piece in self._pieces(states, changes):
-                data = await self._in_time(shards[source].read_state(piece))
-                await self._in_time(shards[target].write_state(piece, data))
+            for piece in pieces(self._footprint, cache_type, states, changes):
+                data = await self._in_time(pipeline.shards[source].read_state(piece))
+                await self._in_time(pipeline.shards[target].write_state(piece, data))
                 copied += sum(part.nbytes for part in data)
         self._moved.nbytes += copied
         return copied
-
-    def _pieces(self, states: list[int], changes: Changes) -> Iterator[list[Units]]:
-        piece: list[Units] = []
-        size = 0
-        for index in states:
-            _, state = self._footprint.states[index]
-            units = sorted(changes.get(state.pool if isinstance(state, Rows) else None, ()))
-            unit_bytes = state.unit_bytes(self._capacity.cache_type)
-            at_once = max(1, _PIECE_BYTES // unit_bytes)
-            for start in range(0, len(units), at_once):
-                piece.append((index, units[start : start + at_once]))
-                size += len(piece[-1][1]) * unit_bytes
-                if size >= _PIECE_BYTES:
-                    yield piece
-                    piece, size = [], 0
-        if piece:
-            yield piece
 
     async def _release(self, index: int) -> None:
         """Drop whichever copy the serving layout does not use."""

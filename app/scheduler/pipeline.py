@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -15,6 +16,7 @@ from ..core.request import NO_TOKEN, Token
 from ..core.sequence import Sequence
 from ..core.shard import Shard
 from ..core.speed import Load
+from ..core.state import SLOTS, Pool
 from ..core.step import Step
 from ..decoding.reply import Reply
 from .scheduler import Scheduler
@@ -29,9 +31,13 @@ class Pipeline:
         self.scheduler, self.shards, self.layout = scheduler, shards, layout
         self.problem: str | None = None  # why the latest step failed, if it did
         self.watchers: list[Callable[[Step], None]] = []  # told of each step that has ended
+        self.on_failure: Callable[[int], None] = lambda step_number: None
+        self.written: dict[Pool, set[int]] = {}  # during a move: the pages that it has yet to copy
+        self.copying = asyncio.Lock()  # held while state is read or written outside a step
         self._replies: dict[int, Reply] = {}
         self._in_flight: dict[Step, asyncio.Task[None]] = {}
-        self._paused = False
+        self._paused = self._is_closed = False
+        scheduler.on_admitted = lambda sequence: self._replies[sequence.id].start()
 
     def submit(self, sequence: Sequence, reply: Reply) -> None:
         if sequence.is_complete:
@@ -39,17 +45,27 @@ class Pipeline:
         self._replies[sequence.id] = reply
         self.scheduler.add(sequence)
         # Soon, not now: requests that arrive together then share a step.
-        asyncio.get_running_loop().call_soon(self._dispatch)
+        asyncio.get_running_loop().call_soon(self.dispatch)
         return None
 
     def cancel(self, sequence: Sequence) -> None:
         if sequence.id in self._replies:
             self._drop(sequence)
-            self._dispatch()
+            self.dispatch()
 
     def load(self) -> Load | None:
         """Of the steps in flight, if there are any."""
         return Load.of(self._in_flight) if self._in_flight else None
+
+    def note_written(self, pool: Pool, pages: Iterable[int]) -> None:
+        """Called after the write, so a copy that raced with it is always made again."""
+        if self.written:
+            self.written[pool].update(pages)
+
+    async def settled(self, up_to_step: float = math.inf) -> None:
+        """Wait for the steps that are in flight now."""
+        if flights := [task for s, task in self._in_flight.items() if s.number <= up_to_step]:
+            await asyncio.wait(flights)
 
     @asynccontextmanager
     async def drained(self, timeout: float) -> AsyncIterator[None]:
@@ -62,23 +78,26 @@ class Pipeline:
             yield
         finally:
             self._paused = False
-            self._dispatch()
+            self.dispatch()
 
-    async def close(self) -> None:
-        for sequence in (*self.scheduler.running.values(), *self.scheduler.waiting):
+    async def close(self, patience: float = 0) -> None:
+        """Steps in flight get `patience` seconds to end, and so leave their state fit to save."""
+        self._is_closed = True
+        for sequence in list(self.scheduler.sequences.values()):
             self._fail(sequence, "The engine was closed before this reply ended.")
-        for task in self._in_flight.values():
+        if patience and self._in_flight:
+            await asyncio.wait(self._in_flight.values(), timeout=patience)
+        for step, task in self._in_flight.items():
             task.cancel()
+            self.scheduler.abandon(step)
+            self.on_failure(step.number)
         await asyncio.gather(*self._in_flight.values(), return_exceptions=True)
 
-    def _dispatch(self) -> None:
+    def dispatch(self) -> None:
         chain = [pair for pair in zip(self.shards, self.layout.ranges, strict=True) if pair[1]]
-        while not self._paused and len(self._in_flight) < len(chain):
+        while not (self._paused or self._is_closed) and len(self._in_flight) < len(chain):
             if not (step := self.scheduler.plan(depth=len(chain))):
                 return
-            for span in step.spans:
-                if not span.start:
-                    self._replies[span.sequence].start()
             self._in_flight[step] = asyncio.create_task(self._fly(step, chain))
 
     async def _fly(self, step: Step, chain: list[tuple[Shard, range]]) -> None:
@@ -94,17 +113,29 @@ class Pipeline:
             answered = [self._deliver(*pair) for pair in self.scheduler.commit(step, result)]
         except Exception as error:
             self._abandon(step, error)
+        if self.written:
+            self._note_writes(step)
         for watcher in self.watchers:
             watcher(step)
         del self._in_flight[step]
-        self._dispatch()
+        self.dispatch()
         for reply in answered:
             reply.wake_reader()
 
+    def _note_writes(self, step: Step) -> None:
+        for pool, _, target in step.copies:
+            self.note_written(pool, [target])
+        for span in step.spans:
+            if SLOTS in self.written:
+                self.note_written(SLOTS, [span.slot])
+            for pool, table in zip(self.scheduler.capacity.pools, span.tables, strict=True):
+                self.note_written(pool, table[pool.page_at(span.start) : pool.pages(span.end)])
+
     def _deliver(self, sequence: Sequence, token: Token) -> Reply:
         reply = self._replies[sequence.id]
+        reply.cached_tokens = sequence.cached
         if token.id == NO_TOKEN:
-            self._fail(sequence, _NOT_NUMBERS)
+            self._fail(sequence, _NOT_NUMBERS, is_sound=False)
         elif not sequence.generated:
             reply.score(token)
             if sequence.is_complete:
@@ -121,15 +152,15 @@ class Pipeline:
         else:
             self.problem = f"A step failed: {error}"
         log.error(self.problem, exc_info=not isinstance(error, MemoryError))
-        for span in step.spans:
-            if sequence := self.scheduler.running.get(span.sequence):
-                self._fail(sequence, self.problem)
+        for sequence in self.scheduler.abandon(step):
+            self._fail(sequence, self.problem, is_sound=False)
+        self.on_failure(step.number)
 
-    def _fail(self, sequence: Sequence, message: str) -> None:
-        reply = self._drop(sequence)
+    def _fail(self, sequence: Sequence, message: str, is_sound: bool = True) -> None:
+        reply = self._drop(sequence, is_sound)
         reply.fail(EngineError(message))
         reply.wake_reader()
 
-    def _drop(self, sequence: Sequence) -> Reply:
-        self.scheduler.remove(sequence)
+    def _drop(self, sequence: Sequence, is_sound: bool = True) -> Reply:
+        self.scheduler.remove(sequence, is_sound)
         return self._replies.pop(sequence.id)

@@ -15,7 +15,7 @@ from ..core.state import Capacity, State
 from ..core.step import Step
 from ..core.weights import WeightReader
 from ..decoding.sampler import choose
-from ..kernels.batch import make_batch
+from ..kernels.batch import copies, make_batch
 from ..kernels.cpu.calls import Team
 from ..kernels.cpu.library import Library
 from ..kernels.cpu.memory import allocate
@@ -78,6 +78,8 @@ class CpuLane:
         def run() -> Floats | list[Token]:
             received = arriving() if callable(arriving) else arriving
             started, own, stage = time.perf_counter(), time.thread_time(), recording.stage
+            for buffer, source, target in copies(step, recording.states):
+                buffer[target] = buffer[source]
             rows = recording.replay(make_batch(step), received)
             result = list(map(choose, rows, step.picks)) if stage.has_head else rows
             self.meter.add(

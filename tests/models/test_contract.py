@@ -1,8 +1,8 @@
 """What every architecture owes: the expected logits, and the same bits however it ran."""
 
 import random
-from collections import Counter
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,7 +21,7 @@ from tests.logits import (
     watching,
 )
 from tests.models.fixtures import FIXTURES, FLOAT32_LIMIT, Fixture
-from tests.support import DATA
+from tests.support import DATA, pages_in_use, reply_ids, spill_all
 
 IN_TORCH = {"deepseek4": ["append", "collapse", "compress", "expand", "select", "sparse_attention"]}
 SHORT = 24  # tokens, for a quick run of a model with torch operations
@@ -213,16 +213,43 @@ async def test_each_layer_moved_through_three_shards(baseline, devices, assert_s
 @pytest.mark.parametrize("baseline", list(cases(True, short=False)), indirect=True)
 @pytest.mark.timeout(300)  # a deadlock is the likely failure
 async def test_preempted_and_resumed(baseline, devices, assert_same):
-    prompts, starts = [*baseline.neighbours([len(baseline.prompt)]), baseline.prompt], Counter()
-
-    def count_starts(step):
-        starts.update(span.sequence for span in step.spans if span.start == 0)
-
+    prompts, steps = [*baseline.neighbours([len(baseline.prompt)]), baseline.prompt], []
     async with baseline.open(devices, context=len(baseline.run.tokens) + 16) as engine:
-        with watching(engine, count_starts):
+        admission = pipeline_of(engine).scheduler.admission
+        with (
+            watching(engine, steps.append),
+            mock.patch.object(admission, "restored", wraps=admission.restored) as restored,
+        ):
             _, younger = await run_together(engine, prompts, baseline.generated)
-    assert starts[max(starts)] > 1
+    assert restored.called
+    assert sum(step.token_count for step in steps) == 2 * (len(baseline.run.tokens) - 1)
     assert_same(younger.logits, baseline.run.logits)
+
+
+@every_architecture
+@pytest.mark.parametrize("tier", ["device", "memory", "disk"])
+async def test_restored_from_each_tier_under_another_layout(
+    baseline, tier, devices, assert_same, tmp_path
+):
+    tokens = baseline.run.tokens
+    kept = len(baseline.prompt) + baseline.generated // 2 - 1
+
+    async def first_turn(engine):
+        await run_together(engine, [baseline.prompt], baseline.generated // 2, scored=False)
+
+    if tier == "disk":
+        async with baseline.open(devices[0], cache_dir=tmp_path) as engine:
+            await first_turn(engine)
+    async with baseline.open(devices, boundaries=[1], cache_dir=tmp_path) as engine:
+        if tier != "disk":
+            await first_turn(engine)
+        if tier == "memory":
+            await spill_all(engine)
+        await engine.resize([engine.properties()["layers"] - 1])
+        assert [each["tier"] for each in (await engine.snapshots())["snapshots"]] == [tier]
+        (run,) = await run_together(engine, [tokens[: kept + 3]], len(tokens) - kept - 3, False)
+    assert run.cached == kept
+    assert_same(run.logits, baseline.run.logits[kept + 2 :])
 
 
 @pytest.mark.parametrize(
@@ -242,11 +269,12 @@ async def test_pages_stay_flat_past_a_window(fixture, devices):
 
         def count_pages(step):
             if scheduler.running and step.spans[0].end > max(windows):
-                held.append([len(pages.in_use()) for pages in scheduler.pages])
+                held.append([len(pages.in_use()) for pages in scheduler.ledger.values()])
 
         with watching(engine, count_pages):
-            await run_alone(engine, (fixture.tokens * length)[:length], generate=48)
-        assert not any(pages.in_use() for pages in scheduler.pages)
+            prompt = (fixture.tokens * length)[:length]
+            await reply_ids(engine, prompt, 48, cache_prompt=False)  # checkpoints hold windows
+        assert not pages_in_use(engine)
     assert fixture.metadata[f"{fixture.architecture}.attention.sliding_window"] in windows
     for pool, counts in zip(pools, zip(*held, strict=True), strict=True):
         if pool.window:  # a page edge may cut the window at both ends

@@ -1,7 +1,7 @@
 """The scheduler against a model of memory that notices any page read after it was lost."""
 
 import random
-from collections import deque
+from collections import defaultdict, deque
 
 import pytest
 
@@ -9,79 +9,120 @@ from layershift.core.layout import Footprint
 from layershift.core.request import Request, Token
 from layershift.core.sequence import Sequence
 from layershift.core.settings import Settings
-from layershift.core.state import NO_PAGE, PAGE_ROWS, Pool, Rows
+from layershift.core.state import NO_PAGE, PAGE_ROWS, SLOTS, Pool, Rows, Slot
 from layershift.scheduler.capacity import make_capacity
 from layershift.scheduler.scheduler import Scheduler
 
-POOLS = Pool(), Pool(window=21), Pool(stride=4)
+FULL, WINDOW, STRIDED = Rows(1, Pool()), Rows(1, Pool(window=21)), Rows(1, Pool(stride=4))
+MODELS = [FULL], [FULL, WINDOW, STRIDED], [FULL, Slot(1)], [WINDOW], [FULL, WINDOW, Slot(1)]
 
 
-def make_scheduler(context, **settings):
-    footprint = Footprint(1, [], [(frozenset({0}), Rows(1, pool)) for pool in POOLS], 0, 0)
+def make_scheduler(context, states=MODELS[1], **settings):
+    footprint = Footprint(1, [], [(frozenset({0}), state) for state in states], 0, 0)
     return Scheduler(make_capacity(footprint, Settings(**settings), context, trained=context))
 
 
+def next_token(text):
+    return hash(tuple(text)) % 3
+
+
 class Memory:
-    def __init__(self):
-        self.cells, self.slots = {}, {}
+    """Each cell holds the tokens that it was computed from."""
 
-    def run(self, step):
+    def __init__(self, scheduler):
+        self.pools, self.has_slots = scheduler.capacity.pools, SLOTS in scheduler.ledger
+        self.pages = defaultdict(dict)
+
+    def run(self, step, texts):
         """As kernels do it: the whole step writes, and only then reads."""
+        for pool, source, target in step.copies:
+            self.pages[pool, target] = dict(self.pages[pool, source])
         for span in step.spans:
-            assert not span.start or self.slots[span.slot] == (span.sequence, span.start)
-            self.slots[span.slot] = span.sequence, span.end
-            self.cells |= self._cells(span, lambda pool, span=span: span.start)
+            text = texts[span.sequence]
+            if self.has_slots:
+                assert not span.start or self.pages[SLOTS, span.slot][0] == text[: span.start]
+                self.pages[SLOTS, span.slot][0] = text[: span.end]
+            for page, line, cell in self._cells(span, text, lambda pool, span=span: span.start):
+                self.pages[page][line] = cell
         for span in step.spans:
-            read = self._cells(
-                span, lambda pool, s=span: max(0, s.start + 1 - (pool.window or s.end))
+            first = lambda pool, s=span: max(0, s.start + 1 - (pool.window or s.end))  # noqa: E731
+            for page, line, cell in self._cells(span, texts[span.sequence], first):
+                assert page[1] != NO_PAGE
+                assert self.pages[page][line] == cell
+        return [
+            Token(
+                texts[s.sequence][p + 1] if pick.given else next_token(texts[s.sequence][: p + 1])
             )
-            assert read.items() <= self.cells.items()
-            assert NO_PAGE not in {page for _, page, _ in read}
-        return [Token(p + 1) for s in step.spans for p in range(s.end - len(s.picks), s.end)]
+            for s in step.spans
+            for p, pick in enumerate(s.picks, s.end - len(s.picks))
+        ]
 
-    def _cells(self, span, first):
-        return {
-            (pool, table[row // PAGE_ROWS], row % PAGE_ROWS): (span.sequence, row)
-            for pool, table in zip(POOLS, span.tables, strict=True)
-            for row in range(first(pool) // pool.stride, span.end // pool.stride)
-        }
+    def _cells(self, span, text, first):
+        for pool, table in zip(self.pools, span.tables, strict=True):
+            for row in range(first(pool) // pool.stride, span.end // pool.stride):
+                page = pool, table[row // PAGE_ROWS]
+                yield page, row % PAGE_ROWS, text[: (row + 1) * pool.stride]
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(150))
 def test_every_request_ends_and_every_page_returns(seed):
     choose = random.Random(seed)
     context, depth = choose.choice([40, 100, 300]), choose.randint(1, 4)
     scheduler = make_scheduler(
-        context, parallel=choose.randint(1, 9), step_tokens=choose.choice([1, 7, 64])
+        context,
+        MODELS[seed % len(MODELS)],
+        parallel=choose.randint(1, 9),
+        step_tokens=choose.choice([1, 7, 64]),
     )
-    arriving, answers, in_flight, memory = [], {}, deque(), Memory()
-    for _ in range(12):
-        prompt = tuple(range(choose.randint(2, context - 1)))
-        scored = choose.random() < 0.3
-        request = Request(prompt, echo=scored, logprobs=0)
-        arriving.append(Sequence(request, choose.randint(not scored, context - len(prompt))))
-    expected = {s: [*range(s.answered + 1, len(s.tokens) + s.max_tokens)] for s in arriving}
+    texts, in_flight, memory = {}, deque(), Memory(scheduler)
+    sequences, left = [], set()
 
-    while arriving or scheduler.running or scheduler.waiting:
-        if arriving and choose.random() < 0.3:
-            scheduler.add(arriving.pop())
-        if scheduler.running and choose.random() < 0.005:
-            scheduler.remove(left := choose.choice(list(scheduler.running.values())))
-            del expected[left]
+    def arrive():
+        """Most prompts start as an earlier conversation does."""
+        earlier = choose.choice([[], *(sequence.tokens for sequence in sequences)])
+        prompt = earlier[: choose.choice([len(earlier), choose.randint(0, len(earlier))])]
+        prompt = (*prompt, *choose.choices([1, 2], k=choose.randint(2, context // 2)))[
+            : context - 1
+        ]
+        scored = choose.random() < 0.2
+        request = Request(prompt, echo=scored, logprobs=0, cache_prompt=choose.random() < 0.9)
+        room, ends = context - len(prompt), sorted(choose.choices(range(1, len(prompt)), k=3))
+        sequences.append(new := Sequence(request, choose.randint(not scored, room), (), ends))
+        texts[new.id] = list(prompt)
+        for _ in range(new.max_tokens):
+            texts[new.id].append(next_token(texts[new.id]))
+        scheduler.add(new)
+
+    while len(sequences) < 12 or scheduler.sequences:
+        if len(sequences) < 12 and choose.random() < (0.1 if scheduler.sequences else 1):
+            arrive()
+        if scheduler.sequences and choose.random() < 0.005:
+            scheduler.remove(leaving := choose.choice(list(scheduler.sequences.values())))
+            left.add(leaving)
         while len(in_flight) < depth and (step := scheduler.plan(depth)):
             assert step.token_count <= scheduler.capacity.step_tokens
             assert len(step.picks) <= scheduler.capacity.step_outputs
             in_flight.append(step)
-        assert in_flight or not (scheduler.running or scheduler.waiting), "a deadlock"
-        if in_flight:
-            step = in_flight.popleft()
-            for sequence, token in scheduler.commit(step, memory.run(step)):
-                answers.setdefault(sequence, []).append(token.id)
-                if sequence.is_complete:
-                    scheduler.remove(sequence)
+        assert in_flight or not scheduler.sequences, "a deadlock"
+        if not in_flight:
+            continue
+        step = in_flight.popleft()
+        if choose.random() < 0.003:  # it fails, so the steps behind it may read anything
+            left.update(lost := scheduler.abandon(step))
+            for sequence in lost:
+                scheduler.remove(sequence, is_sound=False)
+            while in_flight:
+                left.update(lost := scheduler.abandon(in_flight.popleft()))
+                for sequence in lost:
+                    scheduler.remove(sequence, is_sound=False)
+            continue
+        for sequence, _ in scheduler.commit(step, memory.run(step, texts)):
+            if sequence.is_complete:
+                scheduler.remove(sequence)
 
-    assert {sequence: answers[sequence] for sequence in expected} == expected
-    assert not any(pages.in_use() for pages in scheduler.pages)
+    assert all(s.tokens == texts[s.id] for s in sequences if s not in left)
+    scheduler.cache.forget()
+    assert not any(pages.in_use() for pages in scheduler.ledger.values())
 
 
 def test_a_long_prompt_shares_its_steps_with_decoding():
@@ -97,5 +138,5 @@ def test_a_short_prompt_does_not_wait_for_a_long_one():
     scheduler = make_scheduler(1000, step_tokens=32)
     scheduler.add(Sequence(Request((0,) * 500), 5))
     scheduler.plan()
-    scheduler.add(short := Sequence(Request((0,) * 9), 5))
+    scheduler.add(short := Sequence(Request((1,) * 9), 5))
     assert [span.sequence for span in scheduler.plan().spans if span.picks] == [short.id]

@@ -21,7 +21,7 @@ class Segment(Protocol):
 class Recording:
     def __init__(self, stage: Stage, operands: Operands, team: Team | None) -> None:
         """Without a team, every operation runs on its reference kernel."""
-        self.stage = stage
+        self.stage, self.states = stage, operands.states
         self._inputs = [operands.results[op] for op in stage.inputs]
         self._outputs = [operands.results[op] for op in stage.outputs]
         self._segments: list[Segment] = []

@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator
 from ...core.request import Token
 from ...core.step import Step
 from ...decoding.device_sampler import start_choosing
+from ...kernels.batch import copies
 from ...kernels.dequantize import Floats
 from . import driver, faults
 from .carry import CudaCarry, receive
 from .graphs import Captured, Graphs
 from .links import Links
-from .recording import Recording, is_decoding
+from .recording import SLICE_LAUNCHES, Recording, is_decoding
 from .staging import Staging
 from .streams import Streams
 
@@ -91,6 +92,11 @@ class Flight:
         if self._carry is not None:
             carry = receive(self._carry, streams, self._links, staging)
         self._started = streams.compute.mark(timed=True)  # after the wait for the shard before
+        to_copy = copies(self._step, self._recording.states)
+        for launches, (buffer, source, target) in enumerate(to_copy, 1):
+            buffer[target].copy_(buffer[source])
+            if launches % SLICE_LAUNCHES == 0:
+                yield
         if self._captured:
             result = self._captured.replay(self._batch, carry, staging)
         else:

@@ -22,7 +22,7 @@ from ...kernels.reference.binding import Arguments
 from ...kernels.values import Op, Value
 from .staging import widened
 
-_SLICE_LAUNCHES = 16  # about as many as take the host half a millisecond
+SLICE_LAUNCHES = 16  # about as many as take the host half a millisecond
 _TORCH_LAUNCHES = 8  # of a typical operation without a tuned kernel
 # An operation that gathers history takes a few tokens at a time, fewer as the history grows.
 _GATHER_TOKENS, _GATHER_AREA = 32, 1 << 18
@@ -46,7 +46,7 @@ class Recording:
         states: Mapping[State, Tensor],
         tuned: bool,
     ) -> None:
-        self.stage, self.capacity = stage, capacity
+        self.stage, self.capacity, self.states = stage, capacity, states
         self.input_width = sum(op.width for op in stage.inputs)
         self.output_width = sum(op.width for op in stage.outputs)
         self.needs_host = False  # some kernel waits for the card: no graphs, and not on the loop
@@ -84,7 +84,7 @@ class Recording:
                 made.append(
                     call.kernel(part, **call.arguments.given(partial(_read, results, rows)))
                 )
-                if (launches := launches + call.launches) >= _SLICE_LAUNCHES:
+                if (launches := launches + call.launches) >= SLICE_LAUNCHES:
                     launches = 0
                     yield
             if tensors := [tensor for tensor in made if tensor is not None]:

@@ -1,0 +1,154 @@
+"""The tiers off the devices: snapshots in host memory, which spill to disk in the background."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+
+from ..core.errors import ConflictError, NotFoundError, SnapshotError
+from ..core.snapshot import Snapshot, SnapshotStore
+from ..core.state import Pool
+from .prefixes import Index, covers
+
+log = logging.getLogger("layershift")
+
+Sections = Mapping[str, memoryview]
+
+_LOOK_SECONDS = 1.0  # between looks at what another server has put on the disk
+_MOST_IN_MEMORY = 4096
+_MOST_BACKLOG = 1 << 30  # bytes that may wait for a slow disk
+
+
+class Shelves:
+    def __init__(
+        self, pools: Collection[Pool], memory: SnapshotStore, disk: SnapshotStore | None
+    ) -> None:
+        """Whatever is bound for the disk passes through `memory`, even if its budget is 0."""
+        self.memory, self.disk = memory, disk
+        self.index: Index[Snapshot] = Index()
+        self.homes: dict[Snapshot, SnapshotStore | None] = {}  # None: still leaving the devices
+        self._pools = pools
+        self._rejected: set[str] = set()
+        self._crowded = asyncio.Event()
+        self._turn = asyncio.Lock()  # to change the disk, or take stock of it
+
+    def kept_in(self, store: SnapshotStore | None) -> list[Snapshot]:
+        return [snapshot for snapshot, home in self.homes.items() if home and home is store]
+
+    def expect(self, snapshot: Snapshot) -> None:
+        self.homes[snapshot] = None
+        self.index.add(snapshot)
+
+    def put(self, snapshot: Snapshot, sections: Sections) -> None:
+        """One that is expected."""
+        self.memory.write(snapshot, sections)
+        self.homes[snapshot] = self.memory
+        for old in self._covered(snapshot, self.memory):
+            self._drop(old)
+        while self._excess() > _MOST_BACKLOG + snapshot.nbytes:
+            log.warning("The disk cannot keep up with snapshots, so one is dropped.")
+            self._drop(self.memory.snapshots()[0])
+        self._crowded.set()
+
+    def forget(self, snapshot: Snapshot) -> None:
+        if snapshot in self.homes:
+            del self.homes[snapshot]
+            self.index.remove(snapshot)
+
+    def reject(self, snapshot: Snapshot) -> None:
+        """One that could not be restored is not offered again."""
+        self._rejected.add(snapshot.key)
+        self._drop(snapshot)
+
+    async def read(
+        self, snapshot: Snapshot, ranges: list[tuple[str, int, int]]
+    ) -> list[memoryview]:
+        """It may go from memory to the disk between two calls."""
+
+        def read(home: SnapshotStore) -> list[memoryview]:
+            return [home.read(snapshot, *wanted) for wanted in ranges]
+
+        if self.disk and self.homes.get(snapshot) is not self.memory:
+            return await asyncio.to_thread(read, self.disk)
+        return read(self.memory)
+
+    def needs_disk(self) -> SnapshotStore:
+        if not self.disk:
+            raise ConflictError(
+                "Pinned snapshots live on disk. Start with --snapshot-disk above 0."
+            )
+        return self.disk
+
+    async def save(self, snapshot: Snapshot, sections: Sections) -> None:
+        """Straight to the disk."""
+        async with self._turn:
+            await self._write(snapshot, sections)
+
+    async def unpin(self, name: str) -> None:
+        async with self._turn:
+            listed = await asyncio.to_thread(self.disk.snapshots) if self.disk else ()
+            if not (named := [snapshot for snapshot in listed if snapshot.name == name]):
+                raise NotFoundError(f"No snapshot is named {name!r:.80}. List them for the names.")
+            await asyncio.to_thread(self.needs_disk().remove, *named)
+            await self._take_stock()
+
+    async def refresh(self) -> None:
+        async with self._turn:
+            await self._take_stock()
+
+    async def watch(self) -> None:
+        """Runs until cancelled."""
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LOOK_SECONDS):
+                    await self._crowded.wait()
+            self._crowded.clear()
+            while self._excess() > 0 or len(self.memory.snapshots()) > _MOST_IN_MEMORY:
+                await self.demote(self.memory.snapshots()[0])
+            await self.refresh()
+
+    async def demote(self, snapshot: Snapshot) -> None:
+        """From memory to the disk, or away if it cannot go there."""
+        if self.disk and snapshot in self.homes:
+            read, sizes = self.memory.read, snapshot.sections.items()
+            try:
+                await self.save(snapshot, {n: read(snapshot, n, 0, size) for n, size in sizes})
+            except SnapshotError as error:
+                log.warning("A snapshot of %d tokens is dropped. %s", snapshot.token_count, error)
+        if self.homes.get(snapshot) is self.memory:
+            self.forget(snapshot)
+        self.memory.remove(snapshot)
+
+    async def _write(self, snapshot: Snapshot, sections: Sections) -> None:
+        disk = self.needs_disk()
+        await asyncio.to_thread(disk.write, snapshot, sections)
+        for old in self._covered(snapshot, disk):
+            await asyncio.to_thread(disk.remove, old)
+        await self._take_stock()
+
+    async def _take_stock(self) -> None:
+        if not self.disk:
+            return
+        listed = await asyncio.to_thread(self.disk.snapshots)
+        for gone in set(self.kept_in(self.disk)).difference(listed):
+            self.forget(gone)
+        for snapshot in listed:
+            if snapshot.key not in self._rejected:
+                if snapshot not in self.homes:
+                    self.index.add(snapshot)
+                self.homes[snapshot] = self.disk
+
+    def _covered(self, new: Snapshot, home: SnapshotStore) -> list[Snapshot]:
+        near = (
+            old for _, old in self.index.near(new.tokens) if old.key != new.key and not old.name
+        )
+        return [old for old in near if self.homes[old] is home and covers(self._pools, new, old)]
+
+    def _drop(self, snapshot: Snapshot) -> None:
+        self.memory.remove(snapshot)
+        self.forget(snapshot)
+
+    def _excess(self) -> int:
+        return sum(snapshot.nbytes for snapshot in self.memory.snapshots()) - self.memory.budget
