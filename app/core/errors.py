@@ -35,3 +35,7 @@ class NotFoundError(RequestError):
 
 class SnapshotError(LayershiftError):
     """A snapshot cannot be written or read."""
+
+
+class ExpertStoreError(EngineError):
+    """An expert could not be read."""

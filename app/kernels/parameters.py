@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from ..core.weights import Weight
 
@@ -49,9 +50,18 @@ class Stack:
     def count(self) -> int:
         return self.down.shape[0]
 
+    @cached_property
+    def expert_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self.expert(0))
+
+    @cached_property
+    def form(self) -> str:
+        """Experts of one form take the same room, on any device."""
+        return " ".join(f"{weight.type}{weight.shape}" for weight in self.expert(0))
+
     @property
     def nbytes(self) -> int:
-        return self.count * sum(weight.nbytes for weight in self.expert(0))
+        return self.count * self.expert_bytes
 
     def expert(self, index: int) -> tuple[Weight, Weight, Weight]:
         """The gate, up and down matrices of one."""
