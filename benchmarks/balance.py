@@ -31,7 +31,7 @@ RIVAL = "import os; os.sched_setaffinity(0, {1})\nwhile True: pass"
 def open_engine(
     model: Path, devices: str = BOTH, **more: Any
 ) -> AbstractAsyncContextManager[Engine]:
-    return Engine.open(model, devices=devices, **more)
+    return Engine.open(model, devices=devices, snapshot_disk=0, **more)
 
 
 async def generate(engine: Engine, prompt_tokens: int, count: int, arrivals: list[float]) -> None:

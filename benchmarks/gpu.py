@@ -100,7 +100,7 @@ async def time_layout(
         yield {"links": {f"{source} to {target}": way for (source, target), way in links.items()}}
     started = time.perf_counter()
     settings = {"devices": names, "boundaries": boundaries, "context": 2048, "parallel": STREAMS}
-    async with Engine.open(path, **settings) as engine:
+    async with Engine.open(path, snapshot_disk=0, **settings) as engine:
         yield {"load_seconds": time.perf_counter() - started}
         yield {"fallbacks": engine.properties()["fallbacks"]}
 

@@ -26,11 +26,12 @@ TEXT = " ".join(" ".join(topics[name] for name in ("execmodel", "objects", "type
 async def ours(model: Path, chunks: int, cache_type: str) -> float:
     """As llama-perplexity does it: each chunk starts afresh, and its second half is scored."""
     logprobs = []
-    async with Engine.open(model, devices="cpu", cache_type=cache_type) as engine:
+    async with Engine.open(model, devices="cpu", cache_type=cache_type, snapshot_disk=0) as engine:
         tokens, bos = engine.tokenizer.encode(TEXT, bos=True), engine.tokenizer.encode("", bos=True)
         for start in range(0, chunks * CHUNK, CHUNK):
             prompt = [*bos, *tokens[start + len(bos) : start + CHUNK]]
-            async for chunk in engine.complete(prompt, max_tokens=0, echo=True, logprobs=0):
+            scoring = {"max_tokens": 0, "echo": True, "logprobs": 0, "cache_prompt": False}
+            async for chunk in engine.complete(prompt, **scoring):
                 logprobs += [token.logprob or 0.0 for token in chunk.tokens[CHUNK // 2 + 1 :]]
     return math.exp(-mean(logprobs))
 

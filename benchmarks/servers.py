@@ -14,6 +14,7 @@ import aiohttp
 import psutil
 
 OURS = [sys.executable, "-m", "layershift.cli", "serve", "--device", "cpu"]
+OURS += ["--snapshot-disk", "0"]  # the developer's own snapshots are neither used nor evicted
 
 
 @dataclass(frozen=True)

@@ -81,6 +81,14 @@ def test_the_gpu_benchmark_runs_every_part_on_the_cpu(tmp_path):
     assert "share of bandwidth" in result.stdout
 
 
+@pytest.mark.slow
+def test_the_snapshot_benchmark_resumes_from_every_tier(smollm):
+    result = run("snapshots", smollm, "--tokens", 400, "--rounds", 1, "--drop-page-cache")
+    assert result.returncode == 0, result.stderr
+    for row in ("Cold", "From the device", "From host memory", "From disk", "Worst gap during"):
+        assert f"| {row}" in result.stdout
+
+
 async def raises():
     yield {"measured": 1}
     raise MemoryError("the card is full")

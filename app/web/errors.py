@@ -5,7 +5,7 @@ import logging
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from ..core.errors import ConflictError, LayershiftError, RequestError
+from ..core.errors import ConflictError, LayershiftError, NotFoundError, RequestError, SnapshotError
 from .wire import MAX_BODY, Json, json_response
 
 log = logging.getLogger("layershift")
@@ -15,20 +15,17 @@ class ForbiddenError(LayershiftError):
     """The caller may not talk to this server."""
 
 
-class NotFoundError(LayershiftError):
-    """The route exists, but not the thing that it names."""
-
-
 class UnavailableError(LayershiftError):
     """The model is loading, broken or closed."""
 
 
-STATUSES: dict[type[LayershiftError], int] = {
+STATUSES: dict[type[LayershiftError], int] = {  # the first that fits
+    NotFoundError: 404,
     RequestError: 400,
     ForbiddenError: 403,
-    NotFoundError: 404,
     ConflictError: 409,
     UnavailableError: 503,
+    SnapshotError: 507,
     LayershiftError: 500,
 }
 TYPES = {
@@ -37,6 +34,7 @@ TYPES = {
     409: "conflict_error",
     500: "server_error",
     503: "unavailable_error",
+    507: "storage_error",
 }
 
 

@@ -6,8 +6,9 @@ from importlib.metadata import version
 
 from aiohttp import web
 
+from ..core.errors import NotFoundError
 from ..engine import Engine
-from .errors import NotFoundError, UnavailableError
+from .errors import UnavailableError
 from .state import ENGINE, loaded
 from .wire import Json, json_response
 

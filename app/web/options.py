@@ -50,6 +50,10 @@ SYNONYMS = {
 }
 
 
+def template_variables(given: Json, reasoning_effort: str | None) -> Json:
+    return ({"reasoning_effort": reasoning_effort} if reasoning_effort else {}) | given
+
+
 class Options(msgspec.Struct, kw_only=True):
     """A sampling field that is None takes the server's default."""
 
@@ -66,6 +70,7 @@ class Options(msgspec.Struct, kw_only=True):
     max_tokens: int = -1  # until the context is full
     stop: str | list[str] = []
     ignore_eos: bool = False
+    cache_prompt: bool = True
     chat_template_kwargs: Json = {}
     reasoning_effort: str | None = None
 
@@ -79,8 +84,7 @@ class Options(msgspec.Struct, kw_only=True):
 
     @property
     def template_variables(self) -> Json:
-        effort = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
-        return effort | self.chat_template_kwargs
+        return template_variables(self.chat_template_kwargs, self.reasoning_effort)
 
     def request(
         self,
@@ -98,6 +102,7 @@ class Options(msgspec.Struct, kw_only=True):
             ignore_eos=self.ignore_eos,
             logprobs=logprobs,
             echo=echo,
+            cache_prompt=self.cache_prompt,
         )
 
     def _sampling(self, defaults: Sampling) -> Sampling:

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 from contextlib import asynccontextmanager
 
 from tests.support import DATA
@@ -38,19 +39,21 @@ def failure(result, status):
 
 @asynccontextmanager
 async def serve(*arguments, **variables):
-    process = await asyncio.create_subprocess_exec(
-        *COMMAND,
-        *("serve", "--port", "0", *map(str, arguments)),
-        env=environment(**variables),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-    )
-    try:
-        yield process
-    finally:
-        if process.returncode is None:
-            process.kill()
-        await process.communicate()
+    """With a cache folder of its own, so that it never meets the developer's snapshots."""
+    with tempfile.TemporaryDirectory() as cache:
+        process = await asyncio.create_subprocess_exec(
+            *COMMAND,
+            *("serve", "--port", "0", *map(str, arguments)),
+            env=environment(**{"LAYERSHIFT_CACHE_DIR": cache} | variables),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+        )
+        try:
+            yield process
+        finally:
+            if process.returncode is None:
+                process.kill()
+            await process.communicate()
 
 
 async def printed(process, pattern=r"http://\S+"):

@@ -29,6 +29,8 @@ def test_help_and_version_import_nothing_heavy(arguments, shown):
         ("serve --top-p 2", "--top-p"),
         ("serve -c -5", "-c"),
         ("serve --cache-type q3", "--cache-type"),
+        ("serve --snapshot-ram lots", "--snapshot-ram"),
+        ("serve --snapshot-disk -1G", "--snapshot-disk"),
         ("serve a.gguf -m b.gguf", "b.gguf"),
         ("serve -sm row", "-sm"),
         ("convert folder", "--output"),

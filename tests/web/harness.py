@@ -47,9 +47,9 @@ class Server:
 
 
 @asynccontextmanager
-async def run_server(*, start=True, access=None, port=0, **settings):
+async def run_server(*, model=DATA / "llama.gguf", start=True, access=None, port=0, **settings):
     defaults = {"devices": DEVICES, "boundaries": [3, 6], "cache_type": "f32", "alias": "tiny"}
-    engine = Engine(DATA / "llama.gguf", Settings(**defaults | settings))
+    engine = Engine(model, Settings(**defaults | settings))
     with socket.create_server(("127.0.0.1", port)) as listener:
         port = listener.getsockname()[1]
         async with (
