@@ -17,14 +17,15 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True, scope="session")
-def snapshots_of_their_own(tmp_path_factory):
-    """Engines share snapshots only through a `cache_dir` that a test gives them."""
-    usual = Settings.snapshot_path.fget
+def folders_of_their_own(tmp_path_factory):
+    """Engines share snapshots and heat only through a `cache_dir` that a test gives them."""
 
-    def path(settings):
-        return usual(settings) if settings.cache_dir else tmp_path_factory.mktemp("snapshots")
+    def unshared(name):
+        usual, new = getattr(Settings, name).fget, tmp_path_factory.mktemp
+        path = property(lambda settings: usual(settings) if settings.cache_dir else new(name))
+        return mock.patch.object(Settings, name, path)
 
-    with mock.patch.object(Settings, "snapshot_path", property(path)):
+    with unshared("snapshot_path"), unshared("heat_path"):
         yield
 
 

@@ -62,7 +62,7 @@ class Run:
     cached: int = 0
 
 
-async def run_together(engine, prompts, generate=1, scored=True):
+async def run_together(engine, prompts, generate=1, scored=True, **options):
     """A Run for each prompt, continued greedily by `generate` tokens. They arrive at once.
 
     Unless `scored`, prompts go through as they do in a chat, and the logits start at their end.
@@ -75,6 +75,7 @@ async def run_together(engine, prompts, generate=1, scored=True):
             ignore_eos=True,
             logprobs=0 if scored else None,
             echo=scored,
+            **options,
         )
         for prompt in prompts
     ]
@@ -105,9 +106,9 @@ async def run_together(engine, prompts, generate=1, scored=True):
         return await asyncio.gather(*map(run, requests))
 
 
-async def run_alone(engine, prompt, generate=1):
+async def run_alone(engine, prompt, generate=1, **options):
     """With one token generated, there is a row of logits for each of the prompt's."""
-    (run,) = await run_together(engine, [prompt], generate)
+    (run,) = await run_together(engine, [prompt], generate, **options)
     return run
 
 

@@ -100,7 +100,7 @@ async def test_layers_leave_and_return_with_a_budget_and_nothing_is_computed_twi
     async with Engine.open(DATA / "llama.gguf", devices="cpu,cpu", boundaries=[3]) as engine:
         expected, first, computed = await reply_ids(engine, [7] * 30, 3000), engine.status(), []
         with watching(engine, lambda step: computed.append(step.token_count)):
-            reply = asyncio.create_task(reply_ids(engine, [7] * 30, 3000))
+            reply = asyncio.create_task(reply_ids(engine, [7] * 30, 3000, cache_prompt=False))
             smaller = await engine.set_budget(1, budget := held(first["shards"][1]) - 1)
             assert pages_in_use(engine)
             assert held(smaller["shards"][1]) <= smaller["shards"][1]["budget_bytes"] == budget

@@ -171,6 +171,19 @@ async def test_evicted_conversations_go_down_the_tiers_within_their_budgets(mode
         assert [await cached(engine, tokens(200, seed)) for seed in (2, 7, 0)] == [199, 199, 0]
 
 
+async def test_closing_saves_the_newest_that_fit_beside_the_pins(tmp_path):
+    async with open_model("llama", cache_dir=tmp_path) as engine:
+        size = (await engine.pin_snapshot("pin", tokens(200, 99)))["bytes"]
+        engine._runtime.pipeline.scheduler.cache.forget()
+    settings = {"cache_dir": tmp_path, "snapshot_disk": size * 7 // 2}
+    for seeds in range(6), [6]:
+        async with open_model("llama", **settings) as engine:
+            for seed in seeds:
+                await ask(engine, tokens(200, seed), 1)
+    async with open_model("llama", **settings) as engine:
+        assert [await cached(engine, tokens(200, seed)) for seed in (4, 5, 6)] == [0, 199, 199]
+
+
 @every_kind
 @pytest.mark.parametrize("ram", [0, "1G"])
 async def test_crowded_conversations_across_moves_keep_their_replies_and_leak_nothing(model, ram):

@@ -77,6 +77,10 @@ class Settings:
         return Path(self.cache_dir).expanduser() if self.cache_dir else default_cache_dir()
 
     @property
+    def heat_path(self) -> Path:
+        return self.cache_path / "experts"
+
+    @property
     def snapshot_path(self) -> Path:
         return self.cache_path / "snapshots"
 

@@ -86,7 +86,7 @@ class Admission:
         """Start to evict before a running sequence has to wait for it."""
         wanted = len(self.running)
         while not self._is_freeing and any(
-            pool is not SLOTS and pages.free < wanted for pool, pages in self.ledger.items()
+            pool is not SLOTS and pages.free < min(wanted, pages.count // 8) for pool, pages in self.ledger.items()
         ):
             if not self.cache.evict(self.running.values()):
                 return
@@ -137,7 +137,7 @@ class Admission:
         """Cached pages count as free. Windows have room for every sequence that may run."""
         running = self.running.values()
         for pool, pages in self.ledger.items():
-            if not (pool.keeps_all and running):
+            if not (pool.keeps_all and running and pool.pages(len(sequence.tokens))):
                 continue
             excess = sum(pool.pages(len(s.tokens)) + 1 for s in (*running, sequence)) - pages.count
             if excess > 1:  # unless enough of those are one and the same
@@ -157,10 +157,10 @@ class Admission:
         sequence.marks = checkpoints.marks(sequence, position, offer.fork)
         if not sequence.was_preempted:
             sequence.cached = position
+        self.cache.touch(offer)
         if offer.snapshot:
             self.restoring[sequence] = offer
         if offer.prefix:
-            self.cache.touch(offer.prefix)
             if offer.snapshot:
                 holdings.borrow_history(self.ledger, sequence, offer.prefix, offer.shared)
             else:

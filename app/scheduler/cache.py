@@ -24,6 +24,8 @@ class Lower(Protocol):
     def is_freeing(self) -> bool:
         """Whether pages will come free soon."""
 
+    def touch(self, snapshot: Snapshot) -> None: ...
+
     def spill(self, prefix: Prefix) -> None:
         """Take over its pages, and give each back once it is read."""
 
@@ -69,9 +71,12 @@ class PrefixCache:
                 offer.prefix, offer.shared = longest, min(history, point.position)
         return offer
 
-    def touch(self, prefix: Prefix) -> None:
-        if prefix in self.prefixes:
-            self.prefixes[prefix] = self.prefixes.pop(prefix)
+    def touch(self, offer: Offer) -> None:
+        """It is taken up, so making room for it must not evict it."""
+        if offer.prefix in self.prefixes:
+            self.prefixes[offer.prefix] = self.prefixes.pop(offer.prefix)
+        if self.lower and offer.snapshot:
+            self.lower.touch(offer.snapshot)
 
     def keep(self, sequence: Sequence, all_essential: bool = False) -> None:
         """What a sequence that is about to leave has computed."""

@@ -30,6 +30,7 @@ class Shelves:
         self.index: Index[Snapshot] = Index()
         self.homes: dict[Snapshot, SnapshotStore | None] = {}  # None: still leaving the devices
         self._pools = pools
+        self._touched: list[Snapshot] = []
         self._rejected: set[str] = set()
         self._crowded = asyncio.Event()
         self._turn = asyncio.Lock()  # to change the disk, or take stock of it
@@ -56,6 +57,13 @@ class Shelves:
         if snapshot in self.homes:
             del self.homes[snapshot]
             self.index.remove(snapshot)
+
+    def touch(self, snapshot: Snapshot) -> None:
+        """Count it as used. The disk hears of that before it next makes room."""
+        if self.homes.get(snapshot) is self.memory:
+            _touch(self.memory, [snapshot])
+        elif self.disk:
+            self._touched.append(snapshot)
 
     def reject(self, snapshot: Snapshot) -> None:
         """One that could not be restored is not offered again."""
@@ -123,6 +131,7 @@ class Shelves:
 
     async def _write(self, snapshot: Snapshot, sections: Sections) -> None:
         disk = self.needs_disk()
+        await self._pass_on_touches(disk)
         await asyncio.to_thread(disk.write, snapshot, sections)
         for old in self._covered(snapshot, disk):
             await asyncio.to_thread(disk.remove, old)
@@ -131,6 +140,7 @@ class Shelves:
     async def _take_stock(self) -> None:
         if not self.disk:
             return
+        await self._pass_on_touches(self.disk)
         listed = await asyncio.to_thread(self.disk.snapshots)
         for gone in set(self.kept_in(self.disk)).difference(listed):
             self.forget(gone)
@@ -139,6 +149,11 @@ class Shelves:
                 if snapshot not in self.homes:
                     self.index.add(snapshot)
                 self.homes[snapshot] = self.disk
+
+    async def _pass_on_touches(self, disk: SnapshotStore) -> None:
+        touched, self._touched = self._touched, []
+        if touched:
+            await asyncio.to_thread(_touch, disk, touched)
 
     def _covered(self, new: Snapshot, home: SnapshotStore) -> list[Snapshot]:
         near = (
@@ -152,3 +167,9 @@ class Shelves:
 
     def _excess(self) -> int:
         return sum(snapshot.nbytes for snapshot in self.memory.snapshots()) - self.memory.budget
+
+
+def _touch(store: SnapshotStore, snapshots: list[Snapshot]) -> None:
+    for snapshot in snapshots:
+        with suppress(SnapshotError):
+            store.read(snapshot, next(iter(snapshot.sections), ""), 0, 0)

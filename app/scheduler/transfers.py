@@ -16,7 +16,7 @@ import numpy as np
 from ..core.errors import LayershiftError, SnapshotError
 from ..core.layout import Footprint
 from ..core.sequence import Sequence
-from ..core.snapshot import Snapshot
+from ..core.snapshot import Snapshot, SnapshotStore
 from ..core.state import Held, Pool
 from .cache import Offer
 from .copier import PIECE_BYTES, Copier, pieces
@@ -48,6 +48,11 @@ def section_names(footprint: Footprint) -> list[str]:
         names.append(f"layer.{min(users)}.{seen[min(users)]}")
         seen[min(users)] += 1
     return names
+
+
+def _file_bytes(snapshot: Snapshot) -> int:
+    """With more than enough for a header and checksums."""
+    return snapshot.nbytes + snapshot.nbytes // 4096 + 1024 + 64 * len(snapshot.sections)
 
 
 class Transfers:
@@ -88,6 +93,9 @@ class Transfers:
         key, checkpoints = secrets.token_hex(8), tuple(sorted(prefix.checkpoints))
         essential = prefix.token_count if name else prefix.essential
         return Snapshot(key, prefix.tokens, checkpoints, essential, sections, prefix.created, name)
+
+    def touch(self, snapshot: Snapshot) -> None:
+        self.shelves.touch(snapshot)
 
     def spill(self, prefix: Prefix) -> None:
         async def spill() -> None:
@@ -130,31 +138,36 @@ class Transfers:
         try:
             if self.shelves.disk:
                 await asyncio.gather(*self._arrivals.values())
-                await self._save_recent(self.shelves.disk.budget)
+                await self._save_recent(self.shelves.disk)
         finally:
             for task in self._tasks:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _save_recent(self, room: int) -> None:
+    async def _save_recent(self, disk: SnapshotStore) -> None:
         cache, deadline = self._pipeline.scheduler.cache, time.monotonic() + _CLOSING_SECONDS
         while covered := next(filter(cache.is_covered, list(cache.prefixes)[-256:]), None):
             cache.discard(covered)
         recent: list[Prefix | Snapshot] = [*self.shelves.memory.snapshots(), *cache.prefixes]
+        pins = (each for each in self.shelves.kept_in(disk) if each.name)
+        room, saved = disk.budget - sum(map(_file_bytes, pins)), []
         for source in recent[::-1][:_CLOSING_COUNT]:
-            nbytes = (self.describe(source) if isinstance(source, Prefix) else source).nbytes
+            nbytes = _file_bytes(self.describe(source) if isinstance(source, Prefix) else source)
             if nbytes > room or time.monotonic() > deadline:  # it would push out newer ones
                 continue
             room -= nbytes
-            if isinstance(source, Snapshot):
-                await self.shelves.demote(source)
-                continue
             try:
-                await self.save(cache.take(source))
+                if isinstance(source, Snapshot):
+                    await self.shelves.demote(source)
+                    saved.append(source)
+                else:
+                    saved.append(await self.save(cache.take(source)))
             except SnapshotError as error:
-                log.warning(
-                    "A conversation of %d tokens is not saved. %s", source.token_count, error
-                )
+                count = source.token_count
+                log.warning("A conversation of %d tokens is not saved. %s", count, error)
+        for snapshot in reversed(saved):  # the newest was written first, but is to be evicted last
+            self.touch(snapshot)
+        await self.shelves.refresh()
 
     async def _read(self, prefix: Prefix, snapshot: Snapshot) -> Sections:
         """Pages go back as they are read, so that whoever needs one waits for one piece."""

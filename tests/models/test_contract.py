@@ -136,7 +136,8 @@ async def test_whole_prompt_on_more_threads(baseline, devices, assert_same):
     tokens, steps = baseline.run.tokens[:-1], []
     async with baseline.open(devices[0], threads=3, **whole(len(tokens))) as engine:
         with watching(engine, steps.append):
-            assert_same((await run_alone(engine, tokens)).logits, baseline.run.logits)
+            run = await run_alone(engine, tokens, cache_prompt=False)  # no cut for a checkpoint
+        assert_same(run.logits, baseline.run.logits)
         assert len(steps) == 1
         (chat,) = await run_together(engine, [baseline.prompt], baseline.generated, scored=False)
     assert_same(chat.logits, baseline.run.logits[len(baseline.prompt) - 1 :])
