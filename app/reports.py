@@ -6,12 +6,17 @@ import time
 from dataclasses import asdict
 from typing import Any
 
+from .core.experts import StoreStatistics
 from .core.layout import Footprint, Layout
 from .core.snapshot import Snapshot
 from .core.state import Capacity
+from .models.model import Model
 from .runtime import Plan, Runtime
+from .scheduler.arrangement import Arrangement
 from .scheduler.moves import Moved
 from .scheduler.placement import MANY_STREAMS, ONE_STREAM
+from .shards.experts.supply import Supply
+from .stores.experts.address import public_name
 
 Json = dict[str, Any]
 
@@ -43,6 +48,7 @@ def status(loaded: Runtime, layout: Layout) -> Json:
         "layers": loaded.model.graph.layers,
         "balancer": {"enabled": layouts.balancing, "objective": layouts.balancer.objective},
         "sequences": {"running": len(scheduler.running), "waiting": len(scheduler.waiting)},
+        "experts": _experts(loaded.model, loaded.arrangement, loaded.supply),
         "shards": [
             {
                 "device": str(shard.lane.device),
@@ -142,6 +148,7 @@ async def plan(plan: Plan) -> Json:
         "context": plan.capacity.context,
         "trained_context": plan.model.trained_context,
         "largest_context": plan.first.largest_context(_PLANNED_CONTEXTS),
+        "experts": _experts(plan.model, plan.arrangement),
         "boundaries": list(layout.boundaries),
         "predicted_tokens_per_second": 1 / costs.cycle(layout, ONE_STREAM),
         "predicted_throughput": MANY_STREAMS.tokens / costs.cycle(layout, MANY_STREAMS),
@@ -157,12 +164,36 @@ async def plan(plan: Plan) -> Json:
     }
 
 
+def _experts(model: Model, arrangement: Arrangement, supply: Supply | None = None) -> Json | None:
+    if not (stacks := model.graph.stacks):
+        return None
+    report = {
+        "store": public_name(arrangement.store),
+        "layers": list(stacks),
+        "stored_layers": list(arrangement.slots),
+        "total_bytes": sum(stack.nbytes for stack in stacks.values()),
+        "cache_bytes": arrangement.first.budgets.footprint.expert_bytes(arrangement.slots),
+        "host_bytes": arrangement.host_bytes,
+    }
+    if not supply:
+        return report
+    hits, misses = int(supply.usage.hits.sum()), int(supply.usage.misses.sum())
+    return report | {
+        "hits": hits,
+        "misses": misses,
+        "hit_rate": hits / (hits + misses) if hits + misses else None,
+        **(supply.store.statistics() if supply.store else StoreStatistics(0, 0))._asdict(),
+        "heat": [row.tolist() for row in supply.heat_rows().values()],
+    }
+
+
 def _holding(footprint: Footprint, layers: range, capacity: Capacity) -> Json:
     weights, state = footprint.weight_bytes(layers), footprint.state_bytes(layers, capacity)
     return {
         "start": layers.start,
         "end": layers.stop,
         "weight_bytes": weights,
+        "expert_bytes": footprint.expert_bytes(layers),
         "state_bytes": state,
         "scratch_bytes": footprint.total_bytes(layers, capacity) - weights - state,
     }

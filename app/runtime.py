@@ -13,15 +13,17 @@ from pathlib import Path
 
 import psutil
 
+from . import expert_stores, expert_supply
+from .core.devices import Device
 from .core.errors import SettingError
 from .core.layout import Layout
 from .core.progress import Progress
 from .core.settings import Settings
 from .core.state import Capacity
-from .files.fingerprint import fingerprint
 from .files.gguf_file import GGUFFile
 from .models.checkpoints import find_model
 from .models.model import Model, record_model
+from .scheduler.arrangement import Arrangement, arrange
 from .scheduler.balancer import Balancer
 from .scheduler.budgets import Budgets
 from .scheduler.first_layout import FirstLayout
@@ -32,6 +34,7 @@ from .scheduler.scheduler import Scheduler
 from .scheduler.shelves import Shelves
 from .scheduler.transfers import Transfers, section_names
 from .shards import hardware
+from .shards.experts.supply import Supply
 from .shards.local import LocalShard
 from .shards.monitor import Monitor
 from .shards.worker import in_thread
@@ -52,6 +55,7 @@ class Plan:
 
     model: Model
     first: FirstLayout
+    arrangement: Arrangement
     capacity: Capacity
     layout: Layout
     shards: list[LocalShard]
@@ -69,6 +73,8 @@ class Runtime:
     pipeline: Pipeline
     layouts: Layouts
     transfers: Transfers
+    arrangement: Arrangement
+    supply: Supply
     fallbacks: list[str]
 
 
@@ -81,19 +87,20 @@ async def make_plan(
     file = cleanup.enter_context(await in_thread(lambda: GGUFFile.open(path)))
     model = await in_thread(lambda: record_model(file))
 
-    def fit() -> tuple[FirstLayout, Capacity]:
+    def fit() -> tuple[Arrangement, Capacity]:
+        expert_stores.lookup(settings.expert_store)  # a wrong name is named before all else
         budgets = Budgets.from_settings(
             model.graph.footprint(),
             devices,
-            hardware.free_memory(devices),
+            hardware.free_memory([*devices, Device("cpu")]),
             settings,
             hardware.GPU_RESERVE,
         )
-        first = FirstLayout(budgets, settings, model.trained_context)
-        return first, first.capacity()
+        arrangement = arrange(FirstLayout(budgets, settings, model.trained_context))
+        return arrangement, arrangement.first.capacity()
 
-    first, capacity = await in_thread(fit)
-    monitor = Monitor(devices)
+    arrangement, capacity = await in_thread(fit)
+    first, monitor = arrangement.first, Monitor(devices)
     cleanup.push_async_callback(monitor.close)
     shards = [LocalShard(lane, model, capacity) for lane in hardware.make_lanes(devices, settings)]
     for shard in shards:
@@ -101,7 +108,7 @@ async def make_plan(
     await asyncio.gather(monitor.start(), _start_lanes(shards))
     observer = Observer(shards, first.budgets, lambda: monitor.readings)
     layout = first.given or await in_thread(partial(first.place, await observer.costs(), capacity))
-    return Plan(model, first, capacity, layout, shards, observer)
+    return Plan(model, first, arrangement, capacity, layout, shards, observer)
 
 
 async def load(
@@ -110,6 +117,7 @@ async def load(
     model, shards, budgets = plan.model, plan.shards, plan.first.budgets
     text = asyncio.ensure_future(_load_text(model.file, settings, cleanup))
     try:
+        supply = await expert_supply.open_supply(model, plan.arrangement, settings, shards, cleanup)
         await _load_shards(plan, partial(progress, f"Loading {model.file.path.name}"))
         tokenizer, template = await text
     finally:
@@ -137,6 +145,8 @@ async def load(
         pipeline,
         layouts,
         transfers,
+        plan.arrangement,
+        supply,
         fallbacks,
     )
 
@@ -173,7 +183,7 @@ def _binding(plan: Plan) -> str:
         f"{name} {state.unit_bytes(cache_type)} {state.pool.stride} {state.pool.window}"
         for name, (_, state) in zip(section_names(footprint), footprint.states, strict=True)
     )
-    described = "\n".join([fingerprint(plan.model.file), cache_type, *states])
+    described = "\n".join([plan.model.fingerprint, cache_type, *states])
     return hashlib.sha256(described.encode()).hexdigest()
 
 

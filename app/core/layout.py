@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from .errors import LayoutError
@@ -66,6 +66,22 @@ class Footprint:
     token_bytes: int  # a shard's scratch, for each token of a step
     output_bytes: int  # and for each row of logits
     work: Sequence[Work] = ()  # of each layer
+    stacks: Mapping[int, tuple[int, int]] = field(default_factory=dict)  # experts, and bytes each
+
+    def storing(self, slots: Mapping[int, int], miss_speed: float) -> Footprint:
+        """If these layers hold only so many experts each, and misses come at this many bytes a
+        second."""
+        weights, work, stacks = list(self.weights), list(self.work), dict(self.stacks)
+        for layer, kept in slots.items():
+            count, size = self.stacks[layer]
+            weights.append((frozenset({layer}), (kept - count) * size))
+            work[layer] = work[layer]._replace(miss_seconds=(count - kept) * size / miss_speed)
+            stacks[layer] = kept, size
+        return replace(self, weights=weights, work=work, stacks=stacks)
+
+    def expert_bytes(self, layers: Collection[int]) -> int:
+        """They are part of `weight_bytes`."""
+        return sum(count * size for i, (count, size) in self.stacks.items() if i in layers)
 
     def weight_bytes(self, layers: Collection[int]) -> int:
         return sum(size for users, size in self.weights if any(u in layers for u in users))

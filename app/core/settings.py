@@ -16,6 +16,7 @@ from .sizes import parse_size
 CACHE_TYPES = ("f16", "f32", "q8_0")
 KERNELS = ("auto", "reference")
 OBJECTIVES = ("auto", "latency", "throughput")
+ALL_LAYERS = 1 << 20  # `cpu_moe` for --cpu-moe
 
 
 def default_cache_dir() -> Path:
@@ -44,6 +45,10 @@ class Settings:
     cache_dir: str | Path | None = None
     snapshot_ram: int | str | None = None  # bytes, or a size such as "2G"; 0 turns the tier off
     snapshot_disk: int | str | None = None
+    expert_store: str = field(default="auto", repr=False)  # a name, or a URL with its secrets
+    expert_cache: int | str | None = None  # bytes, or a size such as "2G"
+    expert_options: Mapping[str, str] = field(default_factory=dict, repr=False)  # the store's own
+    cpu_moe: int | None = None  # the first so many layers keep their experts on the host
     chat_template_file: str | Path | None = None
     sampling: Sampling = field(default_factory=Sampling)  # defaults for requests
     resize_timeout: float = 120.0  # seconds without progress
@@ -69,8 +74,14 @@ class Settings:
                 flag = "--" + name.replace("_", "-")
                 raise SettingError(f"{flag} must be one of {', '.join(choices)}, not {choice!r}.")
             object.__setattr__(self, name, choice)
-        for name in ("snapshot_ram", "snapshot_disk"):
+        for name in ("snapshot_ram", "snapshot_disk", "expert_cache"):
             object.__setattr__(self, name, _budget(name, getattr(self, name)))
+        if self.cpu_moe is not None and self.cpu_moe < 0:
+            raise SettingError(f"--n-cpu-moe must be at least 0, not {self.cpu_moe}.")
+        store = (self.expert_store or "").strip() or "auto"
+        object.__setattr__(self, "expert_store", store if "://" in store else store.lower())
+        options = {key: str(value) for key, value in (self.expert_options or {}).items()}
+        object.__setattr__(self, "expert_options", options)
 
     @property
     def cache_path(self) -> Path:

@@ -40,6 +40,7 @@ class Work(NamedTuple):
     output_products: float = 0
     expert_bytes: float = 0
     expert_share: float = 0  # of those, for one token
+    miss_seconds: float = 0  # to get all of those that are not cached
     slot_bytes: float = 0  # for each sequence
     history_bytes: float = 0  # for each sequence, and each position in sight
     history_products: float = 0  # for each token, and each position in sight

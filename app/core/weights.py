@@ -42,6 +42,17 @@ class Weight:
         )
 
 
+def cut_expert(gate: Weight, up: Weight, down: Weight, index: int) -> tuple[Weight, Weight, Weight]:
+    """One expert's matrices. `gate` and `up` are one tensor if the file joins them, gate first."""
+    _, width, hidden = down.shape
+    rows = up.shape[1]
+    return (
+        gate.cut(index * rows, hidden),
+        up.cut((index + 1) * rows - hidden, hidden),
+        down.cut(index * width, width),
+    )
+
+
 class WeightReader(Protocol):
     def read_into(self, weight: Weight, out: memoryview) -> None:
         """Fill `out` with the weight's `nbytes` bytes. Safe from any thread; releases the GIL."""

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from ..core.layout import Footprint
 from ..core.state import State
-from .parameters import Parameter
+from .parameters import Parameter, Stack
 from .values import Op, Value, find
 from .work import work_of
 
@@ -77,6 +77,13 @@ class Graph:
         for parameter, users in self._users(parameters_of).items():
             self.bundles[users] = (*self.bundles.get(users, ()), parameter)
 
+    @cached_property
+    def stacks(self) -> dict[int, Stack]:
+        """Each layer's experts. Should a layer have several stacks, the others stay resident."""
+        own = ((users, p) for users, bundle in self.bundles.items() for p in bundle)
+        found = {min(users): p for users, p in own if isinstance(p, Stack) and len(users) == 1}
+        return dict(sorted(found.items()))
+
     def stage(self, layers: range) -> Stage:
         inputs, outputs = self._carry(layers.start), self._carry(layers.stop)
         return Stage(
@@ -101,6 +108,7 @@ class Graph:
             token_bytes=4 * token_floats,
             output_bytes=4 * sum(op.width for op in buffers if op.per_output),
             work=[work_of(ops) for ops in self._layers],
+            stacks={layer: (s.count, s.expert_bytes) for layer, s in self.stacks.items()},
         )
 
     def _ops(self, layers: range) -> tuple[Op, ...]:

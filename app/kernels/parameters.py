@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..core.weights import Weight
+from ..core.weights import Weight, cut_expert
 
 
 @dataclass(frozen=True)
@@ -65,13 +65,7 @@ class Stack:
 
     def expert(self, index: int) -> tuple[Weight, Weight, Weight]:
         """The gate, up and down matrices of one."""
-        _, width, hidden = self.down.shape
-        rows = self.up.shape[1]
-        return (
-            self.gate.cut(index * rows, hidden),
-            self.up.cut((index + 1) * rows - hidden, hidden),
-            self.down.cut(index * width, width),
-        )
+        return cut_expert(self.gate, self.up, self.down, index)
 
 
 Parameter = Matrix | Vector | Stack

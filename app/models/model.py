@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ..core.errors import ModelError
+from ..files.fingerprint import fingerprint
 from ..files.gguf_file import GGUFFile
 from ..kernels.graph import Graph, parameters_of
 from ..kernels.parameters import weights_of
@@ -20,6 +22,11 @@ class Model:
     file: GGUFFile
     graph: Graph
     trained_context: int
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Blocks: it samples the weights."""
+        return fingerprint(self.file)
 
     @property
     def vocabulary(self) -> int:

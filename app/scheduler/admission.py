@@ -86,7 +86,8 @@ class Admission:
         """Start to evict before a running sequence has to wait for it."""
         wanted = len(self.running)
         while not self._is_freeing and any(
-            pool is not SLOTS and pages.free < min(wanted, pages.count // 8) for pool, pages in self.ledger.items()
+            pool is not SLOTS and pages.free < min(wanted, pages.count // 8)
+            for pool, pages in self.ledger.items()
         ):
             if not self.cache.evict(self.running.values()):
                 return

@@ -18,7 +18,7 @@ from .search import Room
 
 _DEAD_BAND = 0.02  # a loss this small is never worth a move
 _PATIENCE = 1.2  # seconds of lost work to put up with, beyond what the move costs
-_HASTY_SECONDS = 60  # a move this soon after another triples the patience
+_HASTY_SECONDS = 60  # undoing a move this soon triples the patience
 _RESTLESS_SECONDS = 600  # for this long
 _LESSON_SECONDS = 600  # for which moves like one that was taken back are expected to fail too
 _DRIFT = 0.03  # of the estimates, before the best layout is worked out again
@@ -108,9 +108,9 @@ class Balancer:
         loss = 1 - (1 - _loss(costs, traffic, layout, best)) / self._discount(now, layout, best)
         loss = max(0.0, loss)
         self._lost_seconds = max(0.0, self._lost_seconds + (loss - _DEAD_BAND) * elapsed)
-        own = (old.time for old in self.decisions if not old.is_forced)
-        times = [time for time in own if time > now - _RESTLESS_SECONDS]
-        hasty = sum(later - earlier < _HASTY_SECONDS for earlier, later in pairwise(times))
+        recent = (old for old in self.decisions if old.time > now - _RESTLESS_SECONDS)
+        pairs = pairwise(old for old in recent if not old.is_forced)
+        hasty = sum(b.time - a.time < _HASTY_SECONDS and _undoes(b, a) for a, b in pairs)
         moving = layout.moved_layers(best) / layout.boundaries[-1] * room.sizes[0, -1]
         price = _PATIENCE * 3**hasty + moving / self.move_bytes_per_second
         if loss <= _DEAD_BAND or self._lost_seconds < price:
@@ -199,6 +199,12 @@ class Balancer:
         return (
             f"{gainer} can take more for {'one stream' if traffic.tokens < 2 else 'this traffic'}"
         )
+
+
+def _undoes(later: Decision, earlier: Decision) -> bool:
+    """Whether it moves the boundaries mostly the opposite way."""
+    a, b = (np.subtract(x.target.boundaries, x.start.boundaries) for x in (later, earlier))
+    return bool(a @ b < -0.5 * np.linalg.norm(a) * np.linalg.norm(b))
 
 
 def _loss(costs: Costs, traffic: Load, layout: Layout, best: Layout) -> float:

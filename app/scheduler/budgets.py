@@ -54,12 +54,21 @@ class Budgets:
     def limits(self) -> list[Limit]:
         limits = dict(self.caps)
         for memory, nbytes in self.available.items():
-            shards = self._sharing(memory)
-            limits[shards] = min(nbytes, limits.get(shards, nbytes))
+            if shards := self._sharing(memory):
+                limits[shards] = min(nbytes, limits.get(shards, nbytes))
         return [Limit(self._name(shards), shards, n) for shards, n in limits.items()]
 
     def of_shard(self, shard: int) -> int:
         return min(limit.nbytes for limit in self.limits() if shard in limit.shards)
+
+    def host_room(self) -> int:
+        return min(self.available.get("cpu", 0), self.caps.get(self._sharing("cpu"), 1 << 62))
+
+    def less_on_host(self, nbytes: int) -> Budgets:
+        """After something that belongs to no shard has taken that much RAM."""
+        caps = {s: n - nbytes * (s == self._sharing("cpu")) for s, n in self.caps.items()}
+        available = {m: n - nbytes * (m == "cpu") for m, n in self.available.items()}
+        return replace(self, available=available, caps=caps)
 
     def with_cap(self, shard: int, nbytes: int) -> Budgets:
         return replace(self, caps={**self.caps, frozenset({shard}): nbytes})

@@ -28,17 +28,19 @@ class Costs:
     def layer_seconds(self, shard: int, load: Load) -> Table:
         w, speed = self._columns, self.speeds[shard]
         seen = np.minimum(load.context, w.window)
+        experts = 1 - (1 - w.expert_share) ** load.tokens
         read = (
             w.step_bytes
             + w.output_bytes * min(1, load.outputs)
-            + w.expert_bytes * (1 - (1 - w.expert_share) ** load.tokens)
+            + w.expert_bytes * experts
             + load.sequences * (w.slot_bytes + seen * w.history_bytes)
         )
         products = load.tokens * (w.token_products + seen * w.history_products)
         products += load.outputs * w.output_products
         # Reading and multiplying overlap, but not perfectly.
         both = np.hypot(read / speed.bytes_per_second, products / speed.products_per_second)
-        return np.asarray(self.slowness[shard] * (both + w.ops * speed.op_seconds))
+        waits = w.ops * speed.op_seconds + w.miss_seconds * experts
+        return np.asarray(self.slowness[shard] * (both + waits))
 
     def table(self, load: Load) -> Table:
         """[shard, start, end]: a step's seconds there, without the hand-off."""

@@ -68,6 +68,11 @@ class FirstLayout:
             remedy = "No context fits: use a smaller quantization, or allow more memory."
         raise SettingError(f"The model does not fit with -c {context}: {needs}. {remedy}")
 
+    def has_room(self, on_gpus: bool = False, context: int = _MODEST, spare: int = 0) -> bool:
+        """For the context that was asked for, or else for this one."""
+        context = self.settings.context or min(context, self.trained)
+        return self._fits(context, spare, on_gpus and bool(self.gpus))
+
     def largest_context(self, most: int, spare: int = 0, on_gpus: bool = False) -> int:
         if self._fits(most, spare, on_gpus):
             return most
@@ -76,7 +81,7 @@ class FirstLayout:
     def place(self, costs: Costs, capacity: Capacity) -> Layout:
         traffic = MANY_STREAMS if self.settings.objective == "throughput" else ONE_STREAM
         # Room for a layer to arrive, unless that would push one onto the CPU.
-        spare = int(self._fits(capacity.context, 1, on_gpus=bool(self._gpus)))
+        spare = int(self._fits(capacity.context, 1, on_gpus=bool(self.gpus)))
         layout = place(costs, self.budgets.room(capacity, spare), traffic, self._barred(False))
         assert layout, "the capacity was chosen to fit"
         return layout
@@ -86,14 +91,14 @@ class FirstLayout:
         return self.budgets.footprint.layers
 
     @property
-    def _gpus(self) -> list[int]:
+    def gpus(self) -> list[int]:
         return [shard for shard, device in enumerate(self.budgets.devices) if device.kind != "cpu"]
 
     @property
     def _gpu_layers(self) -> int | None:
         """-ngl, unless it asks for as many as fit, or has no GPU and CPU to choose between."""
         count = self.settings.gpu_layers
-        has_choice = 0 < len(self._gpus) < len(self.budgets.devices)
+        has_choice = 0 < len(self.gpus) < len(self.budgets.devices)
         return (
             count
             if has_choice and isinstance(count, int) and 0 <= count < min(99, self._layers)
@@ -102,12 +107,12 @@ class FirstLayout:
 
     def _preferences(self) -> Iterator[tuple[int, int, int, bool]]:
         """Best first: the least and most context, room for so many layers, and all on GPUs."""
-        if len(self._gpus) > 1:
+        if len(self.gpus) > 1:
             yield from ((_MODEST, _MOST, spare, True) for spare in (3, 2, 1))
             yield _MODEST // 4, _MODEST, 1, True
-        if self._gpus:
+        if self.gpus:
             yield _MODEST, _MOST, 0, True
-        most = 2 * _MODEST if self._gpus else _MOST
+        most = 2 * _MODEST if self.gpus else _MOST
         if len(self.budgets.devices) > 1:
             yield from ((least, most, spare, False) for least, spare in ((_MODEST, 3), (_LEAST, 1)))
         yield _LEAST, most, 0, False
@@ -131,15 +136,15 @@ class FirstLayout:
                 own = self.given.ranges[shard]
                 allowed[shard] = (start == own.start) & (end == own.stop)
             elif count is not None:  # the GPUs take the end of the model that they stand nearest
-                gpus_lead = 0 in self._gpus
+                gpus_lead = 0 in self.gpus
                 edge = count if gpus_lead else layers - count
-                is_before = (shard in self._gpus) == gpus_lead
+                is_before = (shard in self.gpus) == gpus_lead
                 allowed[shard] = (start == end) | ((end <= edge) if is_before else (start >= edge))
         return np.where(allowed, 0, np.inf)
 
     def _from_shares(self, shares: list[float]) -> Layout:
         """A share for each shard; or, as in llama.cpp, for each GPU, the CPU taking the rest."""
-        shards, gpus = len(self.budgets.devices), self._gpus
+        shards, gpus = len(self.budgets.devices), self.gpus
         if len(shares) == len(gpus) < shards:
             on_gpus = self._layers if self._gpu_layers is None else self._gpu_layers
             of_gpu = {gpu: on_gpus * n / sum(shares) for gpu, n in zip(gpus, shares, strict=True)}

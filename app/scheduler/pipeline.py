@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from typing import Any
 
-from ..core.errors import EngineError
+from ..core.errors import EngineError, LayershiftError
 from ..core.layout import Layout
 from ..core.request import NO_TOKEN, Token
 from ..core.sequence import Sequence
@@ -151,7 +151,7 @@ class Pipeline:
             self.problem = f"A step ran out of memory: {error}. Lower -c or --step-tokens."
         else:
             self.problem = f"A step failed: {error}"
-        log.error(self.problem, exc_info=not isinstance(error, MemoryError))
+        log.error(self.problem, exc_info=not isinstance(error, MemoryError | LayershiftError))
         for sequence in self.scheduler.abandon(step):
             self._fail(sequence, self.problem, is_sound=False)
         self.on_failure(step.number)

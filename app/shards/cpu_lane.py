@@ -26,6 +26,8 @@ from ..kernels.dequantize import Bytes, Floats
 from ..kernels.graph import Bundle, Stage
 from ..kernels.parameters import Parameter
 from ..kernels.values import Op
+from .experts.on_cpu import CpuExperts
+from .experts.supply import Supply
 from .lane import BufferUnits, DeviceCarry
 from .meter import Meter
 from .worker import Worker
@@ -37,6 +39,8 @@ class CpuLane:
         self.device, self.meter = device, Meter()
         self.kernels = library.instructions if library else "reference"
         self._threads, self._library = threads, library
+        self.supply: Supply | None = None
+        self._experts: CpuExperts | None = None
         self._team: Team | None = None
         self._steps, self._chores = Worker(f"{device} steps"), Worker(f"{device} chores")
 
@@ -55,6 +59,18 @@ class CpuLane:
     async def load(self, bundle: Bundle, reader: WeightReader) -> Mapping[Parameter, Loaded]:
         return await self._chores.submit(lambda: load_bundle(bundle, reader, self._library))
 
+    async def load_experts(self, layer: int) -> Loaded:
+        assert self.supply
+        experts = self._experts = self._experts or CpuExperts(self.supply, self._library)
+        return await self._chores.submit(lambda: experts.load(layer))
+
+    async def retain_experts(self, layers: range) -> None:
+        if experts := self._experts:
+            await self._chores.submit(lambda: experts.cache.retain(layers))
+
+    async def count_heat(self) -> None:
+        """The kernels count in place."""
+
     async def allocate(self, units: int, unit_bytes: int) -> Bytes:
         return allocate(units * unit_bytes).reshape(units, unit_bytes)
 
@@ -66,7 +82,8 @@ class CpuLane:
         states: Mapping[State, Bytes],
     ) -> Recording:
         def record() -> Recording:
-            return Recording(stage, Operands(stage, capacity, weights, states), self._team)
+            heat = self.supply.heat_rows() if self.supply else {}
+            return Recording(stage, Operands(stage, capacity, weights, states, heat), self._team)
 
         return await self._chores.submit(record)
 

@@ -129,7 +129,8 @@ def _cuda_lanes(devices: Sequence[Device], settings: Settings) -> list[Lane]:
     from .cuda.links import Links
 
     links = Links([_gpu(device) for device in devices])
-    return [CudaLane(device, links, tuned=settings.kernels == "auto") for device in devices]
+    threads = _threads(Device("cpu"), [Device("cpu")], settings)
+    return [CudaLane(device, links, settings.kernels == "auto", threads) for device in devices]
 
 
 def _cpu_lanes(devices: Sequence[Device], settings: Settings) -> list[Lane]:

@@ -13,6 +13,7 @@ from ..kernels.dequantize import Floats
 from ..kernels.graph import Bundle, Stage
 from ..kernels.parameters import Parameter
 from ..kernels.values import Op
+from .experts.supply import Supply
 from .meter import Meter
 
 # Loaded weights, state buffers and recordings are opaque: only their lane looks inside.
@@ -32,6 +33,7 @@ class Lane(Protocol):
     device: Device
     kernels: str  # their name, for people
     meter: Meter
+    supply: Supply | None  # set before anything is loaded, unless the lane is only probed
 
     def gaps(self, op: Op) -> list[str]:
         """What keeps an operation from a tuned kernel here: its name, or its tensor types."""
@@ -39,6 +41,15 @@ class Lane(Protocol):
     async def start(self) -> None: ...
 
     async def load(self, bundle: Bundle, reader: WeightReader) -> Mapping[Parameter, Any]: ...
+
+    async def load_experts(self, layer: int) -> Any:
+        """In place of the stack of a layer that uses the expert store."""
+
+    async def retain_experts(self, layers: range) -> None:
+        """Drop what is cached for the others."""
+
+    async def count_heat(self) -> None:
+        """Bring `supply.usage.heat` up to date."""
 
     async def allocate(self, units: int, unit_bytes: int) -> Any: ...
 

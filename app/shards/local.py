@@ -11,6 +11,7 @@ from ..core.shard import Units
 from ..core.speed import Speed, Timing
 from ..core.state import Capacity, State
 from ..core.step import Step
+from ..kernels.graph import Bundle
 from ..kernels.parameters import Parameter
 from ..models.model import Model
 from .lane import BufferUnits, Lane
@@ -32,7 +33,7 @@ class LocalShard:
         capacity = self._capacity
         for users, bundle in self._graph.bundles.items():
             if layer in users and users not in self._bundles:
-                self._bundles[users] = await self.lane.load(bundle, self._file)
+                self._bundles[users] = await self._load_bundle(bundle, layer)
         for state, users in self._graph.states.items():
             if layer in users and state not in self._states:
                 shape = capacity.units(state), state.unit_bytes(capacity.cache_type)
@@ -55,6 +56,7 @@ class LocalShard:
             self._bundles.pop(users) for users in list(self._bundles) if users.isdisjoint(layers)
         ]
         spare += [self._states.pop(s) for s in list(self._states) if users_of[s].isdisjoint(layers)]
+        await self.lane.retain_experts(layers)
         await self.lane.free(spare)
 
     def run(self, layers: range, step: Step, carry: Any) -> Awaitable[Any]:
@@ -78,6 +80,14 @@ class LocalShard:
     async def close(self) -> None:
         await self.retain(range(0))
         await self.lane.close()
+
+    async def _load_bundle(self, bundle: Bundle, layer: int) -> Mapping[Parameter, Any]:
+        supply = self.lane.supply
+        if not (supply and layer in supply.slots and supply.stacks[layer] in bundle):
+            return await self.lane.load(bundle, self._file)
+        stack = supply.stacks[layer]
+        rest = await self.lane.load(tuple(p for p in bundle if p != stack), self._file)
+        return {**rest, stack: await self.lane.load_experts(layer)}
 
     def _buffers(self, wanted: Sequence[Units]) -> list[BufferUnits]:
         return [(self._states[self._numbered[state]], units) for state, units in wanted]

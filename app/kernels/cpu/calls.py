@@ -7,12 +7,11 @@ from typing import Any
 
 from ...core.state import Rows, Slot
 from ..batch import Batch, Ints
-from ..dequantize import Floats
-from ..parameters import Matrix, Stack, Vector
+from ..parameters import Matrix, Parameter, Stack, Vector
 from ..values import Op, Value
-from .library import Library
+from .library import Library, pointer
 from .operands import Operands
-from .weights import HostMatrix, HostStack
+from .weights import CachedStack, HostMatrix, HostStack, expert_struct
 
 
 class Team:
@@ -24,6 +23,10 @@ class Team:
         if not self.handle:
             raise MemoryError("no memory to start threads")
 
+    def replay(self, calls: Any, batch: Any) -> None:
+        if self.library.c.replay(self.handle, calls, len(calls), batch):
+            raise MemoryError("no memory for a kernel's scratch space")
+
     def stop(self) -> None:
         self.library.c.team_stop(self.handle)
 
@@ -31,24 +34,22 @@ class Team:
 class Calls:
     def __init__(self, ops: Sequence[Op], operands: Operands, team: Team) -> None:
         self._operands, self._team, self._ffi = operands, team, team.library.ffi
-        self._structs = [self._struct(op) for op in ops]  # the calls only point to these
+        self.structs = [self._struct(op) for op in ops]  # the calls only point to these
         calls = [
             (team.library.kernel(op.name), struct, op.per_output)
-            for op, struct in zip(ops, self._structs, strict=True)
+            for op, struct in zip(ops, self.structs, strict=True)
         ]
         self._calls = self._ffi.new("struct call[]", calls)
 
     def run(self, batch: Batch[Ints]) -> None:
         counts = len(batch.tokens), len(batch.slots), len(batch.outputs), batch.tables.shape[2]
         arrays = [self._ffi.from_buffer("int32_t[]", getattr(batch, f)) for f in Batch.__slots__]
-        struct = self._ffi.new("struct batch *", (*counts, *arrays))
-        if self._team.library.c.replay(self._team.handle, self._calls, len(self._calls), struct):
-            raise MemoryError("no memory for a kernel's scratch space")
+        self._team.replay(self._calls, self._ffi.new("struct batch *", (*counts, *arrays)))
 
     def _struct(self, op: Op) -> Any:
         given = {**op.arguments, "out": Value(op, 0, op.width)}
         fields = (name for name, _ in self._ffi.typeof(f"struct {op.name}").fields)
-        values = {name: self._field(given[name]) for name in fields if given[name] is not None}
+        values = {name: self._field(given[name]) for name in fields if given.get(name) is not None}
         return self._ffi.new(f"struct {op.name} *", values)
 
     def _field(self, argument: Any) -> Any:
@@ -60,7 +61,7 @@ class Calls:
                 columns = operands.columns(argument)
                 return self._pointer("float", columns), columns.strides[0] // 4, argument.width
             case Vector() | Matrix() | Stack():
-                return self._weights(operands.weights[argument])
+                return self._weights(argument)
             case Rows(pool=pool):
                 pages, capacity = operands.states[argument], operands.capacity
                 return {
@@ -79,13 +80,15 @@ class Calls:
                 return getattr(self._team.library.c, argument.upper())
         return argument
 
-    def _weights(self, loaded: HostMatrix | HostStack | Floats) -> Any:
+    def _weights(self, parameter: Parameter) -> Any:
+        loaded = self._operands.weights[parameter]
         if isinstance(loaded, HostMatrix):
             return loaded.struct()
-        if isinstance(loaded, HostStack):
-            shapes = (matrix.struct() for matrix in loaded.experts[0])
-            return self._pointer("uint8_t *", loaded.addresses), len(loaded.experts), *shapes
+        if isinstance(loaded, HostStack | CachedStack):
+            assert isinstance(parameter, Stack)
+            heat = self._operands.heat.get(parameter)
+            return expert_struct(parameter, self._team.library, loaded.addresses, heat)
         return self._pointer("float", loaded)
 
     def _pointer(self, to: str, array: Any) -> Any:
-        return self._ffi.cast(f"{to} *", array.ctypes.data)
+        return pointer(self._team.library, to, array)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from typing import Any
 
 import torch
@@ -9,13 +11,14 @@ import torch
 from .. import reference
 from ..batch import Batch, Ints, one_token
 from ..reference.binding import Arguments
-from ..reference.operands import Table
+from ..reference.operands import Arriving, Table
 from ..values import Op
+from .experts import count_visits
 from .operands import Operands
-from .weights import HostMatrix, HostStack
+from .weights import CachedStack, HostMatrix, HostStack
 
 # Their bits never depend on the batch, and they would be far slower a token at a time.
-_WHOLE_BATCH = ("embed", "outputs", "matmul")
+_WHOLE_BATCH = ("embed", "outputs", "matmul", "experts")
 
 
 class Fallback:
@@ -48,11 +51,36 @@ class Fallback:
     def _run(self, batch: Batch[Ints], read: slice, written: slice) -> None:
         columns = self._operands.columns
         arguments = self._arguments.given(lambda v: torch.from_numpy(columns(v)[read]).clone())
-        result = self._kernel(batch.map(torch.from_numpy), **arguments)
+        with ExitStack() as cleanup:
+            if self._op.name == "experts":
+                arguments["stack"] = self._experts(arguments, cleanup)
+            result = self._kernel(batch.map(torch.from_numpy), **arguments)
         if self._out is not None and result is not None:
             self._out[written] = result
 
+    def _experts(self, arguments: dict[str, Any], cleanup: ExitStack) -> Any:
+        stack, routing, loaded = (
+            self._op.arguments["stack"],
+            arguments["routing"],
+            arguments["stack"],
+        )
+        visits = count_visits(routing.numpy(), stack.count)
+        if (heat := self._operands.heat.get(stack)) is not None:
+            heat += visits
+        if not isinstance(loaded, CachedStack):
+            return loaded
+
+        def arrivals() -> Iterator[tuple[int, list[Table]]]:
+            for wave, _ in waves:
+                for expert, slot in wave.items():
+                    yield expert, list(map(self._weights, loaded.matrices(slot)))
+
+        waves = cleanup.enter_context(closing(loaded.waves(visits, len(routing), None)))
+        return Arriving(stack.count, arrivals())
+
     def _weights(self, loaded: Any) -> Any:
+        if isinstance(loaded, CachedStack):
+            return loaded
         if isinstance(loaded, HostStack):
             return [[self._weights(matrix) for matrix in expert] for expert in loaded.experts]
         if isinstance(loaded, HostMatrix):

@@ -63,6 +63,11 @@ class Library:
         return True
 
 
+def pointer(library: Library, to: str, array: Any) -> Any:
+    """It does not keep the array alive."""
+    return library.ffi.cast(f"{to} *", array.ctypes.data)
+
+
 @cache
 def load(instructions: str | None = None) -> Library | None:
     """The best kernels that this processor runs, or those named; None if there are none."""

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...core.state import Capacity, State
 from ..dequantize import Bytes, Floats
 from ..graph import Stage
-from ..parameters import Parameter
+from ..parameters import Parameter, Stack
 from ..values import Op, Value
 from .memory import allocate
 from .weights import Loaded
@@ -24,8 +25,10 @@ class Operands:
         capacity: Capacity,
         weights: Mapping[Parameter, Loaded],
         states: Mapping[State, Bytes],  # [unit, byte]
+        heat: Mapping[Stack, NDArray[np.int64]] | None = None,  # where to count each expert's use
     ) -> None:
         self.capacity, self.weights, self.states = capacity, weights, states
+        self.heat = heat or {}
         numbers, shapes = stage.buffers
         buffers = [self._buffer(op) for op in shapes]
         self.results = {op: buffers[number] for op, number in numbers.items()}

@@ -10,8 +10,12 @@ import numpy as np
 from ..batch import Batch, Ints
 from ..dequantize import Floats
 from ..graph import Stage
+from ..values import Op
 from .calls import Calls, Team
+from .experts import Waves, result_floats
+from .memory import allocate
 from .operands import Operands
+from .weights import CachedStack
 
 
 class Segment(Protocol):
@@ -25,13 +29,24 @@ class Recording:
         self._inputs = [operands.results[op] for op in stage.inputs]
         self._outputs = [operands.results[op] for op in stage.outputs]
         self._segments: list[Segment] = []
-        for tuned, ops in groupby(stage.ops, lambda op: team and not team.library.gaps(op)):
-            if team and tuned:
-                self._segments.append(Calls(list(ops), operands, team))
-            else:
+        cached = [op for op in stage.ops if _is_cached(op, operands)]
+        floats = (result_floats(op, operands.capacity.step_tokens) for op in cached)
+        results = allocate(4 * max(floats, default=0)).view(np.float32)
+
+        def kind(op: Op) -> str:
+            if not team or team.library.gaps(op):
+                return "torch"
+            return "waves" if op in cached else "calls"
+
+        for name, ops in groupby(stage.ops, kind):
+            if not team or name == "torch":
                 from .fallback import Fallback  # torch takes seconds to import, so only if needed
 
                 self._segments += [Fallback(op, operands, row_by_row=bool(team)) for op in ops]
+            elif name == "waves":
+                self._segments += [Waves(op, operands, team, results) for op in ops]
+            else:
+                self._segments.append(Calls(list(ops), operands, team))
 
     def replay(self, batch: Batch[Ints], carry: Floats | None) -> Floats:
         """The carry for the next stage, or logits that last until the next replay."""
@@ -45,3 +60,7 @@ class Recording:
         if self.stage.has_head:
             return self._outputs[0][: len(batch.outputs)]
         return np.concatenate([buffer[:rows] for buffer in self._outputs], axis=1)
+
+
+def _is_cached(op: Op, operands: Operands) -> bool:
+    return op.name == "experts" and isinstance(operands.weights[op.arguments["stack"]], CachedStack)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,10 +16,10 @@ from ..batch import Ints
 from ..dequantize import Bytes, Floats, dequantize, read_bytes, read_vector
 from ..graph import Bundle
 from ..parameters import Matrix, Parameter, Stack
-from .library import Library
+from .library import Library, pointer
 from .memory import allocate
 
-_PANEL = 16
+PANEL = 16
 _PIECE_BYTES = 512 << 10  # read and packed at a time, so that it is still in cache
 
 
@@ -29,12 +31,15 @@ class HostMatrix:
 
     def struct(self) -> dict[str, Any]:
         assert self.library
-        return {
-            "data": self.library.ffi.from_buffer(self.data),
-            "type": self.library.type_number(self.weight.type),
-            "rows": self.weight.rows,
-            "columns": self.weight.columns,
-        }
+        return _shape(self.weight, self.library) | {"data": self.library.ffi.from_buffer(self.data)}
+
+    def copy_as_in_file(self, out: Bytes) -> None:
+        weight, library = self.weight, self.library
+        if not library:
+            out[:] = self.data[: weight.nbytes]
+            return
+        panels, rows = map(library.ffi.from_buffer, (self.data, out))
+        library.c.unpanel(library.type_number(weight.type), panels, *weight.shape, rows)
 
     def look_up(self, rows: Ints) -> Floats:
         if not self.library:
@@ -52,8 +57,72 @@ class HostStack:
     experts: list[tuple[HostMatrix, ...]]  # gate, up and down, one after another in memory
     addresses: NDArray[np.uintp]  # of each
 
+    def as_in_file(self, expert: int) -> Bytes:
+        rest = out = np.empty(sum(m.weight.nbytes for m in self.experts[expert]), np.uint8)
+        for matrix in self.experts[expert]:
+            matrix.copy_as_in_file(rest[: matrix.weight.nbytes])
+            rest = rest[matrix.weight.nbytes :]
+        return out
 
-Loaded = HostMatrix | HostStack | Floats
+
+class ExpertSlot(NamedTuple):
+    memory: Bytes
+    address: int
+
+
+@dataclass(frozen=True)
+class CachedStack:
+    """Experts that are brought in as steps want them."""
+
+    stack: Stack
+    library: Library | None
+    addresses: NDArray[np.uintp]  # of the present wave's
+    # From visits to each expert, tokens and a team: slots by expert, and whether that was all.
+    waves: Callable[[Any, int, Any], Generator[tuple[dict[int, ExpertSlot], bool], None, None]]
+
+    def matrices(self, slot: ExpertSlot) -> list[HostMatrix]:
+        return [
+            HostMatrix(weight, memory, _packer(weight, self.library))
+            for weight, memory in _laid_out(self.stack.expert(0), slot.memory)
+        ]
+
+
+Loaded = HostMatrix | HostStack | CachedStack | Floats
+
+
+def expert_struct(stack: Stack, library: Library, addresses: Any = None, heat: Any = None) -> Any:
+    gate, up, down = (_shape(weight, library) for weight in stack.expert(0))
+    fields = {"count": stack.count, "gate": gate, "up": up, "down": down}
+    if addresses is not None:
+        fields["addresses"] = pointer(library, "uint8_t *", addresses)
+    if heat is not None:
+        fields["heat"] = pointer(library, "int64_t", heat)
+    return fields
+
+
+def allocate_slots(stack: Stack, count: int) -> list[ExpertSlot]:
+    size = -(-sum(map(_panel_bytes, stack.expert(0))) // 64) * 64
+    slots = allocate(count * size, huge=True).reshape(count, size)
+    return [ExpertSlot(slot, slot.ctypes.data) for slot in slots]
+
+
+def fill_slots(
+    library: Library | None, team: Any, stack: Stack, pairs: Sequence[tuple[ExpertSlot, memoryview]]
+) -> None:
+    """From experts as the file has them. The handle of a team, if any, shares the work."""
+    if library and (struct := _packed_stack(stack, library)):
+        sources = [library.ffi.from_buffer("uint8_t[]", data) for _, data in pairs]
+        targets = [library.ffi.cast("uint8_t *", slot.address) for slot, _ in pairs]
+        library.c.pack_experts(team or library.ffi.NULL, struct, sources, targets, len(pairs))
+        return
+    for slot, data in pairs:
+        rest = np.frombuffer(data, np.uint8)
+        for weight, memory in _laid_out(stack.expert(0), slot.memory):
+            rows, rest = rest[: weight.nbytes], rest[weight.nbytes :]
+            if packer := _packer(weight, library):
+                _pack(packer, weight, rows, memory)
+            else:
+                memory[: weight.nbytes] = rows
 
 
 def load_bundle(
@@ -69,7 +138,7 @@ def load_bundle(
 
 
 def _panel_bytes(weight: Weight) -> int:
-    return -(-weight.rows // _PANEL) * _PANEL * weight.row_bytes
+    return -(-weight.rows // PANEL) * PANEL * weight.row_bytes
 
 
 def _padded_bytes(parameter: Parameter) -> int:
@@ -84,16 +153,12 @@ def _load(
     if isinstance(parameter, Matrix):
         return _load_matrix(parameter.weight, memory, reader, library)
     if isinstance(parameter, Stack):
-        experts = []
-        for index in range(parameter.count):
-            matrices = []
-            for weight in parameter.expert(index):
-                matrices.append(_load_matrix(weight, memory, reader, library))
-                memory = memory[_panel_bytes(weight) :]
-            experts.append(tuple(matrices))
-        return HostStack(
-            experts, np.array([gate.data.ctypes.data for gate, *_ in experts], np.uintp)
-        )
+        blocks = memory[: _padded_bytes(parameter)].reshape(parameter.count, -1)
+        experts = [
+            tuple(_load_matrix(*each, reader, library) for each in _laid_out(weights, block))
+            for weights, block in ((parameter.expert(i), block) for i, block in enumerate(blocks))
+        ]
+        return HostStack(experts, np.array([block.ctypes.data for block in blocks], np.uintp))
     floats = memory[: parameter.nbytes].view(np.float32)
     floats[:] = read_vector(reader, parameter)
     return floats
@@ -103,13 +168,39 @@ def _load_matrix(
     weight: Weight, memory: Bytes, reader: WeightReader, library: Library | None
 ) -> HostMatrix:
     memory = memory[: _panel_bytes(weight)]
-    if not library or (type_number := library.type_number(weight.type)) is None:
+    if not (library := _packer(weight, library)):
         reader.read_into(weight, memory[: weight.nbytes].data)
         return HostMatrix(weight, memory, None)
-    step = max(1, _PIECE_BYTES // weight.row_bytes // _PANEL) * _PANEL
+    step = max(1, _PIECE_BYTES // weight.row_bytes // PANEL) * PANEL
     for start in range(0, weight.rows, step):
         piece = weight.cut(start, min(step, weight.rows - start))
-        source = library.ffi.from_buffer(read_bytes(reader, piece))
-        panels = library.ffi.from_buffer(memory[start * weight.row_bytes :])
-        library.c.pack(type_number, source, piece.rows, piece.columns, panels)
+        _pack(library, piece, read_bytes(reader, piece), memory[start * weight.row_bytes :])
     return HostMatrix(weight, memory, library)
+
+
+def _laid_out(weights: Sequence[Weight], memory: Bytes) -> Iterator[tuple[Weight, Bytes]]:
+    for weight in weights:
+        yield weight, memory[: _panel_bytes(weight)]
+        memory = memory[_panel_bytes(weight) :]
+
+
+def _packer(weight: Weight, library: Library | None) -> Library | None:
+    return library if library and library.type_number(weight.type) is not None else None
+
+
+def _pack(library: Library, weight: Weight, rows: Bytes, panels: Bytes) -> None:
+    source, target = map(library.ffi.from_buffer, (rows, panels))
+    library.c.pack(library.type_number(weight.type), source, weight.rows, weight.columns, target)
+
+
+def _shape(weight: Weight, library: Library) -> dict[str, Any]:
+    type_number = library.type_number(weight.type)
+    return {"type": type_number, "rows": weight.rows, "columns": weight.columns}
+
+
+@lru_cache(1024)
+def _packed_stack(stack: Stack, library: Library) -> Any:
+    """None unless the library packs all three matrices."""
+    if all(_packer(weight, library) for weight in stack.expert(0)):
+        return library.ffi.new("struct stack *", expert_struct(stack, library))
+    return None

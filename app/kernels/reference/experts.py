@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from .operands import Table, TorchBatch
+from .operands import Arriving, Table, TorchBatch
 from .rowwise import ACTIVATIONS, gate, linear
 
 __all__ = ["experts", "route"]
@@ -41,7 +42,7 @@ def experts(
     batch: TorchBatch,
     x: Tensor,
     routing: Tensor,
-    stack: Sequence[Sequence[Table]],
+    stack: Sequence[Sequence[Table]] | Arriving,
     activation: str,
     limit: float,
     gate_bias: Tensor | None,
@@ -50,13 +51,16 @@ def experts(
 ) -> Tensor:
     chosen, weights = routing.chunk(2, 1)
     results = x.new_empty(*chosen.shape, x.shape[1])
-    for expert in chosen.unique().long().tolist():
+    wanted = chosen.unique().long().tolist()
+    arriving = stack.experts if isinstance(stack, Arriving) else ((e, stack[e]) for e in wanted)
+    for expert, tables in arriving:
         to_gate, up, down = (
             (table, None if biases is None else biases.view(len(stack), -1)[expert])
-            for table, biases in zip(stack[expert], (gate_bias, up_bias, down_bias), strict=True)
+            for table, biases in zip(tables, (gate_bias, up_bias, down_bias), strict=True)
         )
         tokens, ranks = torch.where(chosen == expert)
-        rows = x[tokens]
-        hidden = gate(batch, linear(rows, *to_gate), linear(rows, *up), activation, limit)
+        rows, at_once = x[tokens], 1 if tables[0].row_by_row else len(tokens)
+        pairs = zip(*(linear(rows, *to).split(at_once) for to in (to_gate, up)), strict=True)
+        hidden = torch.cat([gate(batch, a, b, activation, limit) for a, b in pairs])
         results[tokens, ranks] = linear(hidden, *down)
-    return (results * weights[..., None]).sum(1)
+    return functools.reduce(torch.add, (results * weights[..., None]).unbind(1))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -36,6 +36,17 @@ class Table:
             else:
                 pieces.append(x @ weights.T)
         return torch.cat(pieces, 1)
+
+
+@dataclass(frozen=True)
+class Arriving:
+    """A stack whose wanted experts come one by one, in any order. Each lasts until the next."""
+
+    count: int
+    experts: Iterable[tuple[int, Sequence[Table]]]
+
+    def __len__(self) -> int:
+        return self.count
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,10 @@ import pytest
 
 from layershift.kernels import ops
 from layershift.kernels.cpu import library
+from layershift.kernels.cpu.weights import allocate_slots, fill_slots, load_bundle
 from layershift.kernels.dequantize import read_bytes
 from layershift.kernels.graph import Graph
+from layershift.kernels.parameters import Stack
 from layershift.kernels.reference.operands import Table
 from layershift.kernels.trials.cases import CASES, VOCABULARY, make_graph
 from layershift.kernels.trials.steps import make_steps, relative_errors
@@ -92,3 +94,21 @@ def test_the_reference_multiplies_every_type_that_gguf_decodes(kind):
     x = read_bytes(weights, table).view(np.float32)[steps[0].spans[0].tokens]
     expected = x @ gguf.dequantize(read_bytes(weights, matrix), gguf.GGMLQuantizationType[kind]).T
     assert relative_errors(run_on_host(graph, weights, steps, capacity), expected).max() < 1e-5
+
+
+@pytest.mark.parametrize("kind", [*TUNED_TYPES, "TQ2_0"])
+def test_an_expert_is_packed_alike_from_file_or_store_and_comes_back_whole(kind):
+    weights, columns, tuned = RandomWeights(), max(32, block_columns(kind)), library.load()
+
+    def tensor(*shape):
+        count = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+        nbytes = np.prod(shape) // count[0] * count[1]
+        return weights.add(kind, shape, weights.random.integers(0, 256, nbytes, np.uint8))
+
+    stack = Stack(tensor(2, columns, columns), tensor(2, columns, columns), tensor(2, 37, columns))
+    (loaded,) = load_bundle((stack,), weights, tuned).values()
+    in_file = np.concatenate([read_bytes(weights, w).ravel() for w in stack.expert(1)])
+    assert loaded.as_in_file(1).tobytes() == in_file.tobytes()
+    (slot,), packed = allocate_slots(stack, 1), np.concatenate([m.data for m in loaded.experts[1]])
+    fill_slots(tuned, None, stack, [(slot, in_file.data)])
+    assert slot.memory[: len(packed)].tobytes() == packed.tobytes()

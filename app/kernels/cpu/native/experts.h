@@ -38,7 +38,7 @@ struct experts_job {
     const struct experts *op;
     int used;
     int *visits;         /* [token][used]: its place in the sorted order */
-    struct value hidden; /* [visit]: gate then up; the activation overwrites gate */
+    struct value hidden; /* [visit to an expert that is here]: gate then up; the activation overwrites gate */
     struct value results;
 };
 
@@ -92,33 +92,37 @@ static void run_experts(const struct context *context, const void *arguments) {
     struct experts_job job = {op, used, borrow(team, visits * sizeof(int))};
     job.hidden.stride = 2 * width + PANEL, job.results.stride = op->out.width + PANEL;
     job.hidden.data = borrow(team, visits * job.hidden.stride * sizeof(float));
-    job.results.data = borrow(team, visits * job.results.stride * sizeof(float));
+    job.results.data = op->results ? op->results : borrow(team, visits * job.results.stride * sizeof(float));
     const float **inputs = borrow(team, visits * sizeof *inputs);
     int ends[MAX_EXPERTS + 1];
     sort_visits(&job, context->rows, inputs, ends);
 
-    int at_most = least(visits, stack->count) + visits / TILE, count = 0;
+    int at_most = least(visits, stack->count) + visits / TILE, count = 0, here = 0;
     struct tile *in = borrow(team, 2 * at_most * sizeof *in), *middle = in + at_most;
     struct product *widen = borrow(team, 3 * at_most * sizeof *widen), *narrow = widen + 2 * at_most;
-    for (int e = 0, visit = 0; e < stack->count; e++)
-        for (; visit < ends[e]; visit += in[count++].tokens) {
+    for (int e = 0, visit = 0; e < stack->count; visit = ends[e++]) {
+        if (stack->heat && !op->more_to_come) stack->heat[e] += ends[e] - visit;
+        for (; stack->addresses[e] && visit < ends[e]; here += in[count].tokens, visit += in[count++].tokens) {
             in[count].tokens = middle[count].tokens = least(TILE, ends[e] - visit);
             in[count].columns = op->x.width, middle[count].columns = width;
             for (int t = 0; t < in[count].tokens; t++) {
                 in[count].rows[t] = inputs[visit + t];
-                middle[count].rows[t] = row_of(job.hidden, visit + t);
+                middle[count].rows[t] = row_of(job.hidden, here + t);
             }
             const uint8_t *gate = stack->addresses[e], *up = gate + matrix_bytes(stack->gate);
             const uint8_t *down = up + matrix_bytes(stack->up);
             widen[2 * count] = expert_product(
-                stack->gate, gate, op->gate_bias, e, &in[count], corner(job.hidden, visit, 0));
+                stack->gate, gate, op->gate_bias, e, &in[count], corner(job.hidden, here, 0));
             widen[2 * count + 1] = expert_product(
-                stack->up, up, op->up_bias, e, &in[count], corner(job.hidden, visit, width));
+                stack->up, up, op->up_bias, e, &in[count], corner(job.hidden, here, width));
             narrow[count] = expert_product(
                 stack->down, down, op->down_bias, e, &middle[count], corner(job.results, visit, 0));
         }
-    multiply(team, in, count, widen, 2 * count);
-    spread(team, visits, row_grain(2 * width), activate_task, &job);
-    multiply(team, middle, count, narrow, count);
-    spread(team, context->rows, row_grain(used * op->out.width), combine_task, &job);
+    }
+    if (count) {
+        multiply(team, in, count, widen, 2 * count);
+        spread(team, here, row_grain(2 * width), activate_task, &job);
+        multiply(team, middle, count, narrow, count);
+    }
+    if (!op->more_to_come) spread(team, context->rows, row_grain(used * op->out.width), combine_task, &job);
 }

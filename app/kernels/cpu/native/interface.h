@@ -15,8 +15,9 @@ struct matrix { const uint8_t *data; enum type type; int rows, columns; };
 struct rows { uint8_t *data; enum type type; size_t page_bytes; int width, window, pool; };
 /* A block of floats per sequence. */
 struct slot { float *data; size_t size; };
-/* Each expert is one block of memory: its gate, up and down matrices in turn. */
-struct stack { const uint8_t **addresses; int count; struct matrix gate, up, down; };
+/* Each expert is one block of memory: its gate, up and down matrices in turn.
+   One whose address is null is skipped. `heat`, if any, counts the tokens that go to each. */
+struct stack { const uint8_t **addresses; int count; struct matrix gate, up, down; int64_t *heat; };
 
 /* All that differs between two replays of a recording. */
 struct batch {
@@ -66,6 +67,9 @@ struct experts {
     const float *gate_bias, *up_bias, *down_bias;
     enum activation activation;
     float limit;
+    /* For experts that come in waves: [visit][width + PANEL], summed once no more are to come. */
+    float *results;
+    int more_to_come;
 };
 struct convolve { struct value out, x; struct slot slot; const float *weight; };
 struct delta_rule {
@@ -91,5 +95,9 @@ int replay(struct team *team, const struct call *calls, int count, const struct 
 
 /* Rearranges rows as the file has them into panels, padding the last one. */
 void pack(enum type type, const uint8_t *source, int rows, int columns, uint8_t *panels);
+/* Whole experts, each from one block of memory to another. The team may be null. */
+void pack_experts(struct team *team, const struct stack *stack, const uint8_t **sources, uint8_t **targets, int count);
+/* Back to rows as the file has them. */
+void unpanel(enum type type, const uint8_t *panels, int rows, int columns, uint8_t *rows_out);
 /* The reverse, as floats: `count` rows by number. */
 void unpack(const struct matrix *matrix, const int32_t *rows, int count, float *out);

@@ -1,5 +1,6 @@
-/* From the file's rows to panels (see formats.h). */
+/* From the file's rows to panels (see formats.h), and back. */
 #include "formats.h"
+#include "team.h"
 
 /* Q5_0 and Q5_1 keep column c's fifth bit at bit c. At bit 8 * (c % 4) + c / 4, one shift lines
    up the bits of four columns with their bytes. */
@@ -10,31 +11,108 @@ static uint32_t regroup_fifth_bits(uint32_t bits) {
     return regrouped;
 }
 
-INLINE void pack_block(enum type type, const uint8_t *block, int row, uint8_t *out) {
+static uint32_t ungroup_fifth_bits(uint32_t regrouped) {
+    uint32_t bits = 0;
+    for (int c = 0; c < 32; c++) bits |= (regrouped >> (8 * (c % 4) + c / 4) & 1) << c;
+    return bits;
+}
+
+INLINE bool has_fifth_bits(enum type type) { return type == Q5_0 || type == Q5_1; }
+
+/* The width of the field at a block's byte `at`. */
+INLINE int field_bytes(struct format format, int at) {
+    if (at < format.head) return format.head == 1 ? 1 : 2;
+    return at < format.bytes - format.tail ? 4 : 2;
+}
+
+typedef uint32_t words __attribute__((vector_size(16), aligned(1), may_alias));
+
+/* Four words of each of four rows, turned about. */
+INLINE void transpose(const uint8_t *in, size_t stride, uint8_t *out) {
+    words a = *(words *)in, b = *(words *)(in + stride);
+    words c = *(words *)(in + 2 * stride), d = *(words *)(in + 3 * stride);
+    UNROLL for (int i = 0; i < 4; i++) *(words *)(out + 4 * PANEL * i) = (words){a[i], b[i], c[i], d[i]};
+}
+
+/* One block of each of `rows` rows. */
+INLINE void pack_blocks(enum type type, const uint8_t *in, size_t stride, int rows, uint8_t *out) {
     struct format format = FORMATS[type];
-    int small = format.head == 1 ? 1 : 2, at = 0;
-    for (; at < format.head; at += small) memcpy(out + at * PANEL + row * small, block + at, small);
-    for (; at < format.bytes - format.tail; at += 4) {
-        uint32_t word;
-        memcpy(&word, block + at, 4);
-        if ((type == Q5_0 || type == Q5_1) && at == format.head) word = regroup_fifth_bits(word);
-        memcpy(out + at * PANEL + row * 4, &word, 4);
+    if (rows < PANEL) memset(out, 0, format.bytes * PANEL);
+    _Pragma("GCC unroll 32") for (int at = 0; at < format.bytes;) {
+        int size = field_bytes(format, at);
+        bool regroups = has_fifth_bits(type) && at == format.head;
+        if (rows == PANEL && size == 4 && !regroups && at + 16 <= format.bytes - format.tail) {
+            for (int row = 0; row < PANEL; row += 4)
+                transpose(in + row * stride + at, stride, out + at * PANEL + 4 * row);
+            at += 16;
+            continue;
+        }
+        for (int row = 0; row < rows; row++) {
+            uint32_t word = 0;
+            memcpy(&word, in + row * stride + at, size);
+            if (regroups) word = regroup_fifth_bits(word);
+            memcpy(out + at * PANEL + row * size, &word, size);
+        }
+        at += size;
     }
-    for (; at < format.bytes; at += 2) memcpy(out + at * PANEL + row * 2, block + at, 2);
 }
 
 INLINE void pack_as(enum type type, const uint8_t *source, int rows, int columns, uint8_t *out) {
-    size_t bytes = FORMATS[type].bytes, blocks = columns / FORMATS[type].columns;
-    for (int first = 0; first < rows; first += PANEL)
-        for (size_t block = 0; block < blocks; block++, out += bytes * PANEL) {
-            if (rows - first < PANEL) memset(out, 0, bytes * PANEL);
-            for (int row = 0; row < least(PANEL, rows - first); row++)
-                pack_block(type, source + ((first + row) * blocks + block) * bytes, row, out);
-        }
+    size_t bytes = FORMATS[type].bytes, stride = columns / FORMATS[type].columns * bytes;
+    for (int first = 0; first < rows; first += PANEL, source += PANEL * stride)
+        for (size_t at = 0; at < stride; at += bytes, out += bytes * PANEL)
+            if (rows - first >= PANEL) pack_blocks(type, source + at, stride, PANEL, out);
+            else pack_blocks(type, source + at, stride, rows - first, out);
 }
 
 void pack(enum type type, const uint8_t *source, int rows, int columns, uint8_t *panels) {
 #define CASE(T) case T: pack_as(T, source, rows, columns, panels); break;
     switch (type) { FLOAT_TYPES(CASE) QUANTIZED_TYPES(CASE) }
 #undef CASE
+}
+
+INLINE void unpanel_as(enum type type, const uint8_t *panels, int rows, int columns, uint8_t *out) {
+    struct format format = FORMATS[type];
+    for (int row = 0; row < rows; row++) {
+        const uint8_t *in = panels + row / PANEL * panel_bytes(type, columns);
+        for (int c = 0; c < columns; c += format.columns, in += format.bytes * PANEL, out += format.bytes)
+            _Pragma("GCC unroll 64") for (int at = 0; at < format.bytes; at += field_bytes(format, at)) {
+                uint32_t word = 0, size = field_bytes(format, at);
+                memcpy(&word, in + at * PANEL + row % PANEL * size, size);
+                if (has_fifth_bits(type) && at == format.head) word = ungroup_fifth_bits(word);
+                memcpy(out + at, &word, size);
+            }
+    }
+}
+
+void unpanel(enum type type, const uint8_t *panels, int rows, int columns, uint8_t *rows_out) {
+#define CASE(T) case T: unpanel_as(T, panels, rows, columns, rows_out); break;
+    switch (type) { FLOAT_TYPES(CASE) QUANTIZED_TYPES(CASE) }
+#undef CASE
+}
+
+struct packing { struct matrix matrices[3]; const uint8_t **sources; uint8_t **targets; int panels; };
+
+/* A unit is one panel of one expert. */
+static void pack_task(const void *argument, int begin, int end) {
+    const struct packing *job = argument;
+    for (int unit = begin; unit < end; unit++) {
+        const uint8_t *source = job->sources[unit / job->panels];
+        uint8_t *target = job->targets[unit / job->panels];
+        const struct matrix *m = job->matrices;
+        int panel = unit % job->panels;
+        for (; panel >= ceil_div(m->rows, PANEL); panel -= ceil_div(m->rows, PANEL), m++) {
+            source += m->rows * (panel_bytes(m->type, m->columns) / PANEL);
+            target += matrix_bytes(*m);
+        }
+        size_t at = panel * panel_bytes(m->type, m->columns);
+        pack(m->type, source + at, least(PANEL, m->rows - panel * PANEL), m->columns, target + at);
+    }
+}
+
+void pack_experts(struct team *team, const struct stack *stack, const uint8_t **sources, uint8_t **targets, int count) {
+    struct packing job = {{stack->gate, stack->up, stack->down}, sources, targets, 0};
+    for (int i = 0; i < 3; i++) job.panels += ceil_div(job.matrices[i].rows, PANEL);
+    if (team) spread(team, count * job.panels, 4, pack_task, &job);
+    else pack_task(&job, 0, count * job.panels);
 }

@@ -1,0 +1,73 @@
+"""Opening the expert store that was chosen, and remembering which experts were used."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
+
+from . import expert_stores
+from .core.errors import LayershiftError
+from .core.experts import ExpertStore
+from .core.settings import Settings
+from .models.model import Model
+from .scheduler.arrangement import Arrangement
+from .shards.experts.host import HostStore
+from .shards.experts.supply import Supply
+from .shards.experts.usage import Usage
+from .shards.local import LocalShard
+from .shards.worker import in_thread
+from .stores.experts.address import public_name
+from .stores.experts.heat import load_heat, save_heat
+from .stores.experts.model import ExpertModel
+
+_COUNT_SECONDS, _SAVE_EVERY = 1.0, 300
+
+
+async def open_supply(
+    model: Model,
+    arrangement: Arrangement,
+    settings: Settings,
+    shards: Sequence[LocalShard],
+    cleanup: AsyncExitStack,
+) -> Supply:
+    stacks, store = model.graph.stacks, None
+    usage = Usage(model.graph.layers, max((stack.count for stack in stacks.values()), default=0))
+    if arrangement.slots:
+        store = await in_thread(lambda: _open_store(model, arrangement, settings))
+        cleanup.push_async_callback(in_thread, store.close)
+        heat = await in_thread(
+            lambda: load_heat(settings.heat_path, model.fingerprint, usage.heat.shape)
+        )
+        if heat is not None:
+            usage.remember(heat)
+    supply = Supply(stacks, usage, arrangement.slots, store, public_name(arrangement.store))
+    for shard in shards:
+        shard.lane.supply = supply
+
+    async def save() -> None:
+        if store and usage.heat.any():
+            heat = usage.heat.copy()
+            await in_thread(lambda: save_heat(settings.heat_path, model.fingerprint, heat))
+
+    async def follow() -> None:
+        while True:
+            for _ in range(_SAVE_EVERY):
+                await asyncio.sleep(_COUNT_SECONDS)
+                for shard in shards:
+                    with suppress(LayershiftError, MemoryError):  # steps report a card's troubles
+                        await shard.lane.count_heat()
+            await save()
+
+    if stacks:
+        cleanup.push_async_callback(save)
+        cleanup.callback(asyncio.create_task(follow()).cancel)
+    return supply
+
+
+def _open_store(model: Model, arrangement: Arrangement, settings: Settings) -> ExpertStore:
+    stacks = {layer: model.graph.stacks[layer] for layer in arrangement.slots}
+    experts = ExpertModel(model.file, {i: (s.gate, s.up, s.down) for i, s in stacks.items()})
+    if arrangement.store == "host":  # its form must suit the kernels in use
+        return HostStore(experts, settings.expert_options, tuned=settings.kernels == "auto")
+    return expert_stores.open_store(arrangement.store, experts, settings.expert_options)
