@@ -7,7 +7,7 @@ import typer
 from ..core.settings import CACHE_TYPES, KERNELS, OBJECTIVES
 
 MODEL, NETWORK, PLACEMENT, SAMPLING = "Model", "Network", "Placement", "Defaults for requests"
-SNAPSHOTS = "Snapshots"
+EXPERTS, SNAPSHOTS = "Experts", "Snapshots"
 
 
 def flag(spellings: str, metavar: str, panel: str, help: str, **limits: Any) -> Any:
@@ -111,6 +111,30 @@ CacheType = Annotated[
 Kernels = Annotated[
     str, flag("--kernels", "|".join(KERNELS), PLACEMENT, "reference is plain float32 torch.")
 ]
+
+ExpertStore = Annotated[
+    str,
+    flag(
+        "--expert-store",
+        "NAME|URL",
+        EXPERTS,
+        "Where experts come from: resident, host, disk, a plug-in, or a URL of the same GGUF. "
+        "auto takes the fastest that fits.",
+    ),
+]
+ExpertCache = Annotated[
+    str | None,
+    flag("--expert-cache", "SIZE", EXPERTS, "Memory for a store's experts. Default: what fits."),
+]
+ExpertOptions = Annotated[
+    list[str] | None,
+    flag("--expert-option", "KEY=VALUE", EXPERTS, "An option of the store. Repeatable."),
+]
+CpuMoe = Annotated[
+    int | None,
+    flag("--n-cpu-moe -ncmoe", "N", EXPERTS, "Keep the first N layers' experts on the host."),
+]
+AllCpuMoe = Annotated[bool, flag("--cpu-moe -cmoe", "", EXPERTS, "Keep all experts on the host.")]
 
 SnapshotRam = Annotated[
     str | None,

@@ -7,6 +7,7 @@ import typer
 
 from ..core.errors import LayershiftError
 from .bench import bench
+from .check_store import check_store
 from .convert import convert
 from .doctor import doctor
 from .habits import LlamaCppHabits
@@ -26,6 +27,7 @@ app.command(cls=LlamaCppHabits)(plan)
 app.command()(convert)
 app.command()(bench)
 app.command()(doctor)
+app.command()(check_store)
 
 
 def _print_version(asked: bool) -> None:

@@ -36,6 +36,11 @@ def plan(
     step_tokens: flags.StepTokens = Settings.step_tokens,
     cache_type: flags.CacheType = Settings.cache_type,
     kernels: flags.Kernels = Settings.kernels,
+    expert_store: flags.ExpertStore = Settings.expert_store,
+    expert_cache: flags.ExpertCache = None,
+    expert_options: flags.ExpertOptions = None,
+    cpu_moe: flags.CpuMoe = None,
+    all_cpu_moe: flags.AllCpuMoe = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
     """Show what would go where, and the largest context that fits, from the header alone."""
@@ -62,10 +67,27 @@ def _show(found: dict[str, Any]) -> None:
     console = Console(markup=False, highlight=False, emoji=False, width=120)
     console.print(f"{found['model']}: {found['architecture']}, {found['layers']} layers")
     console.print(table)
+    if found["experts"]:
+        console.print(_describe_experts(found["experts"], found["shards"]), soft_wrap=True)
     console.print(
         f"Boundaries: {','.join(map(str, found['boundaries']))}\n"
         f"Context: {found['context']} tokens (trained for {found['trained_context']}). "
         f"The largest context that fits is -c {found['largest_context']}.\n"
         f"Predicted: about {found['predicted_tokens_per_second']:.0f} tokens/s for one stream, "
         f"{found['predicted_throughput']:.0f} for many."
+    )
+
+
+def _describe_experts(experts: dict[str, Any], shards: list[dict[str, Any]]) -> str:
+    layers, stored = len(experts["layers"]), len(experts["stored_layers"])
+    whole = f"Experts: {show_size(experts['total_bytes'])} in {layers} layers"
+    if not stored:
+        return f"{whole}, all resident."
+    sizes = [f"a cache of {show_size(experts['cache_bytes'])}"]
+    if experts["host_bytes"]:
+        sizes.append(f"{show_size(experts['host_bytes'])} in host memory")
+    held = ", ".join(f"{show_size(shard['expert_bytes'])} on {shard['device']}" for shard in shards)
+    return (
+        f"{whole}. The store {experts['store']} supplies {'all' if stored == layers else stored} "
+        f"of them, with {' and '.join(sizes)}.\nOf the weights, experts take {held}."
     )

@@ -1,5 +1,6 @@
 """From a command's flags to the model and settings of an engine."""
 
+from collections.abc import Iterable
 from dataclasses import fields
 from typing import Any
 
@@ -7,7 +8,7 @@ import typer
 
 from ..core.errors import LayershiftError, SettingError
 from ..core.request import Sampling
-from ..core.settings import Settings
+from ..core.settings import ALL_LAYERS, Settings
 from .habits import ON, ON_OFF, UsageError
 
 
@@ -26,12 +27,25 @@ def settings_of(invocation: typer.Context) -> Settings:
         given["devices"] = ",".join(given["devices"] or ()) or None
         given["gpu_layers"] = _gpu_layers(given["gpu_layers"])
         given["balance"] = _switch("--balance", given.get("balance") or "auto")
+        given["expert_options"] = expert_options_of(given["expert_options"])
+        if given["all_cpu_moe"]:
+            given["cpu_moe"] = ALL_LAYERS
         for name in ("context", "parallel", "threads"):
             if given[name] in (0, -1):  # how llama.cpp's users let the server choose
                 del given[name]
         return Settings(**_own(Settings, given), sampling=Sampling(**_own(Sampling, given)))
     except LayershiftError as error:
         raise UsageError(str(error)) from None
+
+
+def expert_options_of(typed: Iterable[str] | None) -> dict[str, str]:
+    options = {}
+    for item in typed or ():
+        key, equals, value = item.partition("=")
+        if not (equals and key.strip()):  # not quoted, as it may be a secret
+            raise UsageError("--expert-option takes KEY=VALUE, such as threads=8.")
+        options[key.strip()] = value.strip()
+    return options
 
 
 def _own(kind: type[Settings | Sampling], given: dict[str, Any]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ class GGUFFile:
     """Metadata and weights from the headers; tensor bytes are read only when asked for."""
 
     def __init__(self, parts: list[Part], headers: list[Header]) -> None:
-        self._parts = parts
+        self.parts = parts
         self.path = parts[0].path
         self.metadata: Mapping[str, Any] = headers[0].metadata
         self.weights = _join_weights(parts, headers)
@@ -54,10 +54,10 @@ class GGUFFile:
         out = out.cast("B")
         if len(out) < weight.nbytes:
             raise ValueError(f"{weight.name} needs {weight.nbytes} bytes, not {len(out)}")
-        self._parts[weight.part].read_into(weight.offset, out[: weight.nbytes])
+        self.parts[weight.part].read_into(weight.offset, out[: weight.nbytes])
 
     def close(self) -> None:
-        for part in self._parts:
+        for part in self.parts:
             part.close()
 
     def __enter__(self) -> Self:

@@ -1,11 +1,16 @@
 """One open file of a model, read by position from any thread."""
 
+import errno
 import os
 import stat
+from contextlib import suppress
 from pathlib import Path
 
 from ..core.errors import ModelError
 from .header import Header, read_header
+
+_NO_WAIT = getattr(os, "RWF_NOWAIT", 0)  # only Linux has it
+_ADVICE_BYTES = 128 << 10  # Linux cuts a longer request to the disk's read-ahead
 
 
 class Part:
@@ -24,6 +29,8 @@ class Part:
         except OSError as error:
             raise self._unreadable(error) from None
         self._opened_as = self._stamp()
+        self.size = self._opened_as[0]
+        self.tells_cached = bool(_NO_WAIT)  # until the file system refuses `read_cached`
 
     def header(self, index: int) -> Header:
         try:
@@ -32,8 +39,7 @@ class Part:
             raise self._unreadable(error) from None
 
     def read_into(self, offset: int, out: memoryview) -> None:
-        if self._file.closed:
-            raise ModelError(f"{self.path} has been closed. Open it again.")
+        self._require_open()
         try:
             # One call returns at most 2 GiB.
             while out and (count := os.preadv(self._file.fileno(), [out], offset)):
@@ -42,10 +48,39 @@ class Part:
         except OSError as error:
             raise self._unreadable(error) from None
         if changed:
-            raise ModelError(f"{self.path} has changed since it was opened. Restart to load it.")
+            raise self._changed()
+
+    def read_cached(self, offset: int, out: memoryview) -> bool:
+        """As `read_into`, but gives up rather than wait for the disk."""
+        self._require_open()
+        try:
+            count = os.preadv(self._file.fileno(), [out], offset, _NO_WAIT)
+            changed = self._stamp() != self._opened_as
+        except (OSError, NotImplementedError) as error:  # `read_into` will report a real fault
+            if getattr(error, "errno", None) != errno.EAGAIN:
+                self.tells_cached = False
+            return False
+        if changed:
+            raise self._changed()
+        return count == len(out)
+
+    def will_need(self, offset: int, nbytes: int) -> None:
+        """Have the system start reading these bytes into its page cache, if it can."""
+        end = offset + nbytes
+        with suppress(AttributeError, OSError):  # macOS has no such call
+            for start in range(offset, end, _ADVICE_BYTES):
+                count = min(_ADVICE_BYTES, end - start)
+                os.posix_fadvise(self._file.fileno(), start, count, os.POSIX_FADV_WILLNEED)
 
     def close(self) -> None:
         self._file.close()
+
+    def _require_open(self) -> None:
+        if self._file.closed:
+            raise ModelError(f"{self.path} has been closed. Open it again.")
+
+    def _changed(self) -> ModelError:
+        return ModelError(f"{self.path} has changed since it was opened. Restart to load it.")
 
     def _stamp(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())

@@ -1,0 +1,189 @@
+"""The checks that every store must pass. They need a model, and no test framework."""
+
+from __future__ import annotations
+
+import random
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from functools import partial
+
+from ...core.experts import ExpertKey, ExpertStore
+from .model import ExpertModel
+
+_KEYS, _BATCH = 24, 4  # enough for every check, and little memory with any model
+_THREADS, _ROUNDS = 4, 8
+_GRACE_SECONDS = 1.0
+
+
+class _Broken(Exception):
+    pass
+
+
+class _Trial:
+    def __init__(self, store: ExpertStore, model: ExpertModel) -> None:
+        self.store, self.model, keys = store, model, model.keys()
+        spread = (index * (len(keys) - 1) // (_KEYS - 1) for index in range(_KEYS))
+        self.keys = [keys[at] for at in dict.fromkeys(spread)]
+        self.few = self.keys[: min(_BATCH, (len(self.keys) + 1) // 2)]
+
+    @contextmanager
+    def leased(self, keys: Sequence[ExpertKey]) -> Iterator[Sequence[Future[memoryview]]]:
+        reads = self.store.lease(keys)
+        try:
+            if len(reads) != len(keys) or not all(isinstance(read, Future) for read in reads):
+                raise _Broken("lease must give one concurrent.futures.Future for each key")
+            yield reads
+        finally:
+            self.store.release(keys)
+
+    def verify(self, keys: Sequence[ExpertKey], reads: Sequence[Future[memoryview]]) -> None:
+        for key, read in zip(keys, reads, strict=True):
+            if memoryview(read.result()).tobytes() != self.model.read(key):
+                raise _Broken(f"{key} is not its gate, up and down matrices as the GGUF has them")
+
+    def fetch(self, keys: Sequence[ExpertKey]) -> None:
+        for start in range(0, len(keys), _BATCH):
+            with self.leased(batch := keys[start : start + _BATCH]) as reads:
+                self.verify(batch, reads)
+
+
+def _bytes(trial: _Trial) -> None:
+    """gives each key's bytes, in the order asked for"""
+    with trial.leased([]):
+        trial.fetch(trial.keys[::-1])
+
+
+def _holding(trial: _Trial) -> None:
+    """keeps leased bytes as they are until the last holder releases them"""
+    with trial.leased(trial.few) as reads:
+        trial.verify(trial.few, reads)
+        trial.fetch(trial.keys)
+        trial.fetch(trial.keys[len(trial.few) :])
+        trial.verify(trial.few, reads)
+
+
+def _sharing(trial: _Trial) -> None:
+    """reads a key once for leases that overlap"""
+    before = trial.store.statistics().reads
+    with trial.leased(trial.few) as first, trial.leased(trial.few * 2) as second:
+        trial.verify(trial.few * 3, [*first, *second])
+        trial.fetch(trial.few)
+        if (count := trial.store.statistics().reads - before) > len(trial.few):
+            raise _Broken(f"it made {count} reads for {len(trial.few)} keys")
+
+
+def _early_release(trial: _Trial) -> None:
+    """takes a release before the read has ended, and leases the key again"""
+    with trial.leased(trial.few) as reads:
+        with trial.leased(trial.few):
+            pass
+        trial.verify(trial.few, reads)
+    for key in trial.keys:
+        with trial.leased([key]):
+            pass
+    trial.fetch(trial.keys)
+
+
+def _statistics(trial: _Trial) -> None:
+    """counts its reads and their bytes"""
+    before = trial.store.statistics()
+    trial.fetch(trial.keys)
+    after = trial.store.statistics()
+    if not all(type(number) is int for number in (after.reads, after.bytes_read)):
+        raise _Broken(f"{after} must hold plain integers")
+    # A store may have read everything when it opened, or hold experts compressed.
+    if after.reads < max(before.reads, len(trial.keys)) or after.bytes_read < max(
+        before.bytes_read, after.reads
+    ):
+        raise _Broken(f"it reports {after} after {len(trial.keys)} experts, and {before} before")
+
+
+def _prefetch(trial: _Trial) -> None:
+    """gives the same bytes after hints, followed or not"""
+    for keys in ([], trial.keys, trial.few):
+        trial.store.prefetch(keys)
+    trial.fetch(trial.few)
+
+
+def _failure(trial: _Trial) -> None:
+    """reports a failed read through its future, and works on"""
+    absent = ExpertKey(max(trial.model.tensors) + 1, 0)
+    with trial.leased([absent, *trial.few]) as (failed, *reads):
+        if failed.exception() is None:
+            raise _Broken(f"it gave bytes for {absent}, which the model lacks")
+        trial.verify(trial.few, reads)
+    trial.fetch(trial.few)
+
+
+def _threads(trial: _Trial) -> None:
+    """serves several threads at once"""
+
+    def work(chance: random.Random) -> None:
+        for _ in range(_ROUNDS):
+            trial.fetch(chance.sample(trial.keys, len(trial.few)))
+
+    workers = [_in_daemon(partial(work, random.Random(seed))) for seed in range(_THREADS)]
+    wait(workers)
+    for worker in workers:
+        worker.result()
+
+
+def _closing(trial: _Trial) -> None:
+    """leaves no future waiting once it is closed, and may be closed again"""
+    reads = trial.store.lease(trial.few)
+    trial.store.close()
+    wait(reads, _GRACE_SECONDS)
+    if not all(read.done() for read in reads):
+        raise _Broken("a future has no outcome")
+
+
+CHECKS = (
+    _bytes,
+    _holding,
+    _sharing,
+    _early_release,
+    _statistics,
+    _prefetch,
+    _failure,
+    _threads,
+    _closing,
+)
+
+
+def run_checks(
+    open_store: Callable[[], ExpertStore], model: ExpertModel, timeout: float
+) -> Iterator[tuple[str, str | None]]:
+    """Each rule, and how the store breaks it, if it does. Each gets a newly opened store."""
+
+    def run(check: Callable[[_Trial], None], store: ExpertStore) -> None:
+        try:
+            check(_Trial(store, model))
+        finally:
+            store.close()
+
+    for check in CHECKS:
+        outcome, rule = _in_daemon(partial(run, check, open_store())), str(check.__doc__)
+        if not wait([outcome], timeout).done:
+            yield rule, f"it did not finish in {timeout:g} s"
+            return  # the others would only hang too
+        if (error := outcome.exception()) is None:
+            yield rule, None
+        else:
+            yield rule, str(error) if isinstance(error, _Broken) else f"it raised {error!r}"
+
+
+def _in_daemon(work: Callable[[], None]) -> Future[None]:
+    """A store that hangs must not take the checks with it."""
+    outcome: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            work()
+            outcome.set_result(None)
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome

@@ -1,0 +1,87 @@
+"""The `disk` store: reads from the GGUF. It is never mapped, as mapped pages count as resident."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from time import perf_counter
+
+import numpy as np
+
+from ...core.errors import ExpertStoreError, ModelError
+from ...core.experts import ExpertKey
+from .model import ExpertModel
+from .reading import ReadingStore
+
+_SPARE_BYTES = 32 << 20
+# A read that is quicker than this came from memory, or from something as good.
+_QUICK_SECONDS, _QUICK_BYTES_PER_SECOND = 2e-4, 1e9
+
+
+class DiskStore(ReadingStore):
+    """What the page cache has is copied inside `lease`, since waking a thread would cost more."""
+
+    def __init__(self, model: ExpertModel, options: Mapping[str, str]) -> None:
+        super().__init__(model, options)
+        self._parts = model.file.parts
+        self._largest = max((model.nbytes(ExpertKey(n, 0)) for n in model.tensors), default=1)
+        # Faulting in a new buffer takes longer than filling it.
+        self._spare: deque[memoryview] = deque(maxlen=max(4, _SPARE_BYTES // self._largest))
+        self._was_quick = True
+        self._hints: deque[Sequence[ExpertKey]] = deque(maxlen=2)  # older ones come too late
+        self._hinter = ThreadPoolExecutor(1, "expert-prefetch")
+
+    def read(self, key: ExpertKey) -> memoryview:
+        out, start = self._buffer(key), perf_counter()
+        self.model.read_into(key, out)
+        allowed = _QUICK_SECONDS + len(out) / _QUICK_BYTES_PER_SECOND
+        self._was_quick = perf_counter() - start < allowed
+        return out
+
+    def prefetch(self, keys: Sequence[ExpertKey]) -> None:
+        self._hints.append(keys)
+        self._hinter.submit(self._follow_hints)  # the system call waits if the disk is busy
+
+    def close(self) -> None:
+        self._hints.clear()
+        self._hinter.shutdown()
+        super().close()
+        self._spare.clear()
+
+    def _read_at_once(self, key: ExpertKey) -> memoryview | None:
+        ranges = self.model.ranges(key)
+        if not self._parts[ranges[0].part].tells_cached:
+            # As on tmpfs and overlayfs. The last read is then the best guess at this one.
+            return self.read(key) if self._was_quick else None
+        rest = out = self._buffer(key)
+        try:
+            for part, offset, nbytes in ranges:
+                if not self._parts[part].read_cached(offset, rest[:nbytes]):
+                    self._recycle(out)
+                    self._announce(key)  # so that the disk works on all three matrices at once
+                    return None
+                rest = rest[nbytes:]
+        except ModelError as error:
+            raise ExpertStoreError(str(error)) from error
+        return out
+
+    def _buffer(self, key: ExpertKey) -> memoryview:
+        nbytes = self.model.nbytes(key)
+        try:
+            return self._spare.pop()[:nbytes]  # the latest, which the processor may still cache
+        except IndexError:
+            return np.empty(self._largest, np.uint8).data[:nbytes]
+
+    def _recycle(self, data: memoryview) -> None:
+        self._spare.append(memoryview(data.obj))
+
+    def _follow_hints(self) -> None:
+        with suppress(IndexError):  # a newer hint has pushed this one out
+            for key in self._hints.popleft():
+                self._announce(key)
+
+    def _announce(self, key: ExpertKey) -> None:
+        for part, offset, nbytes in self.model.ranges(key):
+            self._parts[part].will_need(offset, nbytes)

@@ -1,0 +1,137 @@
+"""The whole protocol of a store, around one method that reads an expert."""
+
+from __future__ import annotations
+
+import math
+import threading
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import ClassVar
+
+from ...core.errors import ExpertStoreError, SettingError
+from ...core.experts import ExpertKey, StoreStatistics
+from .model import ExpertModel
+
+Bytes = bytes | bytearray | memoryview
+
+
+class ReadingStore(ABC):
+    """A subclass writes `read`, and names its options in `defaults`."""
+
+    defaults: ClassVar[Mapping[str, str]] = {}
+
+    def __init__(self, model: ExpertModel, options: Mapping[str, str]) -> None:
+        known = {"threads": "4", **self.defaults}
+        if unknown := sorted(options.keys() - known.keys()):
+            raise SettingError(
+                f"This expert store has no option {unknown[0]!r:.60}. "
+                f"--expert-option takes: {', '.join(sorted(known))}."
+            )
+        self.model, self.options = model, known | dict(options)
+        # It starts a thread only when there is work for one. The private names are mangled, as
+        # subclasses are other people's code.
+        self.__pool = ThreadPoolExecutor(int(self._number("threads", 1, 256)), "expert-store")
+        self.__lock = threading.Lock()
+        self.__reads: dict[ExpertKey, Future[memoryview]] = {}
+        self.__holders: Counter[ExpertKey] = Counter()
+        self.__statistics = StoreStatistics(0, 0)
+        self.__is_closed = False
+
+    @abstractmethod
+    def read(self, key: ExpertKey) -> Bytes:
+        """The expert's bytes. It may wait, and runs in several threads at once."""
+
+    def lease(self, keys: Sequence[ExpertKey]) -> list[Future[memoryview]]:
+        reads, fresh = [], []
+        with self.__lock:
+            for key in keys:
+                read = self.__reads.get(key)
+                if read is None or _has_failed(read):  # a failure is not handed on to latecomers
+                    read = self.__reads[key] = Future()
+                    fresh.append((key, read))
+                self.__holders[key] += 1
+                reads.append(read)
+        for key, read in fresh:
+            self.__start(key, read)
+        return reads
+
+    def release(self, keys: Sequence[ExpertKey]) -> None:
+        unwanted = []
+        with self.__lock:
+            for key in keys:
+                if self.__holders[key] > 1:
+                    self.__holders[key] -= 1
+                elif self.__holders.pop(key, 0):
+                    unwanted.append(self.__reads.pop(key))
+        for read in unwanted:
+            if not read.cancel():
+                read.add_done_callback(self.__discard)
+
+    def prefetch(self, keys: Sequence[ExpertKey]) -> None:  # noqa: B027
+        """Ignored: such reads would take memory, and delay those that a step is waiting for."""
+
+    def statistics(self) -> StoreStatistics:
+        return self.__statistics
+
+    def close(self) -> None:
+        """Waits for the reads that have begun, and fails the others."""
+        self.__is_closed = True
+        self.__pool.shutdown()
+
+    def _read_at_once(self, key: ExpertKey) -> Bytes | None:
+        """The bytes, if having them takes no longer than handing the job to a thread."""
+        return None
+
+    def _recycle(self, data: memoryview) -> None:  # noqa: B027
+        """Nobody holds these bytes any more."""
+
+    def _number(self, option: str, least: float, most: float) -> float:
+        try:
+            number = float(self.options[option])
+        except ValueError:
+            number = math.nan
+        if not least <= number <= most:
+            raise SettingError(
+                f"--expert-option {option} takes a number from {least:g} to {most:g}; "
+                f"got {self.options[option]!r:.60}."
+            )
+        return number
+
+    def __start(self, key: ExpertKey, read: Future[memoryview]) -> None:
+        try:
+            self.__require_open()
+            if (data := self._read_at_once(key)) is None:
+                self.__pool.submit(self.__run, key, read)
+            else:
+                self.__finish(read, data)
+        except Exception as error:
+            read.set_exception(error)
+
+    def __run(self, key: ExpertKey, read: Future[memoryview]) -> None:
+        if read.set_running_or_notify_cancel():
+            try:
+                self.__require_open()
+                self.__finish(read, self.read(key))
+            except BaseException as error:  # or a step would wait for ever
+                read.set_exception(error)
+
+    def __finish(self, read: Future[memoryview], data: Bytes) -> None:
+        view = memoryview(data).cast("B")
+        with self.__lock:
+            reads, nbytes = self.__statistics
+            self.__statistics = StoreStatistics(reads + 1, nbytes + len(view))
+        read.set_result(view)
+
+    def __discard(self, read: Future[memoryview]) -> None:
+        if not read.exception():
+            self._recycle(read.result())
+
+    def __require_open(self) -> None:
+        if self.__is_closed:
+            raise ExpertStoreError("The expert store is closed.")
+
+
+def _has_failed(read: Future[memoryview]) -> bool:
+    return read.done() and (read.cancelled() or read.exception() is not None)
