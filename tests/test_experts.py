@@ -110,6 +110,7 @@ async def test_a_store_that_fails_or_lies_ends_only_that_request(monkeypatch):
         for said, read in ("ZeroDivision", lambda key: 1 / 0), ("gave 3 bytes", lambda key: b"abc"):
             with monkeypatch.context() as patch, pytest.raises(EngineError, match=said):
                 patch.setattr(store, "_read_at_once", read)
+                patch.setattr(store, "read_with", lambda keys, read: False)
                 patch.setattr(store, "_recycle", lambda data: None)
                 await reply_ids(engine, range(10, 50))
         runs = await run_together(engine, [range(10, 50), range(99, 120)], 5)

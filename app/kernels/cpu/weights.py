@@ -125,6 +125,21 @@ def fill_slots(
                 memory[: weight.nbytes] = rows
 
 
+def read_slots(
+    library: Library | None,
+    team: Any,
+    stack: Stack,
+    slots: Sequence[ExpertSlot],
+    places: Sequence[tuple[int, int]],
+    may_wait: bool,
+) -> bool:
+    """As `fill_slots`, from the (descriptor, offset) of each matrix. False if that did not work."""
+    if not (library and team and (struct := _packed_stack(stack, library))):
+        return False
+    targets = [library.ffi.cast("uint8_t *", slot.address) for slot in slots]
+    return bool(library.c.read_experts(team, struct, places, targets, len(slots), may_wait))
+
+
 def load_bundle(
     bundle: Bundle, reader: WeightReader, library: Library | None
 ) -> dict[Parameter, Loaded]:

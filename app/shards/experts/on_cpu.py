@@ -8,8 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from ...core.experts import ExpertKey
 from ...kernels.cpu.library import Library
-from ...kernels.cpu.weights import CachedStack, ExpertSlot, HostStack, allocate_slots, fill_slots
+from ...kernels.cpu.weights import (
+    CachedStack,
+    ExpertSlot,
+    HostStack,
+    allocate_slots,
+    fill_slots,
+    read_slots,
+)
+from ...stores.experts.disk import DiskStore
 from .cache import ExpertCache, Wave
 from .host import HostStore
 from .supply import Supply
@@ -30,7 +39,15 @@ class CpuExperts:
         def waves(
             visits: Counts, tokens: int, team: Any
         ) -> Generator[tuple[Wave[ExpertSlot], bool], None, None]:
-            return self.cache.waves(layer, visits, tokens, partial(fill, team))
+            def fetch(keys: list[ExpertKey], slots: list[ExpertSlot]) -> bool:
+                read = partial(read_slots, self._library, team, stack, slots)
+                assert isinstance(supply.store, DiskStore)
+                return supply.store.read_with(keys, read)
+
+            can_fetch = team and isinstance(supply.store, DiskStore)
+            return self.cache.waves(
+                layer, visits, tokens, partial(fill, team), fetch if can_fetch else None
+            )
 
         self.cache.add(layer, partial(fill, None))
         stack = supply.stacks[layer]

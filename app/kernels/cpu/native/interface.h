@@ -97,6 +97,10 @@ int replay(struct team *team, const struct call *calls, int count, const struct 
 void pack(enum type type, const uint8_t *source, int rows, int columns, uint8_t *panels);
 /* Whole experts, each from one block of memory to another. The team may be null. */
 void pack_experts(struct team *team, const struct stack *stack, const uint8_t **sources, uint8_t **targets, int count);
+/* The same, straight from files: each expert has three places. Returns whether all was read.
+   Unless it `may_wait`, it reads only what the page cache has. */
+struct place { int64_t file, offset; };
+int read_experts(struct team *team, const struct stack *stack, const struct place *places, uint8_t **targets, int count, int may_wait);
 /* Back to rows as the file has them. */
 void unpanel(enum type type, const uint8_t *panels, int rows, int columns, uint8_t *rows_out);
 /* The reverse, as floats: `count` rows by number. */

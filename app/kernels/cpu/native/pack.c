@@ -1,6 +1,5 @@
 /* From the file's rows to panels (see formats.h), and back. */
 #include "formats.h"
-#include "team.h"
 
 /* Q5_0 and Q5_1 keep column c's fifth bit at bit c. At bit 8 * (c % 4) + c / 4, one shift lines
    up the bits of four columns with their bytes. */
@@ -89,30 +88,4 @@ void unpanel(enum type type, const uint8_t *panels, int rows, int columns, uint8
 #define CASE(T) case T: unpanel_as(T, panels, rows, columns, rows_out); break;
     switch (type) { FLOAT_TYPES(CASE) QUANTIZED_TYPES(CASE) }
 #undef CASE
-}
-
-struct packing { struct matrix matrices[3]; const uint8_t **sources; uint8_t **targets; int panels; };
-
-/* A unit is one panel of one expert. */
-static void pack_task(const void *argument, int begin, int end) {
-    const struct packing *job = argument;
-    for (int unit = begin; unit < end; unit++) {
-        const uint8_t *source = job->sources[unit / job->panels];
-        uint8_t *target = job->targets[unit / job->panels];
-        const struct matrix *m = job->matrices;
-        int panel = unit % job->panels;
-        for (; panel >= ceil_div(m->rows, PANEL); panel -= ceil_div(m->rows, PANEL), m++) {
-            source += m->rows * (panel_bytes(m->type, m->columns) / PANEL);
-            target += matrix_bytes(*m);
-        }
-        size_t at = panel * panel_bytes(m->type, m->columns);
-        pack(m->type, source + at, least(PANEL, m->rows - panel * PANEL), m->columns, target + at);
-    }
-}
-
-void pack_experts(struct team *team, const struct stack *stack, const uint8_t **sources, uint8_t **targets, int count) {
-    struct packing job = {{stack->gate, stack->up, stack->down}, sources, targets, 0};
-    for (int i = 0; i < 3; i++) job.panels += ceil_div(job.matrices[i].rows, PANEL);
-    if (team) spread(team, count * job.panels, 4, pack_task, &job);
-    else pack_task(&job, 0, count * job.panels);
 }
