@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 
 from ..engine import Engine
-from . import admin, chat, completions, conversation, dashboard, info, snapshots
+from . import admin, chat, completions, conversation, dashboard, info, metrics, snapshots
 from .access import Access
 from .errors import json_errors
 from .sockets import CLOSE_SECONDS, SOCKETS, close_all
@@ -19,7 +19,7 @@ def create_app(engine: Engine, access: Access) -> web.Application:
     app = web.Application(middlewares=[json_errors, access.guard], client_max_size=MAX_BODY)
     app[ENGINE] = engine
     app[SOCKETS] = set()
-    for module in (info, chat, completions, admin, snapshots, conversation):
+    for module in (info, metrics, chat, completions, admin, snapshots, conversation):
         app.add_routes(module.routes)
     app.add_routes(dashboard.routes())
     app.on_response_prepare.append(access.add_cors_headers)
