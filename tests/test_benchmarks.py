@@ -12,7 +12,7 @@ from benchmarks.gpu import run_apart
 from benchmarks.random_model import SHAPES, tensors_of, write_random_model
 from layershift import Engine
 from layershift.kernels.trials.cases import CASES
-from tests.support import reply_ids
+from tests.support import DATA, reply_ids
 
 TINY = ["llama-tiny", "qwen35-tiny"]
 
@@ -87,6 +87,14 @@ def test_the_snapshot_benchmark_resumes_from_every_tier(smollm):
     assert result.returncode == 0, result.stderr
     for row in ("Cold", "From the device", "From host memory", "From disk", "Worst gap during"):
         assert f"| {row}" in result.stdout
+
+
+@pytest.mark.slow
+def test_the_expert_benchmark_measures_each_cache_warm_and_cold():
+    result = run("experts", DATA / "granitemoe.gguf", "--cache", "100k", "--rounds", 1)
+    assert result.returncode == 0, result.stderr
+    for row in ("Peak resident size", "| 25% | warm", "| 100% | cold", "All 11 runs gave the same"):
+        assert row in result.stdout
 
 
 async def raises():

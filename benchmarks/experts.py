@@ -1,0 +1,174 @@
+"""What the `disk` expert store saves in memory, and costs in speed. Over HTTP; Linux only.
+
+    python -m benchmarks.experts [MODEL] [--cache 175M] [--tokens 48] [--rounds 2]
+
+Each run has a server and a folder of its own, so it remembers no heat. One reply that is not
+measured fills its cache. Speeds and hit rates are those of decoding, over the other replies.
+
+Warm: the whole file is read just before. Cold: the file is dropped from the page cache every
+20 ms, or it would be warm after a few tokens. The last column shows whether that worked.
+"""
+
+import argparse
+import asyncio
+import json
+import os
+import tempfile
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+import aiohttp
+import psutil
+
+from .footprint import peak_mb
+from .models import model_file
+from .servers import OURS, build_peer, start
+
+WARM_UP = "Plan a weekend in Lisbon for two people who like old bookshops."
+PROMPTS = (
+    "Write a Python function that merges two sorted lists, and explain how it works.",
+    "Why did the Western Roman Empire fall? Give the three causes that matter most.",
+    "Erkläre einem Kind, warum der Himmel blau ist und der Sonnenuntergang rot.",
+)
+SHARES = (0.25, 0.5, 1.0)
+DROP_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Run:
+    texts: list[str]
+    counts: Counter[str]  # while decoding
+    peak_mib: float
+    expert_bytes: int
+
+    @property
+    def speed(self) -> float:
+        return self.counts["tokens"] / self.counts["seconds"]
+
+    @property
+    def hit_rate(self) -> float:
+        return self.counts["hits"] / max(1, self.counts["hits"] + self.counts["misses"])
+
+
+@contextmanager
+def page_cache(model: Path, is_cold: bool) -> Iterator[None]:
+    over = threading.Event()
+
+    def keep_cold() -> None:
+        while is_cold and not over.is_set():
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            over.wait(DROP_SECONDS)
+
+    with model.open("rb") as file:
+        while not is_cold and file.read(1 << 20):
+            pass
+        dropper = threading.Thread(target=keep_cold)
+        dropper.start()
+        try:
+            yield
+        finally:
+            over.set()
+            dropper.join()
+
+
+async def read_status(http: aiohttp.ClientSession) -> dict:
+    async with http.get("/admin/shards") as response:
+        if experts := (await response.json())["experts"]:
+            return experts
+    raise SystemExit("This model has no experts.")
+
+
+async def ask(
+    http: aiohttp.ClientSession, process: psutil.Process, prompt: str, tokens: int
+) -> tuple[str, dict[str, float]]:
+    """The reply, and what happened after its first token."""
+
+    async def counters() -> dict[str, int]:
+        experts, disk = await read_status(http), process.io_counters().read_bytes
+        return {"hits": experts["hits"], "misses": experts["misses"], "disk_bytes": disk}
+
+    body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": tokens}
+    body |= {"temperature": 0, "ignore_eos": True, "cache_prompt": False, "stream": True}
+    text, before, timings = "", None, {}
+    async with http.post("/v1/chat/completions", json=body) as response:
+        async for line in response.content:
+            if line.startswith(b"data: {"):
+                if "error" in (event := json.loads(line[6:])):
+                    raise SystemExit(event["error"]["message"])
+                text += "".join(c["delta"].get("content") or "" for c in event["choices"])
+                timings = event.get("timings") or timings
+                if text and not before:
+                    before = await counters()
+    counts = {name: count - before[name] for name, count in (await counters()).items()}
+    return text, counts | {"tokens": tokens - 1, "seconds": timings["predicted_ms"] / 1000}
+
+
+async def run(model: Path, tokens: int, cache: object = None, is_cold: bool = False) -> Run:
+    store = ["resident"] if cache is None else ["disk", "--expert-cache", cache]
+    with tempfile.TemporaryDirectory() as folder:
+        async with (
+            start(*OURS, model, "--cache-dir", folder, "--expert-store", *store) as server,
+            aiohttp.ClientSession(server.url, raise_for_status=True) as http,
+        ):
+            total, texts, counts = (await read_status(http))["total_bytes"], [], Counter()
+            await ask(http, server.process, WARM_UP, tokens // 2)
+            with page_cache(model, is_cold):
+                for prompt in PROMPTS:
+                    text, own = await ask(http, server.process, prompt, tokens)
+                    texts.append(text)
+                    counts.update(own)
+            peak = peak_mb([server.process, *server.process.children()]) * 1e6 / 2**20
+            return Run(texts, counts, peak, total)
+
+
+async def measure(model: Path, cache: str, tokens: int, rounds: int) -> None:
+    first, small = await run(model, tokens), await run(model, tokens, cache)
+    print(
+        f"Peak resident size: {first.peak_mib:,.0f} MiB resident, {small.peak_mib:,.0f} MiB with "
+        f"--expert-cache {cache}: {first.peak_mib - small.peak_mib:,.0f} MiB less.\n",
+        flush=True,
+    )
+    rows: dict[str, list[tuple[Run, Run]]] = defaultdict(list)
+    for _ in range(rounds):
+        for share in SHARES:  # the machine's speed drifts, so each has a resident run beside it
+            size = int(share * first.expert_bytes)
+            warm = await run(model, tokens, size)
+            resident = await run(model, tokens)
+            cold = await run(model, tokens, size, is_cold=True)
+            rows["resident | "].append((resident, resident))
+            rows[f"{share:.0%} | warm"].append((warm, resident))
+            rows[f"{share:.0%} | cold"].append((cold, resident))
+    print("| Cache | Page cache | Tokens/s | Of resident | Rounds | Hits | MB a token from disk |")
+    print("|---|---|---:|---:|---|---:|---:|")
+    for label, pairs in rows.items():
+        runs, ratios = [own for own, _ in pairs], [own.speed / other.speed for own, other in pairs]
+        disk = median(own.counts["disk_bytes"] / own.counts["tokens"] for own in runs) / 1e6
+        hits = f"{median(own.hit_rate for own in runs):.0%}" if runs[0].counts["hits"] else ""
+        print(
+            f"| {label} | {median(own.speed for own in runs):.1f} | {median(ratios):.2f} | "
+            f"{min(ratios):.2f} to {max(ratios):.2f} | {hits} | {disk:.1f} |"
+        )
+    every = [small, *(own for pairs in rows.values() for own, _ in pairs)]
+    if any(own.texts != first.texts for own in every):
+        raise SystemExit("The texts differ between runs.")
+    print(f"\nAll {len(every) + 1} runs gave the same text.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="granite-1b-a400m:Q4_K_M")
+    parser.add_argument("--cache", default="175M", help="for the comparison of peak memory")
+    parser.add_argument("--tokens", type=int, default=48, help="in each reply")
+    parser.add_argument("--rounds", type=int, default=2)
+    given = parser.parse_args()
+    model = model_file(given.model, None if given.model.endswith(".gguf") else build_peer())
+    asyncio.run(measure(model, given.cache, given.tokens, given.rounds))
+
+
+if __name__ == "__main__":
+    main()
