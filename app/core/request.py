@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 from .errors import RequestError
+from .grammar import Grammar
 
 MAX_LOGPROBS = 1000
 MAX_STOPS = 256
@@ -66,8 +67,11 @@ class Request:
     logprobs: int | None = None  # alternatives to report beside each token's own logprob
     echo: bool = False  # the reply starts with the prompt, scored if `logprobs` is set
     cache_prompt: bool = True  # reuse what earlier requests computed, and keep this for later ones
+    grammar: Grammar | None = None
 
     def __post_init__(self) -> None:
+        if self.grammar and self.ignore_eos:
+            raise RequestError("A constrained reply must be able to end. Leave `ignore_eos` out.")
         if self.max_tokens is not None:
             check_number("max_tokens", self.max_tokens, 0, whole=True)
         if self.logprobs is not None:

@@ -42,6 +42,9 @@ class Sequence:
         self.is_borrowing = False  # the pages that it writes next may still be someone else's
         self.checkpoints: dict[int, Held] = {}  # by position
         self.marks: set[int] = set()  # where it wants more
+        self.matcher = request.grammar.start() if request.grammar else None
+        self.allowed: bytes | None = None  # what the matcher lets come next, once that is known
+        self.has_quick_grammar = False
         seed = request.sampling.seed
         self._seed = secrets.randbits(64) if seed in (None, -1) else seed
         self._bias = {**request.sampling.logit_bias, **dict.fromkeys(banned, float("-inf"))}
@@ -64,6 +67,10 @@ class Sequence:
     def is_complete(self) -> bool:
         return self.answered == len(self.request.prompt) + self.max_tokens - 1
 
+    @property
+    def awaits_mask(self) -> bool:
+        return self.matcher is not None and self.allowed is None
+
     def accept(self, token: int) -> None:
         """Take the answer for the next position."""
         self.answered += 1
@@ -71,6 +78,7 @@ class Sequence:
             self.tokens.append(token)
             self.packed += token.to_bytes(4, "little")
             self._counts[token] += 1
+            self.allowed = None
 
     def pick(self, position: int) -> Pick:
         sampling, logprobs = self.request.sampling, self.request.logprobs
@@ -86,7 +94,8 @@ class Sequence:
             }
         if sampling.repeat_penalty != 1 and sampling.repeat_last_n:
             recent = self.tokens[-max(0, sampling.repeat_last_n) :]
-        return Pick(sampling, _draw(self._seed, self.generated), logprobs, None, recent, offsets)
+        draw = _draw(self._seed, self.generated)
+        return Pick(sampling, draw, logprobs, None, recent, offsets, self.allowed)
 
 
 def _draw(seed: int, index: int) -> float:

@@ -20,6 +20,7 @@ class Pick:
     given: int | None = None  # score this token of the prompt; sample nothing
     recent: Sequence[int] = ()  # for `repeat_penalty`
     offsets: Mapping[int, float] = field(default_factory=dict)  # added to those tokens' logits
+    allowed: bytes | None = None  # a grammar's, as `Matcher.allowed` gives it
 
 
 @dataclass(frozen=True, slots=True)

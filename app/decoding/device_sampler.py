@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..core.request import NO_TOKEN, Sampling, Token
 from ..core.step import Pick
-from .sampler import draw_from
+from .sampler import LEAST_ALLOWED, draw_from
 
 _MOST_CANDIDATES = 1024  # with a larger top-k, or none, the draw itself is made on the card
 
@@ -59,6 +59,7 @@ class _Group:
     ) -> None:
         self._picks, download = picks, transfers.download
         best, penalized = logits.amax(1, keepdim=True), _penalize(logits, picks, transfers)
+        penalized = _constrain(penalized, picks, transfers)
         ids = narrow(penalized, picks, transfers)
         self._best, self._ids = download(best), download(ids)
         if narrow is _top_k:
@@ -117,6 +118,19 @@ def _penalize(logits: Tensor, picks: Sequence[Pick], transfers: Transfers) -> Te
         added = flat.gather(0, biased) + transfers.upload(np.array(offsets, np.float64))
         flat.scatter_(0, biased, added.float())
     return flat.view(logits.shape)
+
+
+def _constrain(logits: Tensor, picks: Sequence[Pick], transfers: Transfers) -> Tensor:
+    if not any(pick.allowed for pick in picks):
+        return logits
+    width = logits.shape[1]
+    masks = np.full((len(picks), -(-width // 8)), 255, np.uint8)
+    for row, pick in zip(masks, picks, strict=True):
+        if pick.allowed:
+            row[:] = np.frombuffer(pick.allowed[: len(row)].ljust(len(row), b"\0"), np.uint8)
+    shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
+    bits = (transfers.upload(masks)[..., None] >> shifts & 1).flatten(1)[:, :width]
+    return logits.clamp(min=LEAST_ALLOWED).masked_fill(bits == 0, -math.inf)
 
 
 def _likeliest(logits: Tensor, count: int) -> Tensor:

@@ -14,6 +14,7 @@ Logits = NDArray[np.float32]
 Ids = NDArray[np.intp]
 
 _GROUP = 64
+LEAST_ALLOWED = -1e30  # a grammar outranks a ban, or nothing might be left
 
 
 def choose(logits: Logits, pick: Pick) -> Token:
@@ -22,7 +23,7 @@ def choose(logits: Logits, pick: Pick) -> Token:
         return Token(NO_TOKEN)
     if pick.given is not None:
         token = pick.given
-    elif pick.offsets or pick.recent or pick.sampling.temperature:
+    elif pick.offsets or pick.recent or pick.allowed or pick.sampling.temperature:
         token = draw_from(_penalize(logits, pick), pick.sampling, pick.draw)
     else:
         token = best
@@ -35,13 +36,18 @@ def choose(logits: Logits, pick: Pick) -> Token:
 
 
 def _penalize(logits: Logits, pick: Pick) -> Logits:
-    if not (pick.recent or pick.offsets):
+    if not (pick.recent or pick.offsets or pick.allowed):
         return logits
     logits = logits.copy()
     if pick.recent:
         seen, penalty = np.array(pick.recent), pick.sampling.repeat_penalty
         logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
     logits[list(pick.offsets)] += list(pick.offsets.values())
+    if pick.allowed:
+        bits = np.unpackbits(
+            np.frombuffer(pick.allowed, np.uint8), count=len(logits), bitorder="little"
+        )
+        logits = np.where(bits.view(bool), np.maximum(logits, LEAST_ALLOWED), -np.inf)
     return logits
 
 

@@ -19,6 +19,7 @@ from ..core.speed import Load
 from ..core.state import SLOTS, Pool
 from ..core.step import Step
 from ..decoding.reply import Reply
+from .masks import Masks
 from .scheduler import Scheduler
 
 log = logging.getLogger("layershift")
@@ -36,6 +37,7 @@ class Pipeline:
         self.copying = asyncio.Lock()  # held while state is read or written outside a step
         self._replies: dict[int, Reply] = {}
         self._in_flight: dict[Step, asyncio.Task[None]] = {}
+        self._masks = Masks(self.dispatch, self._refuse)
         self._paused = self._is_closed = False
         scheduler.on_admitted = lambda sequence: self._replies[sequence.id].start()
 
@@ -44,6 +46,8 @@ class Pipeline:
             return reply.finish("length")
         self._replies[sequence.id] = reply
         self.scheduler.add(sequence)
+        if sequence.matcher:
+            self._masks.update(sequence)
         # Soon, not now: requests that arrive together then share a step.
         asyncio.get_running_loop().call_soon(self.dispatch)
         return None
@@ -143,6 +147,8 @@ class Pipeline:
                 self._drop(sequence)
         elif reply.add(token, sequence.is_complete):
             self._drop(sequence)
+        elif sequence.matcher:
+            self._masks.update(sequence)
         return reply
 
     def _abandon(self, step: Step, error: Exception) -> None:
@@ -157,10 +163,14 @@ class Pipeline:
         self.on_failure(step.number)
 
     def _fail(self, sequence: Sequence, message: str, is_sound: bool = True) -> None:
+        self._refuse(sequence, EngineError(message), is_sound)
+
+    def _refuse(self, sequence: Sequence, error: Exception, is_sound: bool = True) -> None:
         reply = self._drop(sequence, is_sound)
-        reply.fail(EngineError(message))
+        reply.fail(error if isinstance(error, LayershiftError) else EngineError(repr(error)))
         reply.wake_reader()
 
     def _drop(self, sequence: Sequence, is_sound: bool = True) -> Reply:
         self.scheduler.remove(sequence, is_sound)
+        self._masks.forget(sequence)
         return self._replies.pop(sequence.id)

@@ -106,7 +106,7 @@ class Scheduler:
         start, outputs = sequence.planned, self.capacity.step_outputs - draft.outputs
         unscored = max(0, sequence.answered - start)
         end = start + min(sequence.unplanned, limit - draft.tokens, unscored + outputs)
-        if end <= start or sequence.id not in self.running:
+        if end <= start or sequence.id not in self.running or sequence.awaits_mask:
             return
         due = [] if self._can_rewind else checkpoints.due(sequence, start, end)
         if SLOTS in self.ledger:  # a slot can be kept only between two steps
