@@ -72,7 +72,8 @@ def draw_from(logits: Logits, sampling: Sampling, draw: float) -> int:
         kept = below_best >= math.log(sampling.min_p)
         ids, below_best = ids[kept], below_best[kept]
     running = np.exp(below_best / max(sampling.temperature, 1e-10)).cumsum()
-    return int(ids[min(len(ids) - 1, int(running.searchsorted(draw * running[-1], "right")))])
+    last = running.searchsorted(running[-1])  # of those that have any chance
+    return int(ids[min(last, running.searchsorted(draw * running[-1], "right"))])
 
 
 def _candidates(logits: Logits, sampling: Sampling) -> Ids:

@@ -39,6 +39,7 @@ def random_pick(draw):
         given=draw.choice([None] * 7 + [draw.choice(ids)]),
         recent=draw.choice([(), draw.choices(ids, k=900)]),
         offsets=draw.choice([{}, offsets]),
+        allowed=draw.choice([None, None, b"\x05", draw.randbytes(VOCABULARY // 8 + 4)]),
     )
 
 
@@ -55,6 +56,8 @@ def assert_as_on_the_host(tokens, logits, picks):
     for token, row, pick in zip(tokens, logits, picks, strict=True):
         expected = choose(row, pick)
         assert token.id == expected.id, pick
+        if pick.allowed and pick.given is None:
+            assert pick.allowed[token.id // 8] >> token.id % 8 & 1
         assert token.logprob == pytest.approx(expected.logprob, abs=1e-6)
         assert [id for id, _ in token.top] == [id for id, _ in expected.top]
         assert dict(token.top) == pytest.approx(dict(expected.top), abs=1e-6)
