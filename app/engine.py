@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 
 from . import reports, runtime
 from .core.errors import EngineError, RequestError
+from .core.grammar import Grammar
 from .core.layout import Layout
 from .core.progress import Progress, silent
-from .core.request import Chunk, Request, check_number, make_request
+from .core.request import Chunk, Prompt, Request, check_number, make_request
 from .core.sequence import Sequence as TokenSequence
 from .core.settings import OBJECTIVES, Settings
 from .core.snapshot import Snapshot
@@ -30,6 +31,10 @@ T = TypeVar("T")
 _LONG_TEXT = 2048  # characters; more are tokenized off the loop
 _PROBE_SECONDS = 1.0
 _LONGEST_NAME = 200
+_CHAT_OPTIONS = (
+    *("tools", "tool_choice", "parallel_tool_calls"),
+    *("response_format", "continue_final_message"),
+)
 
 
 class Engine:
@@ -105,10 +110,12 @@ class Engine:
     async def chat(
         self, messages: Sequence[Mapping[str, Any]], **options: Any
     ) -> AsyncGenerator[Chunk, None]:
-        """The reply to a conversation. The options are the fields of `Request` and `Sampling`."""
+        """The reply to a conversation. Options: those of `prepare_chat`, `Request`, `Sampling`."""
+        asked = {name: options.pop(name) for name in _CHAT_OPTIONS if name in options}
         variables = options.pop("chat_template_kwargs", None)
-        prompt = await self.encode_chat(messages, variables=variables)
-        async with aclosing(self.complete(prompt, **options)) as chunks:
+        prompt = await self.prepare_chat(messages, variables=variables, **asked)
+        options |= {"grammar": prompt.grammar, "reader": prompt.reader}
+        async with aclosing(self.complete(prompt.tokens, **options)) as chunks:
             async for chunk in chunks:
                 yield chunk
 
@@ -120,6 +127,24 @@ class Engine:
         async with aclosing(self.generate(request)) as chunks:
             async for chunk in chunks:
                 yield chunk
+
+    async def prepare_chat(
+        self,
+        messages: object,
+        *,
+        tools: object = None,
+        tool_choice: object = None,
+        parallel_tool_calls: bool = True,
+        response_format: object = None,
+        variables: object = None,
+        continue_final_message: bool = False,
+    ) -> Prompt:
+        """What a `Request` needs to answer a conversation. The arguments are OpenAI's."""
+        return Prompt(tuple(await self.encode_chat(messages, tools, variables)))
+
+    async def compile_grammar(self, response_format: object) -> Grammar | None:
+        """What holds a plain completion to a format."""
+        return None
 
     async def encode_chat(
         self,

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from itertools import groupby
 from typing import Any, Literal
 
 from .errors import RequestError
@@ -14,7 +15,7 @@ MAX_LOGPROBS = 1000
 MAX_STOPS = 256
 NO_TOKEN = -1  # what a sampler gives for logits that are not numbers
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 def check_number(
@@ -57,6 +58,19 @@ class Sampling:
             check_number("seed", self.seed, whole=True)
 
 
+class Reader:
+    """How to tell a reply's text from its reasoning and its calls. Replies may share one."""
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A conversation, ready for any number of requests."""
+
+    tokens: tuple[int, ...]
+    grammar: Grammar | None = None
+    reader: Reader | None = None
+
+
 @dataclass(frozen=True)
 class Request:
     prompt: tuple[int, ...]
@@ -68,6 +82,7 @@ class Request:
     echo: bool = False  # the reply starts with the prompt, scored if `logprobs` is set
     cache_prompt: bool = True  # reuse what earlier requests computed, and keep this for later ones
     grammar: Grammar | None = None
+    reader: Reader | None = None  # None: the whole reply is text
 
     def __post_init__(self) -> None:
         if self.grammar and self.ignore_eos:
@@ -121,13 +136,43 @@ class Usage:
     cached_tokens: int
     prompt_ms: float  # from admission to the first token
     completion_ms: float  # from the first token to the last
+    reasoning_tokens: int = 0  # among the completion's
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """A piece of a call. Only a call's first piece has its id and name."""
+
+    index: int
+    id: str | None = None
+    name: str | None = None
+    arguments: str = ""  # a piece of JSON text
 
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """A piece of a reply. Only the last has `finish_reason` and `usage`."""
+    """A piece of a reply. Only the last has `finish_reason`, `usage` and `stop`."""
 
     text: str  # may be empty: half a character or a possible stop string is held back
     tokens: tuple[Token, ...] = ()
     finish_reason: FinishReason | None = None
     usage: Usage | None = None
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    stop: str | None = None  # the stop string that ended the reply
+
+    @staticmethod
+    def join(chunks: Sequence[Chunk]) -> Chunk:
+        """Consecutive chunks of a reply as one, with one piece for each call."""
+        pieces = (call for chunk in chunks for call in chunk.tool_calls)
+        calls = [list(group) for _, group in groupby(pieces, lambda call: call.index)]
+        return replace(
+            chunks[-1],
+            text="".join(chunk.text for chunk in chunks),
+            tokens=tuple(token for chunk in chunks for token in chunk.tokens),
+            reasoning="".join(chunk.reasoning for chunk in chunks),
+            tool_calls=tuple(
+                replace(call[0], arguments="".join(piece.arguments for piece in call))
+                for call in calls
+            ),
+        )

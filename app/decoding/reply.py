@@ -58,7 +58,8 @@ class Reply:
             text += self._stops.push(self._detokenizer.flush()) + self._stops.flush()
         times = 1000 * (self._first - self._started), 1000 * (self._last - self._first)
         usage = Usage(len(self._request.prompt), self._generated, self.cached_tokens, *times)
-        self._chunks.append(Chunk(text, tokens, "stop" if self._stops.found else reason, usage))
+        stop = self._stops.found
+        self._chunks.append(Chunk(text, tokens, "stop" if stop else reason, usage, stop=stop))
 
     def fail(self, error: LayershiftError) -> None:
         self._chunks.append(error)

@@ -11,15 +11,16 @@ class StopFinder:
     def __init__(self, stops: Iterable[str]) -> None:
         self._stops = [stop for stop in stops if stop]
         self._held = ""
-        self.found = False
+        self.found: str | None = None
 
     def push(self, text: str) -> str:
         text, self._held = self._held + text, ""
         # The first to be complete wins, as it would if the text came a character at a time.
         hits = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if hits:
-            self.found = True
-            return text[: min(hits)[1]]
+            end, at = min(hits)
+            self.found = text[at:end]
+            return text[:at]
         cut = min((_possible_start(text, stop) for stop in self._stops), default=len(text))
         self._held = text[cut:]
         return text[:cut]
