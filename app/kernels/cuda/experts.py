@@ -1,4 +1,8 @@
-"""Mixtures of experts. A *visit* is one token's use of one expert; the host never sees them."""
+"""Mixtures of experts. A *visit* is one token's use of one expert.
+
+An expert whose address is 0 is left out of the sum. Its rows of the results in between stay
+unwritten, which harms no others, as nothing there mixes rows.
+"""
 
 from __future__ import annotations
 
@@ -54,7 +58,8 @@ def experts(
     (results,) = _products(hidden, routing, groups, stack, _DOWN, down_bias)
     out = x.new_empty(tokens, width)
     grid = tokens, triton.cdiv(width, _BLOCK)
-    launch(_mix, grid, out, results, width, routing, routing.stride(0), used, _BLOCK)
+    choices = routing, routing.stride(0), stack.addresses, stack.heat, used
+    launch(_mix, grid, out, results, width, *choices, _BLOCK)
     return out
 
 
@@ -123,6 +128,8 @@ def _visit(
 ) -> None:
     first, visit, which = tl.program_id(0) * ROWS, tl.program_id(1), tl.program_id(2)
     expert = tl.load(routing + visit // USED * routing_stride + visit % USED).to(tl.int32)
+    if tl.load(addresses + expert) == 0:
+        return
     matrix, row = _matrix(addresses, expert, offset_a, offset_b), first + tl.arange(0, ROWS)
     y = matvec(matrix, first, rows, columns, x + visit // sharing * stride, ROWS, THREADS, FORMAT)
     if bias_a is not None:
@@ -152,6 +159,8 @@ def _visit_together(
     FORMAT: tl.constexpr,
 ) -> None:
     expert, which = tl.program_id(1), tl.program_id(2)
+    if tl.load(addresses + expert) == 0:
+        return
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     matrix, stop = _matrix(addresses, expert, offset_a, offset_b), tl.load(bounds + 2 * expert + 1)
     for start in range(tl.load(bounds + 2 * expert), stop, TOKENS):
@@ -199,12 +208,20 @@ def _mix(
     width: tl.tensor,
     routing: tl.tensor,
     stride: tl.tensor,
+    addresses: tl.tensor,
+    heat: tl.tensor,
     USED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     token, column = program(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for rank in tl.static_range(USED):
-        result = tl.load(results + (token * USED + rank) * width + column, column < width)
+        expert = tl.load(routing + token * stride + rank).to(tl.int32)
+        is_here = (column < width) & (tl.load(addresses + expert) != 0)
+        result = tl.load(results + (token * USED + rank) * width + column, is_here, 0.0)
         total += result * tl.load(routing + token * stride + USED + rank)
     tl.store(out + token * width + column, total, column < width)
+    if heat is not None:
+        is_rank = column < USED  # so the first program of each token counts them all
+        chosen = tl.load(routing + token * stride + column, is_rank, 0.0).to(tl.int32)
+        tl.atomic_add(heat + chosen, 1, is_rank, sem="relaxed")

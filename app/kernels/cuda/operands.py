@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -28,22 +29,25 @@ class DeviceMatrix(Table):
 
 @dataclass(frozen=True)
 class DeviceStack:
+    """All of a layer's experts, or one wave of them."""
+
     weights: tuple[Weight, Weight, Weight]  # the gate, up and down matrices of any one expert
     offsets: tuple[int, int, int]  # of those, from the expert's address
-    experts: Tensor  # [expert, bytes]
-    addresses: Tensor  # [expert]: all that tuned kernels know of where experts are
+    experts: Tensor | Mapping[int, Tensor]  # each one's bytes
+    addresses: Tensor  # [expert], or 0 if absent: all that tuned kernels know of where they are
     tuned: bool
+    heat: Tensor | None = None  # [expert]: kernels add their visits to it
 
     @property
     def needs_host(self) -> bool:
         return any(weight.type not in TUNED for weight in self.weights)
 
     def __len__(self) -> int:
-        return len(self.experts)
+        return len(self.addresses)
 
     def __getitem__(self, expert: int) -> list[DeviceMatrix]:
         return [
-            device_matrix(weight, self.experts[expert, offset:], self.tuned)
+            device_matrix(weight, self.experts[expert][offset:], self.tuned)
             for weight, offset in zip(self.weights, self.offsets, strict=True)
         ]
 

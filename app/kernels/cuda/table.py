@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import reference
 from ..parameters import Matrix, Stack, weights_of
 from ..values import Op
+from . import plain_experts
 from .formats import TUNED
 
 _OPERATIONS = {
@@ -38,9 +39,14 @@ def gaps(op: Op) -> list[str]:
 def kernel_for(op: Op) -> Callable[..., Tensor | None]:
     """The tuned kernel, or the reference where there is a gap. They take the same operands."""
     if gaps(op):
-        return reference.kernel_for(op)
+        return torch_kernel_for(op)
     module = import_module(f".{_MODULES[op.name]}", __package__)
     return getattr(module, op.name)  # type: ignore[no-any-return]
+
+
+def torch_kernel_for(op: Op) -> Callable[..., Tensor | None]:
+    is_experts = op.name == "experts" and not op.function
+    return plain_experts.experts if is_experts else reference.kernel_for(op)
 
 
 def _head_size(op: Op) -> int:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -70,18 +71,32 @@ def bind(bundle: Bundle, memory: Tensor, tuned: bool) -> dict[Parameter, Operand
         elif isinstance(parameter, Matrix):
             operands[parameter] = device_matrix(parameter.weight, own, tuned)
         else:
-            weights = parameter.expert(0)
-            gate, up, down = map(_room, weights)
-            experts = own[: parameter.count * (gate + up + down)].view(parameter.count, -1)
+            experts = own[: parameter.count * expert_room(parameter)].view(parameter.count, -1)
             addresses = own[experts.numel() :].view(torch.int64)[: parameter.count]
-            offsets = 0, gate, gate + up
-            operands[parameter] = DeviceStack(weights, offsets, experts, addresses, tuned)
+            operands[parameter] = bind_stack(parameter, experts, addresses, tuned)
     return operands
+
+
+def bind_stack(
+    stack: Stack, experts: Tensor | Mapping[int, Tensor], addresses: Tensor, tuned: bool
+) -> DeviceStack:
+    return DeviceStack(*expert_layout(stack), experts, addresses, tuned)
+
+
+@lru_cache(maxsize=1024)
+def expert_layout(stack: Stack) -> tuple[tuple[Weight, Weight, Weight], tuple[int, int, int]]:
+    """Any one expert's matrices, and their offsets from its address."""
+    gate, up, _ = weights = stack.expert(0)
+    return weights, (0, _room(gate), _room(gate) + _room(up))
+
+
+def expert_room(stack: Stack) -> int:
+    return sum(map(_room, stack.expert(0)))
 
 
 def _contents(parameter: Parameter, address: int = 0) -> list[Content]:
     if isinstance(parameter, Stack):
-        each, experts = sum(map(_room, parameter.expert(0))), range(parameter.count)
+        each, experts = expert_room(parameter), range(parameter.count)
         addresses = tuple(address + index * each for index in experts)
         return [*(weight for index in experts for weight in parameter.expert(index)), addresses]
     return [parameter.weight if isinstance(parameter, Matrix) else parameter]

@@ -15,8 +15,9 @@ from . import driver, faults
 from .carry import CudaCarry, receive
 from .graphs import Captured, Graphs
 from .links import Links
-from .recording import SLICE_LAUNCHES, Recording, is_decoding
+from .recording import SLICE_LAUNCHES, Break, Recording, is_decoding
 from .staging import Staging
+from .stored import StoredExperts
 from .streams import Streams
 
 # The driver's queue holds about a thousand launches. One more would block the loop.
@@ -28,13 +29,15 @@ class Flight:
         self,
         streams: Streams,
         links: Links,
+        stored: StoredExperts | None,
         recording: Recording,
         step: Step,
         carry: CudaCarry | Floats | None,
     ) -> None:
-        self._streams, self._links = streams, links
+        self._streams, self._links, self._stored = streams, links, stored
         self._recording, self._step, self._carry = recording, step, carry
         self._batch, self._staging = recording.batch(step), Staging(streams.compute.device)
+        self._since_break = Staging(streams.compute.device)
         self._captured: Captured | None = None
         self._finish: Callable[[], list[Token]] = list
         self.handed_on: CudaCarry | None = None  # once enqueued, unless the stage has the head
@@ -47,7 +50,7 @@ class Flight:
         """If it fails, it waits for what it did enqueue, since that still uses its buffers."""
         streams = self._streams
         try:
-            if self._recording.needs_host:
+            if self._recording.needs_host or self._recording.breaks:
                 await streams.step_thread.submit(self._enqueue_at_once)
             else:
                 await self._enqueue_in_slices()
@@ -55,6 +58,7 @@ class Flight:
             with faults.translated(streams.gpu):
                 await streams.drain(streams.compute)
             self._release()
+            del self._recording  # a thread's error may keep this flight alive, in a cycle
             raise
 
     async def land(self) -> tuple[list[Token], float]:
@@ -69,11 +73,13 @@ class Flight:
         """Now, inside the gate: freeing pinned memory is a CUDA call too."""
         self._finish, self._captured = list, None
         self._staging.clear()
+        self._since_break.clear()
 
     def _enqueue_at_once(self) -> None:
         with faults.translated(self._streams.gpu), self._streams.compute.current():
-            for _ in self._slices():
-                pass
+            for pause in filter(None, self._slices()):
+                assert self._stored
+                pause.result = self._stored.compute(pause, self._since_break)
 
     async def _enqueue_in_slices(self) -> None:
         streams, slices = self._streams, self._slices()
@@ -87,7 +93,7 @@ class Flight:
                 behind = None if oldest is None or oldest.query() else oldest
             await (asyncio.sleep(0) if behind is None else streams.reached(streams.compute, behind))
 
-    def _slices(self) -> Iterator[None]:
+    def _slices(self) -> Iterator[Break | None]:
         streams, staging, carry = self._streams, self._staging, None
         if self._carry is not None:
             carry = receive(self._carry, streams, self._links, staging)
@@ -96,9 +102,9 @@ class Flight:
         for launches, (buffer, source, target) in enumerate(to_copy, 1):
             buffer[target].copy_(buffer[source])
             if launches % SLICE_LAUNCHES == 0:
-                yield
+                yield None
         if self._captured:
-            result = self._captured.replay(self._batch, carry, staging)
+            result = yield from self._captured.replay(self._batch, carry, staging)
         else:
             result = yield from self._recording.slices(staging.upload_batch(self._batch), carry)
         if self._recording.stage.has_head:

@@ -1,40 +1,48 @@
-"""A lane's decode steps as CUDA graphs: one for each batch size, captured once that size recurs."""
+"""A lane's decode steps as CUDA graphs, captured for each batch size once that size recurs."""
 
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from ...kernels.batch import Batch, Ints
+from ...kernels.values import Op
 from . import driver, faults
 from .gate import gate
-from .recording import Recording
+from .recording import Break, Recording, Slices, enqueue_segment
 from .staging import Staging, pack, unpack
 from .streams import Streams
 
 log = logging.getLogger("layershift")
 
-MOST_GRAPHS = 64  # and so the largest batch that has one
+MOST_GRAPHS = 64  # of one segment, and so the largest batch that has any
 EAGER_STEPS = 2  # of a size before it is captured, so the steps after a move wait for no capture
 
 
 @dataclass(frozen=True)
 class Captured:
-    """A graph, and the buffers whose addresses it holds."""
+    """A graph for each segment, and the buffers whose addresses they hold."""
 
-    graph: driver.Graph
+    graphs: list[driver.Graph]
+    breaks: list[Break]  # between them. Each one's `result` is where the next graph looks for it
     batch: Tensor
     carry: Tensor | None
     result: Tensor  # lasts until the next replay of any graph
 
-    def replay(self, batch: Batch[Ints], carry: Tensor | None, staging: Staging) -> Tensor:
+    def replay(self, batch: Batch[Ints], carry: Tensor | None, staging: Staging) -> Slices:
         staging.upload(pack(batch), into=self.batch)
         if self.carry is not None and carry is not None:
             self.carry.copy_(carry)
-        self.graph.replay()
+        self.graphs[0].replay()
+        for fixed, graph in zip(self.breaks, self.graphs[1:], strict=True):
+            yield (pause := replace(fixed, result=None))
+            assert fixed.result is not None and pause.result is not None
+            fixed.result.copy_(pause.result)
+            graph.replay()
         return self.result
 
 
@@ -45,7 +53,21 @@ class _Generation:
 
     recording: Recording
     results: Tensor
+    crossings: dict[tuple[str, int], Tensor]  # what passes a break, by its name and width
     by_size: dict[int, Captured] = field(default_factory=dict)
+
+    def segments(self, captured: Captured, slices: Slices) -> Iterator[None]:
+        """Enqueue one at a time. All breaks and sizes pass values through the same buffers."""
+        size = len(captured.result)
+        while isinstance(reached := enqueue_segment(slices), Break):
+            x, routing, result = (self.crossings[kind][:size] for kind in _crossing(reached.op))
+            x.copy_(reached.arguments["x"])
+            routing.copy_(reached.arguments["routing"])
+            arguments = reached.arguments | {"x": x, "routing": routing}
+            captured.breaks.append(replace(reached, arguments=arguments, result=result))
+            yield
+            reached.result = result.clone()  # it may be read after the next break too
+        captured.result.copy_(reached)
 
 
 class Graphs:
@@ -105,12 +127,21 @@ class Graphs:
         if not self._generation or self._generation.recording is not recording:
             self.clear()
             rows = max(size, min(MOST_GRAPHS, recording.capacity.sequences))
-            self._generation = _Generation(recording, floats(rows, recording.output_width))
-        by_size, result = self._generation.by_size, self._generation.results[:size]
+            kinds = {kind for op in recording.breaks for kind in _crossing(op)}
+            crossings = {(name, width): floats(rows, width) for name, width in kinds}
+            results = floats(rows, recording.output_width)
+            self._generation = _Generation(recording, results, crossings)
+        generation = self._generation
         packed = torch.empty(len(pack(batch)), dtype=torch.int32, device=stream.device)
         carry = floats(size, recording.input_width) if recording.input_width else None
-        graph = stream.capture(
-            lambda: result.copy_(recording.enqueue(unpack(packed, batch), carry)),
-            beside=next((captured.graph for captured in by_size.values()), None),
-        )
-        by_size[size] = Captured(graph, packed, carry, result)
+        captured = Captured([], [], packed, carry, generation.results[:size])
+        segments = generation.segments(captured, recording.slices(unpack(packed, batch), carry))
+        beside = next((other.graphs[0] for other in generation.by_size.values()), None)
+        for _ in range(len(recording.breaks) + 1):
+            beside = stream.capture(lambda: next(segments, None), beside)
+            captured.graphs.append(beside)
+        generation.by_size[size] = captured
+
+
+def _crossing(op: Op) -> list[tuple[str, int]]:
+    return [("x", op.width), ("routing", op.arguments["routing"].width), ("result", op.width)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import traceback
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -24,6 +24,7 @@ from ...kernels.dequantize import Floats
 from ...kernels.graph import Bundle, Stage
 from ...kernels.parameters import Parameter
 from ...kernels.values import Op
+from ..experts.supply import Supply
 from ..lane import BufferUnits
 from ..meter import Meter
 from ..worker import in_thread
@@ -32,8 +33,10 @@ from .carry import CudaCarry
 from .flight import Flight
 from .gate import gate
 from .graphs import Graphs
+from .heat import Heat, collect, resident_stacks
 from .links import Links
-from .recording import Recording
+from .recording import Recording, StoredStack
+from .stored import StoredExperts
 from .streams import Streams
 from .warm_up import triton_works, warm_up
 
@@ -48,11 +51,15 @@ class _Card:
 
 
 class CudaLane:
-    def __init__(self, device: Device, links: Links, tuned: bool) -> None:
+    def __init__(self, device: Device, links: Links, tuned: bool, threads: int = 1) -> None:
+        """`threads` compute the experts that are cheaper on the CPU."""
         self.device, self.meter = device, Meter()
         self.kernels = "triton" if tuned else "reference"
-        self._links = links
+        self.supply: Supply | None = None
+        self._links, self._threads = links, threads
         self._card: _Card | None = None
+        self._stored: StoredExperts | None = None  # from when the first layer needs it
+        self._heats: dict[Recording, Heat] = {}
         self._order = asyncio.Lock()  # held while a step is enqueued; first come, first served
 
     @property
@@ -75,6 +82,29 @@ class CudaLane:
             lambda: bind(bundle, card.uploader.upload(bundle, reader), self._tuned)
         )
 
+    async def load_experts(self, layer: int) -> StoredStack:
+        card = await self._open()
+
+        def add() -> None:
+            assert self.supply
+            if not self._stored:
+                self._stored = StoredExperts(self.supply, card.streams, self._tuned, self._threads)
+            self._stored.add(layer, card.uploader)
+
+        await card.streams.chore(add)
+        return StoredStack(layer)
+
+    async def retain_experts(self, layers: Collection[int]) -> None:
+        def retain() -> None:
+            if self._stored:  # a chore that is ahead of this one may be making it
+                self._stored.retain(layers)
+
+        if self._card and self.supply and self.supply.slots:
+            await self._card.streams.chore(retain)
+
+    async def count_heat(self) -> None:
+        await self._collect(list(self._heats.values()))
+
     async def allocate(self, units: int, unit_bytes: int) -> Tensor:
         streams = (await self._open()).streams
         return await streams.chore(lambda: memory.allocate(streams.chores, units, unit_bytes))
@@ -83,17 +113,26 @@ class CudaLane:
         self,
         stage: Stage,
         capacity: Capacity,
-        weights: Mapping[Parameter, Operand],
+        weights: Mapping[Parameter, Operand | StoredStack],
         states: Mapping[State, Tensor],
     ) -> Recording:
         streams = (await self._open()).streams
 
-        def record() -> Recording:
+        def record() -> tuple[Recording, Heat | None]:
+            heat = None
+            if self.supply and resident_stacks(self.supply, weights):
+                heat = Heat(self.supply, weights, streams.chores)
+            counted = heat.attach(weights) if heat else weights
             # On the stream that will run it: scratch memory and cuBLAS's workspace go by stream.
-            warm_up(streams.compute, stage, capacity, weights, self._tuned)
-            return Recording(stage, capacity, weights, states, self._tuned)
+            warm_up(streams.compute, stage, capacity, counted, self._tuned)
+            if heat:
+                heat.counts.zero_()  # only now, as the warm-up counted too
+            return Recording(stage, capacity, counted, states, self._tuned), heat
 
-        return await streams.chore(record)
+        recording, heat = await streams.chore(record)
+        if heat:
+            self._heats[recording] = heat
+        return recording
 
     def run(
         self, recording: Recording, step: Step, carry: CudaCarry | Floats | None
@@ -122,15 +161,28 @@ class CudaLane:
             driver.release_cached_memory()
 
         await card.streams.settle()  # steps hold what they use, so until then nothing would go
+        await self._collect([self._heats.pop(r) for r in list(self._heats) if _among(r, things)])
         await card.streams.chore(free)
 
     async def close(self) -> None:
         if card := self._card:
             await card.streams.settle()
             await card.streams.chore(card.graphs.clear)
-            await self.free([])
+            if self._stored:
+                await card.streams.chore(self._close_stored)
+            await self.free(list(self._heats))
             card.streams.stop()
             self._card = None
+
+    def _close_stored(self) -> None:
+        assert self._stored
+        self._stored.close()
+        self._stored = None
+
+    async def _collect(self, heats: list[Heat]) -> None:
+        if self._card and heats:
+            streams = self._card.streams
+            await asyncio.shield(streams.detach(collect(heats, streams)))
 
     async def _open(self) -> _Card:
         if not self._card:
@@ -164,7 +216,7 @@ class CudaLane:
     ) -> None:
         async with AsyncExitStack() as until_landed:
             async with self._order:
-                flight = Flight(card.streams, self._links, recording, step, carry)
+                flight = Flight(card.streams, self._links, self._stored, recording, step, carry)
                 await flight.find_graph(card.graphs)
                 await until_landed.enter_async_context(gate().shared())
                 await flight.enqueue()
@@ -174,6 +226,10 @@ class CudaLane:
         self.meter.add(step, recording.stage.layers, seconds)
         if not answer.done():
             answer.set_result(tokens)
+
+
+def _among(thing: object, things: list[Any]) -> bool:
+    return any(thing is other for other in things)  # `in` would compare tensors
 
 
 def _pass_on_failure(answer: asyncio.Future[Any], flying: asyncio.Task[None]) -> None:

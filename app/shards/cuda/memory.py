@@ -1,8 +1,9 @@
-"""Weights and state, onto a card and off it. These block: each runs as a chore."""
+"""Weights and state, onto a card and off it. These block, so each runs in a thread."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate, cycle
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from ...core.weights import WeightReader
 from ...kernels.cuda import weights
+from ...kernels.dequantize import Bytes
 from ...kernels.graph import Bundle
 from ..lane import BufferUnits
 from . import driver
@@ -20,26 +22,43 @@ CHUNK_BYTES = 16 << 20  # a power of two, as torch rounds pinned sizes up to one
 
 
 class Uploader:
-    """Two pinned chunks take turns: one is filled from the file while the card reads the other."""
+    """Two pinned chunks take turns: one is filled while the card reads the other.
+
+    It serves one thread, whose current stream must be `stream`.
+    """
 
     def __init__(self, stream: driver.Stream) -> None:
-        self._stream = stream
-        self._chunks = [driver.pinned([CHUNK_BYTES], torch.uint8) for _ in range(2)]
+        self.stream = stream
+        chunks = [driver.pinned([CHUNK_BYTES], torch.uint8) for _ in range(2)]
+        self._turns = cycle(enumerate(chunks))
+        self._in_use: dict[int, driver.Event] = {}
 
     def upload(self, bundle: Bundle, reader: WeightReader) -> Tensor:
         """In one allocation, as only whole ones can go back to the driver."""
-        nbytes, stream = weights.bundle_bytes(bundle), self._stream
-        memory = torch.empty(nbytes, dtype=torch.uint8, device=stream.device)
-        in_use: dict[int, driver.Event] = {}
-        pieces = weights.pieces(bundle, memory.data_ptr(), CHUNK_BYTES)
-        for piece, (turn, chunk) in zip(pieces, cycle(enumerate(self._chunks))):
-            if turn in in_use:
-                in_use[turn].synchronize()
-            filled = chunk[: piece.nbytes]
-            piece.fill(reader, filled.numpy())
-            memory.narrow(0, piece.offset, piece.nbytes).copy_(filled, non_blocking=True)
-            in_use[turn] = stream.mark()
+        memory = self._empty(weights.bundle_bytes(bundle))
+        for piece in weights.pieces(bundle, memory.data_ptr(), CHUNK_BYTES):
+            self._send(partial(piece.fill, reader), memory.narrow(0, piece.offset, piece.nbytes))
         return memory
+
+    def upload_bytes(self, data: memoryview) -> Tensor:
+        """`data` has been read when this returns."""
+        source, memory = np.frombuffer(data, np.uint8), self._empty(len(data))
+        for start in range(0, len(source), CHUNK_BYTES):
+            piece = source[start : start + CHUNK_BYTES]
+            self._send(partial(np.copyto, src=piece), memory.narrow(0, start, len(piece)))
+        return memory
+
+    def _empty(self, nbytes: int) -> Tensor:
+        return torch.empty(nbytes, dtype=torch.uint8, device=self.stream.device)
+
+    def _send(self, fill: Callable[[Bytes], None], into: Tensor) -> None:
+        turn, chunk = next(self._turns)
+        if turn in self._in_use:
+            self._in_use[turn].synchronize()
+        filled = chunk[: len(into)]
+        fill(filled.numpy())
+        into.copy_(filled, non_blocking=True)
+        self._in_use[turn] = self.stream.mark()
 
 
 def allocate(stream: driver.Stream, units: int, unit_bytes: int) -> Tensor:

@@ -29,12 +29,34 @@ _GATHER_TOKENS, _GATHER_AREA = 32, 1 << 18
 
 
 @dataclass(frozen=True)
+class StoredStack:
+    """The operand of a layer whose experts come from the store."""
+
+    layer: int
+
+
+@dataclass
+class Break:
+    """An operation on such a stack. The host must learn its routing, and then set `result`."""
+
+    op: Op
+    kernel: Callable[..., Tensor | None]
+    batch: Batch[Tensor]
+    arguments: dict[str, Any]
+    result: Tensor | None = None
+
+
+Slices = Generator[Break | None, None, Tensor]  # pauses, and in the end the carry or the logits
+
+
+@dataclass(frozen=True)
 class _Call:
     op: Op
     kernel: Callable[..., Tensor | None]
     arguments: Arguments
     launches: int
     last_reads: list[Op]  # results that nothing needs after it
+    breaks: bool
 
 
 class Recording:
@@ -50,17 +72,19 @@ class Recording:
         self.input_width = sum(op.width for op in stage.inputs)
         self.output_width = sum(op.width for op in stage.outputs)
         self.needs_host = False  # some kernel waits for the card: no graphs, and not on the loop
+        self.breaks: list[Op] = []  # not on the loop either, but with graphs in between
         self.eager_steps: Counter[int] = Counter()  # decode steps without a graph, by size
         self._calls: list[_Call] = []
         last_reader = {source: op for op in stage.ops for source in op.inputs if source.width}
         for op in stage.ops:
             in_torch = not tuned or bool(table.gaps(op))
-            kernel = reference.kernel_for(op) if in_torch else table.kernel_for(op)
+            kernel = table.torch_kernel_for(op) if in_torch else table.kernel_for(op)
             arguments = Arguments(op, capacity, weights.__getitem__, states.__getitem__)
             done = [s for s in set(op.inputs) - set(stage.outputs) if last_reader.get(s) is op]
-            self._calls.append(
-                _Call(op, kernel, arguments, _TORCH_LAUNCHES if in_torch else 1, done)
-            )
+            if breaks := any(isinstance(weights[p], StoredStack) for p in parameters_of(op)):
+                self.breaks.append(op)
+            launches = _TORCH_LAUNCHES if in_torch else 1
+            self._calls.append(_Call(op, kernel, arguments, launches, done, breaks))
             on_host = (getattr(weights[p], "needs_host", False) for p in parameters_of(op))
             self.needs_host |= in_torch and (reference.needs_host(op) or any(on_host))
 
@@ -69,8 +93,8 @@ class Recording:
         longest = (pool.pages(self.capacity.sequence_tokens) for pool in self.capacity.pools)
         return widened(make_batch(step), max(longest, default=0) if is_decoding(step) else 0)
 
-    def slices(self, batch: Batch[Tensor], carry: Tensor | None) -> Generator[None, None, Tensor]:
-        """Enqueue on the current stream, pausing now and then. Gives the carry, or the logits."""
+    def slices(self, batch: Batch[Tensor], carry: Tensor | None) -> Slices:
+        """Enqueue on the current stream, pausing now and then, and at each break."""
         stage, launches = self.stage, 0
         results: dict[Op, Tensor] = {}
         if carry is not None:
@@ -81,12 +105,15 @@ class Recording:
                 continue
             made = []
             for rows, part in _parts(call.op, batch):
-                made.append(
-                    call.kernel(part, **call.arguments.given(partial(_read, results, rows)))
-                )
+                arguments = call.arguments.given(partial(_read, results, rows))
+                if call.breaks:
+                    yield (pause := Break(call.op, call.kernel, part, arguments))
+                    made.append(pause.result)
+                else:
+                    made.append(call.kernel(part, **arguments))
                 if (launches := launches + call.launches) >= SLICE_LAUNCHES:
                     launches = 0
-                    yield
+                    yield None
             if tensors := [tensor for tensor in made if tensor is not None]:
                 results[call.op] = _joined(tensors, 0)
             for source in call.last_reads:
@@ -95,15 +122,16 @@ class Recording:
             return torch.empty((0, self.output_width), device=batch.tokens.device)
         return _joined([results[op] for op in stage.outputs], 1)
 
-    def enqueue(self, batch: Batch[Tensor], carry: Tensor | None) -> Tensor:
-        """As `slices`, in one go."""
-        slices = self.slices(batch, carry)
-        while True:
-            try:
-                next(slices)
-            except StopIteration as stop:
-                result: Tensor = stop.value
-                return result
+
+def enqueue_segment(slices: Slices) -> Break | Tensor:
+    """In one go, up to the next break or the end."""
+    while True:
+        try:
+            if pause := next(slices):
+                return pause
+        except StopIteration as stop:
+            result: Tensor = stop.value
+            return result
 
 
 def is_decoding(step: Step) -> bool:

@@ -1,8 +1,9 @@
-"""A lane's four streams, and the threads that block on its behalf."""
+"""A lane's five streams, and the threads that block on its behalf."""
 
 from __future__ import annotations
 
 import asyncio
+import traceback
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -22,6 +23,7 @@ class Streams:
         self.compute, self.chores = driver.Stream(gpu), driver.Stream(gpu)
         # A copy between cards holds up a stream on each, so neither may be one that computes.
         self.inbound, self.outbound = driver.Stream(gpu), driver.Stream(gpu)
+        self.supplies = driver.Stream(gpu)  # uploads the experts that a step misses
         self._watchers = {s: driver.Watcher(s) for s in (self.compute, self.outbound)}
         self.step_thread = Worker(f"cuda:{gpu} steps")  # for kernels that wait for the card
         self.chore_thread = Worker(f"cuda:{gpu} chores")
@@ -56,7 +58,13 @@ class Streams:
 
         async def admit() -> T:
             async with gate().shared(chore=True):
-                return await self.chore_thread.submit(run)
+                try:
+                    return await self.chore_thread.submit(run)
+                except Exception as error:
+                    traceback.clear_frames(
+                        error.__traceback__
+                    )  # or it keeps what the job allocated
+                    raise
 
         return await asyncio.shield(self.detach(admit()))
 

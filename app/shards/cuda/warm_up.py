@@ -15,11 +15,13 @@ from ...core.step import Pick, Span, Step
 from ...decoding.device_sampler import start_choosing
 from ...kernels.batch import make_batch
 from ...kernels.cuda import launch, table
+from ...kernels.cuda.operands import DeviceStack
+from ...kernels.cuda.weights import bind_stack
 from ...kernels.graph import Stage, states_of
-from ...kernels.parameters import Parameter
+from ...kernels.parameters import Parameter, Stack
 from ...kernels.values import Op
 from . import driver, faults, memory
-from .recording import Recording
+from .recording import Recording, StoredStack, enqueue_segment
 from .staging import Staging
 
 log = logging.getLogger("layershift")
@@ -71,7 +73,12 @@ def warm_up(
             state: memory.allocate(stream, 1, state.unit_bytes(capacity.cache_type))
             for state in {state for op in stage.ops for state in states_of(op)}
         }
-        recording = Recording(stage, capacity, weights, states, tuned)
+        waves: dict[Parameter, DeviceStack] = {
+            stack: _empty_wave(stack, stream.device, tuned)
+            for stack, operand in weights.items()
+            if isinstance(stack, Stack) and isinstance(operand, StoredStack)
+        }
+        recording = Recording(stage, capacity, {**weights, **waves}, states, tuned)
         try:
             counts = launch.WARM_UP_TOKENS if tuned else (1,)
             for tokens in {min(count, capacity.step_tokens) for count in counts}:
@@ -80,13 +87,19 @@ def warm_up(
             stream.mark().synchronize()
 
 
+def _empty_wave(stack: Stack, device: torch.device, tuned: bool) -> DeviceStack:
+    """It launches what any wave does, and leaves the store and the cache alone."""
+    return bind_stack(stack, {}, torch.zeros(stack.count, dtype=torch.int64, device=device), tuned)
+
+
 def _run(recording: Recording, tokens: int, staging: Staging, device: torch.device) -> None:
     tables = tuple([NO_PAGE] * pool.pages(tokens) for pool in recording.capacity.pools)
     picks = _PICKS[:1] * min(tokens, recording.capacity.step_outputs)
     span = Span(0, slot=0, start=0, tokens=[0] * tokens, tables=tables, picks=picks)
     batch, width = recording.batch(Step((span,))), recording.input_width
     carry = torch.zeros((tokens, width), dtype=torch.float32, device=device) if width else None
-    result = recording.enqueue(staging.upload_batch(batch), carry)
+    result = enqueue_segment(recording.slices(staging.upload_batch(batch), carry))
+    assert isinstance(result, torch.Tensor)
     if recording.stage.has_head:
         for pick in _PICKS:
             start_choosing(result[:1], [pick], staging)

@@ -21,6 +21,7 @@ from .usage import Counts
 S = TypeVar("S")
 Wave = dict[int, S]  # slots by expert. They stay as they are until the next wave is asked for
 Fill = Callable[[Stack, Sequence[tuple[S, memoryview]]], None]
+Fetch = Callable[[list[ExpertKey], list[S]], bool]  # fills slots without a lease, if it can
 
 _SPARE = -1  # the owner of the one slot that a form gets if no layer brought any
 
@@ -40,7 +41,7 @@ class ExpertCache(Generic[S]):
         self.supply, self._allocate = supply, allocate
         self._forms: dict[Hashable, _Slots[S]] = {}
         self._places: dict[int, dict[int, int]] = {}  # layer, expert: index in its form's slots
-        self._lock = threading.RLock()  # a step's waves against layers that come and go
+        self.lock = threading.RLock()  # a step's waves against layers that come and go
 
     def add(self, layer: int, fill: Fill[S]) -> None:
         """A layer arrives with its hottest experts. Steps go on while those are read."""
@@ -49,16 +50,16 @@ class ExpertCache(Generic[S]):
         places = dict(zip(hottest, slots, strict=False))
         with closing(self.supply.batches(layer, hottest, count)) as batches:
             for experts, reads in batches:
-                data = (self.supply.bytes_of(layer, read) for read in reads)
+                data = [self.supply.bytes_of(layer, read) for read in reads]
                 fill(stack, [(places[e], part) for e, part in zip(experts, data, strict=True)])
         keys = [ExpertKey(layer, expert) for expert in hottest]
-        with self._lock:
+        with self.lock:
             self._places[layer] = {}
             self._extend(stack, layer, slots, keys)
 
     def retain(self, layers: Collection[int]) -> None:
         """The other layers' experts and slots go. The memory goes with the last reference."""
-        with self._lock:
+        with self.lock:
             old, self._forms = self._forms, {}
             self._places = {layer: {} for layer in self._places if layer in layers}
             stacks = {
@@ -88,21 +89,27 @@ class ExpertCache(Generic[S]):
         usage.misses[layer] += len(misses)
         return hits, misses
 
+    def look_ahead(self, layer: int, visits: Counts, tokens: int) -> None:
+        if tokens > 1 and 2 * np.count_nonzero(visits) > len(visits):
+            self._prefetch_after(layer)
+
     def waves(
-        self, layer: int, visits: Counts, tokens: int, fill: Fill[S]
+        self, layer: int, visits: Counts, tokens: int, fill: Fill[S], fetch: Fetch[S] | None = None
     ) -> Generator[tuple[Wave[S], bool], None, None]:
         """Each wanted expert once, and whether a wave is the last. While one wave is computed,
         the next is read. Close it when done."""
-        with self._lock:
+        with self.lock:
             hits, misses = self.look_up(layer, visits, tokens)
-            if 2 * (len(hits) + len(misses)) > len(visits) and tokens > 1:
-                self._prefetch_after(layer)
-            yield from self.bring(layer, hits, misses, fill)
+            self.look_ahead(layer, visits, tokens)
+            if misses and not (fetch and self._fetch(layer, hits, misses, fetch)):
+                yield from self.bring(layer, hits, misses, fill)
+            else:
+                yield hits, True
 
     def bring(
         self, layer: int, wave: Wave[S], misses: list[int], fill: Fill[S]
     ) -> Generator[tuple[Wave[S], bool], None, None]:
-        """As `waves`, after `look_up`."""
+        """As `waves`, after `look_up`. The caller holds the lock through both."""
         stack, held = self.supply.stacks[layer], self._slots_of(layer)
         if misses and not held.slots:
             self._extend(stack, _SPARE, self._allocate(stack, 1), [])
@@ -125,9 +132,35 @@ class ExpertCache(Generic[S]):
                     wave = {}
         yield wave, True
 
+    def admit(self, key: ExpertKey, data: memoryview, fill: Fill[S]) -> None:
+        """Cache an expert that no step is waiting for, if it deserves a slot."""
+        layer, expert = key
+        if expert in self._places[layer] or self.supply.usage.worth[key] <= self.least_worth(layer):
+            return
+        held, (at,) = self._slots_of(layer), self._vacate(layer, 1, spared=())
+        fill(self.supply.stacks[layer], [(held.slots[at], data)])
+        self._put(held, at, key)
+
+    def slots(self) -> list[S]:
+        return [slot for held in self._forms.values() for slot in held.slots]
+
     def least_worth(self, layer: int) -> float:
         """What an expert of this layer must be worth to deserve a slot."""
         return float(self._slots_of(layer).worth.min(initial=np.inf))
+
+    def _fetch(self, layer: int, wave: Wave[S], misses: list[int], fetch: Fetch[S]) -> bool:
+        """All into the one wave, or none."""
+        held = self._slots_of(layer)
+        if len(wave) + len(misses) > len(held.slots):
+            return False
+        keys = [ExpertKey(layer, expert) for expert in misses]
+        places = self._vacate(layer, len(misses), spared=wave)
+        if not fetch(keys, [held.slots[at] for at in places]):
+            return False
+        for key, at in zip(keys, places, strict=True):
+            self._put(held, at, key)
+            wave[key.expert] = held.slots[at]
+        return True
 
     def _slots_of(self, layer: int) -> _Slots[S]:
         return self._forms[self.supply.stacks[layer].form]

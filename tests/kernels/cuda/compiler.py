@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -19,6 +20,7 @@ from layershift.core.state import Rows
 from layershift.kernels.batch import make_batch
 from layershift.kernels.cuda import launch, table
 from layershift.kernels.cuda.weights import bind, bundle_bytes
+from layershift.kernels.parameters import Stack
 from layershift.kernels.trials.cases import CASES, make_graph
 from layershift.kernels.trials.steps import make_steps
 from tests.kernels.cuda.device import run_step, unwritten_states
@@ -36,7 +38,14 @@ def run(graph, lengths, cache_type):
     (bundle,) = graph.bundles.values()
     operands = bind(bundle, torch.empty(bundle_bytes(bundle), dtype=torch.uint8), tuned=True)
     batch = make_batch(step).map(torch.from_numpy)
-    run_step(graph, batch, operands | unwritten_states(graph, capacity, "cpu"), table.kernel_for)
+    operands |= unwritten_states(graph, capacity, "cpu")
+    run_step(graph, batch, operands, table.kernel_for)
+    if counting := {
+        stack: replace(operands[stack], heat=torch.empty(stack.count, dtype=torch.int64))
+        for stack in bundle
+        if isinstance(stack, Stack)
+    }:
+        run_step(graph, batch, operands | counting, table.kernel_for)
 
 
 def dump(compiled, option):

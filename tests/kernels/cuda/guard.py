@@ -46,10 +46,12 @@ def keep_promise(handle, name, values):
         assert (np.diff(runs) == 1).all(), "broken promise"
 
 
-def guarded_launch(kernel, grid, *args, **meta):
-    """Every access must be aligned and within one argument. Masked loads give junk by default."""
+def guarded_launch(kernel, grid, *args, reachable=(), **meta):
+    """Every access must be aligned, and within one argument or one of the tensors that are
+    `reachable` by their addresses. Masked loads give junk by default."""
     assert grid[0] < 2**31 and all(count < 2**16 for count in grid[1:])
-    extents = [extent(x) for x in (*args, *meta.values()) if isinstance(x, torch.Tensor)]
+    given = (*args, *meta.values(), *reachable)
+    extents = [extent(x) for x in given if isinstance(x, torch.Tensor)]
     load, store = BUILDER.create_masked_load, BUILDER.create_masked_store
     patch_language, patched = interpreter._patch_lang, set()
 

@@ -4,7 +4,6 @@ import asyncio
 import threading
 
 from layershift.shards.cuda import graphs, memory
-from layershift.shards.cuda.recording import Recording
 from tests.logits import pipeline_of, run_alone, run_moving, run_together
 from tests.shards.cuda.simulated import Gpu, simulate
 from tests.shards.cuda.support import LLAMA, assert_right, opened
@@ -65,12 +64,12 @@ async def test_steps_do_not_queue_behind_a_capture_that_a_chore_would_hold_up(mo
 
 
 async def test_after_a_failed_capture_steps_stay_eager(monkeypatch, caplog):
-    def syncing(self, batch, carry):
-        batch.tokens.tolist()
+    def syncing(self, captured, slices):
+        yield captured.batch.tolist()
 
     with simulate(Gpu()) as machine:
         async with opened(LLAMA, "cuda:0", None) as engine:
-            monkeypatch.setattr(Recording, "enqueue", syncing)
+            monkeypatch.setattr(graphs._Generation, "segments", syncing)
             run = await run_alone(engine, PROMPT, generate=8)
     assert caplog.text.count("could not capture a graph") == 1
     assert not machine.counts["replays"]

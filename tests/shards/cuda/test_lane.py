@@ -31,7 +31,7 @@ async def test_a_step_passes_through_all_cards_before_any_has_begun():
 
 @pytest.mark.parametrize("ahead", [2, 1000])
 async def test_sliced_steps_let_the_loop_turn_and_keep_their_order(ahead, monkeypatch):
-    monkeypatch.setattr(recording, "_SLICE_LAUNCHES", 4)
+    monkeypatch.setattr(recording, "SLICE_LAUNCHES", 4)
     monkeypatch.setattr(flight, "_SLICES_AHEAD", ahead)
     with simulate(Gpu()) as machine:
         async with opened(LLAMA, "cuda:0", None) as engine:
@@ -79,7 +79,8 @@ async def test_only_tokens_cross_to_the_host():
         async with opened(LLAMA, "cuda:0", None) as engine:
             machine.downloads.clear()
             await reply_ids(engine, LLAMA.tokens[:5], 8, temperature=0, logprobs=None)
-    assert sum(machine.downloads) == 8 * (8 + 4)  # an id, and the logit that shows a NaN
+            downloaded = sum(machine.downloads)  # closing saves the conversation too
+    assert downloaded == 8 * (8 + 4)  # an id, and the logit that shows a NaN
 
 
 async def test_layers_that_leave_give_their_memory_back():

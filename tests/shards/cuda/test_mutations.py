@@ -1,17 +1,15 @@
 """The simulation is worth something only if it notices mistakes. So make some."""
 
-import inspect
 import re
-import sys
 from pathlib import Path
 
 import pytest
 
 from layershift.core.errors import EngineError
-from layershift.shards.cuda import carry, driver, flight, graphs, streams
+from layershift.shards.cuda import carry, flight, graphs
 from tests.logits import run_alone, run_moving, run_together
-from tests.shards.cuda.simulated import Gpu, ProcessEnded, api, simulate
-from tests.shards.cuda.support import LLAMA, assert_right, opened
+from tests.shards.cuda.simulated import Gpu, ProcessEnded, simulate
+from tests.shards.cuda.support import LLAMA, assert_right, opened, remove_wait
 
 WAITS = {  # by the function that waits, and what it calls
     ("receive", "streams.compute.wait(carry.ready)"): "cuda:0,cuda:0",
@@ -21,7 +19,7 @@ WAITS = {  # by the function that waits, and what it calls
     ("_download", "source.outbound.wait(self.ready)"): "cuda:0,cpu",
     ("_download", "await source.drain(source.outbound)"): "cuda:0,cpu",
     ("land", "await self._streams.reached(self._streams.compute, self._ended)"): "cpu,cuda:0",
-    ("upload", "in_use[turn].synchronize()"): "cuda:0,cpu",
+    ("_send", "self._in_use[turn].synchronize()"): "cuda:0,cpu",
     ("run", "self.chores.mark().synchronize()"): "cuda:0,cpu",
     ("read", "stream.mark().synchronize()"): "cuda:0,cpu",
     ("write", "stream.mark().synchronize()"): "cpu,cuda:0",
@@ -57,28 +55,7 @@ def test_every_wait_between_streams_is_listed():
 
 @pytest.mark.parametrize(("site", "devices"), WAITS.items(), ids=map(": ".join, WAITS))
 async def test_removing_a_wait(site, devices, monkeypatch):
-    skipped = []
-
-    async def nothing():
-        pass
-
-    def skipping(wait):
-        def maybe(*args):
-            caller = inspect.getframeinfo(sys._getframe(1))
-            if (caller.function, caller.code_context[0].strip()) != site:
-                return wait(*args)
-            skipped.append(site)
-            return nothing() if inspect.iscoroutinefunction(wait) else None
-
-        return maybe
-
-    for owner, name in (
-        (driver.Stream, "wait"),
-        (api.Event, "synchronize"),
-        (streams.Streams, "drain"),
-        (streams.Streams, "reached"),
-    ):
-        monkeypatch.setattr(owner, name, skipping(getattr(owner, name)))
+    skipped = remove_wait(monkeypatch, site)
     await assert_caught(devices)
     assert skipped
 

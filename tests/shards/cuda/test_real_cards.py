@@ -5,9 +5,10 @@ import pytest
 import torch
 
 from layershift.shards.cuda import links
-from tests.logits import errors, run_alone
+from tests.logits import errors, run_alone, run_moving
 from tests.models.test_contract import *  # noqa: F403
-from tests.shards.cuda.support import LLAMA, assert_right, opened
+from tests.shards.cuda.support import LLAMA, MOE, assert_right, fix_misses, opened, storing
+from tests.shards.cuda.test_experts import MIXTURES
 
 pytestmark = [
     pytest.mark.gpu,
@@ -41,6 +42,33 @@ async def test_graphs_are_captured_and_memory_comes_back(devices, caplog):
         await engine.resize([0])
         assert torch.cuda.memory_reserved(0) < reserved
     assert "could not capture" not in caplog.text
+
+
+@pytest.mark.parametrize("fixture", MIXTURES, ids=str)
+@pytest.mark.parametrize("experts", [0, 7, 100])
+@pytest.mark.parametrize("store", ["host", "disk"])
+async def test_stored_experts_across_a_resize(devices, fixture, store, experts, caplog):
+    async with opened(fixture, devices, [2], **storing(fixture, store, experts)) as engine:
+        run = await run_moving(engine, fixture.tokens[:70], 24, [[4], [1]])
+    assert np.median(errors(run.logits[:70], fixture.logits[:70])) < fixture.tuned_limit
+    assert "could not capture" not in caplog.text
+
+
+@pytest.mark.parametrize("most_visits", [0, 1, 1000])
+async def test_stored_experts_between_graphs(devices, most_visits, monkeypatch, caplog):
+    fix_misses(monkeypatch, most_visits)
+    async with opened(MOE, devices, [2], **storing(MOE, "host", 7)) as engine:
+        await assert_right(MOE, await run_alone(engine, MOE.tokens[:8], generate=24))
+    assert "could not capture" not in caplog.text
+
+
+async def test_resident_experts_are_counted(devices):
+    async with opened(MOE, devices, [2]) as engine:
+        await run_alone(engine, MOE.tokens[:8], generate=13)
+        await engine.resize([4])
+        for shard in engine._runtime.shards:
+            await shard.lane.count_heat()
+        assert {sum(row) for row in engine.status()["experts"]["heat"]} == {2 * 20}
 
 
 def test_every_pair_of_cards_is_probed():

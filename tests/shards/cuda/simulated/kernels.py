@@ -1,13 +1,12 @@
 """Tuned kernels on simulated streams."""
 
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from layershift.kernels import reference
 from layershift.kernels.batch import Batch
+from layershift.kernels.cuda import table
 from layershift.kernels.cuda.operands import DeviceMatrix, DeviceStack, device_matrix
 from layershift.kernels.reference.operands import Paged
 from tests.kernels.cuda.guard import guarded_launch
@@ -29,7 +28,12 @@ class Kernels:
             stream = self._stream(tensors_in((args, meta)))
             machine.launches.append((stream.gpu, _variant(kernel, args, meta), machine.on_loop))
             args, meta = self._held(args), {name: self._held(x) for name, x in meta.items()}
-        run = partial(guarded_launch, kernel, grid, *args, **meta)
+
+        def run():
+            tables = [x for x in args if isinstance(x, Tensor) and x.dtype == torch.int64]
+            reachable = machine.blocks_at({at for x in tables for at in x.flatten().tolist()})
+            guarded_launch(kernel, grid, *args, reachable=reachable, **meta)
+
         stream.enqueue(Job(run, KERNEL_SECONDS, is_kernel=True))
 
     def quick(self, op):
@@ -45,7 +49,7 @@ class Kernels:
                 arguments = {name: self._held(x) for name, x in arguments.items()}
 
             def run():
-                found = reference.kernel_for(op)(batch, **arguments)
+                found = table.torch_kernel_for(op)(batch, **arguments)
                 if op.width:
                     out.copy_(found)
 
@@ -67,6 +71,8 @@ class Kernels:
         match operand:
             case tuple():
                 return tuple(map(self._held, operand))
+            case dict():
+                return {key: alias(tensor) for key, tensor in operand.items()}
             case Batch():
                 return operand.map(alias)
             case Paged():
@@ -74,8 +80,10 @@ class Kernels:
             case DeviceMatrix():
                 return device_matrix(operand.look_up.args[0], alias(operand.data), tuned=False)
             case DeviceStack():
-                experts, addresses = alias(operand.experts), alias(operand.addresses)
-                return replace(operand, experts=experts, addresses=addresses, tuned=False)
+                held = {
+                    n: self._held(getattr(operand, n)) for n in ("experts", "addresses", "heat")
+                }
+                return replace(operand, **held, tuned=False)
         return alias(operand)
 
 

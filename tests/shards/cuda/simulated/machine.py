@@ -228,6 +228,14 @@ class Machine:
     def block_of(self, tensor):
         return self._blocks.get(tensor.untyped_storage().data_ptr())
 
+    def blocks_at(self, addresses):
+        """The live memory that they point into."""
+        return [
+            block.data
+            for start, block in self._blocks.items()
+            if any(0 <= address - start < len(block.data) for address in addresses)
+        ]
+
     def gpu_of(self, tensor):
         block = self.block_of(tensor)
         return block.stream.gpu if block and block.stream else None

@@ -1,0 +1,206 @@
+"""Experts from a store, on simulated cards: the same logits, wherever each was computed."""
+
+import numpy as np
+import pytest
+
+from layershift.kernels.cuda import formats, operands, repack, table
+from layershift.shards.cuda import graphs, memory, promotions, stored
+from tests.logits import errors, pipeline_of, run_alone, run_moving, run_together
+from tests.models.fixtures import FIXTURES, FLOAT32_LIMIT, Fixture
+from tests.shards.cuda.simulated import Gpu, simulate
+from tests.shards.cuda.support import MOE, assert_right, fix_misses, opened, stacks_of, storing
+from tests.shards.cuda.test_architectures import run_step
+from tests.support import reply_ids
+
+MIXTURES = [fixture for fixture in FIXTURES if stacks_of(fixture)]
+GPT_OSS = Fixture("gpt-oss")  # quantized, and with biases
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def counts(engine):
+    return engine.status()["experts"]
+
+
+@pytest.mark.parametrize(
+    "fixture", [f if f in (MOE, GPT_OSS) else slow(f) for f in MIXTURES], ids=str
+)
+@pytest.mark.parametrize(
+    ("devices", "store", "experts"),
+    [
+        ("cuda:0,cuda:1", "host", 7),
+        slow("cuda:0,cuda:1", "host", 0),
+        slow("cuda:0,cuda:1", "host", 100),
+        slow("cuda:0,cuda:1", "disk", 0),
+        slow("cuda:0,cuda:1", "disk", 7),
+        slow("cuda:0,cuda:1", "disk", 100),
+        slow("cuda:0,cpu", "host", 7),
+        slow("cuda:0,cpu", "disk", 7),
+    ],
+)
+async def test_every_mixture_across_a_resize(fixture, devices, store, experts, monkeypatch):
+    """The CPU rounds activations to 8 bits for quantized weights, so those have its limit."""
+    is_float = all(stack.down.type == "F32" for stack in stacks_of(fixture).values())
+    fix_misses(monkeypatch, 1 if is_float else 0)
+    settings = storing(fixture, store, experts) | {"step_tokens": 4}
+    with simulate(Gpu(), Gpu()):
+        async with opened(fixture, devices, [2], **settings) as engine:
+            run = await run_moving(engine, fixture.tokens[:9], 1, [[4]], steps_each=1)
+            assert counts(engine)["store"] == store and counts(engine)["reads"]
+    found = errors(run.logits, fixture.logits[:9])
+    if "cpu" in devices:
+        assert np.median(found) < fixture.tuned_limit
+    else:
+        assert found.max() < FLOAT32_LIMIT
+
+
+@pytest.mark.parametrize(
+    ("devices", "store", "experts"),
+    [("cuda:0,cpu", "disk", 0), slow("cpu,cuda:0", "host", 7), slow("cuda:0,cuda:0", "disk", 24)],
+)
+async def test_moved_while_decoding(devices, store, experts):
+    with simulate(card := Gpu()):
+        async with opened(MOE, devices, [2], **storing(MOE, store, experts)) as engine:
+            run = await run_moving(engine, MOE.tokens[:5], 12, [[5], [0], [3]], steps_each=2)
+    await assert_right(MOE, run)
+    assert card.free == card.memory
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fixture", [MOE, GPT_OSS], ids=str)
+async def test_interpreted_kernels_sum_waves(fixture, monkeypatch):
+    """A chunk that is sorted by expert, then single tokens. Layer 0 alone is on the card."""
+    fix_misses(monkeypatch, 0)
+    runs = []
+    for settings in storing(fixture, "host", 18), {}:
+        with simulate(Gpu(), kernels="interpreted"):
+            async with opened(fixture, "cuda:0,cpu", [1], step_tokens=6, **settings) as engine:
+                runs.append(await run_alone(engine, fixture.tokens[:7], generate=4))
+    assert errors(runs[0].logits, runs[1].logits).max() < FLOAT32_LIMIT
+    assert np.median(errors(runs[0].logits[:7], fixture.logits[:7])) < fixture.tuned_limit
+
+
+async def test_the_cpu_computes_quantized_experts_with_their_biases(monkeypatch):
+    """They differ from the card's by the rounding of activations, and a bias is far more."""
+    fix_misses(monkeypatch, 1000)
+    runs = []
+    for devices in "cuda:0", "cpu":
+        with simulate(Gpu()):
+            async with opened(GPT_OSS, devices, None, cpu_moe=6) as engine:
+                runs.append(await run_alone(engine, GPT_OSS.tokens[:9]))
+                assert not counts(engine)["reads"]
+    on_card, on_cpu = (np.median(errors(run.logits, GPT_OSS.logits[:9])) for run in runs)
+    assert on_card < min(GPT_OSS.tuned_limit, 2 * on_cpu)
+
+
+@pytest.mark.parametrize("store", ["disk", slow("host")])
+async def test_reference_kernels(store):
+    with simulate(Gpu()):
+        settings = storing(MOE, store, 7) | {"kernels": "reference"}
+        async with opened(MOE, "cuda:0,cpu", [2], **settings) as engine:
+            await assert_right(MOE, await run_alone(engine, MOE.tokens[:4], generate=2))
+
+
+async def test_a_tensor_type_that_only_the_host_decodes(monkeypatch):
+    for module in operands, table:
+        monkeypatch.setattr(module, "TUNED", set(formats.TUNED) - {"MXFP4"})
+    monkeypatch.delitem(formats.QUANTIZED, "MXFP4")
+    monkeypatch.setattr(repack, "_copies", repack._copies.__wrapped__)
+    with simulate(Gpu()):
+        async with opened(GPT_OSS, "cuda:0", None, **storing(GPT_OSS, "disk", 7)) as engine:
+            assert "MXFP4" in engine._runtime.fallbacks
+            run = await run_alone(engine, GPT_OSS.tokens[:2])
+    assert errors(run.logits, GPT_OSS.logits[:2]).max() < FLOAT32_LIMIT
+
+
+async def test_each_stretch_between_breaks_is_a_graph():
+    with simulate(Gpu(), watchers="threads") as machine:
+        async with opened(MOE, "cuda:0", None, cpu_moe=2, **storing(MOE, "disk", 3)) as engine:
+            before = machine.counts.copy()
+            runs = [await run_alone(engine, MOE.tokens[:3], generate=7)]
+            made = machine.counts - before
+            runs += await run_together(engine, [MOE.tokens[:2], MOE.tokens[4:6]], generate=5)
+    assert (made["captures"], made["replays"]) == (3, 3 * (6 - graphs.EAGER_STEPS))
+    assert machine.counts["captures"] - before["captures"] == 6
+    await assert_right(MOE, *runs)
+
+
+async def test_the_warm_up_launches_what_waves_do_and_reads_nothing(monkeypatch):
+    monkeypatch.setattr(stored, "count_visits", lambda _, count: np.arange(count) % 2)
+    with simulate(Gpu(), kernels="dry") as machine:
+        settings = storing(GPT_OSS, "disk", 2) | {"cpu_moe": 1, "step_tokens": 40}
+        async with opened(GPT_OSS, "cuda:0", None, **settings) as engine:
+            warm = len(machine.launches)
+            assert not counts(engine)["reads"]
+            for lengths in [(1, 1), (1, 1), (1, 1), (19, 1, 13)]:
+                await run_step(engine, *lengths)
+    variants = [variant for _, variant, _ in machine.launches]
+    assert set(variants[warm:]) <= set(variants[:warm])
+    assert any("_visit_together" in variant for variant in variants[warm:])
+
+
+async def test_uploads_take_bounded_pinned_memory():
+    with simulate(Gpu()) as machine:
+        async with opened(MOE, "cuda:0", None, **storing(MOE, "disk", 7)) as engine:
+            await reply_ids(engine, MOE.tokens[:12], 1, logprobs=None)
+            assert machine.most_pinned < 6 * memory.CHUNK_BYTES < counts(engine)["bytes_read"] / 5
+
+
+async def bytes_needed():
+    with simulate(Gpu()):
+        async with opened(MOE, "cuda:0", None, step_tokens=8) as engine:
+            (shard,) = engine.status()["shards"]
+    return sum(shard[f"{kind}_bytes"] for kind in ("weight", "state", "scratch"))
+
+
+async def test_half_the_layers_on_the_host_fit_two_equal_cards():
+    """The two cannot hold all experts. Three layers are light, so the halves are not equal."""
+    layer = stacks_of(MOE)[0].nbytes
+    need = await bytes_needed()
+    size = (need - 3 * layer) // 2 + layer
+    assert size < need // 2
+    with simulate(*(Gpu(memory=size + (128 << 10)) for _ in range(2)), reserve=128 << 10):
+        async with opened(MOE, "cuda:0,cuda:1", None, cpu_moe=3, step_tokens=8) as engine:
+            assert counts(engine)["stored_layers"] == [0, 1, 2]
+            assert pipeline_of(engine).layout.ranges == [range(4), range(4, 6)]
+            await assert_right(MOE, await run_alone(engine, MOE.tokens[:6], generate=3))
+
+
+async def test_a_model_that_fits_only_the_host_gets_that_store():
+    size = await bytes_needed() - 2 * stacks_of(MOE)[0].nbytes
+    with simulate(card := Gpu(memory=size), reserve=128 << 10):
+        async with opened(MOE, "cuda:0", None, step_tokens=8) as engine:
+            assert counts(engine)["store"] == "host"
+            assert 0 < counts(engine)["cache_bytes"] < card.used
+            await assert_right(MOE, await run_alone(engine, MOE.tokens[:6], generate=3))
+
+
+@pytest.mark.parametrize("store", ["disk", "host"])
+async def test_the_cache_follows_a_hot_set_that_changes(store, monkeypatch):
+    """One token visits two experts of the layer, and the cache holds two; a prompt visits more.
+    With `host`, the CPU takes every miss, so only promotions fill the cache."""
+    fix_misses(monkeypatch, 1000)
+    monkeypatch.setattr(promotions, "BREAKS_EACH", 1)
+
+    async def steps_that_miss(token):
+        for step in range(60):
+            before = counts(engine)["misses"]
+            await assert_right(MOE, await run_alone(engine, [token]))
+            if counts(engine)["misses"] == before:
+                return step
+        pytest.fail("the cache did not follow")
+
+    with simulate(Gpu()):
+        async with opened(MOE, "cuda:0,cpu", [1], cpu_moe=1, **storing(MOE, store, 2)) as engine:
+            assert all([await steps_that_miss(token) for token in (17, 230, 17)])
+            await assert_right(MOE, await run_alone(engine, MOE.tokens[:12]))
+
+
+async def test_promotions_are_rationed(monkeypatch):
+    fix_misses(monkeypatch, 1000)
+    with simulate(Gpu()):
+        async with opened(MOE, "cuda:0", None, **storing(MOE, "host", 48)) as engine:
+            await reply_ids(engine, MOE.tokens[:8], 4)
+            assert 0 < counts(engine)["reads"] <= 4 * 6 / promotions.BREAKS_EACH
