@@ -45,7 +45,13 @@ async def open_supply(
     for shard in shards:
         shard.lane.supply = supply
 
+    async def count() -> None:
+        for shard in shards:
+            with suppress(LayershiftError, MemoryError):  # steps report a card's troubles
+                await shard.lane.count_heat()
+
     async def save() -> None:
+        await count()
         if store and usage.heat.any():
             heat = usage.heat.copy()
             await in_thread(lambda: save_heat(settings.heat_path, model.fingerprint, heat))
@@ -54,9 +60,7 @@ async def open_supply(
         while True:
             for _ in range(_SAVE_EVERY):
                 await asyncio.sleep(_COUNT_SECONDS)
-                for shard in shards:
-                    with suppress(LayershiftError, MemoryError):  # steps report a card's troubles
-                        await shard.lane.count_heat()
+                await count()
             await save()
 
     if stacks:

@@ -82,13 +82,13 @@ async def make_plan(
     name: str | Path | None, settings: Settings, progress: Progress, cleanup: AsyncExitStack
 ) -> Plan:
     """Whatever it opens goes on `cleanup`, whether or not it gets to the end."""
+    await in_thread(lambda: expert_stores.lookup(settings.expert_store))  # before any download
     devices = await in_thread(lambda: hardware.find_devices(settings.devices))
     path = await in_thread(lambda: find_model(name, settings.cache_path, progress))
     file = cleanup.enter_context(await in_thread(lambda: GGUFFile.open(path)))
     model = await in_thread(lambda: record_model(file))
 
     def fit() -> tuple[Arrangement, Capacity]:
-        expert_stores.lookup(settings.expert_store)  # a wrong name is named before all else
         budgets = Budgets.from_settings(
             model.graph.footprint(),
             devices,

@@ -122,13 +122,15 @@ async def rival(model: Path) -> None:
         with busy_loop_on_core_1():
             await asyncio.sleep(30)
             report_moves(engine, since, f"From {even}, 30 s with a busy loop")
-            balanced, pairs = ends(engine), []
+            balanced, halves = ends(engine), [even[-1] // 2, even[-1]]
+            rounds: list[list[float]] = []
             for _ in range(11):  # each core's speed drifts, so many short rounds
-                await engine.resize(even)
-                fixed = await rate(arrivals, 2.5)
-                await engine.resize(balanced)
-                pairs.append((await rate(arrivals, 2.5), fixed))
-            report_ratio("The balancer's layout over the even one", pairs)
+                rounds.append([])
+                for layout in halves, balanced, even:
+                    await engine.resize(layout)
+                    rounds[-1].append(await rate(arrivals, 2.5))
+            report_ratio(f"Its layout over {halves}, even in layers", [(b, a) for a, b, _ in rounds])
+            report_ratio(f"Its layout over {even}, even in time", [(b, c) for _, b, c in rounds])
             engine.balancer(enabled=True)
             await asyncio.sleep(3)
         since = time.time()

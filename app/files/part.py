@@ -64,6 +64,13 @@ class Part:
             raise self._changed()
         return count == len(out)
 
+    def fileno(self) -> int:
+        self._require_open()
+        return self._file.fileno()
+
+    def is_unchanged(self) -> bool:
+        return self._stamp() == self._opened_as
+
     def will_need(self, offset: int, nbytes: int) -> None:
         """Have the system start reading these bytes into its page cache, if it can."""
         end = offset + nbytes

@@ -32,6 +32,8 @@ def arrange(first: FirstLayout) -> Arrangement:
     resident, store = Arrangement("resident", {}, 0, first), settings.expert_store
     if settings.cpu_moe is not None:  # as in llama.cpp: of the first so many layers
         layers = [layer for layer in layers if layer < settings.cpu_moe]
+    if settings.expert_options and store in ("auto", "resident"):
+        raise SettingError("--expert-option is for a store. Name one with --expert-store.")
     if not layers or store == "resident":
         return resident
     if store != "auto" or settings.cpu_moe:

@@ -86,8 +86,9 @@ class LocalShard:
         if not (supply and layer in supply.slots and supply.stacks[layer] in bundle):
             return await self.lane.load(bundle, self._file)
         stack = supply.stacks[layer]
+        experts = await self.lane.load_experts(layer)  # first, or its error would hold the rest
         rest = await self.lane.load(tuple(p for p in bundle if p != stack), self._file)
-        return {**rest, stack: await self.lane.load_experts(layer)}
+        return {**rest, stack: experts}
 
     def _buffers(self, wanted: Sequence[Units]) -> list[BufferUnits]:
         return [(self._states[self._numbered[state]], units) for state, units in wanted]

@@ -54,6 +54,7 @@ def _run(job: Callable[[], Any], future: asyncio.Future[Any]) -> None:
         outcome = future.set_exception, error
     with contextlib.suppress(RuntimeError):  # the loop has closed
         future.get_loop().call_soon_threadsafe(_settle, future, *outcome)
+    del job, future, outcome  # an error's traceback holds this frame, and would so hold itself
 
 
 def _settle(future: asyncio.Future[Any], settle: Callable[[Any], None], value: object) -> None:

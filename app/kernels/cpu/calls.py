@@ -19,9 +19,19 @@ class Team:
 
     def __init__(self, library: Library, threads: int) -> None:
         self.library = library
+        self._latest: tuple[Batch[Ints] | None, Any] = None, None
         self.handle = library.c.team_start(threads)
         if not self.handle:
             raise MemoryError("no memory to start threads")
+
+    def native(self, batch: Batch[Ints]) -> Any:
+        """As C takes it. The segments of a step share one."""
+        if batch is not self._latest[0]:
+            counts = len(batch.tokens), len(batch.slots), len(batch.outputs), batch.tables.shape[2]
+            ffi = self.library.ffi
+            arrays = [ffi.from_buffer("int32_t[]", getattr(batch, f)) for f in Batch.__slots__]
+            self._latest = batch, ffi.new("struct batch *", (*counts, *arrays))
+        return self._latest[1]
 
     def replay(self, calls: Any, batch: Any) -> None:
         if self.library.c.replay(self.handle, calls, len(calls), batch):
@@ -42,9 +52,7 @@ class Calls:
         self._calls = self._ffi.new("struct call[]", calls)
 
     def run(self, batch: Batch[Ints]) -> None:
-        counts = len(batch.tokens), len(batch.slots), len(batch.outputs), batch.tables.shape[2]
-        arrays = [self._ffi.from_buffer("int32_t[]", getattr(batch, f)) for f in Batch.__slots__]
-        self._team.replay(self._calls, self._ffi.new("struct batch *", (*counts, *arrays)))
+        self._team.replay(self._calls, self._team.native(batch))
 
     def _struct(self, op: Op) -> Any:
         given = {**op.arguments, "out": Value(op, 0, op.width)}

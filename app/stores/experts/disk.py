@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from time import perf_counter
@@ -36,9 +36,26 @@ class DiskStore(ReadingStore):
     def read(self, key: ExpertKey) -> memoryview:
         out, start = self._buffer(key), perf_counter()
         self.model.read_into(key, out)
-        allowed = _QUICK_SECONDS + len(out) / _QUICK_BYTES_PER_SECOND
-        self._was_quick = perf_counter() - start < allowed
+        self._timed(start, len(out))
         return out
+
+    def read_with(
+        self, keys: Sequence[ExpertKey], read: Callable[[list[tuple[int, int]], bool], bool]
+    ) -> bool:
+        """Let a shard read by itself, from each matrix's (descriptor, offset): its threads do that
+        twice as fast as a lease. It may wait only where the system cannot tell what is cached.
+        If this gives False, lease them."""
+        ranges = [span for key in keys for span in self.model.ranges(key)]
+        parts = {self._parts[span.part] for span in ranges}
+        may_wait, start = not all(part.tells_cached for part in parts), perf_counter()
+        if may_wait and not self._was_quick:
+            return False
+        places = [(self._parts[part].fileno(), offset) for part, offset, _ in ranges]
+        if not (read(places, may_wait) and all(part.is_unchanged() for part in parts)):
+            return False
+        self._timed(start, nbytes := sum(span.nbytes for span in ranges))
+        self._count(len(keys), nbytes)
+        return True
 
     def prefetch(self, keys: Sequence[ExpertKey]) -> None:
         self._hints.append(keys)
@@ -66,6 +83,9 @@ class DiskStore(ReadingStore):
         except ModelError as error:
             raise ExpertStoreError(str(error)) from error
         return out
+
+    def _timed(self, start: float, nbytes: int) -> None:
+        self._was_quick = perf_counter() - start < _QUICK_SECONDS + nbytes / _QUICK_BYTES_PER_SECOND
 
     def _buffer(self, key: ExpertKey) -> memoryview:
         nbytes = self.model.nbytes(key)

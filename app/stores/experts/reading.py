@@ -87,6 +87,11 @@ class ReadingStore(ABC):
     def _recycle(self, data: memoryview) -> None:  # noqa: B027
         """Nobody holds these bytes any more."""
 
+    def _count(self, reads: int, nbytes: int) -> None:
+        with self.__lock:
+            before = self.__statistics
+            self.__statistics = StoreStatistics(before.reads + reads, before.bytes_read + nbytes)
+
     def _number(self, option: str, least: float, most: float) -> float:
         try:
             number = float(self.options[option])
@@ -119,9 +124,7 @@ class ReadingStore(ABC):
 
     def __finish(self, read: Future[memoryview], data: Bytes) -> None:
         view = memoryview(data).cast("B")
-        with self.__lock:
-            reads, nbytes = self.__statistics
-            self.__statistics = StoreStatistics(reads + 1, nbytes + len(view))
+        self._count(1, len(view))
         read.set_result(view)
 
     def __discard(self, read: Future[memoryview]) -> None:

@@ -25,35 +25,48 @@ INLINE int field_bytes(struct format format, int at) {
 }
 
 typedef uint32_t words __attribute__((vector_size(16), aligned(1), may_alias));
+#ifdef __clang__
+#define PICK(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define PICK(a, b, ...) __builtin_shuffle(a, b, (words){__VA_ARGS__})
+#endif
 
 /* Four words of each of four rows, turned about. */
 INLINE void transpose(const uint8_t *in, size_t stride, uint8_t *out) {
     words a = *(words *)in, b = *(words *)(in + stride);
     words c = *(words *)(in + 2 * stride), d = *(words *)(in + 3 * stride);
-    UNROLL for (int i = 0; i < 4; i++) *(words *)(out + 4 * PANEL * i) = (words){a[i], b[i], c[i], d[i]};
+    words ab[2] = {PICK(a, b, 0, 4, 1, 5), PICK(a, b, 2, 6, 3, 7)};
+    words cd[2] = {PICK(c, d, 0, 4, 1, 5), PICK(c, d, 2, 6, 3, 7)};
+    UNROLL for (int i = 0; i < 2; i++) {
+        *(words *)(out + 8 * PANEL * i) = PICK(ab[i], cd[i], 0, 1, 4, 5);
+        *(words *)(out + 8 * PANEL * i + 4 * PANEL) = PICK(ab[i], cd[i], 2, 3, 6, 7);
+    }
+}
+
+/* The field at `at` of each row. */
+INLINE void gather(const uint8_t *in, size_t stride, int rows, int at, int size, bool regroups, uint8_t *out) {
+    UNROLL for (int row = 0; row < rows; row++) {
+        uint32_t word = 0;
+        memcpy(&word, in + row * stride + at, size);
+        if (regroups) word = regroup_fifth_bits(word);
+        memcpy(out + at * PANEL + row * size, &word, size);
+    }
 }
 
 /* One block of each of `rows` rows. */
 INLINE void pack_blocks(enum type type, const uint8_t *in, size_t stride, int rows, uint8_t *out) {
     struct format format = FORMATS[type];
+    int at = 0, small = field_bytes(format, 0), end = format.bytes - format.tail;
     if (rows < PANEL) memset(out, 0, format.bytes * PANEL);
-    _Pragma("GCC unroll 32") for (int at = 0; at < format.bytes;) {
-        int size = field_bytes(format, at);
-        bool regroups = has_fifth_bits(type) && at == format.head;
-        if (rows == PANEL && size == 4 && !regroups && at + 16 <= format.bytes - format.tail) {
-            for (int row = 0; row < PANEL; row += 4)
-                transpose(in + row * stride + at, stride, out + at * PANEL + 4 * row);
-            at += 16;
-            continue;
-        }
-        for (int row = 0; row < rows; row++) {
-            uint32_t word = 0;
-            memcpy(&word, in + row * stride + at, size);
-            if (regroups) word = regroup_fifth_bits(word);
-            memcpy(out + at * PANEL + row * size, &word, size);
-        }
-        at += size;
-    }
+    for (; at < format.head; at += small) gather(in, stride, rows, at, small, false, out);
+    if (has_fifth_bits(type)) gather(in, stride, rows, at, 4, true, out), at += 4;
+    int words_start = at;
+    /* The last four words may overlap those before them. */
+    for (; rows == PANEL && end - words_start >= 16 && at < end; at = least(at + 16, end))
+        UNROLL for (int row = 0, from = least(at, end - 16); row < PANEL; row += 4)
+            transpose(in + row * stride + from, stride, out + from * PANEL + 4 * row);
+    for (; at < end; at += 4) gather(in, stride, rows, at, 4, false, out);
+    for (; at < format.bytes; at += 2) gather(in, stride, rows, at, 2, false, out);
 }
 
 INLINE void pack_as(enum type type, const uint8_t *source, int rows, int columns, uint8_t *out) {
