@@ -23,6 +23,7 @@ from .decoding.reply import Reply
 from .scheduler.moves import Moved
 from .text.chat import ChatTemplate
 from .text.controls import message_ends
+from .text.length import refuse_far_too_long
 from .text.tokenizer import Tokenizer, well_formed
 
 Json = dict[str, Any]
@@ -154,7 +155,11 @@ class Engine:
         add_generation_prompt: bool = True,
     ) -> list[int]:
         return await self.template.encode(
-            messages, tools=tools, variables=variables, add_generation_prompt=add_generation_prompt
+            messages,
+            tools=tools,
+            variables=variables,
+            add_generation_prompt=add_generation_prompt,
+            room=self._runtime.capacity.sequence_tokens,
         )
 
     async def encode(self, prompt: str | Sequence[int]) -> list[int]:
@@ -162,6 +167,8 @@ class Engine:
             return [int(id) if isinstance(id, Integral) else id for id in prompt]  # NumPy's too
         if len(prompt) < _LONG_TEXT:
             return self.tokenizer.encode(prompt, bos=True, special=True)
+        context = self._runtime.capacity.sequence_tokens
+        await asyncio.to_thread(refuse_far_too_long, self.tokenizer, prompt, context)
         return await asyncio.to_thread(self.tokenizer.encode, prompt, bos=True, special=True)
 
     def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:

@@ -48,6 +48,8 @@ def status(loaded: Runtime, layout: Layout) -> Json:
         "layers": loaded.model.graph.layers,
         "balancer": {"enabled": layouts.balancing, "objective": layouts.balancer.objective},
         "sequences": {"running": len(scheduler.running), "waiting": len(scheduler.waiting)},
+        "moves": asdict(layouts.moves),
+        "snapshots": tiers(loaded),
         "experts": _experts(loaded.model, loaded.arrangement, loaded.supply),
         "shards": [
             {

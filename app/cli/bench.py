@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from .settings import key_of
+
 
 def count(*names: str, help: str, least: int = 1) -> Any:
     return typer.Option(*names, metavar="N", help=help, min=least)
@@ -27,8 +29,10 @@ def bench(
     """Measure a server's prefill, decode and concurrent speed, by the client's clock."""
     from .stopwatch import connect
 
+    key = key_of("--api-key", api_key)
+
     async def measure() -> list[dict[str, float | None]]:
-        async with connect(url, model, api_key) as stopwatch:
+        async with connect(url, model, key) as stopwatch:
             return [await stopwatch.round(prompt_tokens, tokens, streams) for _ in range(rounds)]
 
     results = asyncio.run(measure())

@@ -62,6 +62,17 @@ AllowedHosts = Annotated[
     list[str] | None,
     flag("--allowed-host", "NAME", NETWORK, "Another name to answer to on loopback. Repeatable."),
 ]
+ApiKey = Annotated[str | None, flag("--api-key", "KEY", NETWORK, "The key that clients send.")]
+AdminKey = Annotated[
+    str | None, flag("--admin-key", "KEY", NETWORK, "The key for /admin. Default: the API key.")
+]
+MaxQueue = Annotated[
+    int, flag("--max-queue", "N", NETWORK, "Sequences that may wait; more get 429.", min=0)
+]
+DrainSeconds = Annotated[
+    float,
+    flag("--drain-timeout", "SECONDS", NETWORK, "How long replies may run after SIGTERM.", min=0),
+]
 
 Devices = Annotated[
     list[str] | None,

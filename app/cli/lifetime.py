@@ -5,16 +5,33 @@ import errno
 import gc
 import ipaddress
 import os
+import resource
+import secrets
 import signal
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 import uvloop
 
 from ..core.errors import SettingError
 from ..core.settings import Settings
+from .journal import journal
 from .terminal import Terminal, describe_layers
+
+
+@dataclass(frozen=True)
+class Service:
+    """The flags that concern the web server and not the engine."""
+
+    host: str
+    origins: Sequence[str]
+    allowed_hosts: Sequence[str]
+    api_key: str | None = field(repr=False)
+    admin_key: str | None = field(repr=False)
+    max_queue: int
+    drain_seconds: float
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -32,23 +49,29 @@ def listen(host: str, port: int) -> socket.socket:
         raise SettingError(f"Cannot listen on --host {host} --port {port}: {reason}.") from None
 
 
-def run(
-    model: str | None,
-    settings: Settings,
-    listener: socket.socket,
-    origins: Sequence[str],
-    hosts: Sequence[str],
-) -> None:
+def run(model: str | None, settings: Settings, listener: socket.socket, service: Service) -> None:
     async def main(terminal: Terminal) -> None:
         _cancel_on_signal()  # before the slow imports: an exception inside torch's can abort
         from ..engine import Engine
         from ..web.access import Access
+        from ..web.keys import Keys
         from ..web.server import serving
 
         loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-        access = Access(loopback=loopback, origins=origins, hosts=hosts)
+        admin_key = service.admin_key
+        if not (loopback or admin_key or service.api_key):
+            admin_key = secrets.token_urlsafe(24).replace("-", "x")  # so it never reads as a flag
+            terminal.say(f"Admin key: {admin_key}")
+            terminal.say("Anyone who reaches this port can generate. --api-key stops that.")
+        access = Access(
+            loopback=loopback,
+            name=service.host,
+            origins=service.origins,
+            hosts=service.allowed_hosts,
+            keys=Keys(service.api_key, admin_key),
+        )
         engine = Engine(model, settings, terminal.progress)
-        async with serving(engine, listener, access):
+        async with serving(engine, listener, access, service.max_queue) as traffic:
             try:
                 terminal.say(f"Listening on port {listener.getsockname()[1]}; loading the model")
                 await engine.start()
@@ -60,10 +83,19 @@ def run(
                 terminal.say(f"Serving {engine.name} at {_url(listener)}")
                 await asyncio.Event().wait()
             finally:
-                await engine.close()  # first, so that running replies can tell their clients
+                await traffic.drain(service.drain_seconds)
+                await engine.close()  # before the sockets, so that late replies can say why
 
-    with Terminal() as terminal, suppress(asyncio.CancelledError):
+    _allow_many_connections()
+    with Terminal() as terminal, journal(), suppress(asyncio.CancelledError):
         uvloop.run(main(terminal))
+
+
+def _allow_many_connections() -> None:
+    """The usual limit of 1,024 open files is below the length of the queue."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS refuses its own "unlimited"
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _cancel_on_signal() -> None:

@@ -7,6 +7,7 @@ import typer
 
 from ..core.errors import LayershiftError
 from .bench import bench
+from .chat import chat
 from .check_store import check_store
 from .convert import convert
 from .doctor import doctor
@@ -23,6 +24,7 @@ app.command(
     cls=LlamaCppHabits,
     epilog="Each flag can also be set in the environment: --cache-dir as LAYERSHIFT_CACHE_DIR.",
 )(serve)
+app.command()(chat)
 app.command(cls=LlamaCppHabits)(plan)
 app.command()(convert)
 app.command()(bench)

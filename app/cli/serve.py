@@ -5,7 +5,7 @@ import typer
 from ..core.request import Sampling
 from ..core.settings import Settings, split_list
 from . import flags
-from .settings import model_of, settings_of
+from .settings import key_of, model_of, settings_of
 
 
 def serve(
@@ -19,6 +19,10 @@ def serve(
     port: flags.Port = 8080,
     cors_origins: flags.CorsOrigins = None,
     allowed_hosts: flags.AllowedHosts = None,
+    api_key: flags.ApiKey = None,
+    admin_key: flags.AdminKey = None,
+    max_queue: flags.MaxQueue = 1024,
+    drain_seconds: flags.DrainSeconds = 30,
     devices: flags.Devices = None,
     boundaries: flags.Boundaries = None,
     tensor_split: flags.TensorSplit = None,
@@ -47,14 +51,17 @@ def serve(
     repeat_penalty: flags.RepeatPenalty = Sampling.repeat_penalty,
 ) -> None:
     """Serve the OpenAI API and the dashboard."""
-    from .lifetime import listen, run
+    from .lifetime import Service, listen, run
 
     named, settings = model_of(invocation), settings_of(invocation)
+    service = Service(
+        host=host,
+        origins=split_list(cors_origins or ()),
+        allowed_hosts=split_list(allowed_hosts or ()),
+        api_key=key_of("--api-key", api_key),
+        admin_key=key_of("--admin-key", admin_key),
+        max_queue=max_queue,
+        drain_seconds=drain_seconds,
+    )
     with listen(host, port) as listener:
-        run(
-            named,
-            settings,
-            listener,
-            origins=split_list(cors_origins or ()),
-            hosts=[host, *split_list(allowed_hosts or ())],
-        )
+        run(named, settings, listener, service)

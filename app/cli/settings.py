@@ -38,6 +38,15 @@ def settings_of(invocation: typer.Context) -> Settings:
         raise UsageError(str(error)) from None
 
 
+def key_of(flag: str, typed: str | None) -> str | None:
+    """An empty one is most likely an unset shell variable, and must not open the server."""
+    if typed is None:
+        return None
+    if not (typed.strip() and typed.strip().isprintable()):
+        raise UsageError(f"{flag} takes one line of printable text, and not an empty one.")
+    return typed.strip()
+
+
 def expert_options_of(typed: Iterable[str] | None) -> dict[str, str]:
     options = {}
     for item in typed or ():

@@ -13,6 +13,7 @@ from .grammar import Grammar
 
 MAX_LOGPROBS = 1000
 MAX_STOPS = 256
+MAX_STOP_LENGTH = 1024
 NO_TOKEN = -1  # what a sampler gives for logits that are not numbers
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -93,6 +94,8 @@ class Request:
             check_number("logprobs", self.logprobs, 0, MAX_LOGPROBS, whole=True)
         if len(self.stop) > MAX_STOPS or not all(isinstance(text, str) for text in self.stop):
             raise RequestError(f"stop must be a string, or a list of at most {MAX_STOPS} strings.")
+        if any(len(text) > MAX_STOP_LENGTH for text in self.stop):
+            raise RequestError(f"A stop string may have at most {MAX_STOP_LENGTH} characters.")
 
     def check(self, vocabulary: int, context: int) -> int:
         """Hold it against a model, and return how many tokens it may generate."""

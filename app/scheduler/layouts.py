@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from ..core.errors import ConflictError, LayershiftError
@@ -24,6 +24,13 @@ TICK_SECONDS = 0.5
 _RETRY_SECONDS = 15  # after a move that failed
 
 
+@dataclass
+class MoveTotals:
+    count: int = 0
+    moved_bytes: int = 0
+    pause_ms: float = 0
+
+
 class Layouts:
     def __init__(
         self,
@@ -36,6 +43,7 @@ class Layouts:
         self.budgets, self.balancer = budgets, balancer
         self.balancing = False
         self.version = 1
+        self.moves = MoveTotals()
         self._pipeline, self._observer, self._timeout = pipeline, observer, timeout
         self._capacity = pipeline.scheduler.capacity
         self._chosen = pipeline.layout  # what to return to when a budget allows
@@ -170,6 +178,9 @@ class Layouts:
             finally:
                 self._moved_at = time.monotonic()
             self.version += 1
+            self.moves.count += 1
+            self.moves.moved_bytes += moved.nbytes
+            self.moves.pause_ms += 1000 * moved.pause_seconds
             self.balancer.moved()
             pause = max(total.pause_seconds, moved.pause_seconds)
             total = Moved(start.moved_layers(target), total.nbytes + moved.nbytes, pause)

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..core.errors import RequestError, SettingError
 from .disguise import Disguise, brackets_of
+from .length import refuse_far_too_long
 from .messages import Json, read_messages, read_tools, read_variables, with_arguments_as_text
 from .renderer import Renderer, TemplateError
 from .tokenizer import Tokenizer, well_formed
@@ -92,12 +93,15 @@ class ChatTemplate:
         tools: object = None,
         add_generation_prompt: bool = True,
         variables: object = None,
+        room: int | None = None,
     ) -> list[int]:
         """The prompt as tokens. Control tokens from a user or a tool stay text."""
         context = await asyncio.to_thread(
             self._context, messages, tools, add_generation_prompt, variables
         )
         prompt, context = await self._render(context)
+        if room and len(prompt) > room:
+            await asyncio.to_thread(refuse_far_too_long, self._tokenizer, prompt, room)
         disguise, disguised = await asyncio.to_thread(self._disguise, prompt, context)
         twin = prompt if disguised == context else (await self._render(disguised))[0]
         return await asyncio.to_thread(self._tokenize, prompt, twin, disguise)

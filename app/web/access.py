@@ -9,8 +9,13 @@ from aiohttp.typedefs import Handler
 
 from ..core.errors import SettingError
 from .errors import ForbiddenError
+from .keys import CALLER, Caller, Keys, Rights
+from .traffic import route_of
 
 DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+OPEN_ROUTES = ("/", "/static", "/health", "/v1/health")
+SOCKET_RIGHTS = {"/ws/chat": Rights.API, "/ws/status": Rights.ADMIN}  # `accept` checks these
+IN_A_HEADER = "Send it as `Authorization: Bearer KEY`, or `X-Api-Key: KEY`."
 
 
 def is_loopback(name: str) -> bool:
@@ -37,9 +42,17 @@ def _as_browsers_send(origin: str) -> str:
 
 class Access:
     def __init__(
-        self, *, loopback: bool = True, origins: Iterable[str] = (), hosts: Iterable[str] = ()
+        self,
+        *,
+        loopback: bool = True,
+        name: str = "",
+        origins: Iterable[str] = (),
+        hosts: Iterable[str] = (),
+        keys: Keys | None = None,
     ) -> None:
-        self._loopback = loopback
+        """`name` is what it listens on. Unlike `hosts`, it makes no page on port 80 our own."""
+        self._loopback, self._name = loopback, _host_name(name)
+        self._keys = keys or Keys()
         self._origins = {_as_browsers_send(origin) for origin in origins}
         self._hosts = {_host_name(host) for host in hosts} - {""}
 
@@ -50,15 +63,19 @@ class Access:
             raise ForbiddenError(
                 f"This server does not answer to {host!r:.100}. Allow the name with --allowed-host."
             )
-        if origin is None:
-            return await handler(request)
-        if not (self._is_own(origin, host) or self._is_invited(origin)):
-            raise ForbiddenError(
-                f"Pages from {origin!r:.100} may not call this server. "
-                "Allow them with --cors-origin."
-            )
-        if request.method == "OPTIONS":
-            return _preflight(request)
+        if origin is not None:
+            if not (self._is_own(origin, host) or self._is_invited(origin)):
+                raise ForbiddenError(
+                    f"Pages from {origin!r:.100} may not call this server. "
+                    "Allow them with --cors-origin."
+                )
+            if request.method == "OPTIONS":  # browsers send no key with it
+                return _preflight(request)
+        request[CALLER] = caller = Caller(self._keys, request)
+        route = route_of(request)
+        if route not in OPEN_ROUTES and route not in SOCKET_RIGHTS:
+            is_admin = route.startswith("/admin")
+            caller.require(Rights.ADMIN if is_admin else Rights.API, IN_A_HEADER)
         return await handler(request)
 
     async def add_cors_headers(self, request: web.Request, response: web.StreamResponse) -> None:
@@ -67,10 +84,12 @@ class Access:
             response.headers.add("Vary", "Origin")
         if origin is not None and self._is_invited(origin):
             response.headers["Access-Control-Allow-Origin"] = origin
+            response.headers["Access-Control-Expose-Headers"] = "Retry-After"
 
     def _answers_to(self, name: str) -> bool:
         # A stranger's name that resolves to 127.0.0.1 would make their page our own origin.
-        return not self._loopback or is_loopback(name) or not self._hosts.isdisjoint((name, "*"))
+        is_ours = is_loopback(name) or (bool(name) and name == self._name)
+        return not self._loopback or is_ours or not self._hosts.isdisjoint((name, "*"))
 
     def _is_own(self, origin: str, host: str | None) -> bool:
         # A reverse proxy may rewrite Host, and leave its own name in Origin alone.

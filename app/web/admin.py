@@ -69,11 +69,12 @@ async def set_balancer(request: web.Request) -> web.Response:
 
 @routes.get("/ws/status")
 async def watch(request: web.Request) -> web.StreamResponse:
-    async with accept(request) as socket:
+    async def push(socket: Socket) -> None:
         socket.spawn(_push_changes(request.app[ENGINE], socket))
         async for _ in socket.frames():
             pass  # reading answers pings, and notices when the client leaves
-    return socket.response
+
+    return await accept(request, push)
 
 
 async def _push_changes(engine: Engine, socket: Socket) -> None:

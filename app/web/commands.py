@@ -20,6 +20,8 @@ class Chat(Protocol):
     @property
     def engine(self) -> Engine: ...
 
+    def require_admin(self) -> None: ...
+
     async def reset(self) -> None: ...
 
 
@@ -58,6 +60,7 @@ async def _layers(chat: Chat, argument: str) -> str:
 
 
 async def _resize(chat: Chat, argument: str) -> str:
+    chat.require_admin()
     if not argument:
         ends = " ".join(str(shard["end"]) for shard in chat.engine.status()["shards"])
         raise RequestError(f"Give each shard's end layer. The present layout is /resize {ends}")
@@ -73,6 +76,8 @@ async def _balance(chat: Chat, argument: str) -> str:
     switches = {"": None, "on": True, "off": False}
     if argument.lower() not in switches:
         raise RequestError("Say /balance on or /balance off.")
+    if argument:
+        chat.require_admin()
     balancer = chat.engine.balancer(switches[argument.lower()])
     lines = [f"The balancer is {'on' if balancer['enabled'] else 'off'}."]
     for decision in balancer["decisions"][-3:]:

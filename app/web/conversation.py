@@ -1,16 +1,18 @@
 """`/ws/chat`. Replies and slow commands run as tasks, so the next frame is always heard."""
 
 import asyncio
+from contextlib import AbstractContextManager
 
 from aiohttp import web
 
 from ..core.errors import RequestError
 from ..engine import Engine
 from .commands import Command, find_command, split_command
-from .errors import describe
+from .keys import Rights
 from .options import Options
-from .sockets import Socket, accept
+from .sockets import IN_A_FRAME, Socket, accept
 from .state import loaded
+from .traffic import TRAFFIC, Visit
 from .turn import Turn
 from .wire import Json, decode_fields
 
@@ -23,8 +25,8 @@ class Message(Options, kw_only=True):
 
 
 class Conversation:
-    def __init__(self, app: web.Application, socket: Socket) -> None:
-        self._app = app
+    def __init__(self, request: web.Request, socket: Socket) -> None:
+        self._app, self._remote = request.app, request.remote
         self._socket = socket
         self._history: list[Json] = []
         self._running: tuple[Turn, asyncio.Task[None]] | None = None
@@ -34,20 +36,23 @@ class Conversation:
     def engine(self) -> Engine:
         return loaded(self._app)
 
-    async def hear(self, frame: str | bytes) -> None:
+    def require_admin(self) -> None:
+        self._socket.caller.require(Rights.ADMIN, IN_A_FRAME)
+
+    async def hear(self, frame: bytes) -> None:
         try:
-            fields = decode_fields(frame)
+            fields = await decode_fields(frame)
             match fields.get("type"):
                 case "message":
                     await self._message(Message.read(fields))
                 case "cancel":
                     await self._cancel()
                 case "auth":
-                    pass  # a server without keys lets everyone in
+                    self._socket.caller.present(fields.get("key"))
                 case _:
                     raise RequestError('A frame\'s `type` is "message", "cancel" or "auth".')
         except Exception as failure:
-            await self._refuse(failure)
+            await self._socket.refuse(failure)
 
     async def reset(self) -> None:
         if self._running:
@@ -68,13 +73,17 @@ class Conversation:
         self._running = turn, self._socket.spawn(self._reply(turn, message))
 
     async def _reply(self, turn: Turn, options: Options) -> None:
-        try:
-            await turn.stream(self.engine, options, self._socket)
-        except Exception as failure:
-            self._running = None  # and the history is as it was, so the client can try again
-            await self._refuse(failure)
-        else:
-            await self._finish(turn, remember=True)
+        with self._visit("message") as visit:
+            try:
+                visit.traffic.check_open()
+                visit.occupy(1)
+                await turn.stream(self.engine, options, self._socket)
+            except Exception as failure:
+                self._running = None  # and the history is as it was, so the client can try again
+                await self._socket.refuse(failure)
+            else:
+                visit.end(200)
+                await self._finish(turn, remember=True)
 
     async def _cancel(self) -> None:
         turn = Turn([])  # every cancel gets its `done`, even one that came too late
@@ -94,7 +103,7 @@ class Conversation:
         try:
             command = find_command(name)
         except RequestError as unknown:
-            await self._refuse(unknown, command=name)
+            await self._socket.refuse(unknown, command=name)
             return
         if not command.slow:
             await self._obey(name, command, argument)
@@ -104,24 +113,28 @@ class Conversation:
         self._slow_command = self._socket.spawn(self._obey(name, command, argument))
 
     async def _obey(self, name: str, command: Command, argument: str) -> None:
-        try:
-            text = await command.run(self, argument)
-        except Exception as failure:
-            await self._refuse(failure, command=name)
-        else:
-            await self._socket.send({"type": "notice", "text": text, "command": name})
+        """The answer names the command, so that a client knows that its reply goes on."""
+        with self._visit(name) as visit:
+            try:
+                visit.traffic.check_open()
+                text = await command.run(self, argument)
+            except Exception as failure:
+                await self._socket.refuse(failure, command=name)
+            else:
+                visit.end(200)
+                await self._socket.send({"type": "notice", "text": text, "command": name})
 
-    async def _refuse(self, failure: Exception, **about: str) -> None:
-        """`about` names the command, so that a client knows that its reply goes on."""
-        error = describe(failure)
-        frame = {"type": "error", "message": error["message"], "code": error["code"]}
-        await self._socket.send(frame | about)
+    def _visit(self, what: str) -> AbstractContextManager[Visit]:
+        route = f"/ws/chat:{what}"
+        return self._app[TRAFFIC].visit(route, f"{self._remote} WS {route}")
 
 
 @routes.get("/ws/chat")
 async def converse(request: web.Request) -> web.StreamResponse:
-    async with accept(request) as socket:
-        conversation = Conversation(request.app, socket)
+    async def listen(socket: Socket) -> None:
+        conversation = Conversation(request, socket)
         async for frame in socket.frames():
             await conversation.hear(frame)
-    return socket.response
+            await asyncio.sleep(0)  # frames that are already here would never yield the loop
+
+    return await accept(request, listen)

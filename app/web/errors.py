@@ -6,6 +6,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from ..core.errors import ConflictError, LayershiftError, NotFoundError, RequestError, SnapshotError
+from .traffic import VISIT
 from .wire import MAX_BODY, Json, json_response
 
 log = logging.getLogger("layershift")
@@ -29,17 +30,22 @@ STATUSES: dict[type[LayershiftError], int] = {  # the first that fits
     LayershiftError: 500,
 }
 TYPES = {
+    401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
     409: "conflict_error",
+    429: "rate_limit_error",
     500: "server_error",
     503: "unavailable_error",
     507: "storage_error",
 }
+KEPT_HEADERS = ("Allow", "Retry-After", "WWW-Authenticate")
 
 
 def describe(error: Exception) -> Json:
     """What the client is told. A bug's details go to the log instead."""
+    if isinstance(error, web.HTTPError):
+        return _error(error.status, error.text or error.reason)
     for kind, status in STATUSES.items():
         if isinstance(error, kind):
             return _error(status, str(error))
@@ -48,6 +54,8 @@ def describe(error: Exception) -> Json:
 
 
 def _error(status: int, message: str) -> Json:
+    if visit := VISIT.get(None):
+        visit.end(status)  # a stream that fails midway has sent 200, but is logged as a failure
     return {"message": message, "type": TYPES.get(status, "invalid_request_error"), "code": status}
 
 
@@ -70,8 +78,7 @@ async def json_errors(request: web.Request, handler: Handler) -> web.StreamRespo
         return await handler(request)
     except web.HTTPError as refusal:
         error = _error(refusal.status, _explain(refusal, request))
-        if "Allow" in refusal.headers:
-            headers["Allow"] = refusal.headers["Allow"]
+        headers = {name: refusal.headers[name] for name in KEPT_HEADERS if name in refusal.headers}
     except (web.RequestPayloadError, ConnectionError):
         error = _error(400, "The body could not be read. Check its length and its encoding.")
     except Exception as failure:

@@ -5,8 +5,13 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Self
 
+from ..core.errors import RequestError
 from ..core.request import Chunk, Request
 from ..engine import Engine
+from .tally import Tally
+from .traffic import VISIT
+
+MAX_UNSENT = 2_000_000  # tokens and their alternatives, which take about 100 bytes each
 
 
 def join(chunks: Sequence[Chunk]) -> Chunk:
@@ -31,10 +36,13 @@ class Generation:
         self._engine, self._requests = engine, requests
         self._unfinished = len(requests)
         self._unread: dict[int, list[Chunk]] = {}
+        self._unsent = 0
         self._failure: Exception | None = None
         self._changed = asyncio.Event()
 
     async def __aenter__(self) -> Self:
+        self._visit = VISIT.get()
+        self._visit.occupy(len(self._requests))
         replies: list[AsyncGenerator[Chunk, None]] = []
         for request in self._requests:
             if replies:
@@ -46,40 +54,54 @@ class Generation:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.wait(self._tasks)
+        if running := [task for task in self._tasks if task.cancel()]:
+            await asyncio.wait(running)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> dict[int, Chunk]:
         while not self._unread:
-            if self._failure:
-                raise self._failure
-            if not self._unfinished:
+            if not await self._next_change():
                 raise StopAsyncIteration
-            self._changed.clear()
-            await self._changed.wait()
-        unread, self._unread = self._unread, {}
+        unread, self._unread, self._unsent = self._unread, {}, 0
         return {index: join(chunks) for index, chunks in unread.items()}
 
     async def whole(self) -> list[Chunk]:
         """Each request's whole reply."""
-        pieces: list[list[Chunk]] = [[] for _ in self._requests]
-        async for arrived in self:
-            for index, chunk in arrived.items():
-                pieces[index].append(chunk)
-        return [join(chunks) for chunks in pieces]
+        while await self._next_change():
+            pass
+        return [join(self._unread[index]) for index in range(len(self._requests))]
+
+    async def _next_change(self) -> bool:
+        """False once every reply has ended."""
+        if self._failure:
+            raise self._failure
+        if not self._unfinished:
+            return False
+        self._changed.clear()
+        await self._changed.wait()
+        return True
 
     async def _collect(self, index: int, reply: AsyncGenerator[Chunk, None]) -> None:
+        request = self._requests[index]
+        tally = Tally(self._visit, request)
         try:
             async with aclosing(reply):
                 async for chunk in reply:
+                    tally.count(chunk)
+                    self._unsent += len(chunk.tokens) * (1 + (request.logprobs or 0))
+                    if self._unsent > MAX_UNSENT:
+                        raise RequestError(
+                            f"Over {MAX_UNSENT:,} tokens and logprobs are waiting to be sent. "
+                            "Ask for fewer, or stream the reply and keep reading."
+                        )
                     self._unread.setdefault(index, []).append(chunk)
                     self._changed.set()
         except Exception as failure:
             self._failure = failure
         finally:
             self._unfinished -= 1
+            if self._unfinished:  # the last place is kept until the reply has been sent
+                self._visit.occupy(self._unfinished)
             self._changed.set()

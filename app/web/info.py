@@ -9,6 +9,7 @@ from aiohttp import web
 from ..core.errors import NotFoundError
 from ..engine import Engine
 from .errors import UnavailableError
+from .keys import CALLER, Rights
 from .state import ENGINE, loaded
 from .wire import Json, json_response
 
@@ -21,8 +22,10 @@ VERSION = version("layershift")
 @routes.get("/health")
 @routes.get("/v1/health")
 async def health(request: web.Request) -> web.Response:
-    if problem := request.app[ENGINE].problem:
-        raise UnavailableError(problem)
+    engine = request.app[ENGINE]
+    if problem := engine.problem:
+        is_private = engine.ready and not request[CALLER].may(Rights.API)
+        raise UnavailableError("A step failed; the log says why." if is_private else problem)
     return json_response({"status": "ok"})
 
 

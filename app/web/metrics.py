@@ -1,18 +1,70 @@
-"""`/metrics`, for Prometheus. Each group of metrics is a function of the engine's status."""
+"""`/metrics`, for Prometheus. The server's meters, and groups made from the engine's status."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from aiohttp import web
+from prometheus_client import PROCESS_COLLECTOR
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector, CollectorRegistry
 
 from .state import loaded
+from .traffic import TRAFFIC
 from .wire import Json
 
 routes = web.RouteTableDef()
+
+Rows = Iterable[tuple[Sequence[str], float | None]]
+
+
+def _gauge(name: str, meaning: str, labels: Sequence[str], rows: Rows) -> Metric:
+    """An unknown value is left out."""
+    family = GaugeMetricFamily(f"layershift_{name}", meaning, labels=labels)
+    for label_values, value in rows:
+        if value is not None:
+            family.add_metric(label_values, value)
+    return family
+
+
+def _sequences(status: Json) -> Iterator[Metric]:
+    rows = [([state], count) for state, count in status["sequences"].items()]
+    yield _gauge("sequences", "Sequences that run, and that wait.", ["state"], rows)
+
+
+def _snapshots(status: Json) -> Iterator[Metric]:
+    for name, key, meaning in (
+        ("snapshots", "snapshots", "Snapshots in a tier."),
+        ("snapshot_bytes", "bytes", "What a tier holds. On devices, running sequences count."),
+        ("snapshot_budget_bytes", "budget_bytes", "What a tier may hold."),
+    ):
+        rows = [([tier], held[key]) for tier, held in status["snapshots"].items()]
+        yield _gauge(name, meaning, ["tier"], rows)
+
+
+def _shards(status: Json) -> Iterator[Metric]:
+    shards = [each | {"layers": each["end"] - each["start"]} for each in status["shards"]]
+    for name, key, meaning in (
+        ("layers", "layers", "The layers on a shard."),
+        ("utilization_ratio", "utilization", "The load of its device, from all programs."),
+        ("busy_ratio", "busy", "The share of time that it works."),
+        ("weight_bytes", "weight_bytes", "Its layers' weights."),
+        ("state_bytes", "state_bytes", "Its layers' state."),
+        ("budget_bytes", "budget_bytes", "The memory that it may use."),
+    ):
+        rows = [([str(index), each["device"]], each[key]) for index, each in enumerate(shards)]
+        yield _gauge(f"shard_{name}", meaning, ["shard", "device"], rows)
+
+
+def _moves(status: Json) -> Iterator[Metric]:
+    moves = status["moves"]
+    for name, meaning, value in (
+        ("moves", "Changes of layout.", moves["count"]),
+        ("move_bytes", "Bytes that moves have copied.", moves["moved_bytes"]),
+        ("move_pause_seconds", "How long moves have paused replies.", moves["pause_ms"] / 1000),
+    ):
+        yield CounterMetricFamily(f"layershift_{name}", meaning, value)
 
 
 def _experts(status: Json) -> Iterator[Metric]:
@@ -40,7 +92,13 @@ def _experts(status: Json) -> Iterator[Metric]:
     yield heat
 
 
-GROUPS: tuple[Callable[[Json], Iterable[Metric]], ...] = (_experts,)
+GROUPS: tuple[Callable[[Json], Iterable[Metric]], ...] = (
+    _sequences,
+    _snapshots,
+    _shards,
+    _moves,
+    _experts,
+)
 
 
 @dataclass(eq=False)
@@ -58,6 +116,8 @@ async def metrics(request: web.Request) -> web.Response:
     # A registry for each scrape keeps those threads, and the apps of one process, apart.
     registry = CollectorRegistry()
     registry.register(_StatusCollector(loaded(request.app).status()))
+    registry.register(request.app[TRAFFIC].meters.registry)
+    registry.register(PROCESS_COLLECTOR)
     encode, content_type = choose_encoder(request.headers.get("Accept", ""))
     body = await asyncio.to_thread(encode, registry)
     return web.Response(body=body, headers={"Content-Type": content_type})

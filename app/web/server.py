@@ -1,23 +1,36 @@
 """All the routes, on a socket."""
 
+import asyncio
+import logging
 import socket
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from ..engine import Engine
 from . import admin, chat, completions, conversation, dashboard, info, metrics, snapshots
 from .access import Access
 from .errors import json_errors
 from .sockets import CLOSE_SECONDS, SOCKETS, close_all
+from .stalls import drop_stalled
 from .state import ENGINE
-from .wire import MAX_BODY
+from .traffic import TRAFFIC, Traffic
+
+IDLE_SECONDS = 180.0  # longer than proxies keep theirs, so that they are the ones to close
+
+# aiohttp would log malformed HTTP with a traceback that quotes it, keys and all.
+protocol_log = logging.getLogger("layershift.http")
+protocol_log.addFilter(
+    lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+)
 
 
-def create_app(engine: Engine, access: Access) -> web.Application:
-    app = web.Application(middlewares=[json_errors, access.guard], client_max_size=MAX_BODY)
+def create_app(engine: Engine, access: Access, traffic: Traffic) -> web.Application:
+    app = web.Application(middlewares=[traffic.record, json_errors, access.guard, traffic.admit])
     app[ENGINE] = engine
+    app[TRAFFIC] = traffic
     app[SOCKETS] = set()
     for module in (info, metrics, chat, completions, admin, snapshots, conversation):
         app.add_routes(module.routes)
@@ -28,17 +41,26 @@ def create_app(engine: Engine, access: Access) -> web.Application:
 
 
 @asynccontextmanager
-async def serving(engine: Engine, listener: socket.socket, access: Access) -> AsyncIterator[None]:
+async def serving(
+    engine: Engine, listener: socket.socket, access: Access, max_queue: int
+) -> AsyncIterator[Traffic]:
     """Answer on `listener`. The engine need not have started: until it has, routes say 503."""
+    traffic = Traffic(engine.settings.parallel + max_queue)
     runner = web.AppRunner(
-        create_app(engine, access),
+        create_app(engine, access, traffic),
         handler_cancellation=True,  # a client that leaves cancels its handler, and so its sequence
         shutdown_timeout=CLOSE_SECONDS,
+        keepalive_timeout=IDLE_SECONDS,
+        auto_decompress=False,
         access_log=None,
+        logger=protocol_log,
     )
     await runner.setup()
+    assert runner.server
+    sweeper = asyncio.create_task(drop_stalled(runner.server))
     try:
         await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()
-        yield
+        yield traffic
     finally:
+        sweeper.cancel()
         await runner.cleanup()

@@ -38,8 +38,10 @@ async def test_flags_and_variables_reach_the_server():
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-async def test_a_signal_ends_replies_and_exits_cleanly(number):
-    async with serve(MODEL, "-np", 1, LAYERSHIFT_MODEL="overridden.gguf") as process:
+async def test_replies_that_outlast_the_drain_end_with_an_error(number):
+    async with serve(
+        MODEL, "-np", 1, "--drain-timeout", 0.1, LAYERSHIFT_MODEL="overridden.gguf"
+    ) as process:
         body = {"messages": HELLO, "stream": True, "ignore_eos": True, "n": 100}
         async with (
             aiohttp.ClientSession(await printed(process)) as http,

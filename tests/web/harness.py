@@ -13,6 +13,7 @@ from layershift.core.settings import Settings
 from layershift.engine import Engine
 from layershift.web.access import Access
 from layershift.web.server import serving
+from layershift.web.traffic import Traffic
 from tests.support import DATA
 
 CORES = sorted(os.sched_getaffinity(0))
@@ -26,6 +27,7 @@ class Server:
     engine: Engine
     port: int
     http: aiohttp.ClientSession
+    traffic: Traffic
 
     @property
     def url(self):
@@ -47,19 +49,21 @@ class Server:
 
 
 @asynccontextmanager
-async def run_server(*, model=DATA / "llama.gguf", start=True, access=None, port=0, **settings):
+async def run_server(
+    *, model=DATA / "llama.gguf", start=True, access=None, port=0, max_queue=1024, **settings
+):
     defaults = {"devices": DEVICES, "boundaries": [3, 6], "cache_type": "f32", "alias": "tiny"}
     engine = Engine(model, Settings(**defaults | settings))
     with socket.create_server(("127.0.0.1", port)) as listener:
         port = listener.getsockname()[1]
         async with (
             aiohttp.ClientSession(f"http://127.0.0.1:{port}") as http,
-            serving(engine, listener, access or Access()),
+            serving(engine, listener, access or Access(), max_queue) as traffic,
         ):
             try:
                 if start:
                     await engine.start()
-                yield Server(engine, port, http)
+                yield Server(engine, port, http, traffic)
             finally:
                 await engine.close()
 

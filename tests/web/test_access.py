@@ -37,6 +37,12 @@ async def test_on_loopback_a_foreign_host_is_refused():
         assert await status_with(server, Origin="https://llm.example:9") == 403
 
 
+async def test_the_name_listened_on_invites_no_page_from_another_port():
+    async with run_server(start=False, access=Access(name="Box")) as server:
+        assert await status_with(server, Host="box:8080", Origin="http://box:8080") == 200
+        assert await status_with(server, Host="box:8080", Origin="http://box") == 403
+
+
 async def test_elsewhere_any_host_will_do():
     async with run_server(start=False, access=Access(loopback=False)) as server:
         assert await status_with(server, Host="box:80", Origin="http://box:80") == 200

@@ -47,7 +47,8 @@ async def test_a_reader_that_lags_gets_one_chunk(server):
     gate = Gate(server.engine)
     gate.opened.set()
     request = Request((7, 8, 9), Sampling(temperature=0), max_tokens=30, ignore_eos=True)
-    async with Generation(server.engine, [request]) as generation:
-        await until(lambda: gate.finished)
-        (arrived,) = [arrived async for arrived in generation]
+    with server.traffic.visit("test", "test"):
+        async with Generation(server.engine, [request]) as generation:
+            await until(lambda: gate.finished)
+            (arrived,) = [arrived async for arrived in generation]
     assert (len(arrived[0].tokens), arrived[0].finish_reason) == (30, "length")
