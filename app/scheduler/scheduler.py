@@ -56,11 +56,9 @@ class Scheduler:
 
         # Decoding comes first, so that no prompt holds it up.
         share = -(-sum(sequence.is_decoding for sequence in running) // depth)
-        ready = [sequence for sequence in running if sequence.unplanned == 1]
-        prompts = [sequence for sequence in running if sequence.unplanned > 1]
-        for sequence in ready:
-            room = max(1, share) if sequence.generated else limit
-            self._extend(draft, sequence, min(room, limit))
+        prompts = [sequence for sequence in running if not sequence.is_decoding]
+        for sequence in [sequence for sequence in running if sequence.is_decoding]:
+            self._extend(draft, sequence, min(share, limit))
 
         chunk = self._brief_chunk if share else limit
         if depth > 1:  # short chunks fill a pipeline sooner, and drain it sooner

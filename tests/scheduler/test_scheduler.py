@@ -125,13 +125,15 @@ def test_every_request_ends_and_every_page_returns(seed):
     assert not any(pages.in_use() for pages in scheduler.ledger.values())
 
 
-def test_a_long_prompt_shares_its_steps_with_decoding():
+@pytest.mark.parametrize("length", [1, 500])
+def test_a_prompt_shares_its_steps_with_decoding(length):
     scheduler = make_scheduler(1000, step_tokens=32)
-    scheduler.add(Sequence(Request((0,) * 500), 5))
-    scheduler.add(short := Sequence(Request((0,)), 5))
+    scheduler.add(stream := Sequence(Request((1,)), 5))
+    list(scheduler.commit(scheduler.plan(), [Token(1)]))
+    scheduler.add(Sequence(Request((0,) * length), 5))
     step = scheduler.plan()
-    assert step.spans[0].sequence == short.id
-    assert step.token_count == 32
+    assert step.spans[0].sequence == stream.id
+    assert step.token_count == min(32, 1 + length)
 
 
 def test_a_short_prompt_does_not_wait_for_a_long_one():
