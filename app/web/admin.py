@@ -1,45 +1,49 @@
 """The layout: read it, watch it, change it."""
 
 import asyncio
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from aiohttp import web
 
 from ..engine import Engine
+from .bodies import Fields, with_body
 from .sockets import Socket, accept
 from .state import ENGINE, loaded
-from .wire import json_response, parse, read_fields
+from .wire import json_response
 
 routes = web.RouteTableDef()
 
 STATUS_SECONDS = 0.25
+LAYER_ENDS = msgspec.Meta(extra_json_schema={"type": "array", "items": {"type": "integer"}})
 
 
-class ResizeBody(msgspec.Struct):
-    boundaries: Any  # the engine knows the layers, so it can say best what is wrong with these
+class ResizeBody(Fields):
+    boundaries: Annotated[Any, LAYER_ENDS]  # the engine can say best what is wrong with these
     dry_run: bool = False
     expected_version: int | None = None
 
 
-class BudgetBody(msgspec.Struct):
+class BudgetBody(Fields):
     bytes: int
 
 
-class BalancerBody(msgspec.Struct):
+class BalancerBody(Fields):
     enabled: bool | None = None
     objective: str | None = None
 
 
 @routes.get("/admin/shards")
 async def shards(request: web.Request) -> web.Response:
+    """The layout, and each shard's load and memory."""
     return json_response(loaded(request.app).status())
 
 
 @routes.post("/admin/resize")
-async def resize(request: web.Request) -> web.Response:
+@with_body
+async def resize(request: web.Request, body: ResizeBody) -> web.Response:
+    """Move layers between shards."""
     engine = loaded(request.app)
-    body = parse(await read_fields(request), ResizeBody)
     outcome = await engine.resize(
         body.boundaries, dry_run=body.dry_run, expected_version=body.expected_version
     )
@@ -47,23 +51,26 @@ async def resize(request: web.Request) -> web.Response:
 
 
 @routes.put("/admin/shards/{index:[0-9]{1,9}}/budget")
-async def budget(request: web.Request) -> web.Response:
+@with_body
+async def budget(request: web.Request, body: BudgetBody) -> web.Response:
+    """Give a shard a new memory budget."""
     engine, index = loaded(request.app), int(request.match_info["index"])
     if index >= len(engine.status()["shards"]):
         raise web.HTTPNotFound
-    body = parse(await read_fields(request), BudgetBody)
     return json_response(await engine.set_budget(index, body.bytes))
 
 
 @routes.get("/admin/balancer")
 async def balancer(request: web.Request) -> web.Response:
+    """The balancer's settings and recent decisions."""
     return json_response(loaded(request.app).balancer())
 
 
 @routes.put("/admin/balancer")
-async def set_balancer(request: web.Request) -> web.Response:
+@with_body
+async def set_balancer(request: web.Request, body: BalancerBody) -> web.Response:
+    """Switch the balancer, or change its objective."""
     engine = loaded(request.app)
-    body = parse(await read_fields(request), BalancerBody)
     return json_response(engine.balancer(body.enabled, body.objective))
 
 

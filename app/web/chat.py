@@ -6,17 +6,19 @@ import msgspec
 from aiohttp import web
 
 from ..core.errors import RequestError
-from ..core.request import MAX_LOGPROBS, Chunk, Request, Token
+from ..core.request import MAX_LOGPROBS, Chunk, Request, Token, ToolCall
 from ..text.tokenizer import Tokenizer
+from .bodies import with_body
 from .openai import Answer, Body
+from .prompts import Chat
 from .state import loaded
-from .wire import Json, read_fields
+from .wire import Json
 
 routes = web.RouteTableDef()
 
 
 class ChatBody(Body, kw_only=True):
-    messages: Annotated[list[Json], msgspec.Meta(min_length=1)]
+    add_generation_prompt: bool = True
     logprobs: bool = False
     top_logprobs: Annotated[int, msgspec.Meta(ge=0, le=MAX_LOGPROBS)] = 0
 
@@ -33,9 +35,15 @@ class ChatChoice:
         self._begun = False
 
     def whole(self, reply: Chunk) -> Json:
+        message: Json = {"role": "assistant", "content": reply.text}
+        if reply.reasoning:
+            message["reasoning_content"] = reply.reasoning
+        if reply.tool_calls:
+            message["content"] = reply.text or None
+            message["tool_calls"] = list(map(_call, reply.tool_calls))
         return {
             "index": self._index,
-            "message": {"role": "assistant", "content": reply.text},
+            "message": message,
             "logprobs": self._logprobs(reply),
             "finish_reason": reply.finish_reason,
         }
@@ -46,8 +54,16 @@ class ChatChoice:
         if not self._begun:
             self._begun = True
             parts.append(self._delta({"role": "assistant", "content": ""}))
-        if chunk.text or (self._scored and chunk.tokens):
-            parts.append(self._delta({"content": chunk.text}, logprobs=self._logprobs(chunk)))
+        deltas: list[Json] = []
+        if chunk.reasoning:
+            deltas.append({"reasoning_content": chunk.reasoning})
+        if chunk.text:
+            deltas.append({"content": chunk.text})
+        deltas += [{"tool_calls": [{"index": c.index, **_call(c)}]} for c in chunk.tool_calls]
+        if self._scored and chunk.tokens:
+            first = deltas.pop(0) if deltas else {"content": ""}
+            parts.append(self._delta(first, logprobs=self._logprobs(chunk)))
+        parts += map(self._delta, deltas)
         if chunk.finish_reason:
             parts.append(self._delta({}, finish=chunk.finish_reason))
         return parts
@@ -68,14 +84,26 @@ class ChatChoice:
         return {"id": token, "token": text, "bytes": list(piece), "logprob": logprob}
 
 
+def _call(call: ToolCall) -> Json:
+    if call.id is None:
+        return {"function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
 @routes.post("/v1/chat/completions")
 @routes.post("/chat/completions")
-async def chat_completions(request: web.Request) -> web.StreamResponse:
+@with_body
+async def chat_completions(request: web.Request, chat: Chat, body: ChatBody) -> web.StreamResponse:
+    """OpenAI's chat completions."""
     engine = loaded(request.app)
-    body = ChatBody.read(await read_fields(request))
     if body.top_logprobs and not body.logprobs:
         raise RequestError("`top_logprobs` needs `logprobs` to be true.")
-    prompt = await engine.encode_chat(body.messages, variables=body.template_variables)
+    if not (body.add_generation_prompt or chat.continue_final_message):
+        raise RequestError(
+            "`add_generation_prompt` may be false only with `continue_final_message`."
+        )
+    prompt = await chat.prepare(engine)
     logprobs = body.top_logprobs if body.logprobs else None
     asked = body.request(prompt, engine.settings.sampling, logprobs)
     return await Answer(engine, body, [asked], ChatChoice).send(request)

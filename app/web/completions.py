@@ -6,12 +6,14 @@ from typing import Any, ClassVar
 from aiohttp import web
 
 from ..core.errors import RequestError
-from ..core.request import Chunk, Request, Token
+from ..core.request import Chunk, Prompt, Request, Token
 from ..text.detokenizer import Detokenizer
 from ..text.tokenizer import Tokenizer
+from .bodies import with_body
 from .openai import MAX_CHOICES, Answer, Body
+from .prompts import Format
 from .state import loaded
-from .wire import Json, read_fields
+from .wire import Json
 
 routes = web.RouteTableDef()
 
@@ -89,19 +91,24 @@ class CompletionChoice:
 
 
 @routes.post("/v1/completions")
-async def completions(request: web.Request) -> web.StreamResponse:
+@with_body
+async def completions(
+    request: web.Request, body: CompletionBody, format: Format
+) -> web.StreamResponse:
+    """OpenAI's text completions."""
     engine = loaded(request.app)
-    body = CompletionBody.read(await read_fields(request))
     prompts = body.prompts()
     if len(prompts) * body.n > MAX_CHOICES:
         raise RequestError(
             f"{len(prompts)} prompts with `n` {body.n} are over the limit of {MAX_CHOICES} "
             "choices. Send them in several requests."
         )
+    grammar = await engine.compile_grammar(format.constraint) if format.constraint else None
     asked: list[Request] = []
     for prompt in prompts:
         if asked:
             await asyncio.sleep(0)  # a short text is tokenized on the loop, and there may be many
         tokens = await engine.encode(prompt) if isinstance(prompt, str) else prompt
-        asked.append(body.request(tokens, engine.settings.sampling, body.logprobs, body.echo))
+        ready = Prompt(tuple(tokens), grammar)
+        asked.append(body.request(ready, engine.settings.sampling, body.logprobs, body.echo))
     return await Answer(engine, body, asked, CompletionChoice).send(request)

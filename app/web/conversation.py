@@ -9,19 +9,13 @@ from ..core.errors import RequestError
 from ..engine import Engine
 from .commands import Command, find_command, split_command
 from .keys import Rights
-from .options import Options
 from .sockets import IN_A_FRAME, Socket, accept
 from .state import loaded
 from .traffic import TRAFFIC, Visit
-from .turn import Turn
+from .turn import Message, Turn
 from .wire import Json, decode_fields
 
 routes = web.RouteTableDef()
-
-
-class Message(Options, kw_only=True):
-    content: str | None = None
-    messages: list[Json] | None = None  # replaces the history; `content`, if any, follows it
 
 
 class Conversation:
@@ -72,12 +66,12 @@ class Conversation:
         turn = Turn(history + asked)
         self._running = turn, self._socket.spawn(self._reply(turn, message))
 
-    async def _reply(self, turn: Turn, options: Options) -> None:
+    async def _reply(self, turn: Turn, message: Message) -> None:
         with self._visit("message") as visit:
             try:
                 visit.traffic.check_open()
                 visit.occupy(1)
-                await turn.stream(self.engine, options, self._socket)
+                await turn.stream(self.engine, message, self._socket)
             except Exception as failure:
                 self._running = None  # and the history is as it was, so the client can try again
                 await self._socket.refuse(failure)
@@ -91,12 +85,12 @@ class Conversation:
             turn, task = self._running
             task.cancel()
             await asyncio.wait([task])
-        await self._finish(turn, remember=bool(turn.text))
+        await self._finish(turn, remember=bool(turn.text or turn.reasoning))
 
     async def _finish(self, turn: Turn, remember: bool) -> None:
         self._running = None
         if remember:
-            self._history = [*turn.messages, {"role": "assistant", "content": turn.text}]
+            self._history = turn.history()
         await self._socket.send(turn.done())
 
     async def _command(self, name: str, argument: str) -> None:

@@ -47,6 +47,7 @@ def _static(folder: Traversable, url: str) -> Iterator[web.RouteDef]:
 
 def _route(url: str, body: bytes, content_type: str) -> web.RouteDef:
     async def send(request: web.Request) -> web.Response:
+        """The dashboard."""
         return web.Response(body=body, content_type=content_type, charset="utf-8", headers=HEADERS)
 
     return web.get(url, send)

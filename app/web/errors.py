@@ -39,6 +39,7 @@ TYPES = {
     503: "unavailable_error",
     507: "storage_error",
 }
+ANTHROPIC_TYPES = {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 KEPT_HEADERS = ("Allow", "Retry-After", "WWW-Authenticate")
 
 
@@ -57,6 +58,11 @@ def _error(status: int, message: str) -> Json:
     if visit := VISIT.get(None):
         visit.end(status)  # a stream that fails midway has sent 200, but is logged as a failure
     return {"message": message, "type": TYPES.get(status, "invalid_request_error"), "code": status}
+
+
+def anthropic_error(error: Json) -> Json:
+    kind = ANTHROPIC_TYPES.get(error["code"], error["type"])
+    return {"type": "error", "error": error | {"type": kind}}
 
 
 def _explain(refusal: web.HTTPError, request: web.Request) -> str:
@@ -83,4 +89,5 @@ async def json_errors(request: web.Request, handler: Handler) -> web.StreamRespo
         error = _error(400, "The body could not be read. Check its length and its encoding.")
     except Exception as failure:
         error = describe(failure)
-    return json_response({"error": error}, error["code"], headers)
+    body = anthropic_error(error) if request.path.startswith("/v1/messages") else {"error": error}
+    return json_response(body, error["code"], headers)

@@ -1,13 +1,17 @@
 """Server-sent events."""
 
-from collections.abc import AsyncGenerator
+import asyncio
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 
 from aiohttp import web
 
+from ..core.request import Chunk
 from .errors import describe
-from .wire import encode
+from .generation import Generation
+from .wire import Json, encode
 
+SILENT_SECONDS = 15.0  # clients and proxies give up on a stream that is silent for a few minutes
 HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
@@ -19,7 +23,24 @@ def event(value: object) -> bytes:
     return b"data: %b\n\n" % encode(value)
 
 
-async def stream(request: web.Request, events: AsyncGenerator[bytes, None]) -> web.StreamResponse:
+def named_event(value: Json) -> bytes:
+    return b"event: %b\n%b" % (value["type"].encode(), event(value))
+
+
+async def next_or_nothing(generation: Generation) -> dict[int, Chunk] | None:
+    """What arrives next; nothing, when a sign of life is due; None at the end."""
+    try:
+        async with asyncio.timeout(SILENT_SECONDS) as silence:
+            return await anext(generation, None)
+    except TimeoutError:
+        if silence.expired():
+            return {}
+        raise
+
+
+async def stream(
+    request: web.Request, events: AsyncGenerator[bytes, None], failed: Callable[[Json], bytes]
+) -> web.StreamResponse:
     """Send `events` until they end or the client leaves."""
     response = web.StreamResponse(headers=HEADERS)
     with suppress(ConnectionError):
@@ -31,5 +52,5 @@ async def stream(request: web.Request, events: AsyncGenerator[bytes, None]) -> w
         except ConnectionError:
             raise
         except Exception as failure:  # the status has been sent, so the error becomes an event
-            await response.write(event({"error": describe(failure)}))
+            await response.write(failed(describe(failure)))
     return response

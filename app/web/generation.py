@@ -14,16 +14,6 @@ from .traffic import VISIT
 MAX_UNSENT = 2_000_000  # tokens and their alternatives, which take about 100 bytes each
 
 
-def join(chunks: Sequence[Chunk]) -> Chunk:
-    """Consecutive chunks of a reply, as one."""
-    last = chunks[-1]
-    if len(chunks) == 1:
-        return last
-    text = "".join(chunk.text for chunk in chunks)
-    tokens = tuple(token for chunk in chunks for token in chunk.tokens)
-    return Chunk(text, tokens, last.finish_reason, last.usage)
-
-
 class Generation:
     """Requests that run side by side. Leaving `async with`, for any reason, frees their pages.
 
@@ -65,13 +55,13 @@ class Generation:
             if not await self._next_change():
                 raise StopAsyncIteration
         unread, self._unread, self._unsent = self._unread, {}, 0
-        return {index: join(chunks) for index, chunks in unread.items()}
+        return {index: Chunk.join(chunks) for index, chunks in unread.items()}
 
     async def whole(self) -> list[Chunk]:
         """Each request's whole reply."""
         while await self._next_change():
             pass
-        return [join(self._unread[index]) for index in range(len(self._requests))]
+        return [Chunk.join(self._unread[index]) for index in range(len(self._requests))]
 
     async def _next_change(self) -> bool:
         """False once every reply has ended."""

@@ -22,6 +22,7 @@ VERSION = version("layershift")
 @routes.get("/health")
 @routes.get("/v1/health")
 async def health(request: web.Request) -> web.Response:
+    """Whether a request would work now."""
     engine = request.app[ENGINE]
     if problem := engine.problem:
         is_private = engine.ready and not request[CALLER].may(Rights.API)
@@ -31,6 +32,7 @@ async def health(request: web.Request) -> web.Response:
 
 @routes.get("/props")
 async def props(request: web.Request) -> web.Response:
+    """llama-server's properties, and the model's size and kernels."""
     engine = loaded(request.app)
     tokenizer, properties = engine.tokenizer, engine.properties()
 
@@ -48,7 +50,11 @@ async def props(request: web.Request) -> web.Response:
             "total_slots": engine.settings.parallel,
             "model_alias": engine.name,
             "model_path": str(engine.path),
-            "modalities": {"vision": False, "audio": False},
+            "modalities": {"vision": False, "video": False, "audio": False},
+            "endpoint_slots": False,
+            "endpoint_props": False,
+            "endpoint_metrics": True,
+            "is_sleeping": False,
             "chat_template": engine.template.source,
             "bos_token": spell(tokenizer.bos_id),
             "eos_token": spell(tokenizer.eos_id),
@@ -61,11 +67,13 @@ async def props(request: web.Request) -> web.Response:
 @routes.get("/v1/models")
 @routes.get("/models")
 async def models(request: web.Request) -> web.Response:
+    """A list of the one model."""
     return json_response({"object": "list", "data": [_model(loaded(request.app))]})
 
 
 @routes.get("/v1/models/{name:.+}")
 async def model(request: web.Request) -> web.Response:
+    """The model, if this is its name."""
     engine = loaded(request.app)
     if request.match_info["name"] != engine.name:
         raise NotFoundError(f"This server has one model, {engine.name!r}.")

@@ -112,6 +112,7 @@ class _StatusCollector(Collector):
 
 @routes.get("/metrics")
 async def metrics(request: web.Request) -> web.Response:
+    """Metrics, for Prometheus."""
     # The status is read on the loop, but a large model's ten thousand lines are written off it.
     # A registry for each scrape keeps those threads, and the apps of one process, apart.
     registry = CollectorRegistry()

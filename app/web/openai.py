@@ -55,6 +55,10 @@ def reseed(request: Request, offset: int) -> Request:
     return replace(request, sampling=replace(request.sampling, seed=seed + offset))
 
 
+def _failed(error: Json) -> bytes:
+    return events.event({"error": error})
+
+
 class Answer:
     """`body.n` choices for each prompt's request."""
 
@@ -79,7 +83,7 @@ class Answer:
     async def send(self, request: web.Request) -> web.StreamResponse:
         async with self._generation:
             if self._body.stream:
-                return await events.stream(request, self._events())
+                return await events.stream(request, self._events(), _failed)
             replies = dict(enumerate(await self._generation.whole()))
         if self._is_heavy(replies):
             return await asyncio.to_thread(self._whole, replies)
@@ -91,8 +95,10 @@ class Answer:
         return json_response({**self._envelope, "choices": choices, **self._cost()})
 
     async def _events(self) -> AsyncGenerator[bytes, None]:
-        async for arrived in self._generation:
-            if self._is_heavy(arrived):
+        while (arrived := await events.next_or_nothing(self._generation)) is not None:
+            if not arrived:
+                yield b":\n\n"  # a comment
+            elif self._is_heavy(arrived):
                 yield await asyncio.to_thread(self._streamed, arrived)
             elif data := self._streamed(arrived):
                 yield data

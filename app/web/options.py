@@ -1,21 +1,21 @@
 """The fields that shape a reply, alike on every route, and the `Request` that they make."""
 
-from collections.abc import Sequence
 from dataclasses import fields, replace
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-import msgspec
-
-from ..core.errors import RequestError
-from ..core.request import Request, Sampling
-from .wire import Json, parse
+from ..core.request import Prompt, Request, Sampling
+from .bodies import Fields
 
 SAMPLING_FIELDS = tuple(field.name for field in fields(Sampling))
 BANNED = -1e9  # a bias that no logit makes up for
 
-# Fields that would change the reply and that nothing here acts on, each with the values that ask
-# for nothing: many clients send those unprompted.
+# Fields that would change the reply, so that a route which lacks one refuses it. Each has the
+# values that ask for nothing: many clients send those unprompted.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "n": (1,),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "echo": (False,),
     "tools": ([],),
     "tool_choice": ("auto", "none"),
     "functions": ([],),
@@ -42,7 +42,6 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "top_n_sigma": (-1, 0),
 }
 
-# Other servers' names for our fields. Ours wins where both are sent.
 SYNONYMS = {
     "max_completion_tokens": "max_tokens",
     "n_predict": "max_tokens",
@@ -50,12 +49,11 @@ SYNONYMS = {
 }
 
 
-def template_variables(given: Json, reasoning_effort: str | None) -> Json:
-    return ({"reasoning_effort": reasoning_effort} if reasoning_effort else {}) | given
+class Options(Fields, kw_only=True):
+    """A sampling field that is left out takes the server's default."""
 
-
-class Options(msgspec.Struct, kw_only=True):
-    """A sampling field that is None takes the server's default."""
+    unsupported = UNSUPPORTED
+    synonyms = SYNONYMS
 
     temperature: float | None = None
     top_k: int | None = None
@@ -71,31 +69,17 @@ class Options(msgspec.Struct, kw_only=True):
     stop: str | list[str] = []
     ignore_eos: bool = False
     cache_prompt: bool = True
-    chat_template_kwargs: Json = {}
-    reasoning_effort: str | None = None
-
-    @classmethod
-    def read(cls, sent: Json) -> Self:
-        for name, harmless in UNSUPPORTED.items():
-            if name in sent and sent[name] not in harmless:
-                raise RequestError(f"This server does not support `{name}`. Leave it out.")
-        renamed = {ours: sent[theirs] for theirs, ours in SYNONYMS.items() if theirs in sent}
-        return parse(renamed | sent, cls)
-
-    @property
-    def template_variables(self) -> Json:
-        return template_variables(self.chat_template_kwargs, self.reasoning_effort)
 
     def request(
         self,
-        prompt: Sequence[int],
+        prompt: Prompt,
         defaults: Sampling,
         logprobs: int | None = None,
         echo: bool = False,
     ) -> Request:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         return Request(
-            prompt=tuple(prompt),
+            prompt=prompt.tokens,
             sampling=self._sampling(defaults),
             max_tokens=None if self.max_tokens == -1 else self.max_tokens,
             stop=tuple(filter(None, stops)),
@@ -103,6 +87,8 @@ class Options(msgspec.Struct, kw_only=True):
             logprobs=logprobs,
             echo=echo,
             cache_prompt=self.cache_prompt,
+            grammar=prompt.grammar,
+            reader=prompt.reader,
         )
 
     def _sampling(self, defaults: Sampling) -> Sampling:

@@ -10,7 +10,20 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from ..engine import Engine
-from . import admin, chat, completions, conversation, dashboard, info, metrics, snapshots
+from . import (
+    admin,
+    chat,
+    completions,
+    conversation,
+    dashboard,
+    info,
+    messages,
+    metrics,
+    openapi,
+    responses,
+    snapshots,
+    tokens,
+)
 from .access import Access
 from .errors import json_errors
 from .sockets import CLOSE_SECONDS, SOCKETS, close_all
@@ -32,9 +45,11 @@ def create_app(engine: Engine, access: Access, traffic: Traffic) -> web.Applicat
     app[ENGINE] = engine
     app[TRAFFIC] = traffic
     app[SOCKETS] = set()
-    for module in (info, metrics, chat, completions, admin, snapshots, conversation):
+    replies = (chat, completions, messages, responses, conversation)
+    for module in (info, metrics, openapi, *replies, tokens, admin, snapshots):
         app.add_routes(module.routes)
     app.add_routes(dashboard.routes())
+    app[openapi.DOCUMENT] = openapi.document(app.router)
     app.on_response_prepare.append(access.add_cors_headers)
     app.on_shutdown.append(close_all)
     return app

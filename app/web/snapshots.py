@@ -1,37 +1,38 @@
 """`/admin/snapshots`: list them, pin a prefix under a name, and delete it."""
 
-from typing import Annotated
 from urllib.parse import unquote
 
-import msgspec
 from aiohttp import web
 
 from ..core.errors import RequestError
-from .options import template_variables
+from .bodies import Fields, with_body
+from .prompts import Messages, Tools, template_variables
 from .state import loaded
-from .wire import Json, json_response, parse, read_fields
+from .wire import Json, json_response
 
 routes = web.RouteTableDef()
 
 
-class PinBody(msgspec.Struct):
+class PinBody(Fields):
     name: str
-    messages: Annotated[list[Json], msgspec.Meta(min_length=1)] | None = None
+    messages: Messages | None = None
     prompt: str | list[int] | None = None
-    tools: list[Json] | None = None
+    tools: Tools | None = None
     chat_template_kwargs: Json = {}
     reasoning_effort: str | None = None
 
 
 @routes.get("/admin/snapshots")
 async def snapshots(request: web.Request) -> web.Response:
+    """What each tier holds."""
     return json_response(await loaded(request.app).snapshots())
 
 
 @routes.post("/admin/snapshots")
-async def pin(request: web.Request) -> web.Response:
+@with_body
+async def pin(request: web.Request, body: PinBody) -> web.Response:
+    """Compute a prefix, and keep it on disk under a name."""
     engine = loaded(request.app)
-    body = parse(await read_fields(request), PinBody)
     if (body.messages is None) == (body.prompt is None):
         raise RequestError("Send either `messages` or `prompt`: the prefix to compute and pin.")
     if body.prompt is not None:
@@ -47,6 +48,7 @@ async def pin(request: web.Request) -> web.Response:
 
 @routes.delete("/admin/snapshots/{name:(?s:.+)}")
 async def delete(request: web.Request) -> web.Response:
+    """Delete a pinned snapshot."""
     # From the path as it was sent: versions of aiohttp differ on how often they decode it.
     name = unquote(request.rel_url.raw_path.split("/", 3)[3])
     await loaded(request.app).delete_snapshot(name)

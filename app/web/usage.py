@@ -15,6 +15,7 @@ def total(usages: Sequence[Usage], choices_per_prompt: int) -> Usage:
         cached_tokens=sum(usage.cached_tokens for usage in prompts),
         prompt_ms=max(usage.prompt_ms for usage in usages),
         completion_ms=max(usage.completion_ms for usage in usages),
+        reasoning_tokens=sum(usage.reasoning_tokens for usage in usages),
     )
 
 
@@ -24,6 +25,7 @@ def counts(usage: Usage) -> Json:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
 
 

@@ -2,12 +2,26 @@ import openai
 import pytest
 
 from tests.web.harness import Gate, run_server
+from tests.web.scripted import TEMPLATE, Script
 
 
 @pytest.fixture
 async def server():
     async with run_server() as server:
         yield server
+
+
+@pytest.fixture
+async def scripted_server(tmp_path):
+    """Its template has tools and reasoning."""
+    (tmp_path / "chat.jinja").write_text(TEMPLATE)
+    async with run_server(chat_template_file=tmp_path / "chat.jinja") as server:
+        yield server
+
+
+@pytest.fixture
+def script(server):
+    return Script(server.engine)
 
 
 @pytest.fixture

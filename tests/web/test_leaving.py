@@ -6,6 +6,7 @@ import pytest
 
 from layershift.core.request import Request, Sampling
 from layershift.web.generation import Generation
+from tests.support import pages_in_use
 from tests.web.harness import GREEDY, HELLO, Gate, run_server, until
 
 ENDLESS = {"messages": HELLO, "ignore_eos": True}
@@ -52,3 +53,26 @@ async def test_a_reader_that_lags_gets_one_chunk(server):
             await until(lambda: gate.finished)
             (arrived,) = [arrived async for arrived in generation]
     assert (len(arrived[0].tokens), arrived[0].finish_reason) == (30, "length")
+
+
+@pytest.mark.parametrize("route", ["/v1/chat/completions", "/v1/messages", "/v1/responses"])
+async def test_leaving_in_the_queue_in_prefill_or_in_decode_frees_every_page(route):
+    long = [{"role": "user", "content": "~" * 3000}]
+    async with run_server(parallel=1) as server:
+        gate = Gate(server.engine)
+
+        def ask(messages):
+            body = {"messages": messages, "input": messages, "ignore_eos": True, "stream": True}
+            return server.http.post(route, json=body)
+
+        async with ask(long) as prefilling, ask(HELLO) as queued:
+            await until(lambda: pages_in_use(server.engine))
+            queued.close()
+            prefilling.close()
+        await until(lambda: gate.abandoned == 2)
+        async with ask(HELLO) as decoding:
+            while b"delta" not in (line := await decoding.content.readline()):
+                assert line
+            decoding.close()
+        await until(lambda: gate.abandoned == 3 and not pages_in_use(server.engine))
+        assert (gate.finished, server.sequences()) == (0, 0)

@@ -93,9 +93,9 @@ def test_depth_is_the_parsers_wherever_the_text_is_cut(value, piece):
 
 
 async def test_stop_strings(server):
-    assert (await server.post(COMPLETIONS, BODY | {"stop": ["x" * 1024] * 256}))[0] == 200
+    assert (await server.post(COMPLETIONS, BODY | {"stop": ["x" * 32] * 256}))[0] == 200
     assert "256" in await refused(server, 400, body=BODY | {"stop": ["x"] * 257})
-    assert "1024" in await refused(server, 400, body=BODY | {"stop": "x" * 1025})
+    assert "8192" in await refused(server, 400, body=BODY | {"stop": ["x" * 8192, "y"]})
 
 
 async def test_a_prompt_far_too_long_is_refused_from_its_start(server):

@@ -84,6 +84,7 @@ async def test_another_server_reuses_each_kind_of_pin_to_its_last_token(model, t
 async def test_a_pin_renders_its_tools_and_variables_but_no_generation_prompt(tmp_path):
     template = tmp_path / "template.jinja"
     template.write_text(
+        "{# <tool_call> #}"  # a known format, or the generic instruction would take the tools
         "{{ tools[0].function.name }} {{ mood }} {{ reasoning_effort }} {{ messages[0].content }}"
         "{% if add_generation_prompt %} and now the reply{% endif %}"
     )
