@@ -116,7 +116,8 @@ class Engine:
         variables = options.pop("chat_template_kwargs", None)
         prompt = await self.prepare_chat(messages, variables=variables, **asked)
         options |= {"grammar": prompt.grammar, "reader": prompt.reader}
-        async with aclosing(self.complete(prompt.tokens, **options)) as chunks:
+        request = make_request(prompt.tokens, self.settings.sampling, options)
+        async with aclosing(self.generate(request)) as chunks:
             async for chunk in chunks:
                 yield chunk
 
@@ -124,6 +125,8 @@ class Engine:
         self, prompt: str | Sequence[int], **options: Any
     ) -> AsyncGenerator[Chunk, None]:
         """The continuation of a text, or of token ids."""
+        if grammar := await self.compile_grammar(options.pop("response_format", None)):
+            options["grammar"] = grammar
         request = make_request(await self.encode(prompt), self.settings.sampling, options)
         async with aclosing(self.generate(request)) as chunks:
             async for chunk in chunks:
@@ -141,11 +144,19 @@ class Engine:
         continue_final_message: bool = False,
     ) -> Prompt:
         """What a `Request` needs to answer a conversation. The arguments are OpenAI's."""
-        return Prompt(tuple(await self.encode_chat(messages, tools, variables)))
+        return await self._runtime.prompts.prepare(
+            messages,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            response_format=response_format,
+            variables=variables,
+            continue_final_message=continue_final_message,
+        )
 
     async def compile_grammar(self, response_format: object) -> Grammar | None:
         """What holds a plain completion to a format."""
-        return None
+        return await self._runtime.prompts.grammar(response_format)
 
     async def encode_chat(
         self,

@@ -41,6 +41,7 @@ from .shards.worker import in_thread
 from .stores.snapshots.disk import DiskStore
 from .stores.snapshots.memory import MemoryStore
 from .text.chat import ChatTemplate
+from .text.prompts import Prompts
 from .text.tokenizer import Tokenizer
 
 log = logging.getLogger("layershift")
@@ -67,6 +68,7 @@ class Runtime:
     model: Model
     tokenizer: Tokenizer
     template: ChatTemplate
+    prompts: Prompts
     capacity: Capacity
     shards: list[LocalShard]
     observer: Observer
@@ -139,6 +141,7 @@ async def load(
         model,
         tokenizer,
         template,
+        Prompts(tokenizer, template, plan.capacity.sequence_tokens),
         plan.capacity,
         shards,
         plan.observer,

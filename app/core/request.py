@@ -6,14 +6,14 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from itertools import groupby
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from .errors import RequestError
 from .grammar import Grammar
 
 MAX_LOGPROBS = 1000
 MAX_STOPS = 256
-MAX_STOP_LENGTH = 1024
+MAX_STOP_CHARACTERS = 8192  # of all together, which is what each token may cost
 NO_TOKEN = -1  # what a sampler gives for logits that are not numbers
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -59,8 +59,22 @@ class Sampling:
             check_number("seed", self.seed, whole=True)
 
 
-class Reader:
+class Parser(Protocol):
+    """Follows one reply. Each chunk that it gives has just text, reasoning or a piece of a call."""
+
+    is_done: bool  # the reply has said all that it may
+    reasoning_tokens: int
+
+    def push(self, token: int) -> list[Chunk]: ...
+
+    def flush(self) -> list[Chunk]:
+        """End the reply, and give what was held back."""
+
+
+class Reader(Protocol):
     """How to tell a reply's text from its reasoning and its calls. Replies may share one."""
+
+    def start(self) -> Parser: ...
 
 
 @dataclass(frozen=True)
@@ -94,8 +108,10 @@ class Request:
             check_number("logprobs", self.logprobs, 0, MAX_LOGPROBS, whole=True)
         if len(self.stop) > MAX_STOPS or not all(isinstance(text, str) for text in self.stop):
             raise RequestError(f"stop must be a string, or a list of at most {MAX_STOPS} strings.")
-        if any(len(text) > MAX_STOP_LENGTH for text in self.stop):
-            raise RequestError(f"A stop string may have at most {MAX_STOP_LENGTH} characters.")
+        if sum(map(len, self.stop)) > MAX_STOP_CHARACTERS:
+            raise RequestError(
+                f"stop may have {MAX_STOP_CHARACTERS} characters in all, and no more."
+            )
 
     def check(self, vocabulary: int, context: int) -> int:
         """Hold it against a model, and return how many tokens it may generate."""
@@ -163,6 +179,7 @@ class Chunk:
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
     stop: str | None = None  # the stop string that ended the reply
+    cached_tokens: int = 0  # as in `usage`, for a reader that leaves before the end
 
     @staticmethod
     def join(chunks: Sequence[Chunk]) -> Chunk:

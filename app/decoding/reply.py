@@ -7,17 +7,33 @@ import time
 from collections import deque
 
 from ..core.errors import LayershiftError
-from ..core.request import Chunk, FinishReason, Request, Token, Usage
+from ..core.request import Chunk, FinishReason, Parser, Request, Token, Usage
 from ..text.detokenizer import Detokenizer
 from ..text.tokenizer import Tokenizer
 from .stopping import StopFinder
+
+_NOTHING = Chunk("")
+
+
+class _PlainText:
+    is_done, reasoning_tokens = False, 0
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._detokenizer = Detokenizer(tokenizer)
+
+    def push(self, token: int) -> list[Chunk]:
+        return [Chunk(self._detokenizer.push(token))]
+
+    def flush(self) -> list[Chunk]:
+        return [Chunk(self._detokenizer.flush())]
 
 
 class Reply:
     def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
         self._request, self._tokenizer = request, tokenizer
-        self._detokenizer = Detokenizer(tokenizer)
+        self._parser: Parser = request.reader.start() if request.reader else _PlainText(tokenizer)
         self._stops = StopFinder(request.stop)
+        self._has_called = False
         self._prompt = [Token(request.prompt[0])]  # grows as it is scored
         self._generated = self.cached_tokens = 0
         self._started = self._first = self._last = time.perf_counter()
@@ -43,23 +59,30 @@ class Reply:
         if token.id in self._tokenizer.stop_ids:
             self.finish("stop")
             return True
-        text = self._stops.push(self._detokenizer.push(token.id))
-        if self._stops.found or is_last:
-            self.finish("length", text, (token,))
+        drawn = Chunk("", (token,), cached_tokens=self.cached_tokens)
+        last = Chunk.join([*self._before_stop(self._parser.push(token.id)), drawn])
+        if self._stops.found or self._parser.is_done or is_last:
+            self.finish("stop" if self._parser.is_done else "length", last)
             return True
-        self._chunks.append(Chunk(text, (token,)))
+        self._chunks.append(last)
         return False
 
-    def finish(self, reason: FinishReason, text: str = "", tokens: tuple[Token, ...] = ()) -> None:
+    def finish(self, reason: FinishReason, last: Chunk = _NOTHING) -> None:
         if not self._generated:
             self._first = self._last = time.perf_counter()
             self._echo()
+        parts = [last]
         if not self._stops.found:
-            text += self._stops.push(self._detokenizer.flush()) + self._stops.flush()
+            parts += [*self._before_stop(self._parser.flush()), Chunk(self._stops.flush())]
+        if self._stops.found:
+            reason = "stop"
+        elif reason == "stop" and self._has_called:
+            reason = "tool_calls"
+        counts = len(self._request.prompt), self._generated, self.cached_tokens
         times = 1000 * (self._first - self._started), 1000 * (self._last - self._first)
-        usage = Usage(len(self._request.prompt), self._generated, self.cached_tokens, *times)
-        stop = self._stops.found
-        self._chunks.append(Chunk(text, tokens, "stop" if stop else reason, usage, stop=stop))
+        usage = Usage(*counts, *times, self._parser.reasoning_tokens)
+        end = Chunk("", (), reason, usage, stop=self._stops.found, cached_tokens=self.cached_tokens)
+        self._chunks.append(Chunk.join([*parts, end]))
 
     def fail(self, error: LayershiftError) -> None:
         self._chunks.append(error)
@@ -76,6 +99,18 @@ class Reply:
         if isinstance(chunk, LayershiftError):
             raise chunk
         return chunk
+
+    def _before_stop(self, parts: list[Chunk]) -> list[Chunk]:
+        """Stop strings count in the text alone, and do not reach across a call."""
+        shown = []
+        for part in parts:
+            if part.tool_calls:
+                self._has_called = True
+                shown.append(Chunk(self._stops.flush()))
+            shown.append(Chunk(self._stops.push(part.text)) if part.text else part)
+            if self._stops.found:
+                break
+        return shown
 
     def _echo(self) -> None:
         if self._request.echo:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterable
 
 
@@ -9,29 +10,32 @@ class StopFinder:
     """Passes text through, except for an end that may turn out to begin a stop string."""
 
     def __init__(self, stops: Iterable[str]) -> None:
-        self._stops = [stop for stop in stops if stop]
+        self._stops = tuple(sorted(filter(None, stops)))
         self._held = ""
         self.found: str | None = None
 
     def push(self, text: str) -> str:
-        text, self._held = self._held + text, ""
-        # The first to be complete wins, as it would if the text came a character at a time.
-        hits = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if hits:
-            end, at = min(hits)
-            self.found = text[at:end]
-            return text[:at]
-        cut = min((_possible_start(text, stop) for stop in self._stops), default=len(text))
-        self._held = text[cut:]
-        return text[:cut]
+        """The first stop string to be complete wins. A character costs about two bisections."""
+        if not self._stops:
+            return text
+        shown: list[str] = []
+        held = self._held
+        for character in text:
+            held += character
+            if held.endswith(self._stops):
+                self.found = max(filter(held.endswith, self._stops), key=len)
+                self._held = ""
+                return "".join(shown) + held.removesuffix(self.found)
+            while held and not self._begins_one(held):
+                shown.append(held[0])
+                held = held[1:]
+        self._held = held
+        return "".join(shown)
 
     def flush(self) -> str:
         text, self._held = self._held, ""
         return text
 
-
-def _possible_start(text: str, stop: str) -> int:
-    at = text.find(stop[0], max(0, len(text) - len(stop)))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return at if at >= 0 else len(text)
+    def _begins_one(self, text: str) -> bool:
+        at = bisect_left(self._stops, text)
+        return at < len(self._stops) and self._stops[at].startswith(text)

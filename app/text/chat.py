@@ -6,16 +6,21 @@ import asyncio
 import codecs
 import logging
 import re
+import secrets
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..core.errors import RequestError, SettingError
+from .dialect import Dialect
 from .disguise import Disguise, brackets_of
+from .formats.base import Start
 from .length import refuse_far_too_long
-from .messages import Json, read_messages, read_tools, read_variables, with_arguments_as_text
+from .messages import Json, read_messages, read_variables, with_arguments_as_text
 from .renderer import Renderer, TemplateError
 from .tokenizer import Tokenizer, well_formed
+from .tools import read_tools
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +38,15 @@ _COMPLAINTS = {
     "halt": "The model's chat template was stopped: {}.",
 }
 _TOKEN_VARIABLES = {"pad_token": "padding", "unk_token": "unknown", "mask_token": "mask"}
+# Put after a message that is to be continued, to show where the template's closing begins.
+_CUT = f"cut{secrets.token_hex(16)}"
+
+
+@dataclass(frozen=True)
+class Encoded:
+    ids: list[int]
+    dialect: Dialect
+    start: Start
 
 
 class ChatTemplate:
@@ -47,6 +61,9 @@ class ChatTemplate:
         # A few models carry a second template, for conversations with tools.
         for_tools = None if file else metadata.get("tokenizer.chat_template.tool_use")
         self._tool_source = for_tools if isinstance(for_tools, str) and for_tools else self.source
+        self._dialects = {
+            source: Dialect(source, tokenizer) for source in (self.source, self._tool_source)
+        }
         self._brackets = brackets_of(tokenizer._controls)
         self._renderer = Renderer()
 
@@ -84,7 +101,7 @@ class ChatTemplate:
         context = await asyncio.to_thread(
             self._context, messages, tools, add_generation_prompt, variables
         )
-        return (await self._render(context))[0]
+        return await self._render(context)
 
     async def encode(
         self,
@@ -99,20 +116,45 @@ class ChatTemplate:
         context = await asyncio.to_thread(
             self._context, messages, tools, add_generation_prompt, variables
         )
-        prompt, context = await self._render(context)
+        return (await self._encode(context, room))[0]
+
+    async def prepare(
+        self,
+        messages: object,
+        *,
+        tools: object,
+        variables: object,
+        continue_final_message: bool,
+        room: int | None,
+    ) -> Encoded:
+        """As `encode`, with what is needed to read the reply."""
+        context = await asyncio.to_thread(
+            self._context, messages, tools, not continue_final_message, variables
+        )
+        begun, last = None, context["messages"][-1]
+        if continue_final_message:
+            if last["role"] != "assistant" or "tool_calls" in last:
+                raise RequestError("Only an assistant's message with no calls can be continued.")
+            begun, last["content"] = last["content"], last["content"] + _CUT
+        ids, prompt = await self._encode(context, room)
+        dialect = self._dialects[self._source_for(context["tools"])]
+        return Encoded(ids, dialect, dialect.start_after(prompt, begun))
+
+    async def _encode(self, context: Json, room: int | None) -> tuple[list[int], str]:
+        prompt = await self._render(context)
         if room and len(prompt) > room:
             await asyncio.to_thread(refuse_far_too_long, self._tokenizer, prompt, room)
         disguise, disguised = await asyncio.to_thread(self._disguise, prompt, context)
-        twin = prompt if disguised == context else (await self._render(disguised))[0]
-        return await asyncio.to_thread(self._tokenize, prompt, twin, disguise)
+        twin = prompt if disguised == context else await self._render(disguised)
+        return await asyncio.to_thread(self._tokenize, prompt, twin, disguise), prompt
 
     def _context(self, messages: object, tools: object, prompt: bool, variables: object) -> Json:
         tools = read_tools(tools)
-        knows_developer = re.search(r"""['"]developer['"]""", self._source_for(tools)) is not None
+        dialect = self._dialects[self._source_for(tools)]
         return {
             "documents": None,
             **read_variables(variables),
-            "messages": read_messages(messages, knows_developer=knows_developer),
+            "messages": read_messages(messages, knows_developer=dialect.knows_developer),
             "tools": tools,
             "add_generation_prompt": prompt,
         }
@@ -120,22 +162,27 @@ class ChatTemplate:
     def _source_for(self, tools: object) -> str:
         return self._tool_source if tools else self.source
 
-    async def _render(self, context: Json) -> tuple[str, Json]:
-        """The text, and the form of the context that the template accepted."""
+    async def _render(self, context: Json) -> str:
         source = self._source_for(context["tools"])
+        is_continued = context["messages"][-1]["content"].endswith(_CUT)
+        # Only now, so that what moves into a trusted message is already in its disguise.
+        context = await asyncio.to_thread(self._dialects[source].adapt, context) | self._tokens
         try:
             try:
-                text = await self._renderer.render(source, context | self._tokens)
+                text = await self._renderer.render(source, context)
             except TemplateError as error:
                 messages = context["messages"]
                 if error.cause != "failure" or not any("tool_calls" in each for each in messages):
                     raise
                 messages = await asyncio.to_thread(with_arguments_as_text, messages)
-                context = context | {"messages": messages}
-                text = await self._renderer.render(source, context | self._tokens)
+                text = await self._renderer.render(source, context | {"messages": messages})
         except TemplateError as error:
             raise RequestError(_COMPLAINTS[error.cause].format(error)) from None
-        return well_formed(text), context
+        if is_continued:
+            text, found, _ = text.partition(_CUT)
+            if not found:
+                raise RequestError("The model's chat template drops the message to be continued.")
+        return well_formed(text)
 
     def _disguise(self, prompt: str, context: Json) -> tuple[Disguise, Json]:
         disguise = Disguise(self._brackets, prompt)

@@ -20,7 +20,7 @@ _REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
 def read_messages(messages: object, *, knows_developer: bool) -> list[Json]:
-    messages = _plain(messages, "messages")
+    messages = plain(messages, "messages")
     if not isinstance(messages, list) or not messages:
         raise RequestError("messages must be a list of at least one message.")
     read = [_read_message(each, f"messages[{index}]") for index, each in enumerate(messages)]
@@ -30,17 +30,8 @@ def read_messages(messages: object, *, knows_developer: bool) -> list[Json]:
     return read
 
 
-def read_tools(tools: object) -> list[Json] | None:
-    tools = _plain(tools, "tools")
-    if tools is None:
-        return None
-    if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
-        raise RequestError("tools must be a list of objects.")
-    return tools or None
-
-
 def read_variables(variables: object) -> Json:
-    variables = _plain(variables, "chat_template_kwargs")
+    variables = plain(variables, "chat_template_kwargs")
     if not isinstance(variables, dict | None):
         raise RequestError("chat_template_kwargs must be an object.")
     return variables or {}
@@ -124,7 +115,7 @@ def _read_call(call: object, where: str) -> Json:
     arguments = function.get("arguments")
     if isinstance(arguments, str):
         try:
-            arguments = _plain(json.loads(arguments.strip() or "{}"), where)
+            arguments = plain(json.loads(arguments.strip() or "{}"), where)
         except (ValueError, RecursionError) as error:
             raise RequestError(f"{where} is not valid JSON: {error}.") from None
     if not isinstance(arguments, dict | None):
@@ -134,7 +125,7 @@ def _read_call(call: object, where: str) -> Json:
     return {**call, "function": {**function, "arguments": arguments or {}}}
 
 
-def _plain(value: object, where: str, depth: int = 0) -> Any:
+def plain(value: object, where: str, depth: int = 0) -> Any:
     """A copy made of JSON's types alone, so that later steps need not doubt it."""
     if isinstance(value, str):
         return well_formed(value)
@@ -143,9 +134,7 @@ def _plain(value: object, where: str, depth: int = 0) -> Any:
     if depth > MAX_DEPTH:
         raise RequestError(f"{where} is nested more than {MAX_DEPTH} levels deep.")
     if isinstance(value, Mapping):
-        return {
-            well_formed(str(key)): _plain(item, where, depth + 1) for key, item in value.items()
-        }
+        return {well_formed(str(key)): plain(item, where, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item, where, depth + 1) for item in value]
+        return [plain(item, where, depth + 1) for item in value]
     raise RequestError(f"{where} may hold only JSON values, not {type(value).__name__}.")

@@ -1,7 +1,12 @@
+from functools import cache
+
 import pytest
 
 from layershift.text.chat import ChatTemplate
+from layershift.text.prompts import Prompts
+from layershift.text.renderer import Renderer
 from layershift.text.tokenizer import Tokenizer
+from tests.text.families import vocabulary_with
 from tests.text.vocabularies import metadata_of
 
 
@@ -20,3 +25,19 @@ async def make_chat():
     yield make
     for chat in made:
         await chat.close()
+
+
+@pytest.fixture(scope="session")
+def chat_of():
+    """Gives the `Prompts` of a template, over a vocabulary with those marks as control tokens."""
+    renderer = Renderer()  # one process for all
+
+    @cache
+    def make(source, marks=""):
+        tokenizer, metadata = vocabulary_with(marks)
+        template = ChatTemplate(tokenizer, metadata | {"tokenizer.chat_template": source})
+        template._renderer = renderer
+        return Prompts(tokenizer, template, None)
+
+    yield make
+    renderer._shut_down()

@@ -74,7 +74,8 @@ async def test_a_refusal_is_passed_on(make_chat):
 )
 @pytest.mark.parametrize("role", ["user", "tool"])
 async def test_control_tokens_from_outside_stay_text(make_chat, role, expression, text):
-    chat = make_chat(f"{{% set text = messages[0].content %}}{{{{ {expression} }}}}<|im_end|>")
+    source = "{# tool_calls #}{% set text = messages[0].content %}"
+    chat = make_chat(f"{source}{{{{ {expression} }}}}<|im_end|>")
     messages = [{"role": role, "content": text}]
     written = (await chat.render(messages)).removesuffix("<|im_end|>")
     assert "<|im_end|>" in written
@@ -82,10 +83,13 @@ async def test_control_tokens_from_outside_stay_text(make_chat, role, expression
 
 
 async def test_tools_calls_names_and_variables_stay_text_too(make_chat):
-    chat = make_chat("{{ tools | tojson }}{{ messages | tojson }}{{ documents }}")
+    chat = make_chat(
+        "{# <tool_call> tool_calls #}{{ tools | tojson }}{{ messages | tojson }}{{ documents }}"
+    )
     end = "<|im_end|>"
     messages = [{**HELLO[0], "name": end}, call_with('{"\\u003c|im_end|>": 1}')]
-    ids = await chat.encode(messages, tools=[{end: end}], variables={"documents": [end]})
+    tools = [{"function": {"name": "f", end: end}}]
+    ids = await chat.encode(messages, tools=tools, variables={"documents": [end]})
     assert END not in ids
     assert tokenizer_of().decode(ids).count(end) == 5
 
@@ -124,7 +128,7 @@ async def test_arguments_come_in_the_form_that_the_template_takes(make_chat, exp
 async def test_a_second_template_serves_requests_with_tools(make_chat):
     chat = make_chat("plain", metadata={"tokenizer.chat_template.tool_use": "tools"})
     assert await chat.render(HELLO, tools=[]) == "plain"
-    assert await chat.render(HELLO, tools=[{}]) == "tools"
+    assert await chat.render(HELLO, tools=[{"function": {"name": "f"}}]) == "tools"
 
 
 async def test_no_template_means_chatml_and_a_warning(make_chat, caplog):

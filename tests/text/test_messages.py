@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from layershift.core.errors import RequestError
-from layershift.text.messages import read_messages, read_tools, read_variables
+from layershift.text.messages import read_messages, read_variables
+from layershift.text.tools import read_tools
 
 
 def read(message):
@@ -66,7 +67,7 @@ def test_a_bad_message_is_named(message, complaint):
 
 @pytest.mark.parametrize("value", ["text", 7, [7]])
 def test_bad_tools_and_variables_are_named(value):
-    with pytest.raises(RequestError, match="tools must be"):
+    with pytest.raises(RequestError, match=r"tools\S* must"):
         read_tools(value)
     with pytest.raises(RequestError, match="chat_template_kwargs must be"):
         read_variables(value)

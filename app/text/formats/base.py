@@ -1,0 +1,149 @@
+"""The course that most replies take: reasoning, then text and calls."""
+
+from __future__ import annotations
+
+import secrets
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ..lark import GAP, Lark
+from ..messages import Json
+from ..parts import Parts
+from ..scanner import Malformed, Reading, Scanner
+from ..tools import NAME_CHARACTERS, Tools, is_name
+
+# Where the prompt leaves off: before all, inside the reasoning, just after it, or inside the text.
+Start = Literal["fresh", "reasoning", "answer", "text"]
+
+
+@dataclass(frozen=True)
+class Thinking:
+    opener: str = "<think>"
+    closer: str = "</think>"
+    wrapper: tuple[str, str] | None = None  # around the answer that follows
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What is known of a reply before it begins."""
+
+    tools: Tools = field(default_factory=Tools)
+    thinking: Thinking | None = None  # None: the model is not known to reason
+    start: Start = "fresh"
+    has_format: bool = False  # it is calls alone, or else an answer in which no mark counts
+
+
+class Format(ABC):
+    opener: str  # begins a block of calls
+    gap = ""  # between two blocks
+    bare: tuple[str, ...] = ()  # how a reply may begin that is calls with no opener
+    several = True  # a message may hold more than one call
+
+    @abstractmethod
+    def read_calls(self, scanner: Scanner, parts: Parts, tools: Tools) -> Reading[None]:
+        """Read a block, from after its opener."""
+
+    @abstractmethod
+    def call_rule(self, lark: Lark, name: str, schema: Json) -> str: ...
+
+    def calls_rule(self, lark: Lark, call: str, several: bool) -> str:
+        """All of a reply's calls, from after the first opener."""
+        return f"{call} ({lark.mark(self.gap + self.opener)} {call})*" if several else call
+
+    def new_id(self) -> str:
+        return f"call_{secrets.token_hex(12)}"
+
+    def for_template(self, messages: list[Json]) -> list[Json]:
+        """A conversation, changed where this family's templates would refuse it."""
+        return messages
+
+    def read_reply(self, scanner: Scanner, parts: Parts, expected: Expected) -> Reading[None]:
+        closers = yield from _read_reasoning(scanner, parts, expected)
+        tools = expected.tools
+        openers = (self.opener,) if tools.schemas else ()
+        mark = None
+        if openers and expected.start != "text":
+            yield from scanner.space()
+            parts.text(scanner.settle())
+            mark = yield from scanner.take(*openers)
+            if not mark and not expected.has_format and (yield from scanner.peek()) in self.bare:
+                with suppress(Malformed):
+                    yield from self.read_bare_calls(scanner, parts, tools)
+        marks = () if expected.has_format and not mark else (*openers, *closers)
+        while True:
+            if mark == self.opener:
+                with suppress(Malformed):
+                    yield from self.read_calls(scanner, parts, tools)
+            elif mark:
+                scanner.settle()
+            parts.text(scanner.settle())
+            if not (mark := (yield from scanner.until(*marks, sink=parts.text))):
+                return
+
+    def read_bare_calls(self, scanner: Scanner, parts: Parts, tools: Tools) -> Reading[None]:
+        return self.read_calls(scanner, parts, tools)
+
+    def reply_rule(self, lark: Lark, expected: Expected, answer: str | None) -> str:
+        """`answer` is what the text must be, if it is not free."""
+        tools, thinking = expected.tools, expected.thinking
+        may_reason = thinking and expected.start == "fresh"
+        options = [] if tools.required or not answer else [answer]
+        if tools.schemas:
+            calls = self.all_calls_rule(lark, tools)
+            options.append(f"{lark.mark(self.opener)} {calls}")
+            if self.bare and not answer:
+                options.append(calls)
+            if not (tools.required or answer):
+                reserved = [thinking.opener] if thinking and may_reason else []
+                text = lark.not_starting([*reserved, *(start + '"' for start in self.bare)])
+                options += [f"{text}?", f"{lark.until(self.opener, text)} {calls}"]
+        rest = lark.either(options)
+        if not thinking:
+            return rest
+        is_free = not (tools.required or answer)  # then the text takes the white space
+        gap = "" if is_free else f"{GAP}?"
+        reasoning = f"{lark.until(thinking.closer)} {gap}"
+        if may_reason:
+            return f"({lark.mark(thinking.opener)} {reasoning})? {rest}"
+        return f"{reasoning if expected.start == 'reasoning' else gap} {rest}"
+
+    def all_calls_rule(self, lark: Lark, tools: Tools) -> str:
+        call = lark.either(self.call_rule(lark, *tool) for tool in tools.schemas.items())
+        return lark.rule(self.calls_rule(lark, call, self.several and tools.parallel))
+
+
+def read_name(scanner: Scanner) -> Reading[str]:
+    yield from scanner.space()
+    name = yield from scanner.run(NAME_CHARACTERS)
+    if not is_name(name):
+        raise Malformed
+    return name
+
+
+def close(scanner: Scanner, *marks: str) -> Reading[None]:
+    """Read the end of a block, which models sometimes leave out."""
+    yield from scanner.space()
+    if (yield from scanner.take(*marks, cut=True)):
+        scanner.settle()
+
+
+def _read_reasoning(scanner: Scanner, parts: Parts, expected: Expected) -> Reading[tuple[str, ...]]:
+    """Returns the marks to drop from the text that follows."""
+    thinking, start = expected.thinking or Thinking(), expected.start
+    if start == "fresh" and (expected.thinking or not expected.has_format):
+        yield from scanner.space()
+        if (yield from scanner.take(thinking.opener)):
+            start = "reasoning"
+            scanner.settle()
+    if start == "reasoning":
+        parts.is_reasoning = True
+        yield from scanner.until(thinking.closer, sink=parts.reasoning)
+        scanner.settle()
+    if start in ("reasoning", "answer"):
+        parts.end_reasoning()
+        if thinking.wrapper and not expected.has_format:
+            yield from close(scanner, thinking.wrapper[0])
+            return thinking.wrapper[1:]
+    return ()

@@ -1,0 +1,110 @@
+"""Gemma 4's calls: like JSON, but with bare keys, and strings that stand as they are in marks."""
+
+from __future__ import annotations
+
+import json
+import re
+
+from ..lark import Lark
+from ..messages import Json
+from ..parts import Parts, quoted
+from ..scanner import Malformed, Reading, Scanner
+from ..schemas import Schema, as_arguments
+from ..tools import Tools
+from .base import Format, close, read_name
+
+QUOTE = '<|"|>'
+_KEY = re.compile(r"[\w$@./ -]*")
+_SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+_OWN_LEVELS = 4  # of a schema, which may be recursive; a grammar has the rest written as JSON
+_DEEPEST = 100
+
+
+class Gemma(Format):
+    opener, closer = "<|tool_call>", "<tool_call|>"
+
+    def read_calls(self, scanner: Scanner, parts: Parts, tools: Tools) -> Reading[None]:
+        yield from scanner.expect("call:")
+        name = yield from read_name(scanner)
+        if (yield from scanner.peek()) != "{":
+            raise Malformed
+        parts.call(name)
+        yield from _read_value(scanner, parts, 0)
+        parts.end_call()
+        yield from close(scanner, self.closer)
+
+    def call_rule(self, lark: Lark, name: str, schema: Json) -> str:
+        arguments = _value_rule(lark, Schema(as_arguments(schema)), _OWN_LEVELS)
+        return f"{lark.text('call:' + name)} {arguments} {lark.mark(self.closer)}"
+
+
+def _read_value(scanner: Scanner, parts: Parts, depth: int) -> Reading[None]:
+    """Plain JSON is read too."""
+
+    def write(text: str) -> None:
+        scanner.settle()
+        parts.arguments(text)
+
+    yield from scanner.space()
+    if not (mark := (yield from scanner.take(QUOTE, "{", "["))):
+        value = yield from scanner.json()
+        value = "null" if value == "None" else value  # as the template prints it
+        write(value if value.startswith('"') or _SCALAR.fullmatch(value) else quoted(value))
+    elif mark == QUOTE:
+        write('"')
+        if not (yield from scanner.until(QUOTE, sink=parts.string)):
+            raise Malformed
+        write('"')
+    elif depth > _DEEPEST:
+        raise Malformed
+    else:
+        write(mark)
+        closer = "}" if mark == "{" else "]"
+        yield from scanner.space()
+        has_more = not (yield from scanner.take(closer))
+        while has_more:
+            if mark == "{":
+                write((yield from _read_key(scanner)) + ": ")
+            yield from _read_value(scanner, parts, depth + 1)
+            if has_more := (yield from scanner.expect(",", closer)) == ",":
+                write(", ")
+        write(closer)
+
+
+def _read_key(scanner: Scanner) -> Reading[str]:
+    yield from scanner.space()
+    if (yield from scanner.take(QUOTE)):
+        key = quoted((yield from scanner.before(QUOTE)))
+    elif (yield from scanner.peek()) == '"':
+        key = yield from scanner.json()
+    else:
+        key = quoted((yield from scanner.run(_KEY)).strip())
+    yield from scanner.expect(":")
+    return key
+
+
+def _value_rule(lark: Lark, schema: Schema, levels: int) -> str:
+    rules, quote = schema.rules, lark.mark(QUOTE)
+    if schema.is_any_text():
+        null = ' | "null"' if "null" in schema.types() else ""
+        return lark.rule(f"{quote} {lark.until(QUOTE)}{null}")
+    if (words := schema.words()) and not any("<" in word for word in words):
+        return lark.rule(f"{quote} {lark.either(map(lark.text, words))} {quote}")
+    if levels and len(options := schema.options()) > 1:
+        return lark.either(_value_rule(lark, option, levels - 1) for option in options)
+    if set(rules) == {"type"} and "string" in (types := schema.types()) and len(types) > 1:
+        others = lark.json({"type": sorted(types - {"string"})})
+        return lark.rule(f"{quote} {lark.until(QUOTE)} | {others}")
+    if levels and rules.get("type") == "array" and set(rules) == {"type", "items"}:
+        item = _value_rule(lark, schema.inner("items"), levels - 1)
+        return lark.rule(f'"[" ({item} ("," {item})*)? "]"')
+    if levels and rules.get("type") == "object" and (properties := schema.properties()):
+        # From the last key back: what may follow a member, and what may come first.
+        rest, first = '""', '""'
+        for key, value, is_required in sorted(properties, key=lambda each: each[0], reverse=True):
+            name = key if _KEY.fullmatch(key) and key == key.strip() else json.dumps(key)
+            member = f"{lark.text(name + ':')} {_value_rule(lark, value, levels - 1)}"
+            first = lark.rule(f"{member} {rest}" + ("" if is_required else f" | {first}"))
+            rest = lark.rule(f'("," {member}){"" if is_required else "?"} {rest}')
+        return lark.rule(f'"{{" {first} "}}"')
+    return lark.json(schema.alone())

@@ -1,0 +1,128 @@
+"""llguidance, through the C interface that its wheel exports.
+
+Its Python class holds the GIL while it indexes a vocabulary, which stops every stream for 0.6 s
+at 150,000 tokens. Calls through ctypes free it.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from collections.abc import Sequence
+from ctypes import c_bool, c_char_p, c_int32, c_size_t, c_uint32, c_void_p
+from functools import cache
+
+from llguidance import _lib
+
+from ..core.errors import RequestError
+from .tokenizer import Tokenizer
+
+_SPECIAL = b"\xff"  # begins the bytes of a token that no text matches
+_SETTINGS_WORDS = 128  # several times the size of a struct whose fields only the library touches
+_SIGNATURES = {
+    "llg_new_tokenizer_v2": (c_void_p, c_void_p, c_char_p, c_size_t),
+    "llg_free_tokenizer": (None, c_void_p),
+    "llg_constraint_init_set_defaults": (None, c_void_p, c_void_p),
+    "llg_new_matcher": (c_void_p, c_void_p, c_char_p, c_char_p),
+    "llg_clone_matcher": (c_void_p, c_void_p),
+    "llg_free_matcher": (None, c_void_p),
+    "llg_matcher_get_error": (c_char_p, c_void_p),
+    "llg_matcher_rollback": (c_int32, c_void_p, c_size_t),
+    "llg_matcher_consume_tokens": (c_int32, c_void_p, c_void_p, c_size_t),
+    "llg_matcher_compute_mask_into": (c_int32, c_void_p, c_void_p, c_size_t),
+}
+
+
+class _TokenizerInit(ctypes.Structure):
+    """The library's LlgTokenizerInitV2. It starts with its size, so later versions can read it."""
+
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("vocab_size", c_uint32),
+        ("tok_eos", c_uint32),
+        ("token_lens", ctypes.POINTER(c_uint32)),
+        ("token_bytes", c_char_p),
+        ("tokenizer_json", c_char_p),
+        ("tokenize_assumes_string", c_bool),
+        ("tokenize_fn", c_void_p),
+        ("use_approximate_greedy_tokenize_fn", c_bool),
+        ("tokenize_user_data", c_void_p),
+        ("slices", c_void_p),
+        ("tok_eos_extra", ctypes.POINTER(c_uint32)),
+        ("tok_eos_extra_count", c_uint32),
+    )
+
+
+class Index:
+    """A vocabulary as llguidance wants it. Any way to cut a text into its tokens is allowed."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        if not tokenizer.stop_ids:
+            raise RequestError("This model has no end token, so its replies cannot be constrained.")
+        special = tokenizer._vocabulary.control_ids | tokenizer.stop_ids
+        lengths, data = (c_uint32 * len(tokenizer))(), bytearray()
+        for id in range(len(tokenizer)):
+            piece = tokenizer._spell(id)
+            if id in special or not piece or _SPECIAL in piece:
+                piece = b"%b<[%d]>" % (_SPECIAL, id)
+            lengths[id] = len(piece)
+            data += piece
+        first, *others = sorted(tokenizer.stop_ids)
+        init = _TokenizerInit(
+            struct_size=ctypes.sizeof(_TokenizerInit),
+            vocab_size=len(tokenizer),
+            tok_eos=first,
+            token_lens=lengths,
+            token_bytes=bytes(data),
+            use_approximate_greedy_tokenize_fn=True,
+            tok_eos_extra=(c_uint32 * len(others))(*others),
+            tok_eos_extra_count=len(others),
+        )
+        error = ctypes.create_string_buffer(500)
+        self._handle = _library().llg_new_tokenizer_v2(ctypes.byref(init), error, len(error))
+        if not self._handle:
+            raise RequestError(f"This model's replies cannot be constrained: {error.value!r}.")
+        weakref.finalize(self, _library().llg_free_tokenizer, self._handle).atexit = False
+        self._mask_words = -(-len(tokenizer) // 32)
+
+    def compile(self, source: str) -> State:
+        settings = (ctypes.c_uint64 * _SETTINGS_WORDS)()
+        _library().llg_constraint_init_set_defaults(settings, self._handle)
+        handle = _library().llg_new_matcher(settings, b"llguidance", source.encode())
+        return State(handle, self._mask_words)
+
+
+class State:
+    """A position in a grammar. After any failure it has an `error`, and is of no more use."""
+
+    def __init__(self, handle: int, mask_words: int) -> None:
+        self._handle, self._mask_words = handle, mask_words
+        weakref.finalize(self, _library().llg_free_matcher, handle).atexit = False
+
+    def error(self) -> str:
+        error: bytes = _library().llg_matcher_get_error(self._handle) or b""
+        return error.decode(errors="replace")
+
+    def copy(self) -> State:
+        return State(_library().llg_clone_matcher(self._handle), self._mask_words)
+
+    def go_back(self, count: int) -> bool:
+        return not _library().llg_matcher_rollback(self._handle, count)
+
+    def advance(self, tokens: Sequence[int]) -> bool:
+        array = (c_uint32 * len(tokens))(*tokens)
+        return not _library().llg_matcher_consume_tokens(self._handle, array, len(tokens))
+
+    def mask(self) -> bytes | None:
+        mask = (c_uint32 * self._mask_words)()
+        failed = _library().llg_matcher_compute_mask_into(self._handle, mask, ctypes.sizeof(mask))
+        return None if failed else bytes(mask)
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL(_lib.__file__)
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library

@@ -1,0 +1,190 @@
+"""JSON schemas: their limits, and what notations other than JSON need to know of them."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+from urllib.parse import quote, unquote
+
+from ..core.errors import RequestError
+from .messages import Json
+
+MAX_SCHEMA_CHARACTERS = 256 << 10
+MAX_SCHEMA_DEPTH = 64
+MAX_REFERENCES = 1000
+
+_HOPS = 8  # references and unions followed to learn a value's type
+_NOTES = {
+    *("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"),
+    *("$schema", "$id", "$comment", "$defs", "definitions", "nullable", "strict"),
+}
+_OF_OBJECTS = {"type", "properties", "required", "additionalProperties"}
+_DATA = ("const", "enum", "default", "examples")
+_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", dict: "object"}
+
+
+def check_schema(schema: object, where: str) -> None:
+    if not isinstance(schema, dict):
+        raise RequestError(f"{where} must be a JSON schema, as an object.")
+    level: list[Any] = [schema]
+    count = references = 0
+    for _ in range(MAX_SCHEMA_DEPTH):
+        if (count := count + len(level)) > MAX_SCHEMA_CHARACTERS:
+            break
+        for node in level:
+            if isinstance(node, dict) and isinstance(target := node.get("$ref"), str):
+                references += 1
+                if not target.startswith("#"):
+                    raise RequestError(
+                        f"{where} has a $ref to {target!r:.80}, but nothing is fetched. "
+                        "Put that schema under $defs."
+                    )
+        level = [inner for node in level for inner in _children(node)]
+    if count > MAX_SCHEMA_CHARACTERS or len(json.dumps(schema)) > MAX_SCHEMA_CHARACTERS:
+        raise RequestError(f"{where} is longer than {MAX_SCHEMA_CHARACTERS} characters. Trim it.")
+    if level:
+        raise RequestError(f"{where} is nested more than {MAX_SCHEMA_DEPTH} levels deep.")
+    if references > MAX_REFERENCES:
+        raise RequestError(f"{where} has more than {MAX_REFERENCES} $refs. Trim it.")
+
+
+def type_of(value: object) -> str:
+    return "null" if value is None else _TYPES.get(type(value), "array")
+
+
+class Schema:
+    """A place in a schema. It takes any JSON, since only a grammar's schema is ever checked."""
+
+    def __init__(self, root: Json, path: tuple[str, ...] = ()) -> None:
+        self._root = root
+        for _ in range(_HOPS):
+            self._path, self._node = path, _find(root, path)
+            self.rules: Json = {}  # the keywords that constrain
+            if isinstance(self._node, dict):
+                self.rules = {key: value for key, value in self._node.items() if key not in _NOTES}
+            target = self.rules.get("$ref")
+            if len(self.rules) > 1 or not (isinstance(target, str) and target.startswith("#/")):
+                break
+            steps = unquote(target).split("/")[1:]
+            inner = tuple(step.replace("~1", "/").replace("~0", "~") for step in steps)
+            if _find(root, inner) is None:
+                break
+            path = inner
+
+    def inner(self, *steps: str) -> Schema:
+        return Schema(self._root, (*self._path, *steps))
+
+    def alone(self) -> Any:
+        """As a schema of its own."""
+        if '"$ref"' not in json.dumps(self._node):
+            return {} if self._node is None else self._node
+        steps = (quote(step.replace("~", "~0").replace("/", "~1"), "$") for step in self._path)
+        root = {key: value for key, value in self._root.items() if key != "$id"}
+        return {"$defs": {"all": _moved(root)}, "$ref": "/".join(("#/$defs/all", *steps))}
+
+    def options(self) -> list[Schema]:
+        """The members of a union, or else just this."""
+        if set(self.rules) == {"anyOf"} and isinstance(members := self.rules["anyOf"], list):
+            return [self.inner("anyOf", str(index)) for index in range(len(members))]
+        return [self]
+
+    def types(self) -> set[str]:
+        """What a value may be. Empty if the schema does not tell."""
+        found: set[str] = set()
+        places, seen = [self], {self._path}
+        for place in places:
+            rules = place.rules
+            named = [rules["type"]] if isinstance(rules.get("type"), str) else rules.get("type")
+            values = [rules["const"]] if "const" in rules else rules.get("enum")
+            if isinstance(named, list):
+                found |= set(map(str, named))
+            elif isinstance(values, list):
+                found |= set(map(type_of, values))
+            for key in ("anyOf", "oneOf", "allOf"):
+                members = rules.get(key)
+                for index in range(len(members) if isinstance(members, list) else 0):
+                    if (
+                        len(seen) < 100
+                        and (member := place.inner(key, str(index)))._path not in seen
+                    ):
+                        seen.add(member._path)
+                        places.append(member)
+        return found | {"integer"} if "number" in found else found
+
+    def is_any_text(self) -> bool:
+        """Whether it is any string at all, and otherwise at most null."""
+        allowed = ("string", ["string"], ["string", "null"], ["null", "string"], "null")
+        rules = [option.rules for option in self.options()]
+        is_plain = all(set(each) == {"type"} and each["type"] in allowed for each in rules)
+        return is_plain and "string" in self.types()
+
+    def words(self) -> list[str]:
+        """The strings that it lists, if that is all that it does."""
+        rules = {
+            key: value for key, value in self.rules.items() if (key, value) != ("type", "string")
+        }
+        values = [rules["const"]] if "const" in rules else rules.get("enum")
+        is_list = len(rules) == 1 and isinstance(values, list)
+        return list(values) if values and is_list and {*map(type, values)} == {str} else []
+
+    def properties(self) -> list[tuple[str, Schema, bool]] | None:
+        """Each name with its schema and whether it is required; None if there is more to it."""
+        listed, required = self.rules.get("properties", {}), self.rules.get("required", [])
+        if not (
+            set(self.rules) <= _OF_OBJECTS
+            and self.rules.get("type", "object") == "object"
+            and isinstance(listed, dict)
+            and isinstance(required, list)
+            and all(isinstance(name, str) for name in required)
+        ):
+            return None
+        needed = set(required)
+        names = list({**listed, **dict.fromkeys(required)})
+        names = [name for name in names if name in needed or listed[name] is not False]
+        return [(name, self.property(name), name in needed) for name in names]
+
+    def property(self, name: str) -> Schema:
+        listed = self.rules.get("properties")
+        if isinstance(listed, dict) and name in listed:
+            return self.inner("properties", name)
+        return self.inner("additionalProperties")
+
+    def unusual_keywords(self) -> str:
+        return ", ".join(sorted(set(self.rules) - _OF_OBJECTS)) or "type, properties or required"
+
+
+def as_arguments(schema: Json) -> Json:
+    """An object, and with no keys but the listed ones unless it asks for more."""
+    is_listed = "properties" in schema and set(schema) <= _OF_OBJECTS | _NOTES
+    properties = Schema(schema).properties() if is_listed else None
+    if properties is not None and all(name in schema["properties"] for name, *_ in properties):
+        schema = {"additionalProperties": False} | schema
+    return schema if "$ref" in schema else {"type": "object"} | schema
+
+
+def _children(node: object) -> Any:
+    return node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+
+
+def _find(node: Any, path: tuple[str, ...]) -> Any:
+    for step in path:
+        if isinstance(node, list) and step.isdecimal() and len(step) < 9 and int(step) < len(node):
+            node = node[int(step)]
+        else:
+            node = node.get(step) if isinstance(node, dict) else None
+    return node
+
+
+def _moved(node: Any, has_names: bool = False) -> Any:
+    """With its references pointing where they should once it lies at $defs/all."""
+    if isinstance(node, list):
+        return [_moved(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if has_names:
+        return {name: _moved(value) for name, value in node.items()}
+    moved = {k: v if k in _DATA else _moved(v, k in _BY_NAME) for k, v in node.items()}
+    if isinstance(target := node.get("$ref"), str):
+        moved["$ref"] = "#/$defs/all" + target[1:]
+    return moved
