@@ -122,3 +122,11 @@ def test_a_part_that_fails_keeps_what_it_measured(part, failure):
 
 def test_a_part_that_hangs_is_stopped():
     assert run_apart(hangs, 0) == {"failure": "Stopped after 0 s."}
+
+
+@pytest.mark.slow
+def test_a_short_soak_gets_every_answer_right():
+    result = run("soak", "--requests", 300, "--clients", 30, "--rounds", 1)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "Wrong: 0\n" in result.stdout
+    assert "never returned: 0\n" in result.stdout

@@ -9,6 +9,7 @@ import resource
 import secrets
 import signal
 import socket
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,6 +20,9 @@ from ..core.errors import SettingError
 from ..core.settings import Settings
 from .journal import journal
 from .terminal import Terminal, describe_layers
+
+# Each step waits this long for the GIL, several times, while a thread works on a huge request.
+_SWITCH_SECONDS = 0.001
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,7 @@ def run(model: str | None, settings: Settings, listener: socket.socket, service:
                 await engine.close()  # before the sockets, so that late replies can say why
 
     _allow_many_connections()
+    sys.setswitchinterval(_SWITCH_SECONDS)
     with Terminal() as terminal, journal(), suppress(asyncio.CancelledError):
         uvloop.run(main(terminal))
 

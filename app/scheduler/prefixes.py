@@ -18,6 +18,7 @@ from ..core.state import SLOTS, Held, Pool
 Tokens = bytes | bytearray  # little-endian uint32
 
 _MOST_CANDIDATES = 64
+_QUICK_TOKENS = 64
 
 
 @dataclass(eq=False)
@@ -49,8 +50,14 @@ class Point(NamedTuple):
 
 def common_length(a: Tokens, b: Tokens) -> int:
     count = min(len(a), len(b)) // 4
+    # A request makes hundreds of these calls, and most pairs part before NumPy would have begun.
+    head = 4 * min(count, _QUICK_TOKENS)
+    if bits := int.from_bytes(a[:head], "little") ^ int.from_bytes(b[:head], "little"):
+        return ((bits & -bits).bit_length() - 1) // 32
+    if count <= _QUICK_TOKENS:
+        return count
     differing = np.frombuffer(a, np.uint32, count) != np.frombuffer(b, np.uint32, count)
-    return int(differing.argmax()) if differing.any() else count
+    return first if differing[first := int(differing.argmax())] else count
 
 
 def resume(pools: Collection[Pool], checkpoints: Iterable[int], limit: int) -> Point:
