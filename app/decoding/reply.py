@@ -59,8 +59,15 @@ class Reply:
         if token.id in self._tokenizer.stop_ids:
             self.finish("stop")
             return True
-        drawn = Chunk("", (token,), cached_tokens=self.cached_tokens)
-        last = Chunk.join([*self._before_stop(self._parser.push(token.id)), drawn])
+        parts = self._before_stop(self._parser.push(token.id))
+        new = parts[0] if len(parts) == 1 else Chunk.join(parts) if parts else _NOTHING
+        last = Chunk(
+            new.text,
+            (token,),
+            reasoning=new.reasoning,
+            tool_calls=new.tool_calls,
+            cached_tokens=self.cached_tokens,
+        )
         if self._stops.found or self._parser.is_done or is_last:
             self.finish("stop" if self._parser.is_done else "length", last)
             return True

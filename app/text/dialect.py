@@ -8,7 +8,7 @@ import re
 from .formats.base import Format, Start, Thinking
 from .formats.gemma import Gemma
 from .formats.harmony import Harmony
-from .formats.json_calls import Hermes, Listed, Llama
+from .formats.json_calls import Granite, Hermes, Listed, Llama
 from .formats.mistral import MistralListed, MistralNamed
 from .formats.tagged import Dsml, Laguna, QwenXml
 from .messages import Json
@@ -88,7 +88,7 @@ def _format_of(source: str) -> Format | None:
     if has("<tool_call>"):
         return Hermes()
     if has("<|tool_call|>", "<|start_of_role|>"):
-        return Listed()
+        return Granite()
     if has("ipython", '"parameters": '):
         return Llama()
     return None

@@ -101,4 +101,5 @@ def _try_apart(source: str) -> None:
 def _cause(state: State) -> str:
     """Without the listing of the grammar, which is not the one that the caller wrote."""
     lines = re.split(r"\n\s*(?:\d+ \||<state>)", state.error())[0]
-    return re.sub(r"^at \d+\(\d+\): ", "", " ".join(lines.split()))[:300].rstrip(".")
+    cause = re.sub(r"^at \d+\(\d+\): ", "", " ".join(lines.split())).rstrip(".")
+    return cause if len(cause) < 300 else f"{cause[:150]} ... {cause[-150:]}"

@@ -128,9 +128,11 @@ def _read_call(call: object, where: str) -> Json:
 def plain(value: object, where: str, depth: int = 0) -> Any:
     """A copy made of JSON's types alone, so that later steps need not doubt it."""
     if isinstance(value, str):
-        return well_formed(value)
-    if isinstance(value, int | float | None):
+        return well_formed(str.__str__(value))  # of an enum too, the text itself
+    if isinstance(value, bool | None):
         return value
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
     if depth > MAX_DEPTH:
         raise RequestError(f"{where} is nested more than {MAX_DEPTH} levels deep.")
     if isinstance(value, Mapping):

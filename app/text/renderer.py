@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import json
+import marshal
 import socket
 import subprocess
 import sys
@@ -34,7 +34,7 @@ class Helper:
 
     def __init__(self) -> None:
         self._socket, theirs = socket.socketpair()
-        self._lines = self._socket.makefile("rb")
+        self._answers = self._socket.makefile("rb")
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", Path(__file__).with_name("sandbox.py")],
@@ -43,18 +43,18 @@ class Helper:
                 start_new_session=True,  # out of reach of the terminal's Ctrl-C
             )
 
-    def ask(self, job: bytes, seconds: float) -> dict[Any, str]:
+    def ask(self, job: bytes, seconds: float) -> tuple[Any, str]:
         self._socket.settimeout(seconds)
         self._socket.sendall(job)
-        line = self._lines.readline()
-        if not line.endswith(b"\n"):
+        kind, _, length = self._answers.readline().partition(b" ")
+        if not length.endswith(b"\n") or len(data := self._answers.read(int(length))) < int(length):
             raise ConnectionError("the process ended")
-        return dict(json.loads(line))
+        return kind.decode(), data.decode(errors="surrogatepass")
 
     def close(self) -> None:
         self.process.kill()
         self.process.wait()
-        self._lines.close()
+        self._answers.close()
         self._socket.close()
 
 
@@ -82,10 +82,10 @@ class Renderer:
             await asyncio.shield(asyncio.to_thread(self._shut_down))
 
     def _render(self, source: str, context: Mapping[str, Any] | None) -> str:
-        job = json.dumps({"source": source, "context": context, "seconds": RENDER_SECONDS})
+        job = marshal.dumps({"source": source, "context": context, "seconds": RENDER_SECONDS})
         helper = self._living_helper()
         try:
-            ((cause, text),) = helper.ask(job.encode() + b"\n", RENDER_SECONDS).items()
+            cause, text = helper.ask(job, RENDER_SECONDS)
         except OSError as error:
             self._discard_helper()
             self._check_open()

@@ -1,12 +1,14 @@
 """The program of the helper process, which runs a stranger's Jinja templates.
 
 It is started by its path and imports nothing of layershift, so it is ready in a tenth of a second.
-It reads one job a line and writes one answer a line, both in JSON.
+A job comes marshalled. An answer is a line with its kind and length, then that much UTF-8. With a
+huge prompt, JSON would keep the server's GIL ten times as long.
 """
 
 from __future__ import annotations
 
 import json
+import marshal
 import os
 import resource
 import select
@@ -82,17 +84,23 @@ def render(source: str, context: dict[str, Any] | None) -> str:
     return "".join(chunks)
 
 
-def answer(job: dict[str, Any]) -> dict[str, str]:
+def answer(job: dict[str, Any]) -> tuple[str, str]:
     try:
-        return {"text": render(job["source"], job["context"])}
+        return "text", render(job["source"], job["context"])
     except Refusal as error:
-        return {"refusal": str(error)[:1000]}
+        return "refusal", str(error)[:1000]
     except jinja2.TemplateSyntaxError as error:
-        return {"broken": f"line {error.lineno}: {error.message}"[:1000]}
+        return "broken", f"line {error.lineno}: {error.message}"[:1000]
     except MemoryError:
-        return {"failure": f"it needed more than {MAX_MEMORY >> 20} MiB of memory"}
+        return "failure", f"it needed more than {MAX_MEMORY >> 20} MiB of memory"
     except Exception as error:
-        return {"failure": str(error)[:1000] or type(error).__name__}
+        return "failure", str(error)[:1000] or type(error).__name__
+
+
+def send(kind: str, text: str) -> None:
+    data = text.encode(errors="surrogatepass")
+    sys.stdout.buffer.write(b"%b %d\n%b" % (kind.encode(), len(data), data))
+    sys.stdout.buffer.flush()
 
 
 def exit_with_parent() -> None:
@@ -108,17 +116,17 @@ def main() -> None:
     threading.Thread(target=exit_with_parent, daemon=True).start()
     with suppress(ValueError, OSError):  # a lower limit is already in force
         resource.setrlimit(resource.RLIMIT_AS, (MAX_MEMORY, MAX_MEMORY))
-    print("{}", flush=True)
-    for line in sys.stdin.buffer:
-        job = json.loads(line)
+    send("ready", "")
+    while True:
+        job = marshal.load(sys.stdin.buffer)
         # The parent kills a late helper. This ends an orphan that is stuck with the GIL held.
         signal.alarm(int(job["seconds"]) + 2)
-        reply = json.dumps(answer(job))
+        reply = answer(job)
         signal.alarm(0)
-        print(reply, flush=True)
+        send(*reply)
 
 
 if __name__ == "__main__":
-    with suppress(ConnectionError):  # the parent has gone
+    with suppress(ConnectionError, EOFError):  # the parent has gone
         main()
     os._exit(0)

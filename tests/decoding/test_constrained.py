@@ -2,18 +2,21 @@
 
 import asyncio
 import json
+import threading
 
 import jsonschema
 import pytest
 
 from benchmarks.models import model_file
 from layershift import Engine
-from layershift.core.errors import RequestError
+from layershift.core.errors import EngineError, RequestError
 from layershift.core.request import MAX_STOP_CHARACTERS, Chunk, Request, Token
 from layershift.decoding.reply import Reply
 from layershift.decoding.stopping import StopFinder
+from layershift.text import grammars, renderer
 from tests.support import DATA, pages_in_use, reply_ids
 from tests.text.families import bytewise
+from tests.text.test_renderer import FOREVER
 from tests.text.vocabularies import tokenizer_of
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -110,3 +113,22 @@ async def test_granite_calls_a_tool_and_uses_its_result(llama_cpp):
             {"role": "tool", "tool_call_id": call.id, "content": '{"celsius": 23}'},
         ]
         assert "23" in (await whole(engine.chat(history, max_tokens=60, **options))).text
+
+
+async def test_a_stream_goes_on_while_a_template_and_a_compiler_are_stuck(tmp_path, monkeypatch):
+    file = tmp_path / "endless.jinja"
+    file.write_text(FOREVER)
+    release = threading.Event()
+    monkeypatch.setattr(renderer, "RENDER_SECONDS", 600)
+    monkeypatch.setattr(grammars, "_try_apart", lambda source: release.wait())
+    async with Engine.open(DATA / "llama.gguf", devices=["cpu"], chat_template_file=file) as engine:
+        works = [engine.prepare_chat(HELLO), engine.compile_grammar(FORMAT)]
+        stuck = [asyncio.create_task(work) for work in works]
+        try:
+            assert len(await reply_ids(engine, "Hello", 200)) == 200
+            assert not any(task.done() for task in stuck)
+        finally:
+            release.set()
+        assert await stuck[1]
+    with pytest.raises(EngineError, match="closed"):
+        await stuck[0]

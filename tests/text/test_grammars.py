@@ -90,7 +90,7 @@ def accepts(prompt, text):
 
 
 @every_family
-@both_vocabularies
+@pytest.mark.parametrize("controls", [True, pytest.param(False, marks=pytest.mark.slow)])
 async def test_whatever_a_grammar_allows_is_read_as_valid(chat_of, name, controls):
     chat, rng = chat_of(FAMILIES[name].source, FAMILIES[name].marks * controls), random.Random(0)
     named = {"type": "function", "function": {"name": "grow"}}

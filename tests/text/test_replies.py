@@ -163,6 +163,7 @@ async def test_real_templates_round_trip(chat_of, file, controls):
             ("", "", [("plan", "{}"), ("b", "{}")]),
         ),
         ("granite3", '[{"name": "plan", "arguments": {"city": "A"}}]', ("", "", CALLED)),
+        ("granite3", f"<tool_call>[{CALL[12:-13]}]", ("", "", CALLED)),
         ("granite3", "[1] is a note", ("", "[1] is a note", [])),
         ("qwen-xml", "Hm.", ("Hm.", "", [])),
         (

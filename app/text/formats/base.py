@@ -37,6 +37,7 @@ class Expected:
 
 class Format(ABC):
     opener: str  # begins a block of calls
+    aliases: tuple[str, ...] = ()  # what models write in its place
     gap = ""  # between two blocks
     bare: tuple[str, ...] = ()  # how a reply may begin that is calls with no opener
     several = True  # a message may hold more than one call
@@ -62,7 +63,7 @@ class Format(ABC):
     def read_reply(self, scanner: Scanner, parts: Parts, expected: Expected) -> Reading[None]:
         closers = yield from _read_reasoning(scanner, parts, expected)
         tools = expected.tools
-        openers = (self.opener,) if tools.schemas else ()
+        openers = (self.opener, *self.aliases) if tools.schemas else ()
         mark = None
         if openers and expected.start != "text":
             yield from scanner.space()
@@ -73,7 +74,7 @@ class Format(ABC):
                     yield from self.read_bare_calls(scanner, parts, tools)
         marks = () if expected.has_format and not mark else (*openers, *closers)
         while True:
-            if mark == self.opener:
+            if mark in openers:
                 with suppress(Malformed):
                     yield from self.read_calls(scanner, parts, tools)
             elif mark:
@@ -92,13 +93,14 @@ class Format(ABC):
         options = [] if tools.required or not answer else [answer]
         if tools.schemas:
             calls = self.all_calls_rule(lark, tools)
-            options.append(f"{lark.mark(self.opener)} {calls}")
+            openers = (self.opener, *self.aliases)
+            options += [f"{lark.mark(opener)} {calls}" for opener in openers]
             if self.bare and not answer:
                 options.append(calls)
             if not (tools.required or answer):
                 reserved = [thinking.opener] if thinking and may_reason else []
                 text = lark.not_starting([*reserved, *(start + '"' for start in self.bare)])
-                options += [f"{text}?", f"{lark.until(self.opener, text)} {calls}"]
+                options += [f"{text}?", *(f"{lark.until(each, text)} {calls}" for each in openers)]
         rest = lark.either(options)
         if not thinking:
             return rest

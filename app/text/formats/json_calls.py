@@ -65,9 +65,9 @@ class Hermes(JsonCalls):
 
 
 class Listed(JsonCalls):
-    """Granite 3: one list holds all the calls."""
+    """One list holds all the calls."""
 
-    opener, bare = "<|tool_call|>", ("[", "{")
+    bare = ("[", "{")
 
     def calls_rule(self, lark: Lark, call: str, several: bool) -> str:
         more = f'(", " {call})*' if several else ""
@@ -75,6 +75,10 @@ class Listed(JsonCalls):
 
     def write(self, calls: Sequence[Json]) -> str:
         return f"{self.opener}[{', '.join(map(self._dump, calls))}]"
+
+
+class Granite(Listed):
+    opener, aliases, closer = "<|tool_call|>", (Hermes.opener,), Hermes.closer
 
 
 class Llama(JsonCalls):
