@@ -262,15 +262,8 @@ class Engine:
                 claims.pop(sequence, None)
         return reports.snapshot(await saves[0], "disk")
 
-    async def _stream(self, sequence: TokenSequence) -> AsyncGenerator[Chunk, None]:
-        pipeline, reply = self._runtime.pipeline, Reply(sequence.request, self.tokenizer)
-        pipeline.submit(sequence, reply)
-        try:
-            while not (chunk := await reply.read()).finish_reason:
-                yield chunk
-            yield chunk
-        finally:
-            pipeline.cancel(sequence)
+    def _stream(self, sequence: TokenSequence) -> AsyncGenerator[Chunk, None]:
+        return self._runtime.pipeline.stream(sequence, Reply(sequence.request, self.tokenizer))
 
     async def _move(self, move: Coroutine[Any, Any, Moved]) -> Json:
         async def move_and_report() -> Json:

@@ -10,11 +10,13 @@ from .core.experts import StoreStatistics
 from .core.layout import Footprint, Layout
 from .core.snapshot import Snapshot
 from .core.state import Capacity
+from .drafts import Draft
 from .models.model import Model
 from .runtime import Plan, Runtime
 from .scheduler.arrangement import Arrangement
 from .scheduler.moves import Moved
 from .scheduler.placement import MANY_STREAMS, ONE_STREAM
+from .scheduler.speculation import Speculation
 from .shards.experts.supply import Supply
 from .stores.experts.address import public_name
 
@@ -50,6 +52,7 @@ def status(loaded: Runtime, layout: Layout) -> Json:
         "sequences": {"running": len(scheduler.running), "waiting": len(scheduler.waiting)},
         "moves": asdict(layouts.moves),
         "snapshots": tiers(loaded),
+        "draft": _draft(loaded.draft, loaded.pipeline.speculation),
         "experts": _experts(loaded.model, loaded.arrangement, loaded.supply),
         "shards": [
             {
@@ -150,6 +153,7 @@ async def plan(plan: Plan) -> Json:
         "context": plan.capacity.context,
         "trained_context": plan.model.trained_context,
         "largest_context": plan.first.largest_context(_PLANNED_CONTEXTS),
+        "draft": _draft(plan.draft),
         "experts": _experts(plan.model, plan.arrangement),
         "boundaries": list(layout.boundaries),
         "predicted_tokens_per_second": 1 / costs.cycle(layout, ONE_STREAM),
@@ -164,6 +168,16 @@ async def plan(plan: Plan) -> Json:
             for index, layers in enumerate(layout.ranges)
         ],
     }
+
+
+def _draft(draft: Draft | None, speculation: Speculation | None = None) -> Json | None:
+    if not draft:
+        return None
+    device = str(draft.device) if draft.device else None
+    report = {"kind": draft.kind, "name": draft.name, "device": device, "bytes": draft.nbytes}
+    if not speculation:
+        return report
+    return report | {"guessed": speculation.guessed, "accepted": speculation.accepted}
 
 
 def _experts(model: Model, arrangement: Arrangement, supply: Supply | None = None) -> Json | None:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from . import expert_stores, expert_supply
+from . import drafts, expert_stores, expert_supply
 from .core.devices import Device
 from .core.errors import SettingError
 from .core.layout import Layout
@@ -22,7 +22,7 @@ from .core.settings import Settings
 from .core.state import Capacity
 from .files.gguf_file import GGUFFile
 from .models.checkpoints import find_model
-from .models.model import Model, record_model
+from .models.model import Model
 from .scheduler.arrangement import Arrangement, arrange
 from .scheduler.balancer import Balancer
 from .scheduler.budgets import Budgets
@@ -32,7 +32,8 @@ from .scheduler.observer import Observer
 from .scheduler.pipeline import Pipeline
 from .scheduler.scheduler import Scheduler
 from .scheduler.shelves import Shelves
-from .scheduler.transfers import Transfers, section_names
+from .scheduler.speculation import Speculation
+from .scheduler.transfers import Transfers, is_required, section_names
 from .shards import hardware
 from .shards.experts.supply import Supply
 from .shards.local import LocalShard
@@ -61,6 +62,7 @@ class Plan:
     layout: Layout
     shards: list[LocalShard]
     observer: Observer
+    draft: drafts.Draft | None
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ class Runtime:
     transfers: Transfers
     arrangement: Arrangement
     supply: Supply
+    draft: drafts.Draft | None
     fallbacks: list[str]
 
 
@@ -88,9 +91,9 @@ async def make_plan(
     devices = await in_thread(lambda: hardware.find_devices(settings.devices))
     path = await in_thread(lambda: find_model(name, settings.cache_path, progress))
     file = cleanup.enter_context(await in_thread(lambda: GGUFFile.open(path)))
-    model = await in_thread(lambda: record_model(file))
+    model, draft = await drafts.record_with_draft(file, settings, progress, cleanup)
 
-    def fit() -> tuple[Arrangement, Capacity]:
+    def fit() -> tuple[Arrangement, Capacity, drafts.Draft | None]:
         budgets = Budgets.from_settings(
             model.graph.footprint(),
             devices,
@@ -98,10 +101,11 @@ async def make_plan(
             settings,
             hardware.GPU_RESERVE,
         )
+        placed, budgets = drafts.place(draft, budgets) if draft else (None, budgets)
         arrangement = arrange(FirstLayout(budgets, settings, model.trained_context))
-        return arrangement, arrangement.first.capacity()
+        return arrangement, arrangement.first.capacity(), placed
 
-    arrangement, capacity = await in_thread(fit)
+    arrangement, capacity, draft = await in_thread(fit)
     first, monitor = arrangement.first, Monitor(devices)
     cleanup.push_async_callback(monitor.close)
     shards = [LocalShard(lane, model, capacity) for lane in hardware.make_lanes(devices, settings)]
@@ -110,7 +114,7 @@ async def make_plan(
     await asyncio.gather(monitor.start(), _start_lanes(shards))
     observer = Observer(shards, first.budgets, lambda: monitor.readings)
     layout = first.given or await in_thread(partial(first.place, await observer.costs(), capacity))
-    return Plan(model, first, arrangement, capacity, layout, shards, observer)
+    return Plan(model, first, arrangement, capacity, layout, shards, observer, draft)
 
 
 async def load(
@@ -132,6 +136,9 @@ async def load(
             "No tuned kernel, so these run in torch, more slowly: %s.", ", ".join(fallbacks)
         )
     pipeline = Pipeline(Scheduler(plan.capacity), list(shards), plan.layout)
+    if plan.draft:
+        drafter = await drafts.start(plan.draft, model, pipeline, tokenizer, settings, cleanup)
+        pipeline.speculation = Speculation(drafter, tokenizer.stop_ids)
     transfers = await _open_tiers(plan, pipeline, settings, cleanup)
     cleanup.push_async_callback(pipeline.close, _LAST_STEP_SECONDS * bool(transfers.shelves.disk))
     balancer = Balancer([str(device) for device in budgets.devices], settings.objective)
@@ -150,6 +157,7 @@ async def load(
         transfers,
         plan.arrangement,
         supply,
+        plan.draft,
         fallbacks,
     )
 
@@ -185,6 +193,7 @@ def _binding(plan: Plan) -> str:
     states = sorted(
         f"{name} {state.unit_bytes(cache_type)} {state.pool.stride} {state.pool.window}"
         for name, (_, state) in zip(section_names(footprint), footprint.states, strict=True)
+        if is_required(name)
     )
     described = "\n".join([plan.model.fingerprint, cache_type, *states])
     return hashlib.sha256(described.encode()).hexdigest()

@@ -129,7 +129,9 @@ async def rival(model: Path) -> None:
                 for layout in halves, balanced, even:
                     await engine.resize(layout)
                     rounds[-1].append(await rate(arrivals, 2.5))
-            report_ratio(f"Its layout over {halves}, even in layers", [(b, a) for a, b, _ in rounds])
+            report_ratio(
+                f"Its layout over {halves}, even in layers", [(b, a) for a, b, _ in rounds]
+            )
             report_ratio(f"Its layout over {even}, even in time", [(b, c) for _, b, c in rounds])
             engine.balancer(enabled=True)
             await asyncio.sleep(3)

@@ -156,6 +156,8 @@ class Usage:
     prompt_ms: float  # from admission to the first token
     completion_ms: float  # from the first token to the last
     reasoning_tokens: int = 0  # among the completion's
+    guessed_tokens: int = 0  # by a draft
+    accepted_tokens: int = 0  # among those
 
 
 @dataclass(frozen=True, slots=True)

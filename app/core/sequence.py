@@ -7,6 +7,7 @@ import secrets
 import struct
 from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from .request import Request
 from .state import Held, Pool
@@ -14,6 +15,14 @@ from .step import Pick
 
 _MASK = (1 << 64) - 1
 _numbers = itertools.count()
+
+
+class Undo(NamedTuple):
+    """A way back, while a slot may have taken in wrong guesses."""
+
+    start: int
+    held: Held  # a checkpoint there
+    end: int  # where the slot is
 
 
 class Sequence:
@@ -45,6 +54,10 @@ class Sequence:
         self.matcher = request.grammar.start() if request.grammar else None
         self.allowed: bytes | None = None  # what the matcher lets come next, once that is known
         self.has_quick_grammar = False
+        self.is_guessing = False  # its next step waits for a drafter
+        self.guesses: list[int] = []  # for that step
+        self.guess_masks: list[bytes | None] = []  # what the matcher lets follow each
+        self.undo: Undo | None = None
         seed = request.sampling.seed
         self._seed = secrets.randbits(64) if seed in (None, -1) else seed
         self._bias = {**request.sampling.logit_bias, **dict.fromkeys(banned, float("-inf"))}
@@ -68,8 +81,8 @@ class Sequence:
         return self.answered == len(self.request.prompt) + self.max_tokens - 1
 
     @property
-    def awaits_mask(self) -> bool:
-        return self.matcher is not None and self.allowed is None
+    def is_held_up(self) -> bool:
+        return self.is_guessing or (self.matcher is not None and self.allowed is None)
 
     def accept(self, token: int) -> None:
         """Take the answer for the next position."""
@@ -81,21 +94,25 @@ class Sequence:
             self.allowed = None
 
     def pick(self, position: int) -> Pick:
+        """Past its last token, the pick is the one that it would get if its guesses were right."""
         sampling, logprobs = self.request.sampling, self.request.logprobs
         if position + 1 < len(self.tokens):
             return Pick(sampling, logprobs=logprobs, given=self.tokens[position + 1])
+        ahead = self.guesses[: position + 1 - len(self.tokens)]
         offsets, recent = self._bias, []
         if sampling.presence_penalty or sampling.frequency_penalty:
             offsets = offsets | {
                 token: offsets.get(token, 0)
                 - sampling.presence_penalty
                 - n * sampling.frequency_penalty
-                for token, n in self._counts.items()
+                for token, n in (self._counts + Counter(ahead) if ahead else self._counts).items()
             }
         if sampling.repeat_penalty != 1 and sampling.repeat_last_n:
-            recent = self.tokens[-max(0, sampling.repeat_last_n) :]
-        draw = _draw(self._seed, self.generated)
-        return Pick(sampling, draw, logprobs, None, recent, offsets, self.allowed)
+            last = -max(0, sampling.repeat_last_n)
+            recent = (self.tokens[last:] + ahead)[last:]
+        draw = _draw(self._seed, self.generated + len(ahead))
+        allowed = self.guess_masks[len(ahead) - 1] if ahead and self.matcher else self.allowed
+        return Pick(sampling, draw, logprobs, None, recent, offsets, allowed)
 
 
 def _draw(seed: int, index: int) -> float:

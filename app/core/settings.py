@@ -49,6 +49,8 @@ class Settings:
     expert_cache: int | str | None = None  # bytes, or a size such as "2G"
     expert_options: Mapping[str, str] = field(default_factory=dict, repr=False)  # the store's own
     cpu_moe: int | None = None  # the first so many layers keep their experts on the host
+    draft: str | Path | None = None  # a model, or "ngram"
+    draft_max: int = 15  # guesses at a time
     chat_template_file: str | Path | None = None
     sampling: Sampling = field(default_factory=Sampling)  # defaults for requests
     resize_timeout: float = 120.0  # seconds without progress
@@ -62,6 +64,8 @@ class Settings:
         ):
             if count is not None and count < 1:
                 raise SettingError(f"{flag} must be at least 1, not {count}.")
+        if not 1 <= self.draft_max <= 31:
+            raise SettingError(f"--draft-max must be from 1 to 31, not {self.draft_max}.")
         if self.boundaries is not None and self.tensor_split is not None:
             raise SettingError("--boundaries and -ts both give the layout. Leave one out.")
         for name, choices in (

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,6 +23,12 @@ class Load(NamedTuple):
         tokens = sum(len(span.tokens) for span in spans)
         context = sum(len(span.tokens) * (span.start + span.end) for span in spans) / (2 * tokens)
         return cls(tokens, len(spans), sum(len(span.picks) for span in spans), context)
+
+    @classmethod
+    def of_traffic(cls, steps: Collection[Step]) -> Load:
+        """Without guesses, which cannot be spread over several steps as other tokens can."""
+        load, guesses = cls.of(steps), sum(span.guesses for step in steps for span in step.spans)
+        return load._replace(tokens=load.tokens - guesses, outputs=load.outputs - guesses)
 
     def shared(self, steps: float) -> Load:
         """Each of that many steps, if they divide it."""

@@ -66,6 +66,7 @@ class Rows:
     pool: Pool = Pool()
     exact: bool = False  # float32, whatever the cache type
     head_size: int | None = None  # only keys and values, which come in heads, are kept in 8 bits
+    owner: str = ""  # a draft's name, if it is not the model's own
 
     def element_type(self, cache_type: str) -> str:
         if self.exact:
@@ -84,6 +85,7 @@ class Slot:
     """A block of float32 per sequence, overwritten in place. It reads as zeros at position 0."""
 
     size: int
+    is_log: bool = False  # it holds only what the next step may need to undo a wrong guess
     pool: ClassVar[Pool] = SLOTS
 
     def unit_bytes(self, cache_type: str) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from .request import Sampling
 from .state import Pool
@@ -33,6 +33,7 @@ class Span:
     tokens: Sequence[int]
     tables: tuple[Sequence[int], ...]  # a page table for each pool
     picks: tuple[Pick, ...] = ()  # for the last tokens
+    guesses: int = 0  # how many of the last tokens are only guessed
 
     @property
     def end(self) -> int:
@@ -52,6 +53,8 @@ class Step:
     spans: tuple[Span, ...]
     copies: tuple[Copy, ...] = ()  # made first, in order
     number: int = 0
+    rewind: Step | None = None  # before all else: repeats in slots alone what was rightly guessed
+    stage: Literal["model", "rewind", "guess"] = "model"
     is_probe: bool = False  # it measures a device, and is no part of serving
 
     @property

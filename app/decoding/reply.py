@@ -35,7 +35,7 @@ class Reply:
         self._stops = StopFinder(request.stop)
         self._has_called = False
         self._prompt = [Token(request.prompt[0])]  # grows as it is scored
-        self._generated = self.cached_tokens = 0
+        self._generated = self.cached_tokens = self.guessed = self.accepted = 0
         self._started = self._first = self._last = time.perf_counter()
         self._chunks: deque[Chunk | LayershiftError] = deque()
         self._arrived = asyncio.Event()
@@ -87,7 +87,7 @@ class Reply:
             reason = "tool_calls"
         counts = len(self._request.prompt), self._generated, self.cached_tokens
         times = 1000 * (self._first - self._started), 1000 * (self._last - self._first)
-        usage = Usage(*counts, *times, self._parser.reasoning_tokens)
+        usage = Usage(*counts, *times, self._parser.reasoning_tokens, self.guessed, self.accepted)
         end = Chunk("", (), reason, usage, stop=self._stops.found, cached_tokens=self.cached_tokens)
         self._chunks.append(Chunk.join([*parts, end]))
 

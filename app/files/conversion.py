@@ -52,15 +52,18 @@ def not_a_checkpoint(where: str, files: list[str]) -> ModelError:
 def convert_source(
     recipes: Mapping[str, Recipe], source: Source, output: Path, type: str, progress: Progress
 ) -> None:
-    """`recipes` are by `model_type`. What can be refused is refused before the large download."""
+    """`recipes` are by class or `model_type`. What can be refused is, before the large download."""
     if not is_checkpoint(source.files) or "config.json" not in source.files:
         raise not_a_checkpoint(source.name, source.files)
     folder = source.fetch(["config.json"], progress)
     config = Config.read(folder)
-    recipe = recipes.get(str(config.get("model_type")))
+    classes = config.get("architectures")  # a draft has the `model_type` of a whole model
+    names = [*(classes if isinstance(classes, list) else ()), config.get("model_type")]
+    recipe = next(filter(None, (recipes.get(str(name)) for name in names)), None)
     if recipe is None:
         raise ModelError(
-            f"{source.name} has the architecture {config.get('model_type')!r:.40}, which cannot be "
+            f"{source.name} has the architecture {config.get('model_type')!r:.40}"
+            f"{f' ({names[0]!s:.40})' * (len(names) > 1)}, which cannot be "
             f"converted (supported: {', '.join(recipes)}). Use a ready-made GGUF of this model."
         )
     if config.get("quantization_config"):
@@ -77,7 +80,7 @@ def convert_source(
     for key, value in recipe.metadata(config).items():
         metadata[f"{recipe.architecture}.{key}"] = value
     source.fetch([name for name in SMALL_FILES if name in source.files], progress)
-    metadata |= read_vocabulary(config)
+    metadata |= (recipe.vocabulary or read_vocabulary)(config)
 
     source.fetch([name for name in tensor_files(folder) if name in source.files], progress)
     with closing(Checkpoint(folder)) as checkpoint:

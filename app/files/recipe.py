@@ -31,3 +31,4 @@ class Recipe:
     architecture: str
     metadata: Callable[[Config], Metadata]  # keys without the architecture's prefix
     tensors: Callable[[Config, Checkpoint], Iterator[Tensor]]
+    vocabulary: Callable[[Config], Metadata] | None = None  # if not that of its tokenizer files

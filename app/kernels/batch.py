@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.state import NO_PAGE, State
+from ..core.state import NO_PAGE, Slot, State
 from ..core.step import Step
 
 A = TypeVar("A")
@@ -57,7 +57,7 @@ def copies(step: Step, buffers: Mapping[State, A]) -> Iterator[tuple[A, int, int
     """A step's copies, as (buffer, source unit, target unit)."""
     for pool, source, target in step.copies:
         for state, buffer in buffers.items():
-            if state.pool == pool:
+            if state.pool == pool and not (isinstance(state, Slot) and state.is_log):
                 yield buffer, source, target
 
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
 
 from ..core.layout import Footprint
-from ..core.state import State
+from ..core.state import Slot, State
+from .ops import keep
 from .parameters import Parameter, Stack
 from .values import Op, Value, find
 from .work import work_of
@@ -58,20 +59,34 @@ class Stage:
 
 
 class Graph:
-    def __init__(self, results: Sequence[object]) -> None:
+    def __init__(
+        self,
+        results: Sequence[object],
+        guesses: int = 0,
+        beside: Sequence[Value] = (),
+        block: Value | None = None,
+    ) -> None:
         """`results` are the carries out of each layer, but the logits for the last. The embedding
-        thereby belongs to the first layer, and the head to the last."""
+        thereby belongs to the first layer, and the head to the last.
+
+        With `guesses`, slots can take back that many tokens. A draft that reads hidden states
+        belongs to the last layer too: what it computes `beside` each step, and its `block`.
+        """
         self.layers = len(results)
         self._order: dict[Op, int] = {}
         self._layers: list[list[Op]] = []
-        for result in results:
+        self._rewinds: dict[Op, list[Op]] = {}
+        for result in (*results[:-1], (beside, results[-1])):
             own = _visit((value.op for value in find(Value, result)), self._order)
+            if guesses:
+                own += _visit(self._logs(own, 1 + guesses), self._order)
             # A layer that reads an earlier layer's history writes it too, unless that layer is on
             # the same shard. This mirror is what makes every boundary legal.
             mirrored = [source for op in own for source in op.inputs if not source.width]
             self._layers.append([*mirrored, *own])
         self.ops = tuple(self._order)
-        self.logits = self.ops[-1]
+        (self.logits,) = (value.op for value in find(Value, results[-1]))
+        self.block_ops = tuple(_visit([block.op], {})) if block else ()
         self.states = self._users(states_of)
         self.bundles: dict[frozenset[int], Bundle] = {}
         for parameter, users in self._users(parameters_of).items():
@@ -90,6 +105,15 @@ class Graph:
             layers, self._ops(layers), inputs, outputs, has_head=layers.stop == self.layers
         )
 
+    def rewind_stage(self, layers: range) -> Stage | None:
+        """The operations that write slots, on inputs from their logs. Its result is of no use."""
+        ops = tuple(again for op in self._ops(layers) for again in self._rewinds.get(op, ()))
+        return Stage(layers, ops, (), ops[-1:], has_head=False) if ops else None
+
+    def guess_stage(self, layers: range) -> Stage | None:
+        ops = self.block_ops if layers.stop == self.layers else ()
+        return Stage(layers, ops, (), ops[-1:], has_head=True) if ops else None
+
     def footprint(self) -> Footprint:
         _, buffers = self.stage(range(self.layers)).buffers
         # Kernels need about as much again for themselves; experts need it for each one used.
@@ -106,10 +130,23 @@ class Graph:
             ],
             states=[(users, state) for state, users in self.states.items()],
             token_bytes=4 * token_floats,
-            output_bytes=4 * sum(op.width for op in buffers if op.per_output),
+            output_bytes=4 * sum(op.width for op in (*buffers, *self.block_ops) if op.per_output),
             work=[work_of(ops) for ops in self._layers],
             stacks={layer: (s.count, s.expert_bytes) for layer, s in self.stacks.items()},
         )
+
+    def _logs(self, ops: Sequence[Op], tokens: int) -> list[Op]:
+        logs = []
+        for op in ops:
+            if any(isinstance(state, Slot) for state in states_of(op)):
+                given = ((name, x) for name, x in op.arguments.items() if isinstance(x, Value))
+                kept = {name: keep(x, tokens) for name, x in given}
+                recalled = {name: recall for name, (_, recall) in kept.items()}
+                self._rewinds[op] = _visit(
+                    [replace(op, arguments={**op.arguments, **recalled})], {}
+                )
+                logs += [log.op for log, _ in kept.values()]
+        return logs
 
     def _ops(self, layers: range) -> tuple[Op, ...]:
         ops = {op for layer in layers for op in self._layers[layer]}
@@ -125,7 +162,7 @@ class Graph:
 
     def _users(self, needs_of: Callable[[Op], Iterable[T]]) -> dict[T, frozenset[int]]:
         users: dict[T, frozenset[int]] = {}
-        for layer, ops in enumerate(self._layers):
+        for layer, ops in [*enumerate(self._layers), (self.layers - 1, self.block_ops)]:
             for need in (need for op in ops for need in needs_of(op)):
                 users[need] = users.get(need, frozenset()) | {layer}
         return users

@@ -128,13 +128,23 @@ def store(
     return record("store", 0, k=k, v=v, rows=rows, **_turning(k, rope, norm, eps))
 
 
-def attention(q: Value, history: Value, factor: float, sinks: Weight | None = None) -> Value:
-    """Causal attention over what `store` returned, in this layer or an earlier one."""
+def attention(
+    q: Value, history: Value, factor: float, sinks: Weight | None = None, ahead: int = 0
+) -> Value:
+    """Attention over what `store` returned, in this layer or an earlier one. It is causal, but for
+    the next `ahead` tokens of the same step."""
     size, keys = history.op.arguments["size"], history.op.arguments["k"].width
     require(q.width % keys == 0, f"{q.width} query values do not suit {keys} key values")
     per_head = vector(sinks, q.width // size)
     return record(
-        "attention", q.width, q=q, history=history, size=size, factor=factor, sinks=per_head
+        "attention",
+        q.width,
+        q=q,
+        history=history,
+        size=size,
+        factor=factor,
+        sinks=per_head,
+        ahead=ahead,
     )
 
 
@@ -223,6 +233,12 @@ def delta_rule(
         key_size=key_size,
         slot=Slot(key_size * width),
     )
+
+
+def keep(x: Value, tokens: int) -> tuple[Value, Value]:
+    """One operation that logs x for a sequence's latest tokens, and one that reads it back."""
+    log = Slot(tokens * x.width, is_log=True)
+    return record("keep", 0, x=x, log=log), record("recall", x.width, log=log, width=x.width)
 
 
 def custom(function: Callable[..., Any], width: int, /, **arguments: Any) -> Value:

@@ -68,7 +68,7 @@ class Value:
     def __add__(self, other: Value) -> Value:
         require(self.width == other.width, f"cannot add {other.width} values to {self.width}")
         if other._is_bare_matmul():
-            return other._with(residual=self)
+            return other.with_arguments(residual=self)
         return record("add", self.width, x=self, y=other)
 
     def __mul__(self, by: float | Weight) -> Value:
@@ -79,7 +79,7 @@ class Value:
         if by == 1:
             return self
         if self._is_bare_matmul():
-            return self._with(factor=self.op.arguments["factor"] * by)
+            return self.with_arguments(factor=self.op.arguments["factor"] * by)
         return record("scale", self.width, x=self, weight=None, size=0, factor=by)
 
     def _is_bare_matmul(self) -> bool:
@@ -87,7 +87,7 @@ class Value:
         whole = self.op.name == "matmul" and self.width == self.op.width
         return whole and self.op.arguments["residual"] is None
 
-    def _with(self, **arguments: Any) -> Value:
+    def with_arguments(self, **arguments: Any) -> Value:
         return replace(self, op=replace(self.op, arguments={**self.op.arguments, **arguments}))
 
 

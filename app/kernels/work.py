@@ -27,7 +27,7 @@ def work_of(ops: Iterable[Op]) -> Work:
                 sums["expert_bytes"] += leaf.nbytes
                 sums["expert_share"] = used / leaf.count
                 sums["token_products"] += used * sum(weight.size for weight in leaf.expert(0))
-            elif isinstance(leaf, Slot):
+            elif isinstance(leaf, Slot) and not leaf.is_log:
                 sums["slot_bytes"] += 2 * 4 * leaf.size  # read and written
                 sums["token_products"] += 3 * _FLOAT_COST * leaf.size
             elif isinstance(leaf, Value) and not leaf.width:  # a history

@@ -13,6 +13,7 @@ from ..files.locate import locate, with_source
 from ..files.recipe import Metadata, Recipe, Tensor
 from ..files.reference import expand, parse_reference
 from ..files.rope_config import rope_divisors, rope_metadata
+from .dflash import VARIANTS as DFLASH_VARIANTS
 
 # The tensors of one layer's feed-forward half, given its prefix in the checkpoint and in the GGUF.
 FeedForward = Callable[[Config, Checkpoint, str, str], Iterator[Tensor]]
@@ -84,26 +85,35 @@ def _module(
         yield Tensor(f"{ours}.bias", shape[:1], (bias,), rope_head)
 
 
-def _decoder(ffn: FeedForward, config: Config, checkpoint: Checkpoint) -> Iterator[Tensor]:
-    module = partial(_module, checkpoint)
-    width, vocabulary = config.count("hidden_size"), config.count("vocab_size")
+def _layers(
+    ffn: FeedForward, config: Config, checkpoint: Checkpoint, prefix: str, is_qwen: bool = False
+) -> Iterator[Tensor]:
+    """Qwen's have Q and K norms, and keep the checkpoint's order of rotary pairs."""
+    module, width = partial(_module, checkpoint), config.count("hidden_size")
     heads, kv_heads, size = _heads(config)
-    if (divisors := rope_divisors(config, size)) is not None:
-        yield Tensor("rope_freqs.weight", divisors.shape, (divisors,))
-    yield from module("model.embed_tokens", "token_embd", vocabulary, width)
+    turned = partial(module, rope_head=0 if is_qwen else size)
     for layer in range(config.count("num_hidden_layers")):
-        theirs, ours = f"model.layers.{layer}", f"blk.{layer}"
+        theirs, ours = f"{prefix}layers.{layer}", f"blk.{layer}"
         attn = f"{theirs}.self_attn"
         yield from module(f"{theirs}.input_layernorm", f"{ours}.attn_norm", width)
-        yield from module(f"{attn}.q_proj", f"{ours}.attn_q", heads * size, width, rope_head=size)
-        yield from module(
-            f"{attn}.k_proj", f"{ours}.attn_k", kv_heads * size, width, rope_head=size
-        )
+        yield from turned(f"{attn}.q_proj", f"{ours}.attn_q", heads * size, width)
+        yield from turned(f"{attn}.k_proj", f"{ours}.attn_k", kv_heads * size, width)
         yield from module(f"{attn}.v_proj", f"{ours}.attn_v", kv_heads * size, width)
+        for name in ("q_norm", "k_norm") * is_qwen:
+            yield from module(f"{attn}.{name}", f"{ours}.attn_{name}", size)
         yield from module(f"{attn}.o_proj", f"{ours}.attn_output", width, heads * size)
         yield from module(f"{theirs}.post_attention_layernorm", f"{ours}.ffn_norm", width)
         yield from ffn(config, checkpoint, theirs, ours)
-    yield from module("model.norm", "output_norm", width)
+    yield from module(f"{prefix}norm", "output_norm", width)
+
+
+def _decoder(ffn: FeedForward, config: Config, checkpoint: Checkpoint) -> Iterator[Tensor]:
+    module = partial(_module, checkpoint)
+    width, vocabulary = config.count("hidden_size"), config.count("vocab_size")
+    if (divisors := rope_divisors(config, _heads(config)[2])) is not None:
+        yield Tensor("rope_freqs.weight", divisors.shape, (divisors,))
+    yield from module("model.embed_tokens", "token_embd", vocabulary, width)
+    yield from _layers(ffn, config, checkpoint, "model.")
     # A head that is stored is used, tied or not; a GGUF without one reads the embedding.
     if "lm_head.weight" in checkpoint or not config.get("tie_word_embeddings"):
         yield from module("lm_head", "output", vocabulary, width)
@@ -139,8 +149,48 @@ def _experts(config: Config, checkpoint: Checkpoint, theirs: str, ours: str) -> 
     yield Tensor(f"{ours}.ffn_down_exps.weight", (count, width, inner), tuple(down))
 
 
-# By the `model_type` in config.json.
+def _dflash_taps(config: Config) -> list[int]:
+    taps = config.section("dflash_config").get("target_layer_ids", config.get("target_layer_ids"))
+    if not (isinstance(taps, list) and taps and all(type(t) is int and t >= 0 for t in taps)):
+        raise ModelError(
+            f"{config.path} needs a list of layers for dflash_config.target_layer_ids."
+        )
+    return taps
+
+
+def _dflash_metadata(config: Config) -> Metadata:
+    own = config.section("dflash_config")
+    for key, variant in DFLASH_VARIANTS.items():
+        if any(key in name for name in (*config.values, *own.values)):
+            raise ModelError(f"{config.path} describes {variant}. Use a plain DFlash draft.")
+    own.require("attention_value_scale")
+    metadata = _llama_metadata(config) | {
+        "block_size": own.count("block_size", config.count("block_size", 16)),
+        "target_layers": [tap + 1 for tap in _dflash_taps(config)],
+        "attention.causal": bool(config.get("is_causal", own.get("causal"))),
+    }
+    if own.get("input_embedding_scale"):
+        metadata["embedding_scale"] = own.number("input_embedding_scale")
+    return metadata
+
+
+def _dflash(config: Config, checkpoint: Checkpoint) -> Iterator[Tensor]:
+    width = config.count("hidden_size")
+    if (divisors := rope_divisors(config, _heads(config)[2])) is not None:
+        yield Tensor("rope_freqs.weight", divisors.shape, (divisors,))
+    yield from _module(checkpoint, "fc", "fc", width, len(_dflash_taps(config)) * width)
+    yield from _module(checkpoint, "hidden_norm", "enc.output_norm", width)
+    yield from _layers(_dense, config, checkpoint, "", is_qwen=True)
+
+
+def _dflash_mask(config: Config) -> Metadata:
+    """A draft has no tokenizer of its own."""
+    return {"tokenizer.ggml.mask_token_id": config.section("dflash_config").count("mask_token_id")}
+
+
+# By the class or the `model_type` in config.json.
 RECIPES = {
+    "DFlashDraftModel": Recipe("dflash", _dflash_metadata, _dflash, _dflash_mask),
     "llama": Recipe("llama", _llama_metadata, partial(_decoder, _dense)),
     "mistral": Recipe("llama", _llama_metadata, partial(_decoder, _dense)),
     "mixtral": Recipe("llama", _llama_metadata, partial(_decoder, _experts)),

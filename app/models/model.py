@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from ..core.errors import ModelError
+from ..core.weights import Weight
 from ..files.fingerprint import fingerprint
 from ..files.gguf_file import GGUFFile
 from ..kernels.graph import Graph, parameters_of
 from ..kernels.parameters import weights_of
-from ..kernels.values import require
+from ..kernels.values import Op, Value, require
 from .architecture import Architecture
+from .dflash import DFlash
 from .registry import find_architecture
 from .source import Config, Weights
 
@@ -22,6 +24,13 @@ class Model:
     file: GGUFFile
     graph: Graph
     trained_context: int
+    dflash: GGUFFile | None = None
+    block: tuple[int, int] | None = None  # its size, and its mask token
+
+    def read_into(self, weight: Weight, out: memoryview) -> None:
+        if self.dflash and (part := weight.part - len(self.file.parts)) >= 0:
+            return self.dflash.read_into(replace(weight, part=part), out)
+        return self.file.read_into(weight, out)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -33,7 +42,10 @@ class Model:
         return self.graph.logits.width
 
 
-def record_model(file: GGUFFile) -> Model:
+def record_model(file: GGUFFile, guesses: int = 0, dflash: GGUFFile | None = None) -> Model:
+    """With `guesses`, it can check that many in a step. `dflash` becomes a part of it."""
+    if file.architecture == "dflash":
+        raise ModelError(f"{file.path} is a draft. Serve its target, and give this as --draft.")
     try:
         kind = find_architecture(file.architecture)
     except ModelError as error:
@@ -44,17 +56,44 @@ def record_model(file: GGUFFile) -> Model:
     try:
         require(config.flag("attention.causal", True), "its attention is not causal")
         architecture = kind(config, Weights(file.weights))
-        graph = _record(architecture)
+        carries, logits = _record(architecture)
+        graph = Graph([*carries[1:-1], logits], guesses)
         _check_tensors(file, architecture, graph)
-        return Model(file, graph, config.count("context_length"))
+        model = Model(file, graph, config.count("context_length"))
     except ModelError as error:
         raise ModelError(
             f"{file.path} is not a {file.architecture} model that layershift can run: {error}. "
             "Convert it again with a current llama.cpp, or get another copy."
         ) from error
+    if not dflash:
+        return model
+    try:
+        # Its parts are numbered after the target's, so that one reader serves both.
+        own = {n: replace(w, part=w.part + len(file.parts)) for n, w in dflash.weights.items()}
+        draft = DFlash(Config(dflash.metadata, "dflash"), Weights(own), architecture)
+        context = draft.context(carries, owner=f"draft-{fingerprint(dflash)[:16]}")
+        graph = Graph([*carries[1:-1], logits], guesses, context, draft.block(context))
+        used = {w for op in (*graph.ops, *graph.block_ops) for w in _weights_in(op)}
+        left = [name for name, weight in own.items() if weight not in used]
+        require(not left, f"it has a tensor {(left or [''])[0]!r:.80}, which DFlash has no use for")
+        mask = dflash.metadata.get("tokenizer.ggml.mask_token_id")
+        is_known = type(mask) is int and 0 <= mask < model.vocabulary
+        require(is_known, f"its mask token, {mask!r:.20}, is none of the model's")
+        assert isinstance(mask, int)
+        return replace(model, graph=graph, dflash=dflash, block=(draft.size, mask))
+    except ModelError as error:
+        raise ModelError(
+            f"{dflash.path} is no draft for {file.path.name}: {error}. "
+            "Use the plain DFlash draft that was trained for this model."
+        ) from error
 
 
-def _record(architecture: Architecture[Any]) -> Graph:
+def _weights_in(op: Op) -> list[Weight]:
+    return [weight for parameter in parameters_of(op) for weight in weights_of(parameter)]
+
+
+def _record(architecture: Architecture[Any]) -> tuple[list[object], Value]:
+    """What flows into each layer and out of the last, and the logits."""
     require(architecture.layers > 0, "it has no layers")
     carries = [architecture.embed()]
     for index in range(architecture.layers):
@@ -64,12 +103,12 @@ def _record(architecture: Architecture[Any]) -> Graph:
         carries.append(architecture.layer(index, w, carries[-1]))
     logits = architecture.head(carries[-1])
     require(logits.op.per_output and logits.width == logits.op.width, "its head skips ops.outputs")
-    return Graph([*carries[1:-1], logits])
+    return carries, logits
 
 
 def _check_tensors(file: GGUFFile, architecture: Architecture[Any], graph: Graph) -> None:
     """A tensor that nothing reads means a variant that would give wrong answers in silence."""
-    claimed = {w.name for op in graph.ops for p in parameters_of(op) for w in weights_of(p)}
+    claimed = {w.name for op in graph.ops for w in _weights_in(op)}
     left = [name for name in file.weights if not (name in claimed or architecture.is_unused(name))]
     named = ", ".join(f"{name!r:.80}" for name in left[:3])
     require(not left, f"no layer uses {named}{' and more' * (len(left) > 3)}")

@@ -72,10 +72,19 @@ class Admission:
                     return False
         return True
 
-    def make_room_to_checkpoint(self, sequence: Sequence) -> bool:
+    def has_room(self, sequence: Sequence, end: int) -> bool:
+        """Without waiting, and without pages that other sequences are about to need."""
+        lacks = (
+            (holdings.lacking(self.ledger, sequence, p, end), n) for p, n in self.ledger.items()
+        )
+        return all(lack <= 0 or lack + len(self.running) - 1 <= n.free for lack, n in lacks)
+
+    def make_room_to_checkpoint(self, sequence: Sequence, count: int) -> bool:
         """False if a slot is on its way. A checkpoint is not worth anyone's last one."""
         slots = self.ledger[SLOTS]
-        while holdings.lacking(self.ledger, sequence, SLOTS, 1) >= slots.free:
+        while count and holdings.lacking(
+            self.ledger, sequence, SLOTS, 1
+        ) + count > slots.free + bool(sequence.undo):
             if self._is_freeing:
                 return False
             if not self._free_some(SLOTS, leave=1):
@@ -84,7 +93,7 @@ class Admission:
 
     def look_ahead(self) -> None:
         """Start to evict before a running sequence has to wait for it."""
-        wanted = len(self.running)
+        wanted = 2 * len(self.running)
         while not self._is_freeing and any(
             pool is not SLOTS and pages.free < min(wanted, pages.count // 8)
             for pool, pages in self.ledger.items()

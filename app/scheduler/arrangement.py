@@ -66,7 +66,7 @@ def _with_store(first: FirstLayout, store: str, layers: list[int]) -> Arrangemen
         stacks = [budgets.footprint.stacks[layer] for layer in layers]
         slots = dict(zip(layers, _slots(stacks, share), strict=True))
         footprint = budgets.footprint.storing(slots, _MISS_SPEEDS.get(store, _OTHER_MISS_SPEED))
-        left = replace(budgets.less_on_host(host_bytes), footprint=footprint)
+        left = replace(budgets.less("cpu", host_bytes), footprint=footprint)
         return Arrangement(store, slots, host_bytes, replace(first, budgets=left))
 
     if store == "host" and not first.gpus:

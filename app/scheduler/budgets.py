@@ -64,10 +64,11 @@ class Budgets:
     def host_room(self) -> int:
         return min(self.available.get("cpu", 0), self.caps.get(self._sharing("cpu"), 1 << 62))
 
-    def less_on_host(self, nbytes: int) -> Budgets:
-        """After something that belongs to no shard has taken that much RAM."""
-        caps = {s: n - nbytes * (s == self._sharing("cpu")) for s, n in self.caps.items()}
-        available = {m: n - nbytes * (m == "cpu") for m, n in self.available.items()}
+    def less(self, memory: str, nbytes: int, shard: int | None = None) -> Budgets:
+        """After something that is no layer has taken that much, perhaps from one shard's cap."""
+        charged = {s for s in self.caps if shard in s or s == self._sharing(memory)}
+        caps = {s: max(0, n - nbytes * (s in charged)) for s, n in self.caps.items()}
+        available = {m: max(0, n - nbytes * (m == memory)) for m, n in self.available.items()}
         return replace(self, available=available, caps=caps)
 
     def with_cap(self, shard: int, nbytes: int) -> Budgets:

@@ -82,7 +82,7 @@ class PrefixCache:
         """What a sequence that is about to leave has computed."""
         prefix = self._hold(view(sequence, has_left=True))
         if all_essential:
-            prefix.essential = prefix.token_count
+            prefix.essential = max(prefix.checkpoints)
         for common, old in list(self._index.near(prefix.tokens)):
             if common == old.token_count and covers(self._ledger, prefix, old):
                 self.discard(old)

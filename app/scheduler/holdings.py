@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ..core.sequence import Sequence
-from ..core.state import NO_PAGE, SLOTS, Pool
+from ..core.sequence import Sequence, Undo
+from ..core.state import NO_PAGE, SLOTS, Held, Pool
 from ..core.step import Copy
 from . import checkpoints
 from .pages import Ledger
@@ -45,7 +45,7 @@ def grow(ledger: Ledger, sequence: Sequence, end: int) -> list[Copy]:
             copies.append(Copy(pool, table[-1], *pages.take(1)))
             pages.give_back([table.pop()])
             table.append(copies[-1].target)
-        if missing := pool.pages(end) - len(table):
+        if (missing := pool.pages(end) - len(table)) > 0:  # wrong guesses may have left it more
             table += pages.take(missing)
     sequence.is_borrowing = False
     return copies
@@ -56,13 +56,27 @@ def checkpoint(ledger: Ledger, sequence: Sequence, position: int) -> list[Copy]:
     `position` now."""
     if SLOTS in ledger and not ledger[SLOTS].free:
         return []
-    held = ledger.share(_windows(sequence, position))
-    if SLOTS in ledger:
-        held[SLOTS] = ledger[SLOTS].take(1)
-    sequence.checkpoints[position] = held
+    sequence.checkpoints[position], copies = _hold_still(ledger, sequence, position)
     while len(sequence.checkpoints) > checkpoints.MOST:
         drop_checkpoint(ledger, sequence)
-    return [Copy(SLOTS, sequence.tables[SLOTS][0], *held[SLOTS])] if SLOTS in held else []
+    return copies
+
+
+def prepare_undo(ledger: Ledger, sequence: Sequence, end: int) -> list[Copy]:
+    """Before its slot takes in guesses up to `end`."""
+    held, copies = _hold_still(ledger, sequence, sequence.planned)
+    sequence.undo = Undo(sequence.planned, held, end)
+    return copies
+
+
+def settle_undo(ledger: Ledger, sequence: Sequence) -> tuple[Copy, int] | None:
+    """If some guesses were wrong: the copy that takes its slot back, and the position there."""
+    undo, sequence.undo = sequence.undo, None
+    if not undo:
+        return None
+    ledger.give_back(undo.held)
+    back = Copy(SLOTS, undo.held[SLOTS][0], sequence.tables[SLOTS][0])
+    return None if undo.end == sequence.planned else (back, undo.start)
 
 
 def drop_checkpoint(ledger: Ledger, sequence: Sequence) -> None:
@@ -83,17 +97,28 @@ def view(sequence: Sequence, has_left: bool = False) -> Prefix:
     end, kept = sequence.planned, dict(sequence.checkpoints)
     if SLOTS not in sequence.tables:
         kept[end] = _windows(sequence, end)
+    elif has_left and sequence.undo and sequence.undo.end != end:
+        kept[sequence.undo.start] = sequence.undo.held
     elif has_left:
         kept[end] = _windows(sequence, end) | {SLOTS: sequence.tables[SLOTS]}
-    history = {pool: table for pool, table in sequence.tables.items() if pool.keeps_all}
+    history = {p: table[: p.pages(end)] for p, table in sequence.tables.items() if p.keeps_all}
     tokens, essential = bytes(sequence.packed[: 4 * end]), min(end, checkpoints.essential(sequence))
     return Prefix(tokens, history, kept, essential or end, sequence.last_step)
 
 
 def release(ledger: Ledger, sequence: Sequence) -> None:
+    settle_undo(ledger, sequence)
     ledger.give_back(sequence.tables, *sequence.checkpoints.values())
     sequence.tables, sequence.checkpoints, sequence.planned = {}, {}, 0
     sequence.is_borrowing = False
+
+
+def _hold_still(ledger: Ledger, sequence: Sequence, position: int) -> tuple[Held, list[Copy]]:
+    held = ledger.share(_windows(sequence, position))
+    if SLOTS not in ledger:
+        return held, []
+    held[SLOTS] = ledger[SLOTS].take(1)
+    return held, [Copy(SLOTS, sequence.tables[SLOTS][0], *held[SLOTS])]
 
 
 def _windows(sequence: Sequence, position: int) -> dict[Pool, list[int]]:

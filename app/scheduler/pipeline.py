@@ -6,13 +6,14 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections import Counter
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 
 from ..core.errors import EngineError, LayershiftError
 from ..core.layout import Layout
-from ..core.request import NO_TOKEN, Token
+from ..core.request import NO_TOKEN, Chunk, Token
 from ..core.sequence import Sequence
 from ..core.shard import Shard
 from ..core.speed import Load
@@ -21,6 +22,7 @@ from ..core.step import Step
 from ..decoding.reply import Reply
 from .masks import Masks
 from .scheduler import Scheduler
+from .speculation import Speculation
 
 log = logging.getLogger("layershift")
 
@@ -32,6 +34,7 @@ class Pipeline:
         self.scheduler, self.shards, self.layout = scheduler, shards, layout
         self.problem: str | None = None  # why the latest step failed, if it did
         self.watchers: list[Callable[[Step], None]] = []  # told of each step that has ended
+        self.speculation: Speculation | None = None
         self.on_failure: Callable[[int], None] = lambda step_number: None
         self.written: dict[Pool, set[int]] = {}  # during a move: the pages that it has yet to copy
         self.copying = asyncio.Lock()  # held while state is read or written outside a step
@@ -40,6 +43,16 @@ class Pipeline:
         self._masks = Masks(self.dispatch, self._refuse)
         self._paused = self._is_closed = False
         scheduler.on_admitted = lambda sequence: self._replies[sequence.id].start()
+
+    async def stream(self, sequence: Sequence, reply: Reply) -> AsyncGenerator[Chunk, None]:
+        """It runs from the first read until it is closed."""
+        self.submit(sequence, reply)
+        try:
+            while not (chunk := await reply.read()).finish_reason:
+                yield chunk
+            yield chunk
+        finally:
+            self.cancel(sequence)
 
     def submit(self, sequence: Sequence, reply: Reply) -> None:
         if sequence.is_complete:
@@ -59,7 +72,7 @@ class Pipeline:
 
     def load(self) -> Load | None:
         """Of the steps in flight, if there are any."""
-        return Load.of(self._in_flight) if self._in_flight else None
+        return Load.of_traffic(self._in_flight) if self._in_flight else None
 
     def note_written(self, pool: Pool, pages: Iterable[int]) -> None:
         """Called after the write, so a copy that raced with it is always made again."""
@@ -97,8 +110,11 @@ class Pipeline:
             self.on_failure(step.number)
         await asyncio.gather(*self._in_flight.values(), return_exceptions=True)
 
+    def chain(self) -> list[tuple[Shard, range]]:
+        return [pair for pair in zip(self.shards, self.layout.ranges, strict=True) if pair[1]]
+
     def dispatch(self) -> None:
-        chain = [pair for pair in zip(self.shards, self.layout.ranges, strict=True) if pair[1]]
+        chain = self.chain()
         while not (self._paused or self._is_closed) and len(self._in_flight) < len(chain):
             if not (step := self.scheduler.plan(depth=len(chain))):
                 return
@@ -106,25 +122,62 @@ class Pipeline:
 
     async def _fly(self, step: Step, chain: list[tuple[Shard, range]]) -> None:
         """Tasks start in order and each shard answers in order, so no step overtakes another."""
-        answered: list[Reply] = []
+        answered: dict[Sequence, Reply] = {}
         started = time.perf_counter()
         try:
             result: Any = None
             for shard, layers in chain:
                 result = await shard.run(layers, step, result)
             self.problem = None
-            self.scheduler.timed(step, time.perf_counter() - started)
-            answered = [self._deliver(*pair) for pair in self.scheduler.commit(step, result)]
+            answered = self._commit(step, result, time.perf_counter() - started)
         except Exception as error:
             self._abandon(step, error)
         if self.written:
             self._note_writes(step)
         for watcher in self.watchers:
             watcher(step)
-        del self._in_flight[step]
-        self.dispatch()
-        for reply in answered:
+        try:
+            if self.speculation:  # as part of the flight, so that no move commits meanwhile
+                await self._guess(self.speculation, answered)
+        finally:
+            del self._in_flight[step]
+            self.dispatch()
+            for reply in answered.values():
+                reply.wake_reader()
+
+    def _commit(self, step: Step, tokens: list[Token], seconds: float) -> dict[Sequence, Reply]:
+        self.scheduler.timed(step, seconds)
+        guessed = {span.sequence: span.guesses for span in step.spans}
+        answered: dict[Sequence, Reply] = {}
+        right: Counter[Sequence] = Counter()
+        for sequence, token in self.scheduler.commit(step, tokens):
+            reply = self._replies[sequence.id]
+            if sequence not in answered:
+                reply.guessed += guessed[sequence.id]
+            elif guessed[sequence.id]:
+                reply.accepted += 1
+                right[sequence] += 1
+            answered[sequence] = reply
+            self._deliver(sequence, reply, token)
+        for sequence in answered:
+            if self.speculation and guessed[sequence.id]:
+                self.speculation.checked(sequence, right[sequence], guessed[sequence.id])
+            if sequence.matcher and sequence.generated and sequence.id in self._replies:
+                self._masks.update(sequence)
+        if self.speculation:
+            self.speculation.timed(step, seconds)
+        return answered
+
+    async def _guess(self, speculation: Speculation, answered: Mapping[Sequence, Reply]) -> None:
+        sequences = [s for s in answered if s.id in self.scheduler.running and s.is_decoding]
+        for sequence, reply in answered.items():
+            sequence.is_guessing = sequence in sequences
             reply.wake_reader()
+        try:
+            await speculation.guess(sequences)
+        finally:
+            for sequence in sequences:
+                sequence.is_guessing = False
 
     def _note_writes(self, step: Step) -> None:
         for pool, _, target in step.copies:
@@ -135,8 +188,7 @@ class Pipeline:
             for pool, table in zip(self.scheduler.capacity.pools, span.tables, strict=True):
                 self.note_written(pool, table[pool.page_at(span.start) : pool.pages(span.end)])
 
-    def _deliver(self, sequence: Sequence, token: Token) -> Reply:
-        reply = self._replies[sequence.id]
+    def _deliver(self, sequence: Sequence, reply: Reply, token: Token) -> None:
         reply.cached_tokens = sequence.cached
         if token.id == NO_TOKEN:
             self._fail(sequence, _NOT_NUMBERS, is_sound=False)
@@ -147,9 +199,6 @@ class Pipeline:
                 self._drop(sequence)
         elif reply.add(token, sequence.is_complete):
             self._drop(sequence)
-        elif sequence.matcher:
-            self._masks.update(sequence)
-        return reply
 
     def _abandon(self, step: Step, error: Exception) -> None:
         """The step's sequences have lost their state. The others have not."""
@@ -173,4 +222,6 @@ class Pipeline:
     def _drop(self, sequence: Sequence, is_sound: bool = True) -> Reply:
         self.scheduler.remove(sequence, is_sound)
         self._masks.forget(sequence)
+        if self.speculation:
+            self.speculation.forget(sequence)
         return self._replies.pop(sequence.id)

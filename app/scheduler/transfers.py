@@ -17,7 +17,7 @@ from ..core.errors import LayershiftError, SnapshotError
 from ..core.layout import Footprint
 from ..core.sequence import Sequence
 from ..core.snapshot import Snapshot, SnapshotStore
-from ..core.state import Held, Pool
+from ..core.state import Held, Pool, Rows
 from .cache import Offer
 from .copier import PIECE_BYTES, Copier, pieces
 from .pipeline import Pipeline
@@ -42,12 +42,21 @@ class _Run(NamedTuple):
 
 def section_names(footprint: Footprint) -> list[str]:
     """A state is known by its layer and its place there, whichever shard has it."""
-    seen: Counter[int] = Counter()
+    seen: Counter[str] = Counter()
     names = []
-    for users, _ in footprint.states:
-        names.append(f"layer.{min(users)}.{seen[min(users)]}")
-        seen[min(users)] += 1
+    for users, state in footprint.states:
+        if isinstance(state, Rows):
+            owner = state.owner or f"layer.{min(users)}"
+        else:
+            owner = "log" if state.is_log else f"layer.{min(users)}"
+        names.append(f"{owner}.{seen[owner]}")
+        seen[owner] += 1
     return names
+
+
+def is_required(section: str) -> bool:
+    """A draft's state is optional: without it, guesses are only worse."""
+    return section.startswith("layer.")
 
 
 def _file_bytes(snapshot: Snapshot) -> int:
@@ -66,9 +75,9 @@ class Transfers:
         self._cache_type = pipeline.scheduler.capacity.cache_type
         self._names = section_names(footprint)
         self._unit_bytes = [state.unit_bytes(self._cache_type) for _, state in footprint.states]
+        kept = [i for i, name in enumerate(self._names) if not name.startswith("log.")]
         self._states = {
-            pool: [i for i, (_, state) in enumerate(footprint.states) if state.pool == pool]
-            for pool in self._ledger
+            pool: [i for i in kept if footprint.states[i][1].pool == pool] for pool in self._ledger
         }
         self._leaving: set[Prefix] = set()  # they still hold pages
         self._arrivals: dict[Snapshot, asyncio.Task[None]] = {}
@@ -235,7 +244,11 @@ class Transfers:
             self._pipeline.dispatch()
 
     async def _write_run(self, run: _Run, snapshot: Snapshot) -> None:
-        states, held = self._states[run.pool], {run.pool: run.pages}
+        sections = {state: self._section(state, run.checkpoint) for state in self._states[run.pool]}
+        states = [
+            s for s, name in sections.items() if is_required(name) or name in snapshot.sections
+        ]
+        held = {run.pool: run.pages}
         done = dict.fromkeys(states, run.first)
         for piece in pieces(self._footprint, self._cache_type, states, held):
             wanted = []

@@ -11,7 +11,7 @@ from ..core.shard import Units
 from ..core.speed import Speed, Timing
 from ..core.state import Capacity, State
 from ..core.step import Step
-from ..kernels.graph import Bundle
+from ..kernels.graph import Bundle, parameters_of
 from ..kernels.parameters import Parameter
 from ..models.model import Model
 from .lane import BufferUnits, Lane
@@ -21,13 +21,13 @@ from .probe import measure
 class LocalShard:
     def __init__(self, lane: Lane, model: Model, capacity: Capacity) -> None:
         self.lane = lane
-        self._file, self._graph, self._capacity = model.file, model.graph, capacity
+        self._model, self._graph, self._capacity = model, model.graph, capacity
         self._numbered = list(model.graph.states)
         self._bundles: dict[
             frozenset[int], Mapping[Parameter, Any]
         ] = {}  # by the layers that use it
         self._states: dict[State, Any] = {}
-        self._recordings: dict[range, Any] = {}
+        self._recordings: dict[tuple[range, str], Any] = {}  # by layers and `Step.stage`
 
     async def load(self, layer: int) -> None:
         capacity = self._capacity
@@ -40,18 +40,23 @@ class LocalShard:
                 self._states[state] = await self.lane.allocate(*shape)
 
     async def prepare(self, layers: range) -> None:
-        stage = await asyncio.to_thread(self._graph.stage, layers)
+        graph = self._graph
+        stages = {"model": graph.stage, "rewind": graph.rewind_stage, "guess": graph.guess_stage}
         # A recording keeps alive what it is given, so it gets only what it uses.
         bundles = (b for users, b in self._bundles.items() if not users.isdisjoint(layers))
         weights = {parameter: loaded for bundle in bundles for parameter, loaded in bundle.items()}
         states = {
             s: b for s, b in self._states.items() if not self._graph.states[s].isdisjoint(layers)
         }
-        self._recordings[layers] = await self.lane.record(stage, self._capacity, weights, states)
+        for name, cut in stages.items():
+            if stage := await asyncio.to_thread(cut, layers):
+                own = {p: weights[p] for op in stage.ops for p in parameters_of(op)}
+                recording = await self.lane.record(stage, self._capacity, own, states)
+                self._recordings[layers, name] = recording
 
     async def retain(self, layers: range) -> None:
         users_of = self._graph.states
-        spare = [self._recordings.pop(r) for r in list(self._recordings) if r != layers]
+        spare = [self._recordings.pop(r) for r in list(self._recordings) if r[0] != layers]
         spare += [
             self._bundles.pop(users) for users in list(self._bundles) if users.isdisjoint(layers)
         ]
@@ -60,7 +65,10 @@ class LocalShard:
         await self.lane.free(spare)
 
     def run(self, layers: range, step: Step, carry: Any) -> Awaitable[Any]:
-        return self.lane.run(self._recordings[layers], step, carry)
+        if step.rewind and (layers, "rewind") in self._recordings:
+            rewound = self.run(layers, step.rewind, None)
+            return _after(rewound, self.lane.run(self._recordings[layers, "model"], step, carry))
+        return self.lane.run(self._recordings[layers, step.stage], step, carry)
 
     async def read_state(self, wanted: Sequence[Units]) -> Sequence[memoryview]:
         return await self.lane.read(self._buffers(wanted))
@@ -70,7 +78,7 @@ class LocalShard:
 
     async def measure(self, most_bytes: int) -> Speed:
         sizes: Counter[str] = Counter()
-        for weight in self._file.weights.values():
+        for weight in self._model.file.weights.values():
             sizes[weight.type] += weight.nbytes
         return await measure(self.lane, max(sizes, key=sizes.__getitem__), most_bytes)
 
@@ -84,11 +92,16 @@ class LocalShard:
     async def _load_bundle(self, bundle: Bundle, layer: int) -> Mapping[Parameter, Any]:
         supply = self.lane.supply
         if not (supply and layer in supply.slots and supply.stacks[layer] in bundle):
-            return await self.lane.load(bundle, self._file)
+            return await self.lane.load(bundle, self._model)
         stack = supply.stacks[layer]
         experts = await self.lane.load_experts(layer)  # first, or its error would hold the rest
-        rest = await self.lane.load(tuple(p for p in bundle if p != stack), self._file)
+        rest = await self.lane.load(tuple(p for p in bundle if p != stack), self._model)
         return {**rest, stack: experts}
 
     def _buffers(self, wanted: Sequence[Units]) -> list[BufferUnits]:
         return [(self._states[self._numbered[state]], units) for state, units in wanted]
+
+
+async def _after(first: Awaitable[Any], second: Awaitable[Any]) -> Any:
+    await first
+    return await second

@@ -24,7 +24,7 @@ class Meter:
         timing = Timing(Load.of([step]), layers, seconds, min(seconds, own_seconds or seconds))
         if step.is_probe:
             self.probed = timing
-        else:
+        elif step.stage == "model":
             self._recent.append((time.monotonic(), timing))
             self._unread.append(timing)
 

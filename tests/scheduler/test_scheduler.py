@@ -35,24 +35,28 @@ class Memory:
 
     def run(self, step, texts):
         """As kernels do it: the whole step writes, and only then reads."""
+        if step.rewind:
+            self.run(step.rewind, texts)
         for pool, source, target in step.copies:
             self.pages[pool, target] = dict(self.pages[pool, source])
+        texts = {s.sequence: texts[s.sequence][: s.start] + s.tokens for s in step.spans}
         for span in step.spans:
             text = texts[span.sequence]
             if self.has_slots:
                 assert not span.start or self.pages[SLOTS, span.slot][0] == text[: span.start]
                 self.pages[SLOTS, span.slot][0] = text[: span.end]
             for page, line, cell in self._cells(span, text, lambda pool, span=span: span.start):
-                self.pages[page][line] = cell
+                if step.stage == "model":
+                    self.pages[page][line] = cell
+        if step.stage == "rewind":
+            return None
         for span in step.spans:
             first = lambda pool, s=span: max(0, s.start + 1 - (pool.window or s.end))  # noqa: E731
             for page, line, cell in self._cells(span, texts[span.sequence], first):
                 assert page[1] != NO_PAGE
                 assert self.pages[page][line] == cell
         return [
-            Token(
-                texts[s.sequence][p + 1] if pick.given else next_token(texts[s.sequence][: p + 1])
-            )
+            Token(pick.given or next_token(texts[s.sequence][: p + 1]))
             for s in step.spans
             for p, pick in enumerate(s.picks, s.end - len(s.picks))
         ]
@@ -117,8 +121,12 @@ def test_every_request_ends_and_every_page_returns(seed):
                     scheduler.remove(sequence, is_sound=False)
             continue
         for sequence, _ in scheduler.commit(step, memory.run(step, texts)):
-            if sequence.is_complete:
+            if sequence.is_complete or choose.random() < 0.002:  # a stop, perhaps amid guesses
                 scheduler.remove(sequence)
+                left.update([sequence][sequence.is_complete :])
+            elif seed % 3 and sequence.generated:
+                right = texts[sequence.id][len(sequence.tokens) : -1][: choose.randint(0, 6)]
+                sequence.guesses = [t if choose.random() < 0.8 else 9 for t in right]
 
     assert all(s.tokens == texts[s.id] for s in sequences if s not in left)
     scheduler.cache.forget()

@@ -28,7 +28,13 @@ _FLOOR = tl.constexpr(-1e30)  # below any score, yet finite: -inf less -inf woul
 
 
 def attention(
-    batch: TorchBatch, q: Tensor, history: Paged, size: int, factor: float, sinks: Tensor | None
+    batch: TorchBatch,
+    q: Tensor,
+    history: Paged,
+    size: int,
+    factor: float,
+    sinks: Tensor | None,
+    ahead: int,
 ) -> Tensor:
     pages, table = history.pages, batch.tables[history.table]
     (tokens, width), spans = q.shape, len(batch.slots)
@@ -42,7 +48,7 @@ def attention(
     launch(
         _attend, (tiles, key_heads, splits), parts, masses, q, q.stride(0), float(factor), sinks,
         pages, pages.stride(0), table, table.stride(0), batch.starts, spans, batch.positions,
-        history.pool.window or 2**30, size, head_stride, group, block, queries, keys,
+        history.pool.window or 2**30, ahead, size, head_stride, group, block, queries, keys,
         num_warps=warps, num_stages=stages,
     )  # fmt: skip
     if splits == 1:
@@ -117,6 +123,7 @@ def _attend(
     span_count: tl.tensor,
     positions: tl.tensor,
     window: tl.tensor,
+    ahead: tl.tensor,
     SIZE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     GROUP: tl.constexpr,
@@ -146,7 +153,7 @@ def _attend(
     origin = tl.load(positions + start)
     position = origin + query // GROUP
     oldest = tl.maximum(origin + first // GROUP + 1 - window, 0)
-    end = origin + (tl.minimum(first + QUERIES, count) - 1) // GROUP + 1
+    end = origin + (tl.minimum(first + QUERIES + ahead * GROUP, count) - 1) // GROUP + 1
     stretches = (end - 1) // KEYS - oldest // KEYS + 1
     each = (stretches + splits - 1) // splits
     begin = oldest // KEYS + split * each
@@ -179,7 +186,9 @@ def _attend(
         else:
             scores = tl.dot(queries, keys, input_precision="ieee")
         age = position[:, None] - key[None, :]
-        scores = tl.where((age >= 0) & (age < window), scores * unit[:, None], -INF)
+        scores = tl.where(
+            (age >= -ahead) & (age < window) & (key < end)[None, :], scores * unit[:, None], -INF
+        )
         before, largest = largest, tl.maximum(largest, tl.max(scores, 1))
         weights, fading = tl.exp2(scores - largest[:, None]), tl.exp2(before - largest)
         mass = mass * fading + tl.sum(weights, 1)

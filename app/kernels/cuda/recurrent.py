@@ -7,11 +7,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ..reference.operands import TorchBatch
-from .functions import kernel, sigmoid, softplus
+from .functions import kernel, program, sigmoid, softplus
 from .launch import launch
 
 _TOKENS, _COLUMNS = 16, 64  # of a convolution's tile
 _VALUES = 8  # columns of a head's state, few enough for one warp, which needs no barriers
+_LOGGED = 1024
 
 
 def convolve(batch: TorchBatch, x: Tensor, weight: Tensor, slot: Tensor) -> Tensor:
@@ -21,6 +22,23 @@ def convolve(batch: TorchBatch, x: Tensor, weight: Tensor, slot: Tensor) -> Tens
     shape = taps, triton.next_power_of_2(taps - 1), _TOKENS, _COLUMNS
     launch(_convolve, grid, out, x, x.stride(0), width, weight, *state, *shape)
     return out
+
+
+def keep(batch: TorchBatch, x: Tensor, log: Tensor) -> None:
+    _launch_log(batch, x, log, reads=False)
+
+
+def recall(batch: TorchBatch, log: Tensor, width: int) -> Tensor:
+    _launch_log(batch, out := log.new_empty(len(batch.tokens), width), log, reads=True)
+    return out
+
+
+def _launch_log(batch: TorchBatch, x: Tensor, log: Tensor, reads: bool) -> None:
+    tokens, width = x.shape
+    ring = log, log.stride(0), log.shape[1] // width
+    where = batch.slots, batch.starts, batch.spans, batch.positions
+    grid = tokens, triton.cdiv(width, _LOGGED)
+    launch(_log, grid, x, x.stride(0), width, *ring, *where, reads, _LOGGED)
 
 
 def delta_rule(
@@ -74,6 +92,35 @@ def _inputs(
     return new + tl.load(
         kept + (token + TAPS - 1) * width, wanted & (token < 0) & (token >= -past), 0
     )
+
+
+@kernel
+def _log(
+    x: tl.tensor,
+    stride: tl.tensor,
+    width: tl.tensor,
+    log: tl.tensor,
+    log_stride: tl.tensor,
+    lines: tl.tensor,
+    slots: tl.tensor,
+    starts: tl.tensor,
+    spans: tl.tensor,
+    positions: tl.tensor,
+    READS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, column = program(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    span = tl.load(spans + token)
+    wanted = (column < width) & (tl.load(starts + span + 1) - token <= lines)
+    log += tl.load(slots + span).to(tl.int64) * log_stride
+    line, row = (
+        log + tl.load(positions + token) % lines * width + column,
+        x + token * stride + column,
+    )
+    if READS:
+        tl.store(row, tl.load(line, wanted), wanted)
+    else:
+        tl.store(line, tl.load(row, wanted), wanted)
 
 
 @kernel

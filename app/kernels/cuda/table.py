@@ -18,7 +18,7 @@ _OPERATIONS = {
     "embed": ("embed",),
     "experts": ("experts",),
     "matmul": ("matmul",),
-    "recurrent": ("convolve", "delta_rule"),
+    "recurrent": ("convolve", "delta_rule", "keep", "recall"),
     "rope": ("angles", "rope", "store"),
     "route": ("route",),
     "rowwise": ("add", "columns", "concat", "gate", "norm", "outputs", "scale", "softcap"),

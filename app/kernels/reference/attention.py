@@ -93,7 +93,13 @@ def softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
 
 
 def attention(
-    batch: TorchBatch, q: Tensor, history: Paged, size: int, factor: float, sinks: Tensor | None
+    batch: TorchBatch,
+    q: Tensor,
+    history: Paged,
+    size: int,
+    factor: float,
+    sinks: Tensor | None,
+    ahead: int,
 ) -> Tensor:
     stored, results = _keys_and_values(history, size), []
     for span, tokens, start in each_span(batch):
@@ -108,7 +114,7 @@ def attention(
         queries = q[tokens].unflatten(1, (keys.shape[1], -1, size))
         scores = torch.einsum("thgd,khd->thgk", queries, keys).flatten(1, 2) * factor
         age = batch.positions[tokens, None, None] - seen
-        scores = scores.masked_fill((age < 0) | (age >= window), -math.inf)
+        scores = scores.masked_fill((age < -ahead) | (age >= window), -math.inf)
         weights = softmax_with_sinks(scores, sinks).unflatten(1, queries.shape[1:3])
         results.append(torch.einsum("thgk,khd->thgd", weights, values).flatten(1))
     return torch.cat(results)

@@ -8,12 +8,28 @@ from torch.nn import functional
 
 from .operands import TorchBatch, each_span
 
-__all__ = ["convolve", "delta_rule"]
+__all__ = ["convolve", "delta_rule", "keep", "recall"]
 
 
 def _state(batch: TorchBatch, slot: Tensor, span: int, start: int) -> Tensor:
     state = slot[int(batch.slots[span])]
     return state if start else state.zero_()
+
+
+def _lines(batch: TorchBatch, log: Tensor, width: int) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    lines = log.unflatten(1, (-1, width))
+    return lines, (batch.slots[batch.spans], batch.positions % lines.shape[1])
+
+
+def keep(batch: TorchBatch, x: Tensor, log: Tensor) -> None:
+    """What a span that is longer than the log leaves in it is undefined."""
+    lines, where = _lines(batch, log, x.shape[1])
+    lines[where] = x
+
+
+def recall(batch: TorchBatch, log: Tensor, width: int) -> Tensor:
+    lines, where = _lines(batch, log, width)
+    return lines[where]
 
 
 def convolve(batch: TorchBatch, x: Tensor, weight: Tensor, slot: Tensor) -> Tensor:

@@ -22,6 +22,8 @@ log = logging.getLogger("layershift")
 MOST_GRAPHS = 64  # of one segment, and so the largest batch that has any
 EAGER_STEPS = 2  # of a size before it is captured, so the steps after a move wait for no capture
 
+Size = tuple[int, int]  # tokens and sequences; they differ where there are guesses
+
 
 @dataclass(frozen=True)
 class Captured:
@@ -54,7 +56,7 @@ class _Generation:
     recording: Recording
     results: Tensor
     crossings: dict[tuple[str, int], Tensor]  # what passes a break, by its name and width
-    by_size: dict[int, Captured] = field(default_factory=dict)
+    by_size: dict[Size, Captured] = field(default_factory=dict)
 
     def segments(self, captured: Captured, slices: Slices) -> Iterator[None]:
         """Enqueue one at a time. All breaks and sizes pass values through the same buffers."""
@@ -78,11 +80,13 @@ class Graphs:
 
     async def find(self, recording: Recording, batch: Batch[Ints]) -> Captured | None:
         """For a decode step. Capturing is part of the step, so never of a move's pause."""
-        size = len(batch.tokens)
-        if self._has_failed or recording.needs_host or size > MOST_GRAPHS:
+        size = len(batch.tokens), len(batch.slots)
+        if self._has_failed or recording.needs_host or size[0] > MOST_GRAPHS:
             return None
         if captured := self._current(recording).get(size):
             return captured
+        if size[0] > size[1] and len(self._current(recording)) >= MOST_GRAPHS:
+            return None
         recording.eager_steps[size] += 1
         if recording.eager_steps[size] <= EAGER_STEPS or not gate().admits_capture:
             return None
@@ -99,7 +103,7 @@ class Graphs:
     def clear(self) -> None:
         self._generation = None
 
-    def _current(self, recording: Recording) -> dict[int, Captured]:
+    def _current(self, recording: Recording) -> dict[Size, Captured]:
         """Another recording's graphs would run other layers, or point at freed memory."""
         generation = self._generation
         return generation.by_size if generation and generation.recording is recording else {}
@@ -126,7 +130,7 @@ class Graphs:
 
         if not self._generation or self._generation.recording is not recording:
             self.clear()
-            rows = max(size, min(MOST_GRAPHS, recording.capacity.sequences))
+            rows = max(size, min(MOST_GRAPHS, recording.capacity.step_outputs))
             kinds = {kind for op in recording.breaks for kind in _crossing(op)}
             crossings = {(name, width): floats(rows, width) for name, width in kinds}
             results = floats(rows, recording.output_width)
@@ -140,7 +144,7 @@ class Graphs:
         for _ in range(len(recording.breaks) + 1):
             beside = stream.capture(lambda: next(segments, None), beside)
             captured.graphs.append(beside)
-        generation.by_size[size] = captured
+        generation.by_size[size, len(batch.slots)] = captured
 
 
 def _crossing(op: Op) -> list[tuple[str, int]]:

@@ -73,7 +73,7 @@ class Recording:
         self.output_width = sum(op.width for op in stage.outputs)
         self.needs_host = False  # some kernel waits for the card: no graphs, and not on the loop
         self.breaks: list[Op] = []  # not on the loop either, but with graphs in between
-        self.eager_steps: Counter[int] = Counter()  # decode steps without a graph, by size
+        self.eager_steps: Counter[object] = Counter()  # decode steps without a graph, by size
         self._calls: list[_Call] = []
         last_reader = {source: op for op in stage.ops for source in op.inputs if source.width}
         for op in stage.ops:
@@ -135,7 +135,10 @@ def enqueue_segment(slices: Slices) -> Break | Tensor:
 
 
 def is_decoding(step: Step) -> bool:
-    return all(len(span.tokens) == len(span.picks) == 1 for span in step.spans)
+    """With or without guesses."""
+    return step.stage == "model" and all(
+        len(span.tokens) == len(span.picks) == 1 + span.guesses for span in step.spans
+    )
 
 
 def _read(results: Mapping[Op, Tensor], rows: slice | None, value: Value) -> Tensor:

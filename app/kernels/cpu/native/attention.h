@@ -28,7 +28,8 @@ static struct query query_of(const struct attention_job *job, const struct bundl
     locate(job, b, index, &row, &head);
     int position = job->batch->positions[row];
     const float *q = row_of(job->op->q, row) + head * job->op->size;
-    return (struct query){q, window ? most(0, position - window + 1) : 0, position};
+    int last = least(position + job->op->ahead, job->batch->positions[job->batch->starts[b->span + 1] - 1]);
+    return (struct query){q, window ? most(0, position - window + 1) : 0, last};
 }
 
 static void attend_stretch(const struct attention_job *job, const struct bundle *b, int stretch,

@@ -53,7 +53,7 @@ struct store {
     int size, offset, adjacent;
     float eps;
 };
-struct attention { struct value out, q; struct rows history; const float *sinks; int size; float factor; };
+struct attention { struct value out, q; struct rows history; const float *sinks; int size, ahead; float factor; };
 struct route {
     struct value out, logits;
     const float *bias, *scales, *table;
@@ -71,6 +71,8 @@ struct experts {
     float *results;
     int more_to_come;
 };
+struct keep { struct value x; struct slot log; };
+struct recall { struct value out; struct slot log; };
 struct convolve { struct value out, x; struct slot slot; const float *weight; };
 struct delta_rule {
     struct value out, qkv, beta, alpha;

@@ -22,5 +22,5 @@ const struct named_kernel KERNELS[] = {
     ENTRY(embed), ENTRY(outputs), ENTRY(columns), ENTRY(concat), ENTRY(add), ENTRY(scale),
     ENTRY(softcap), ENTRY(norm), ENTRY(gate), ENTRY(matmul), ENTRY(angles), ENTRY(rope),
     ENTRY(store), ENTRY(attention), ENTRY(route), ENTRY(experts), ENTRY(convolve),
-    ENTRY(delta_rule), {0},
+    ENTRY(delta_rule), ENTRY(keep), ENTRY(recall), {0},
 };

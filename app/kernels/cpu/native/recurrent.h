@@ -12,6 +12,21 @@ INLINE bool is_fresh(const struct batch *batch, int span) {
     return batch->positions[batch->starts[span]] == 0;
 }
 
+/* A log is a ring of rows, by position. */
+INLINE float *log_line(struct slot log, const struct batch *batch, int row, int width) {
+    return slot_of(log, batch, batch->spans[row]) + batch->positions[row] % (log.size / width) * width;
+}
+
+ROW_KERNEL(keep, op->x.width) {
+    int width = op->x.width, later = batch->starts[batch->spans[row] + 1] - row;
+    if ((size_t)later * width <= op->log.size)
+        memcpy(log_line(op->log, batch, row, width), row_of(op->x, row), width * sizeof(float));
+}
+
+ROW_KERNEL(recall, op->out.width) {
+    memcpy(row_of(op->out, row), log_line(op->log, batch, row, op->out.width), op->out.width * sizeof(float));
+}
+
 /* The slot holds the latest inputs, oldest first. A unit is CHANNELS channels of one span. */
 static void convolve_task(const void *argument, int begin, int end) {
     const struct recurrent_job *job = argument;

@@ -1,0 +1,83 @@
+"""Drafters for tests, and the means to make an engine use them."""
+
+import numpy as np
+
+from layershift import Engine
+from layershift.core.request import Request, Sampling
+from layershift.files.gguf_file import GGUFFile
+from layershift.scheduler import speculation
+from tests.logits import errors, tap_lanes
+from tests.models.edits import Draft
+from tests.models.fixtures import Fixture
+from tests.support import DATA
+
+DFLASH, QWEN3 = DATA / "dflash.gguf", Fixture("qwen3")
+
+
+def always_guess(monkeypatch, count=5):
+    """Whether it pays or not, which on a tiny model is the clock's whim."""
+    monkeypatch.setattr(speculation, "best_count", lambda chance, most, *_: min(most, count))
+
+
+class Scripted:
+    """Knows the replies, and misses at each position in turn, or at none."""
+
+    most = 15
+
+    def __init__(self, engine, texts):
+        self.texts, self.turn = texts, 0
+        engine._runtime.pipeline.speculation.drafter = self
+
+    async def guess(self, sequence, count):
+        known = len(sequence.tokens)
+        text = next(text for text in self.texts if text[:known] == sequence.tokens)
+        guesses, self.turn = text[known : known + count], self.turn + 1
+        if (miss := self.turn % (count + 1)) < len(guesses):
+            guesses[miss] = 10 + (guesses[miss] + 1) % 400
+        return guesses
+
+    def forget(self, sequence):
+        pass
+
+
+async def reply(engine, prompt, count, **options):
+    """(its tokens with their exact logprobs, its last chunk)"""
+    sampling = Sampling(**{"temperature": 0} | options.pop("sampling", {}))
+    options = {"ignore_eos": True, "logprobs": 2} | options
+    chunks = [c async for c in engine.generate(Request(tuple(prompt), sampling, count, **options))]
+    return [token for chunk in chunks for token in chunk.tokens], chunks[-1]
+
+
+def ids(tokens):
+    return [token.id for token in tokens]
+
+
+async def first_block(monkeypatch, draft, boundaries, **settings):
+    """The draft's logits after the fixture's tokens."""
+    always_guess(monkeypatch, 7)
+    rows, expected = [], np.load(DATA / "dflash.npz")
+    settings = {"devices": "cpu,cpu,cpu", "boundaries": boundaries, "cache_type": "f32"} | settings
+    async with Engine.open(QWEN3.path, draft=draft, step_tokens=40, **settings) as engine:
+        with tap_lanes(lambda pick, row: rows.append(np.array(row))):
+            tokens, _ = await reply(engine, expected["tokens"].tolist(), 3)
+    assert tokens[0].id == expected["block"][0]
+    return errors(np.stack(rows[1:8]), expected["logits"][1:])
+
+
+def dflash_for(target, path):
+    """A random one, of the shape that suits a fixture."""
+    with GGUFFile.open(target.path) as file:
+        settings = {key.partition(".")[2]: value for key, value in file.metadata.items()}
+    draft, random = Draft.of("dflash"), np.random.default_rng(0)
+    width, narrow = settings["embedding_length"], draft.keys["embedding_length"]
+    taps = [1, settings["block_count"] - settings.get("nextn_predict_layers", 0)]
+    draft.keys |= {"embedding_length": width, "target_layers": taps}
+    draft.other_keys = {"tokenizer.ggml.mask_token_id": 5}
+    for name, values in draft.tensors.items():
+        shape = [width if size == narrow else size for size in values.shape]
+        if name.endswith(("attn_k.weight", "attn_v.weight")):
+            shape[0] = len(values)
+        if name == "fc.weight":
+            shape[1] = len(taps) * settings.get("embedding_length_out", width)
+        draft.tensors[name] = random.normal(0, 0.2, shape).astype(np.float32)
+    return draft.write(path)

@@ -1,0 +1,64 @@
+"""Guesses on simulated cards."""
+
+import asyncio
+
+import pytest
+
+from tests.drafts import DFLASH, Scripted, always_guess, first_block, ids, reply
+from tests.models.fixtures import FLOAT32_LIMIT, Fixture
+from tests.shards.cuda.simulated import Gpu, simulate
+from tests.shards.cuda.support import HYBRID, LLAMA, opened
+
+INTERPRETED = pytest.param("interpreted", marks=pytest.mark.slow)
+
+
+async def plain_reply(fixture, count):
+    async with opened(fixture, "cpu", None, kernels="reference") as engine:
+        return (await reply(engine, fixture.tokens[:10], count))[0]
+
+
+def assert_close(tokens, plain):
+    assert ids(tokens) == ids(plain)
+    assert [t.logprob for t in tokens] == pytest.approx([t.logprob for t in plain], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("fixture", "kernels", "count"),
+    [
+        (HYBRID, "quick", 36),
+        pytest.param(Fixture("gemma4"), "quick", 50, marks=pytest.mark.slow),
+        pytest.param(Fixture("deepseek4"), "quick", 20, marks=pytest.mark.slow),
+        pytest.param(HYBRID, "interpreted", 9, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+async def test_wrong_guesses_are_taken_back_across_a_resize(fixture, kernels, count, monkeypatch):
+    always_guess(monkeypatch, 3)
+    prompt, plain = fixture.tokens[:10], await plain_reply(fixture, count)
+    with simulate(Gpu(), Gpu(), kernels=kernels) as machine:
+        async with opened(fixture, "cuda:0,cuda:1", [2], draft="ngram") as engine:
+            Scripted(engine, [prompt + ids(plain)])
+            (tokens, chunk), _ = await asyncio.gather(
+                reply(engine, prompt, count), engine.resize([3])
+            )
+    assert_close(tokens, plain)
+    assert chunk.usage.guessed_tokens > chunk.usage.accepted_tokens > 0
+    assert machine.counts["captures"] or count < 30  # every step has guesses, and yet a graph
+
+
+async def test_a_small_model_runs_on_a_card_beside_a_shard(monkeypatch):
+    always_guess(monkeypatch, 3)
+    plain = await plain_reply(LLAMA, 12)
+    with simulate(Gpu(), kernels="quick"):
+        async with opened(LLAMA, "cuda:0,cpu", [3], draft=LLAMA.path) as engine:
+            tokens, chunk = await reply(engine, LLAMA.tokens[:10], 12)
+            assert engine.status()["draft"]["device"] == "cuda:0"
+    assert_close(tokens, plain)
+    assert chunk.usage.accepted_tokens
+
+
+@pytest.mark.parametrize("kernels", ["quick", INTERPRETED])
+async def test_a_dflash_step_gathers_its_taps_from_all_cards(kernels, monkeypatch):
+    with simulate(Gpu(), Gpu(), kernels=kernels):
+        found = await first_block(monkeypatch, DFLASH, [2, 4], devices="cuda:0,cpu,cuda:1")
+    assert found.max() < FLOAT32_LIMIT
