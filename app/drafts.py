@@ -106,7 +106,7 @@ async def start(
 def _check_vocabulary(draft: GGUFFile, target: GGUFFile) -> None:
     """Special tokens may differ, as they do between a base model and its tunes."""
     (ours, our_types), (theirs, their_types) = (
-        (file.metadata.get(f"tokenizer.ggml.{key}") for key in ("tokens", "token_type"))
+        [file.metadata.get(f"tokenizer.ggml.{key}") for key in ("tokens", "token_type")]
         for file in (draft, target)
     )
     if draft.architecture == "dflash" and not ours:

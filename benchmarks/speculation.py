@@ -30,7 +30,7 @@ CODE = """def summarize(orders):
     return {"total": total, "largest": largest, "count": len(orders)}
 """
 TASKS = {
-    "Code with a rename": f"Repeat this code, renaming `total` to `revenue`.\n\n```python\n{CODE}```",
+    "Code with a rename": f"Repeat this code, renaming `total` to `paid`.\n\n```python\n{CODE}```",
     "A story": "Write a story about a lighthouse keeper who finds something strange on the beach.",
 }
 PLAIN = "None"

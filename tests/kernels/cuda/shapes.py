@@ -59,7 +59,7 @@ def qwen35():
     x = ops.embed(w("Q4_K", 248320, 4096))
     inputs = project(norm(x), "Q5_K Q4_K Q8_0 Q8_0", 8192, 4096, 32, 32)
     qkv, z, beta, alpha = inputs.split(8192, 4096, 32, 32)
-    qkv = ops.convolve(qkv, w("F32", 8192, 4))
+    qkv = ops.convolve(qkv + ops.keep(qkv, 16)[1], w("F32", 8192, 4))
     read = ops.delta_rule(qkv, beta, alpha, w("F32", 32), w("F32", 32), 16, 128)
     x += project(ops.gate(z, norm(read, 128), "silu"), "Q4_K", 4096)
     q, kv = project(norm(x), "Q4_K Q4_K Q6_K", 8192, 1024, 1024).split(8192, 2048)
@@ -96,6 +96,6 @@ def other_types():
 
 
 MODELS = {
-    model.__name__: Graph([model()])
+    model.__name__: Graph([model()], guesses=15)
     for model in (llama_7b, qwen35, gemma4, gpt_oss, qwen3_moe, other_types)
 }

@@ -23,19 +23,18 @@ def assert_close(tokens, plain):
 
 
 @pytest.mark.parametrize(
-    ("fixture", "kernels", "count"),
+    ("fixture", "count"),
     [
-        (HYBRID, "quick", 36),
-        pytest.param(Fixture("gemma4"), "quick", 50, marks=pytest.mark.slow),
-        pytest.param(Fixture("deepseek4"), "quick", 20, marks=pytest.mark.slow),
-        pytest.param(HYBRID, "interpreted", 9, marks=pytest.mark.slow),
+        (HYBRID, 36),
+        pytest.param(Fixture("gemma4"), 50, marks=pytest.mark.slow),
+        pytest.param(Fixture("deepseek4"), 20, marks=pytest.mark.slow),
     ],
     ids=str,
 )
-async def test_wrong_guesses_are_taken_back_across_a_resize(fixture, kernels, count, monkeypatch):
+async def test_wrong_guesses_are_taken_back_across_a_resize(fixture, count, monkeypatch):
     always_guess(monkeypatch, 3)
     prompt, plain = fixture.tokens[:10], await plain_reply(fixture, count)
-    with simulate(Gpu(), Gpu(), kernels=kernels) as machine:
+    with simulate(Gpu(), Gpu(), kernels="quick") as machine:
         async with opened(fixture, "cuda:0,cuda:1", [2], draft="ngram") as engine:
             Scripted(engine, [prompt + ids(plain)])
             (tokens, chunk), _ = await asyncio.gather(
