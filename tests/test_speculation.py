@@ -21,6 +21,7 @@ from tests.logits import watching
 from tests.models.edits import Draft
 from tests.models.fixtures import FIXTURES, FLOAT32_LIMIT, Fixture
 from tests.support import DATA, pages_in_use, spill_all
+from tests.web.harness import GREEDY, run_server
 
 LLAMA = Fixture("llama")
 QUICK = "llama", "qwen35", "gemma4"
@@ -119,6 +120,18 @@ async def test_nothing_after_a_stop_is_emitted(fixture, monkeypatch):
             # What it left is fit to go on from.
             again, _ = await reply(engine, prompt + ids(tokens), 40 - len(tokens))
             assert again == plain[len(tokens) :]
+
+
+async def test_timings_metrics_and_the_status_count_guesses(monkeypatch):
+    always_guess(monkeypatch)
+    async with run_server(draft=LLAMA.path) as server:
+        _, answer = await server.post("/v1/completions", {"prompt": "Hello", **GREEDY})
+        async with server.http.get("/metrics") as response:
+            metrics = await response.text()
+        draft = (await server.get("/admin/shards"))[1]["draft"]
+    counts = answer["timings"]["draft_n"], answer["timings"]["draft_n_accepted"]
+    assert counts == (draft["guessed"], draft["accepted"]) > (0, 0)
+    assert f"layershift_draft_accepted_tokens_total {counts[1]}.0" in metrics
 
 
 async def test_a_grammar_rules_guessed_positions_too(monkeypatch):

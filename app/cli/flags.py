@@ -147,6 +147,17 @@ CpuMoe = Annotated[
 ]
 AllCpuMoe = Annotated[bool, flag("--cpu-moe -cmoe", "", EXPERTS, "Keep all experts on the host.")]
 
+Draft = Annotated[
+    str | None,
+    flag(
+        "--draft --model-draft -md",
+        "MODEL|ngram",
+        MODEL,
+        "Guess tokens with a DFlash draft, a small model of the same vocabulary, or ngram.",
+    ),
+]
+DraftMax = Annotated[int, flag("--draft-max", "N", MODEL, "The most tokens to guess at a time.")]
+
 SnapshotRam = Annotated[
     str | None,
     flag(

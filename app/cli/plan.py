@@ -41,6 +41,8 @@ def plan(
     expert_options: flags.ExpertOptions = None,
     cpu_moe: flags.CpuMoe = None,
     all_cpu_moe: flags.AllCpuMoe = False,
+    draft: flags.Draft = None,
+    draft_max: flags.DraftMax = Settings.draft_max,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
     """Show what would go where, and the largest context that fits, from the header alone."""
@@ -67,6 +69,9 @@ def _show(found: dict[str, Any]) -> None:
     console = Console(markup=False, highlight=False, emoji=False, width=120)
     console.print(f"{found['model']}: {found['architecture']}, {found['layers']} layers")
     console.print(table)
+    if (draft := found["draft"]) and draft["kind"] != "ngram":
+        beside = f"{show_size(draft['bytes'])} on {draft['device']}, out of its budget"
+        console.print(f"Draft: {draft['name']}, {beside if draft['device'] else 'with the head'}.")
     if found["experts"]:
         console.print(_describe_experts(found["experts"], found["shards"]), soft_wrap=True)
     console.print(

@@ -42,6 +42,8 @@ def serve(
     expert_options: flags.ExpertOptions = None,
     cpu_moe: flags.CpuMoe = None,
     all_cpu_moe: flags.AllCpuMoe = False,
+    draft: flags.Draft = None,
+    draft_max: flags.DraftMax = Settings.draft_max,
     snapshot_ram: flags.SnapshotRam = None,
     snapshot_disk: flags.SnapshotDisk = None,
     temperature: flags.Temperature = Sampling.temperature,

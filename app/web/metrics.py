@@ -67,6 +67,13 @@ def _moves(status: Json) -> Iterator[Metric]:
         yield CounterMetricFamily(f"layershift_{name}", meaning, value)
 
 
+def _draft(status: Json) -> Iterator[Metric]:
+    for key, meaning in ("guessed", "that were checked"), ("accepted", "that were right"):
+        if draft := status["draft"]:
+            name = f"layershift_draft_{key}_tokens"
+            yield CounterMetricFamily(name, f"The draft's guesses {meaning}.", draft[key])
+
+
 def _experts(status: Json) -> Iterator[Metric]:
     if not (experts := status["experts"]):
         return
@@ -97,6 +104,7 @@ GROUPS: tuple[Callable[[Json], Iterable[Metric]], ...] = (
     _snapshots,
     _shards,
     _moves,
+    _draft,
     _experts,
 )
 

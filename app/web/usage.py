@@ -16,6 +16,8 @@ def total(usages: Sequence[Usage], choices_per_prompt: int) -> Usage:
         prompt_ms=max(usage.prompt_ms for usage in usages),
         completion_ms=max(usage.completion_ms for usage in usages),
         reasoning_tokens=sum(usage.reasoning_tokens for usage in usages),
+        guessed_tokens=sum(usage.guessed_tokens for usage in usages),
+        accepted_tokens=sum(usage.accepted_tokens for usage in usages),
     )
 
 
@@ -31,6 +33,7 @@ def counts(usage: Usage) -> Json:
 
 def timings(usage: Usage) -> Json:
     computed = usage.prompt_tokens - usage.cached_tokens
+    guesses = {"draft_n": usage.guessed_tokens, "draft_n_accepted": usage.accepted_tokens}
     return {
         "cache_n": usage.cached_tokens,
         "prompt_n": computed,
@@ -38,6 +41,7 @@ def timings(usage: Usage) -> Json:
         "predicted_n": usage.completion_tokens,
         # The first token comes out of the prompt's time.
         **_speed("predicted", usage.completion_tokens - 1, usage.completion_ms),
+        **(guesses if usage.guessed_tokens else {}),
     }
 
 

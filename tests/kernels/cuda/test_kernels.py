@@ -40,6 +40,24 @@ def named(*operations):
     return [case for case in CASES if case.startswith(operations)]
 
 
+def test_attention_may_look_ahead_within_a_step(device):
+    def case(weights):
+        return cases.attention(weights, heads=6, key_heads=2, size=16).with_arguments(ahead=5)
+
+    assert errors(device, case, [19, 4], [8], kernel_for=tuned_for("attention")).max() < EXACT
+
+
+def test_a_log_gives_back_what_was_kept(device):
+    kept, recalled = ops.keep(rows(weights := RandomWeights(), 1100), 4)
+    graph = Graph([ops.outputs(recalled)], beside=[kept])
+    steps, capacity = make_steps(graph, [9, 5], [3, 4, 2])
+    (bundle,) = graph.bundles.values()
+    operands = upload(bundle, weights, device, tuned=False)
+    operands |= unwritten_states(graph, capacity, device)
+    got = run_steps(graph, steps, operands, device, tuned_for("keep", "recall"))
+    assert np.array_equal(got, run_on_host(graph, weights, steps, capacity))
+
+
 @pytest.mark.parametrize("case", [case for case in CASES if case not in named("matmul", "experts")])
 def test_a_kernel_equals_its_reference(device, case):
     assert errors(device, CASES[case], [4, 2], [3, 1]).max() < EXACT
