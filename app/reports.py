@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import asdict
+from itertools import chain, islice
 from typing import Any
 
 from .core.experts import StoreStatistics
@@ -17,6 +18,7 @@ from .scheduler.arrangement import Arrangement
 from .scheduler.moves import Moved
 from .scheduler.placement import MANY_STREAMS, ONE_STREAM
 from .scheduler.speculation import Speculation
+from .scheduler.scheduler import Scheduler
 from .shards.experts.supply import Supply
 from .stores.experts.address import public_name
 
@@ -24,6 +26,7 @@ Json = dict[str, Any]
 
 _PLANNED_CONTEXTS = 1 << 24  # the most that a plan looks for room for
 _LISTED_SNAPSHOTS = 100
+_LISTED_REQUESTS = 32
 
 
 def properties(loaded: Runtime) -> Json:
@@ -50,6 +53,7 @@ def status(loaded: Runtime, layout: Layout) -> Json:
         "layers": loaded.model.graph.layers,
         "balancer": {"enabled": layouts.balancing, "objective": layouts.balancer.objective},
         "sequences": {"running": len(scheduler.running), "waiting": len(scheduler.waiting)},
+        "requests": _requests(scheduler),
         "moves": asdict(layouts.moves),
         "snapshots": tiers(loaded),
         "draft": _draft(loaded.draft, loaded.pipeline.speculation),
@@ -178,6 +182,31 @@ def _draft(draft: Draft | None, speculation: Speculation | None = None) -> Json 
     if not speculation:
         return report
     return report | {"guessed": speculation.guessed, "accepted": speculation.accepted}
+
+
+def _requests(scheduler: Scheduler) -> list[Json]:
+    """Those that run, then the head of the queue."""
+    listed, now = [], time.monotonic()
+    for sequence in islice(chain(scheduler.running.values(), scheduler.waiting), _LISTED_REQUESTS):
+        prompt = len(sequence.request.prompt)
+        if sequence in scheduler.admission.restoring:
+            state = "restoring"
+        elif sequence.id not in scheduler.running:
+            state = "waiting"
+        else:
+            state = "decode" if sequence.is_decoding else "prefill"
+        listed.append(
+            {
+                "id": sequence.id,
+                "state": state,
+                "prompt_tokens": prompt,
+                "cached_tokens": sequence.cached,
+                "computed_tokens": max(0, min(sequence.planned, prompt) - sequence.cached),
+                "generated_tokens": sequence.generated,
+                "seconds": round(now - sequence.arrived, 1),
+            }
+        )
+    return listed
 
 
 def _experts(model: Model, arrangement: Arrangement, supply: Supply | None = None) -> Json | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import secrets
 import struct
+import time
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -36,6 +37,7 @@ class Sequence:
         message_ends: Iterable[int] = (),
     ) -> None:
         self.id = next(_numbers)
+        self.arrived = time.monotonic()
         self.request, self.max_tokens = request, max_tokens
         self.tokens = list(request.prompt)
         self.packed = bytearray(struct.pack(f"<{len(self.tokens)}I", *self.tokens))

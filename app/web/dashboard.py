@@ -11,6 +11,7 @@ from aiohttp import web
 from .commands import COMMANDS
 from .info import VERSION
 
+BASE_SHEET = "page.css"  # the others build on it
 CONTENT_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 HEADERS = {
     "Content-Security-Policy": (
@@ -34,7 +35,10 @@ def _render_page() -> str:
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
-    return environment.get_template("dashboard.html").render(version=VERSION, commands=COMMANDS)
+    names = (entry.name for entry in resources.files("layershift.static").iterdir())
+    sheets = sorted({name for name in names if name.endswith(".css")} - {BASE_SHEET})
+    page = environment.get_template("dashboard.html")
+    return page.render(version=VERSION, commands=COMMANDS, sheets=[BASE_SHEET, *sheets])
 
 
 def _static(folder: Traversable, url: str) -> Iterator[web.RouteDef]:

@@ -1,0 +1,15 @@
+import { key } from "./key.js";
+
+/** The server's JSON answer. A refusal is thrown, with the server's message and its `status`. */
+export async function api(method, path, body) {
+  const headers = key.get() ? { Authorization: `Bearer ${key.get()}` } : {};
+  if (body !== undefined) headers["Content-Type"] = "application/json";
+  const relative = path.replace(/^\//, ""); // a reverse proxy may add a prefix
+  const response = await fetch(relative, { method, headers, body: JSON.stringify(body) }).catch(() => {
+    throw new Error("The server does not answer.");
+  });
+  const answer = await response.json().catch(() => null);
+  if (response.ok) return answer;
+  const message = answer?.error?.message ?? `The server answered ${response.status}.`;
+  throw Object.assign(new Error(message), { status: response.status });
+}
