@@ -1,1 +1,113 @@
-export function mount() {}
+// Which experts the router chooses, and how their store is doing. A dense model has none.
+
+import { byId, setText } from "./dom.js";
+import { bytes, percent } from "./format.js";
+import { drawHeat } from "./heatmap.js";
+
+const REDRAW_MS = 500;
+const STEPS = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
+
+const canvas = byId("heat");
+
+let experts = null;
+let grid = null; // where the cells were drawn
+let pointed = null; // [row, column]
+let drawn = ""; // what the canvas shows, in short
+let timer = null;
+
+const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
+const clamp = (value, most) => Math.min(Math.max(value, 0), most);
+
+function describe([row, column]) {
+  const [tokens, all] = [experts.heat[row][column], sum(experts.heat[row])];
+  const share = all ? `, ${((100 * tokens) / all).toFixed(1)}% of the layer's` : "";
+  const amount = `${tokens.toLocaleString("en")} token${tokens === 1 ? "" : "s"}`;
+  return `Layer ${experts.layers[row]}, expert ${column}: ${amount}${share}`;
+}
+
+function point(cell) {
+  const [tip, cursor] = [byId("heat-tip"), byId("heat-cursor")];
+  pointed = cell && experts?.heat[cell[0]]?.[cell[1]] !== undefined ? cell : null;
+  tip.hidden = cursor.hidden = !pointed;
+  if (!pointed) return;
+  const { width, height } = grid;
+  const [left, top] = [grid.left + cell[1] * width, cell[0] * height];
+  setText(tip, describe(cell));
+  for (const [name, value] of Object.entries({ left, top, width, height })) cursor.style[name] = `${value}px`;
+  tip.style.left = `${clamp(left + (width - tip.offsetWidth) / 2, canvas.clientWidth - tip.offsetWidth)}px`;
+  tip.style.top = `${top - tip.offsetHeight - 6}px`;
+}
+
+function summary(counts, total) {
+  if (!total) return "No token has been routed yet.";
+  const { heat } = experts;
+  const row = heat.findIndex((cells) => cells.includes(counts.at(-1)));
+  const used = counts.length - counts.findIndex((count) => count > 0);
+  const tenth = sum(counts.slice(-Math.ceil(counts.length / 10))) / total;
+  const busiest = `layer ${experts.layers[row]}, expert ${heat[row].indexOf(counts.at(-1))}`;
+  return `${used} of ${counts.length} used. The busiest tenth takes ${percent(tenth)} of the work. Busiest: ${busiest}.`;
+}
+
+function drawMap() {
+  timer = null;
+  if (!experts || !canvas.clientWidth) return;
+  const { heat, layers } = experts;
+  const total = sum(heat.map(sum));
+  const showing = [total, layers, heat[0].length, canvas.clientWidth, devicePixelRatio, getComputedStyle(canvas).color].join();
+  if (showing === drawn) return;
+  drawn = showing;
+  const counts = Float64Array.from(heat.flat()).sort();
+  // The scale ends below the top hundredth, or a few favourites would leave all others pale.
+  const most = counts[Math.floor(0.99 * counts.length)] || counts.at(-1) || 1;
+  grid = drawHeat(canvas, layers, heat.map((row) => row.map((count) => Math.min(count / most, 1))));
+  setText(byId("heat-most"), `${most.toLocaleString("en")}${most < counts.at(-1) ? "+" : ""} tokens`);
+  byId("heat-most").parentElement.hidden = !total;
+  setText(byId("heat-summary"), summary(counts, total));
+  point(pointed);
+}
+
+function redraw() {
+  timer ??= setTimeout(drawMap, REDRAW_MS);
+}
+
+function drawFacts() {
+  const { store, layers, stored_layers: stored, heat, hit_rate: rate } = experts;
+  const unused = stored.length ? null : "None: all are loaded";
+  const shape = `${layers.length} layers × ${heat[0].length} experts`;
+  setText(byId("experts-shape"), `${shape} · ${bytes(experts.total_bytes)}`);
+  setText(byId("experts-store"), store);
+  setText(byId("experts-cache"), unused ?? bytes(experts.cache_bytes));
+  setText(byId("experts-hits"), unused ? "No look-ups" : rate == null ? "No look-ups yet" : percent(rate));
+  setText(byId("experts-read"), bytes(experts.bytes_read));
+}
+
+export function mount({ subscribe }) {
+  subscribe((status) => {
+    if (!status.shards) return;
+    experts = status.experts;
+    byId("experts").hidden = !experts;
+    if (!experts) return;
+    drawFacts();
+    redraw();
+  });
+
+  const aim = ({ offsetX, offsetY }) =>
+    grid && point([Math.floor(offsetY / grid.height), Math.floor((offsetX - grid.left) / grid.width)]);
+  canvas.addEventListener("pointermove", aim);
+  canvas.addEventListener("pointerdown", aim);
+  canvas.addEventListener("pointerleave", ({ pointerType }) => pointerType === "touch" || point(null));
+  canvas.addEventListener("blur", () => point(null));
+  canvas.addEventListener("keydown", (event) => {
+    if (event.key === "Escape") point(null);
+    const step = STEPS[event.key];
+    if (!step || !grid) return;
+    event.preventDefault();
+    const row = pointed ? clamp(pointed[0] + step[0], experts.heat.length - 1) : 0;
+    point([row, pointed ? clamp(pointed[1] + step[1], experts.heat[row].length - 1) : 0]);
+    setText(byId("heat-news"), describe(pointed));
+  });
+
+  new ResizeObserver(() => requestAnimationFrame(drawMap)).observe(canvas);
+  new MutationObserver(drawMap).observe(document.documentElement, { attributeFilter: ["data-theme"] });
+  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawMap);
+}
