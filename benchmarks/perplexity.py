@@ -1,6 +1,6 @@
 """Perplexity beside llama.cpp's, on the English prose of Python's own reference manual.
 
-python -m benchmarks.perplexity [MODEL ...] [--chunks 8] [--cache-type f16]
+python -m benchmarks.perplexity [MODEL ...] [--chunks 8] [--cache-type f16] [--exact]
 """
 
 import argparse
@@ -46,20 +46,32 @@ def theirs(programs: Path, model: Path, chunks: int) -> float:
     return float(re.findall(r"PPL = ([0-9.]+)", output)[-1])
 
 
+def exact(programs: Path, model: Path, chunks: int) -> float:
+    """With the same weights as F16, llama.cpp rounds no activation to 8 bits."""
+    with tempfile.TemporaryDirectory() as folder:
+        wide = Path(folder) / "wide.gguf"
+        command = [programs / "llama-quantize", "--allow-requantize", model, wide, "F16"]
+        subprocess.run(command, check=True, capture_output=True)
+        return theirs(programs, wide, chunks)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=[name for name in SUITE if ":" in name])
     parser.add_argument("--chunks", type=int, default=8)
     parser.add_argument("--cache-type", default="f16", help="ours; llama.cpp's stays f16")
+    parser.add_argument("--exact", action="store_true", help="where the two differ by over 0.5%%")
     given, programs = parser.parse_args(), build_peer()
-    print("| Model | layershift | llama.cpp | Difference |\n|---|---:|---:|---:|")
+    print("| Model | layershift | llama.cpp | Difference | Exact |\n|---|---:|---:|---:|---:|")
     for name in given.models:
         model = model_file(name, programs)
         a, b = (
             asyncio.run(ours(model, given.chunks, given.cache_type)),
             theirs(programs, model, given.chunks),
         )
-        print(f"| {name} | {a:.3f} | {b:.3f} | {a / b - 1:+.2%} |", flush=True)
+        is_wanted = given.exact and abs(a / b - 1) > 0.005
+        true = f"{exact(programs, model, given.chunks):.3f}" if is_wanted else ""
+        print(f"| {name} | {a:.3f} | {b:.3f} | {a / b - 1:+.2%} | {true} |", flush=True)
 
 
 if __name__ == "__main__":
