@@ -21,6 +21,7 @@ from .core.snapshot import Snapshot
 from .core.step import Step
 from .decoding.reply import Reply
 from .scheduler.moves import Moved
+from .telemetry import Telemetry
 from .text.chat import ChatTemplate
 from .text.controls import message_ends
 from .text.length import refuse_far_too_long
@@ -47,6 +48,8 @@ class Engine:
         self.settings = settings
         self._model, self._progress = model, progress
         self._loaded: runtime.Runtime | None = None
+        self._telemetry: Telemetry | None = None  # these two are for the dashboard
+        self._loading: Json | None = None
         self._why_not_ready = "The model is still loading."
         self._cleanup = AsyncExitStack()
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -64,14 +67,16 @@ class Engine:
             await engine.close()
 
     async def start(self) -> None:
-        plan = await runtime.make_plan(self._model, self.settings, self._progress, self._cleanup)
-        self._loaded = await runtime.load(plan, self.settings, self._progress, self._cleanup)
+        plan = await runtime.make_plan(self._model, self.settings, self._report, self._cleanup)
+        self._loaded = await runtime.load(plan, self.settings, self._report, self._cleanup)
+        self._telemetry = Telemetry(self._loaded)
         self._loaded.pipeline.watchers.append(self._probe_after_failure)
         self._spawn(self._loaded.layouts.watch())
         self._spawn(self._loaded.transfers.shelves.watch())
 
     async def close(self) -> None:
-        self._loaded, self._why_not_ready = None, "The engine is closed."
+        self._loaded = self._telemetry = None
+        self._why_not_ready = "The engine is closed."
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
@@ -240,6 +245,10 @@ class Engine:
         if not self._loaded:
             raise EngineError(self._why_not_ready)
         return self._loaded
+
+    def _report(self, task: str, done: int, total: int) -> None:
+        self._loading = {"task": task, "done": done, "total": total}
+        self._progress(task, done, total)
 
     def _sequence(self, request: Request) -> TokenSequence:
         loaded, tokenizer = self._runtime, self.tokenizer

@@ -17,8 +17,8 @@ from .runtime import Plan, Runtime
 from .scheduler.arrangement import Arrangement
 from .scheduler.moves import Moved
 from .scheduler.placement import MANY_STREAMS, ONE_STREAM
-from .scheduler.speculation import Speculation
 from .scheduler.scheduler import Scheduler
+from .scheduler.speculation import Speculation
 from .shards.experts.supply import Supply
 from .stores.experts.address import public_name
 
@@ -46,6 +46,17 @@ def properties(loaded: Runtime) -> Json:
 
 
 def status(loaded: Runtime, layout: Layout) -> Json:
+    report = brief_status(loaded, layout)
+    if report["experts"]:
+        report["experts"]["heat"] = heat(loaded.supply)
+    return report
+
+
+def heat(supply: Supply) -> list[list[float]]:
+    return [row.tolist() for row in supply.heat_rows().values()]
+
+
+def brief_status(loaded: Runtime, layout: Layout) -> Json:
     layouts, scheduler = loaded.layouts, loaded.pipeline.scheduler
     rows = zip(loaded.shards, layout.ranges, loaded.observer.readings(), strict=True)
     return {
@@ -228,7 +239,6 @@ def _experts(model: Model, arrangement: Arrangement, supply: Supply | None = Non
         "misses": misses,
         "hit_rate": hits / (hits + misses) if hits + misses else None,
         **(supply.store.statistics() if supply.store else StoreStatistics(0, 0))._asdict(),
-        "heat": [row.tolist() for row in supply.heat_rows().values()],
     }
 
 

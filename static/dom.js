@@ -22,3 +22,18 @@ export function fitChildren(parent, count, make) {
 export function paint(element, shard) {
   element.style.setProperty("--colour", `var(--shard-${shard % SHARD_COLOURS})`);
 }
+
+/** Set the text of each `[data-field]` in `parent`. */
+export function fill(parent, fields) {
+  for (const [name, text] of Object.entries(fields)) {
+    const element = parent.querySelector(`[data-field="${name}"]`);
+    setText(element, text);
+    element.classList.toggle("unknown", text === "unknown");
+  }
+}
+
+/** `tone` is good, wait, bad, or empty for none. */
+export function report(element, text, tone = "") {
+  setText(element, text);
+  element.dataset.tone = tone;
+}

@@ -21,3 +21,20 @@ export function layerRange({ start, end }) {
   if (end === start) return "";
   return end === start + 1 ? `${start}` : `${start}–${end - 1}`;
 }
+
+export const speed = known((rate) => rate.toLocaleString("en", { maximumFractionDigits: rate < 100 ? 1 : 0 }));
+
+export const duration = known((ms) => (ms < 1000 ? milliseconds(ms) : `${(ms / 1000).toFixed(1)} s`));
+
+/** A ratio of speeds, as "+12%". */
+export function gain(ratio) {
+  const change = Math.round(100 * (ratio - 1));
+  return `${change < 0 ? "−" : "+"}${Math.abs(change)}%`;
+}
+
+/** Bytes from "20G", "20 GB", "1.5GiB" or "512m", as the flags read them; otherwise null. */
+export function parseSize(typed) {
+  const match = /^(\d+\.?\d*|\.\d+)\s*(?:([kmgt])i?)?b?$/.exec(typed.trim().toLowerCase());
+  const size = match && Math.floor(match[1] * 1024 ** " kmgt".indexOf(match[2] ?? " "));
+  return Number.isSafeInteger(size) ? size : null;
+}

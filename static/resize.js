@@ -1,98 +1,144 @@
-// The resize control: a slider for each boundary, and the same boundaries as text.
-// The server judges a layout, so whatever is typed goes to it, and its refusal is shown.
+// Drafting a layout, asking the server what it would do, and moving there.
 
-import { byId, fitChildren, paint, stamp } from "./dom.js";
-import { bytes, milliseconds, plural } from "./format.js";
-import { drawStrip } from "./strip.js";
+import { api } from "./api.js";
+import { byId, report, setText } from "./dom.js";
+import { bytes, duration, gain, plural, speed } from "./format.js";
+import { drawHandles, watchHandles } from "./handles.js";
+import { endsOf, names, same } from "./layout.js";
+import { drawShares, drawStrip } from "./strip.js";
 
-const form = byId("resize");
-const field = byId("boundaries");
-const sliders = byId("sliders");
+const DRY_RUN_MS = 120;
+const HINT = "Drag a boundary to move layers. Replies carry on meanwhile.";
+const ONE_SHARD = "One shard holds every layer. To move layers, name several with --device.";
 
 let status = null;
-let edited = false; // until then, the control follows the server's layout
-let moving = false;
+let width = 0;
+let draft = null; // boundaries that the user is trying
+let verdict = null; // of the latest dry run: its `ends`, and `foreseen` and `baseline`, or `refusal`
+let asked = null; // the boundaries that this page is moving to
+let arrived = null; // the answer to that, until the status catches up
+let previous = null; // what Undo returns to, while the layout is at that `version`
+let failure = "";
+let isJudging = false;
 
-const presentEnds = () => status.shards.map((shard) => shard.end);
+const dryRun = (boundaries) => api("POST", "admin/resize", { boundaries, dry_run: true });
+const isJudged = () => same(verdict?.ends, draft);
 
-function typedEnds() {
-  const items = field.value.split(/[\s,;/]+/).filter(Boolean);
-  return items.map((item) => (/^-?\d+$/.test(item) ? Number(item) : item));
+/** One dry run at a time, always of the newest draft. */
+async function judge() {
+  if (isJudging) return;
+  isJudging = true;
+  while (draft && !isJudged()) {
+    const ends = draft;
+    try {
+      const baseline = verdict?.baseline ?? (await dryRun(endsOf(status))).predicted_tokens_per_second;
+      verdict = { ends, baseline, foreseen: await dryRun(ends) };
+    } catch (error) {
+      verdict = { ends, baseline: verdict?.baseline, refusal: error.message };
+    }
+    draw();
+    await new Promise((resolve) => setTimeout(resolve, DRY_RUN_MS));
+  }
+  isJudging = false;
 }
 
-/** The typed boundaries if they can be drawn, or null. */
-function draft() {
-  const ends = typedEnds();
-  if (ends.length === status.shards.length - 1) ends.push(status.layers);
-  const rising = ends.every((end, index) => end >= (ends[index - 1] ?? 0));
-  const whole = ends.length === status.shards.length && ends.at(-1) === status.layers;
-  return rising && whole ? ends : null;
+function setDraft(ends) {
+  if (asked || status.move.under_way) return;
+  if (!draft) verdict = null;
+  draft = ends && !same(ends, endsOf(status)) ? ends : null;
+  failure = "";
+  draw();
+  judge();
 }
 
-function makeSlider(index) {
-  const slider = stamp("slider");
-  paint(slider, index);
-  slider.setAttribute("aria-label", `End layer of shard ${index}`);
-  slider.addEventListener("input", () => {
-    // A boundary pushes its neighbours along, so it can always be dragged to either end.
-    const moved = slider.valueAsNumber;
-    const pushed = (end, other) => (other < index ? Math.min(end, moved) : Math.max(end, moved));
-    const ends = (draft() ?? presentEnds()).map(pushed).with(index, moved);
-    field.value = ends.join(", ");
-  });
-  return slider;
+/** Throws the server's refusal. */
+export async function moveTo(boundaries) {
+  const { version } = status;
+  const ends = endsOf(status);
+  [asked, failure] = [boundaries, ""];
+  draw();
+  try {
+    arrived = await api("POST", "admin/resize", { boundaries, expected_version: version });
+    previous = { ends, version: arrived.version };
+    draft = null;
+  } finally {
+    asked = null;
+    show(status);
+  }
+}
+
+async function attempt(boundaries, isUndo) {
+  try {
+    await moveTo(boundaries);
+    if (isUndo) previous = null;
+  } catch (error) {
+    failure = error.message;
+  }
+  draw();
+}
+
+function describe(underWay) {
+  if (underWay?.is_copying) return [`Copying the replies’ state: ${bytes(underWay.copied_bytes)} so far…`];
+  if (underWay) return [`Loading layers: ${underWay.loaded_layers} of ${underWay.layers}…`];
+  if (asked) return ["Moving…"];
+  if (failure) return [failure, "bad"];
+  if (draft && !verdict) return ["Measuring the devices…"];
+  if (draft && verdict.refusal) return [verdict.refusal, "bad"];
+  if (draft) {
+    const predicted = verdict.foreseen.predicted_tokens_per_second;
+    const note = status.balancer.enabled ? " Applying turns the balancer off." : "";
+    return [`Fits. Predicted: ${speed(predicted)} tokens/s (${gain(predicted / verdict.baseline)}).${note}`, "plain"];
+  }
+  const moved = status.move.latest;
+  if (!moved) return [status.shards.length > 1 ? HINT : ONE_SHARD];
+  const what = `${plural(moved.moved_layers, "layer")} (${bytes(moved.moved_bytes)})`;
+  return [`Moved ${what} in ${duration(moved.total_ms)}. Replies paused for ${duration(moved.pause_ms)}.`, "good"];
 }
 
 function draw() {
-  const present = presentEnds().join(", ");
-  if (!edited && field.value !== present) field.value = present;
-  const ends = draft() ?? presentEnds();
-  fitChildren(sliders, ends.length - 1, makeSlider).forEach((slider, index) => {
-    slider.max = status.layers;
-    slider.value = ends[index];
-  });
-  drawStrip(status, ends);
+  if (!status) return;
+  const underWay = status.move.under_way;
+  const isMoving = Boolean(asked || underWay);
+  const ends = underWay?.boundaries ?? asked ?? draft ?? endsOf(status);
+  drawStrip(status, ends, width);
+  drawHandles(ends, names(status), width);
+  drawShares(status, ends, draft && verdict?.foreseen);
+  report(byId("resize-outcome"), ...describe(underWay));
+  const bar = byId("move-progress");
+  bar.hidden = !isMoving;
+  if (underWay) bar.value = underWay.loaded_layers / (underWay.layers + 1); // the copy is the last part
+  else bar.removeAttribute("value");
+  byId("resize-actions").hidden = ends.length === 1;
+  byId("apply").disabled = isMoving || !draft || (isJudged() && Boolean(verdict.refusal));
+  byId("undo").disabled = isMoving || !(draft || previous?.version === status.version);
 }
 
-function report(tone, text) {
-  const outcome = byId("resize-outcome");
-  outcome.textContent = text;
-  outcome.dataset.tone = tone;
-}
-
-async function move() {
-  const body = JSON.stringify({ boundaries: typedEnds(), expected_version: status.version });
-  const response = await fetch("admin/resize", { method: "POST", body });
-  const answer = await response.json();
-  if (!response.ok) return report("bad", answer.error.message);
-  const { moved_layers: layers, moved_bytes: size, total_ms: total, pause_ms: pause } = answer;
-  const moved = `Moved ${plural(layers, "layer")} (${bytes(size)}) in ${milliseconds(total)}.`;
-  report("good", layers ? `${moved} Replies paused for ${milliseconds(pause)}.` : "Already there.");
-  edited = false;
-  showLayout(answer);
-}
-
-form.addEventListener("input", () => {
-  edited = field.value !== presentEnds().join(", ");
-  draw();
-});
-
-form.addEventListener("submit", async (event) => {
-  event.preventDefault();
-  if (moving) return;
-  moving = true;
-  report("", "Moving…");
-  await move().catch(() => report("bad", "The server did not answer. The move may have happened."));
-  moving = false;
-});
-
-export function showLayout(latest) {
+function show(latest) {
+  if (latest.kinds !== status?.kinds) draft = previous = arrived = null; // a new connection
+  if (arrived?.version > latest.version) {
+    const { version, shards } = arrived;
+    latest = { ...latest, version, shards, move: { under_way: null, latest: arrived } };
+  }
+  const hasMoved = latest.version !== status?.version;
   status = latest;
-  form.hidden = status.shards.length === 1;
-  byId("one-shard").hidden = status.shards.length > 1;
+  const { running, waiting } = status.sequences;
+  setText(byId("layout-facts"), `${status.layers} on ${plural(status.shards.length, "shard")} · ${running} running · ${waiting} waiting`);
+  if (hasMoved) {
+    [verdict, failure] = [null, ""];
+    if (same(draft, endsOf(status))) draft = null;
+    judge();
+  }
   draw();
 }
 
-export function enableResize(enabled) {
-  form.querySelector("fieldset").disabled = !enabled;
+export function mount({ subscribe }) {
+  const apply = () => byId("apply").disabled || attempt(draft);
+  watchHandles({ onChange: setDraft, onApply: apply, onDiscard: () => setDraft(null) });
+  byId("apply").addEventListener("click", apply);
+  byId("undo").addEventListener("click", () => (draft ? setDraft(null) : attempt(previous.ends, true)));
+  new ResizeObserver(([{ contentRect }]) => {
+    width = contentRect.width;
+    requestAnimationFrame(draw);
+  }).observe(byId("strip"));
+  subscribe(show);
 }

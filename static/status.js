@@ -51,6 +51,7 @@ function describeOnce() {
 function onFrame(frame) {
   if (frame.type === "error") return;
   const status = (known = { ...known, fresh: null, ...frame });
+  if (status.experts) status.experts.heat = status.heat; // it comes less often than the rest
   byId("readings").hidden = !status.shards;
   if (status.draining) showState("Draining", "The server is stopping. Replies under way will finish, and new ones are refused.");
   else if (!status.shards) showState("Loading", status.problem, status.progress);

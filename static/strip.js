@@ -1,28 +1,68 @@
-// A cell for each layer, in the colour of its shard.
+// A cell for each layer, in the colour of its shard, and under it what each device holds.
 
-import { byId, fitChildren, paint } from "./dom.js";
-import { layerRange } from "./format.js";
+import { byId, fill, fitChildren, paint, stamp } from "./dom.js";
+import { bytes, layerRange, plural } from "./format.js";
+import { endsOf, names, usedBytes } from "./layout.js";
 
-const strip = byId("strip");
+const LABEL_PX = 24;
 
-function makeCell(layer) {
+function makeCell() {
   const cell = document.createElement("div");
   cell.className = "layer";
-  cell.appendChild(document.createElement("span")).textContent = layer;
   return cell;
 }
 
-/** With `draft` boundaries, the layers that would move are pale, in their new shard's colour. */
-export function drawStrip({ layers, shards }, draft) {
-  const ends = shards.map((shard) => shard.end);
+let drawn = "";
+
+/** The layers that `ends` would move are pale, in their new shard's colour. */
+export function drawStrip(status, ends, width) {
+  const { layers, kinds, shards } = status;
+  const [present, labels, experts] = [endsOf(status), names(status), new Set(status.experts?.layers)];
+  const picture = String([width, ends, present, labels, kinds, ...experts]);
+  if (picture === drawn) return;
+  drawn = picture;
+
+  const strip = byId("strip");
+  const cellWidth = width / layers;
+  const every = [1, 2, 5, 10, 20].find((count) => count * cellWidth >= LABEL_PX) ?? 50;
+  strip.style.setProperty("--seam", cellWidth > 8 ? "1px" : "0.5px");
+  const kindNames = {};
+  for (const entry of byId("kinds").children) {
+    const { name } = entry.dataset;
+    kindNames[name] = entry.textContent.toLowerCase();
+    entry.hidden = name === "experts" ? !experts.size : !kinds.includes(name);
+  }
   fitChildren(strip, layers, makeCell).forEach((cell, layer) => {
-    const home = ends.findIndex((end) => layer < end);
-    const target = (draft ?? ends).findIndex((end) => layer < end);
+    const [home, target] = [present, ends].map((each) => each.findIndex((end) => layer < end));
     paint(cell, target);
     cell.classList.toggle("moving", target !== home);
-    cell.title = `Layer ${layer}, on ${shards[home].device}`;
+    cell.classList.toggle("with-experts", experts.has(layer));
+    cell.dataset.kind = kinds[layer];
+    cell.dataset.label = layer % every ? "" : layer;
+    const kind = kindNames[kinds[layer]] + (experts.has(layer) ? ", with experts" : "");
+    cell.title = `Layer ${layer} on ${labels[home]}: ${kind}`;
   });
-  const held = shards.map((shard) => `${shard.device}: ${layerRange(shard) || "none"}`);
+  const held = shards.map((shard, index) => `${labels[index]}: ${layerRange(shard) || "none"}`);
   strip.setAttribute("aria-label", `Layers by shard. ${held.join("; ")}`);
-  strip.hidden = false;
+}
+
+/** `foreseen` is the status as it would be, if that is known. */
+export function drawShares(status, ends, foreseen) {
+  const labels = names(status);
+  const isRoomy = byId("shares").clientWidth / ends.length > 140;
+  fitChildren(byId("shares"), ends.length, () => stamp("share")).forEach((share, index) => {
+    const [start, now] = [ends[index - 1] ?? 0, status.shards[index]];
+    const count = ends[index] - start;
+    const isChanged = count !== now.end - now.start || (count > 0 && start !== now.start);
+    const shard = isChanged ? foreseen?.shards[index] : now;
+    const budget = isRoomy ? ` of ${bytes(now.budget_bytes)}` : "";
+    const before = isChanged && isRoomy ? `${bytes(usedBytes(now))} → ` : "";
+    paint(share, index);
+    share.classList.toggle("changed", isChanged);
+    fill(share, {
+      device: labels[index],
+      count: count ? plural(count, "layer") : "empty",
+      memory: shard ? before + bytes(usedBytes(shard)) + (before ? "" : budget) : "–",
+    });
+  });
 }

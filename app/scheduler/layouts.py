@@ -7,13 +7,14 @@ import logging
 import time
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 
 from ..core.errors import ConflictError, LayershiftError
 from ..core.layout import Layout
 from .balancer import Balancer, Decision
 from .budgets import Budgets
 from .costs import Costs
-from .moves import Move, Moved
+from .moves import Move, Moved, UnderWay
 from .observer import Observer
 from .pipeline import Pipeline
 from .placement import nearest, series
@@ -44,6 +45,8 @@ class Layouts:
         self.balancing = False
         self.version = 1
         self.moves = MoveTotals()
+        self.under_way: UnderWay | None = None
+        self.latest: Moved | None = None
         self._pipeline, self._observer, self._timeout = pipeline, observer, timeout
         self._capacity = pipeline.scheduler.capacity
         self._chosen = pipeline.layout  # what to return to when a budget allows
@@ -170,13 +173,16 @@ class Layouts:
     async def _move(self, steps: list[Layout]) -> Moved:
         """Each is a valid layout, so a failure leaves the last one reached serving."""
         start, total, began = self.current, Moved(), time.perf_counter()
+        layers = sum(a.moved_layers(b) for a, b in pairwise([start, *steps]))
+        progress = UnderWay((steps[-1] if steps else start).boundaries, layers)
         for target in steps:
+            self.under_way = progress
             try:
                 moved = await Move(
-                    self._pipeline, self.budgets.footprint, target, self._timeout
+                    self._pipeline, self.budgets.footprint, target, self._timeout, progress
                 ).run()
             finally:
-                self._moved_at = time.monotonic()
+                self._moved_at, self.under_way = time.monotonic(), None
             self.version += 1
             self.moves.count += 1
             self.moves.moved_bytes += moved.nbytes
@@ -185,6 +191,8 @@ class Layouts:
             pause = max(total.pause_seconds, moved.pause_seconds)
             total = Moved(start.moved_layers(target), total.nbytes + moved.nbytes, pause)
         total = replace(total, seconds=time.perf_counter() - began)
+        if steps:
+            self.latest = total
         if total.seconds > TICK_SECONDS:
             self.balancer.move_bytes_per_second = total.nbytes / total.seconds
         self._observer.samples(self._pipeline)  # discard those from during the move

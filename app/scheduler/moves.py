@@ -30,13 +30,29 @@ class Moved:
     seconds: float = 0.0
 
 
+@dataclass
+class UnderWay:
+    """How far a resize has come. It may take several moves."""
+
+    boundaries: tuple[int, ...]
+    layers: int  # to load
+    loaded_layers: int = 0
+    copied_bytes: int = 0  # of state
+    is_copying: bool = False
+
+
 class Move:
     """One change of layout. Until it commits, the old layout serves on, untouched."""
 
     def __init__(
-        self, pipeline: Pipeline, footprint: Footprint, target: Layout, timeout: float
+        self,
+        pipeline: Pipeline,
+        footprint: Footprint,
+        target: Layout,
+        timeout: float,
+        progress: UnderWay,
     ) -> None:
-        self._pipeline, self._footprint = pipeline, footprint
+        self._pipeline, self._footprint, self._progress = pipeline, footprint, progress
         self._target, self._timeout = target, timeout
         self._capacity = pipeline.scheduler.capacity
         self._old, self._new = pipeline.layout.ranges, target.ranges
@@ -52,8 +68,10 @@ class Move:
 
     async def run(self) -> Moved:
         try:
+            self._progress.is_copying = False
             for shard in self._changed:
                 await self._prepare(shard)
+            self._progress.is_copying = True
             await self._copy_and_commit()
         except TimeoutError as error:
             raise self._failure(f"a shard did not answer within {self._timeout:g} s") from error
@@ -68,6 +86,7 @@ class Move:
         for layer in new:
             if layer not in old:
                 await self._in_time(shard.load(layer))
+                self._progress.loaded_layers += 1
         if new:
             await self._in_time(shard.prepare(new))
         blocks = ((size, users) for users, size in self._footprint.weights if users.isdisjoint(old))
@@ -98,7 +117,8 @@ class Move:
             for piece in pieces(self._footprint, cache_type, states, changes):
                 data = await self._in_time(pipeline.shards[source].read_state(piece))
                 await self._in_time(pipeline.shards[target].write_state(piece, data))
-                copied += sum(part.nbytes for part in data)
+                copied += (nbytes := sum(part.nbytes for part in data))
+                self._progress.copied_bytes += nbytes
         self._moved.nbytes += copied
         return copied
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from itertools import islice, takewhile
 
 from ..core.speed import Load, Timing
 from ..core.step import Step
@@ -32,13 +33,18 @@ class Meter:
         """Those since the last call."""
         return [self._unread.popleft() for _ in range(len(self._unread))]
 
+    def latest(self, count: int) -> list[tuple[float, Timing]]:
+        """With when each ended, the oldest first."""
+        return list(islice(reversed(self._recent.copy()), count))[::-1]
+
     def busy(self) -> float:
         """The share of the last moments in which a step ran."""
         since = time.monotonic() - _WINDOW_SECONDS
-        spent = sum(min(t.seconds, end - since) for end, t in self._recent.copy() if end > since)
+        recent = takewhile(lambda entry: entry[0] > since, reversed(self._recent.copy()))
+        spent = sum(min(t.seconds, end - since) for end, t in recent)
         return min(1.0, spent / _WINDOW_SECONDS)
 
     def layer_ms(self) -> float | None:
         """The median of the latest steps' time per layer."""
-        latest = sorted(t.seconds / len(t.layers) for _, t in list(self._recent)[-15:])
+        latest = sorted(t.seconds / len(t.layers) for _, t in self.latest(15))
         return 1000 * latest[len(latest) // 2] if latest else None

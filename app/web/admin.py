@@ -1,20 +1,19 @@
 """The layout: read it, watch it, change it."""
 
-import asyncio
+from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
 import msgspec
 from aiohttp import web
 
-from ..engine import Engine
 from .bodies import Fields, with_body
+from .feed import FEED
 from .sockets import Socket, accept
-from .state import ENGINE, loaded
-from .wire import json_response
+from .state import loaded
+from .wire import Json, json_response
 
 routes = web.RouteTableDef()
 
-STATUS_SECONDS = 0.25
 LAYER_ENDS = msgspec.Meta(extra_json_schema={"type": "array", "items": {"type": "integer"}})
 
 
@@ -77,19 +76,14 @@ async def set_balancer(request: web.Request, body: BalancerBody) -> web.Response
 @routes.get("/ws/status")
 async def watch(request: web.Request) -> web.StreamResponse:
     async def push(socket: Socket) -> None:
-        socket.spawn(_push_changes(request.app[ENGINE], socket))
+        feed, is_page = request.app[FEED], request.query.get("view") == "dashboard"
+        socket.spawn(_send_all(feed.changes() if is_page else feed.statuses(), socket))
         async for _ in socket.frames():
             pass  # reading answers pings, and notices when the client leaves
 
     return await accept(request, push)
 
 
-async def _push_changes(engine: Engine, socket: Socket) -> None:
-    sent = None
-    while True:
-        status = engine.status() if engine.ready else {}
-        if problem := engine.problem:
-            status = {**status, "problem": problem}
-        if status != sent:
-            await socket.send(sent := status)
-        await asyncio.sleep(STATUS_SECONDS)
+async def _send_all(frames: AsyncIterator[Json], socket: Socket) -> None:
+    async for frame in frames:
+        await socket.send(frame)

@@ -26,6 +26,7 @@ from . import (
 )
 from .access import Access
 from .errors import json_errors
+from .feed import FEED, Feed
 from .sockets import CLOSE_SECONDS, SOCKETS, close_all
 from .stalls import drop_stalled
 from .state import ENGINE
@@ -44,6 +45,7 @@ def create_app(engine: Engine, access: Access, traffic: Traffic) -> web.Applicat
     app = web.Application(middlewares=[traffic.record, json_errors, access.guard, traffic.admit])
     app[ENGINE] = engine
     app[TRAFFIC] = traffic
+    app[FEED] = Feed(engine, traffic)
     app[SOCKETS] = set()
     replies = (chat, completions, messages, responses, conversation)
     for module in (info, metrics, openapi, *replies, tokens, admin, snapshots):
@@ -73,9 +75,11 @@ async def serving(
     await runner.setup()
     assert runner.server
     sweeper = asyncio.create_task(drop_stalled(runner.server))
+    recorder = asyncio.create_task(runner.app[FEED].history.record())
     try:
         await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()
         yield traffic
     finally:
         sweeper.cancel()
+        recorder.cancel()
         await runner.cleanup()

@@ -88,7 +88,7 @@ class Traffic:
         self.occupied = self.held_bytes = 0
         self.meters = Meters()
         self._active: set[Visit] = set()
-        self._is_draining = False
+        self.is_draining = False
         self._idle = asyncio.Event()
 
     @contextmanager
@@ -117,13 +117,13 @@ class Traffic:
             self._idle.set()
 
     def check_open(self) -> None:
-        if self._is_draining:
+        if self.is_draining:
             message = "The server is shutting down. Try again once it is back."
             raise web.HTTPServiceUnavailable(text=message, headers=RETRY_AFTER)
 
     async def drain(self, seconds: float) -> None:
         """Refuse new requests, and give those in progress this long to end."""
-        self._is_draining = True
+        self.is_draining = True
         if self._active:
             count = len(self._active)
             log.info("Stopping: %d in progress, with up to %g s to end", count, seconds)

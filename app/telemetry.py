@@ -1,0 +1,85 @@
+"""What the dashboard shows besides the status. None of it is a public interface."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from functools import cached_property
+
+from . import reports
+from .core.state import Slot, State
+from .reports import Json
+from .runtime import Runtime
+
+_KINDS = ("compressed", "recurrent", "full", "sliding")  # a layer with several is the first
+_TIMELINE_STEPS = 12
+
+
+class Telemetry:
+    def __init__(self, loaded: Runtime) -> None:
+        self._loaded = loaded
+
+    @cached_property
+    def kinds(self) -> list[str]:
+        """Of each layer, by the state that it keeps."""
+        graph = self._loaded.model.graph
+        found: list[set[str]] = [set() for _ in range(graph.layers)]
+        for state, users in graph.states.items():
+            for layer in users:
+                found[layer].add(_kind(state))
+        return [next((kind for kind in _KINDS if kind in own), "stateless") for own in found]
+
+    @property
+    def version(self) -> int:
+        return self._loaded.layouts.version
+
+    def status(self) -> Json:
+        """Without the experts' heat."""
+        return reports.brief_status(self._loaded, self._loaded.pipeline.layout)
+
+    def heat(self) -> list[list[float]]:
+        return reports.heat(self._loaded.supply)
+
+    def loads(self) -> list[float]:
+        return [round(shard.lane.meter.busy(), 3) for shard in self._loaded.shards]
+
+    def move(self) -> Json:
+        """The one under way, and the latest that ended."""
+        layouts = self._loaded.layouts
+        return {
+            "under_way": layouts.under_way and asdict(layouts.under_way),
+            "latest": layouts.latest and reports.moved(layouts.latest),
+        }
+
+    def timeline(self) -> Json | None:
+        """Each shard's latest steps, as [start, length, whether it reads a prompt], in ms."""
+        rows = [shard.lane.meter.latest(2 * _TIMELINE_STEPS) for shard in self._loaded.shards]
+        ranges = self._loaded.pipeline.layout.ranges
+        working = [row for row, layers in zip(rows, ranges, strict=True) if row and layers]
+        if not working:
+            return None
+        firsts = (row[-_TIMELINE_STEPS:][0] for row in working)
+        whole = min if any(len(row) < _TIMELINE_STEPS for row in working) else max
+        since = whole(end - timing.seconds for end, timing in firsts)
+        return {
+            "ms": _ms(max(row[-1][0] for row in working) - since),
+            "shards": [
+                [
+                    [_ms(end - t.seconds - since), _ms(t.seconds), t.load.tokens > t.load.outputs]
+                    for end, t in row
+                    if end > since
+                ]
+                for row in rows
+            ],
+        }
+
+
+def _kind(state: State) -> str:
+    if isinstance(state, Slot):
+        return "recurrent"
+    if state.pool.stride > 1:
+        return "compressed"
+    return "full" if state.pool.keeps_all else "sliding"
+
+
+def _ms(seconds: float) -> float:
+    return round(1000 * seconds, 3)
