@@ -1,15 +1,18 @@
-"""Fuzzes the reply parsers: `python -m tests.fuzz.replies SECONDS [SEED]`.
+"""Fuzzes the reply parsers: `python -m tests.fuzz.replies SECONDS`.
 
-Replies are well-formed ones, spliced and damaged. The tests run a few seeded rounds of it.
+Replies are well-formed ones, spliced and damaged as atheris chooses. The tests run a few seeded
+rounds without it.
 """
 
+import inspect
 import json
 import random
 import re
 import sys
-import time
 
+from layershift.text import parts, scanner, schemas
 from layershift.text.dialect import Dialect
+from layershift.text.formats import base, gemma, harmony, json_calls, mistral, tagged
 from layershift.text.formats.base import Expected
 from layershift.text.replies import ReplyReader
 from layershift.text.sandbox import render
@@ -52,9 +55,9 @@ class Fuzzer:
     def round(self, rng):
         tokenizer = vocabulary_with(rng.choice(["", self.family.marks]))[0]
         dialect = Dialect(self.family.source, tokenizer)
-        schemas = rng.choice([{}, *[{"plan": PLAN}] * 5, *({"plan": s} for s in ODD_SCHEMAS)])
+        offered = rng.choice([{}, *[{"plan": PLAN}] * 5, *({"plan": s} for s in ODD_SCHEMAS)])
         start = rng.choice(["fresh"] * 5 + ["reasoning", "answer", "text"])
-        tools = Tools(schemas, parallel=rng.random() < 0.8)
+        tools = Tools(offered, parallel=rng.random() < 0.8)
         expected = Expected(tools, dialect.thinking, start, rng.random() < 0.1)
         reader = ReplyReader(tokenizer, dialect.format, expected)
         text = self._damaged(rng)
@@ -66,7 +69,7 @@ class Fuzzer:
             assert result == outcome(reader, bytewise(tokenizer, ids), **options)
             shown = json.dumps(result, ensure_ascii=False).encode()  # so no surrogate is left
             assert b"<bos>" not in shown
-            assert schemas or not result[2]
+            assert offered or not result[2]
             assert result[2] or not any(each in result[1] for each in stop)
             # Ids, recipients and the names of keys are all that a well-formed call drops.
             if not stop and tools.parallel and WITNESS.encode() not in shown:
@@ -88,13 +91,37 @@ class Fuzzer:
         return "".join(words)
 
 
-def main(seconds, seed=None):
-    rng, fuzzers = random.Random(seed), [Fuzzer(name) for name in FAMILIES]
-    end, rounds = time.monotonic() + float(seconds), 0
-    while time.monotonic() < end:
-        rng.choice(fuzzers).round(rng)
-        rounds += 1
-    print(f"{rounds} replies, no fault")
+class Choices(random.Random):
+    """Takes its draws from the fuzzer's bytes, and then from a fixed seed."""
+
+    def __init__(self, data):
+        super().__init__(0)
+        self._bytes = iter(data)
+
+    def random(self):
+        byte = next(self._bytes, None)
+        return super().random() if byte is None else byte / 256
+
+    def _randbelow(self, count):
+        return int(self.random() * count)
+
+
+def main(seconds):
+    import atheris
+
+    fuzzers = [Fuzzer(name) for name in FAMILIES]
+
+    def one(data):
+        choices = Choices(data)
+        choices.choice(fuzzers).round(choices)
+
+    for module in base, gemma, harmony, json_calls, mistral, tagged, parts, scanner, schemas:
+        for _, owner in [("", module), *inspect.getmembers(module, inspect.isclass)]:
+            for function in filter(inspect.isfunction, vars(owner).values()):
+                if function.__module__ == module.__name__:
+                    atheris.instrument_func(function)
+    atheris.Setup([sys.argv[0], f"-max_total_time={seconds}", "-max_len=64", "-len_control=0"], one)
+    atheris.Fuzz()
 
 
 if __name__ == "__main__":
