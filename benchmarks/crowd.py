@@ -25,7 +25,7 @@ BAD = [
     (400, b'{"prompt": "a", "temperature": -1}'),
     (400, b'{"prompt": [99999]}'),
     (400, json.dumps({"prompt": [7] * 5000}).encode()),
-    (400, json.dumps({"prompt": "a", "stop": ["x" * 2000]}).encode()),
+    (400, json.dumps({"prompt": "a", "stop": ["x" * 10_000]}).encode()),
 ]
 HUGE = [
     (400, json.dumps({"prompt": "many words " * 400_000}).encode()),
