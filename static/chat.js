@@ -19,6 +19,7 @@ let turn = null; // {reply, question or the reply that it `replaces`, stop}
 let key;
 let changed;
 
+const unbroken = (text) => text.replaceAll(" ", "\u00a0");
 const isEmpty = (reply) => !reply.text && !reply.reasoning;
 const lastReply = () => entries.findLast((entry) => entry.role === "assistant");
 const swapped = (old, ...fresh) => entries.flatMap((entry) => (entry === old ? fresh : [entry]));
@@ -39,15 +40,16 @@ export function messages(among = entries) {
 function facts({ finish_reason: reason, usage, timings }) {
   if (!usage?.completion_tokens) return ENDINGS[reason] ?? "";
   const { predicted_per_second: speed, draft_n: drafted, draft_n_accepted: accepted } = timings;
+  const wait = timings.prompt_ms;
   const parts = [
     ENDINGS[reason],
     plural(usage.completion_tokens, "token"),
     speed && `${speed.toFixed(1)} tokens/s`,
-    `first after ${milliseconds(timings.prompt_ms)}`,
+    `first after ${wait < 1000 ? milliseconds(wait) : `${(wait / 1000).toFixed(1)} s`}`,
     `${timings.cache_n} of ${usage.prompt_tokens} cached`,
     drafted && `${accepted} of ${drafted} drafts accepted (${percent(accepted / drafted)})`,
   ];
-  return parts.filter(Boolean).join(" · ");
+  return parts.filter(Boolean).map(unbroken).join(" · ");
 }
 
 function warn(text) {

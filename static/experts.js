@@ -83,7 +83,6 @@ function drawFacts() {
 
 export function mount({ subscribe }) {
   subscribe((status) => {
-    if (!status.shards) return;
     experts = status.experts;
     byId("experts").hidden = !experts;
     if (!experts) return;

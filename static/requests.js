@@ -12,13 +12,13 @@ const STATES = {
 
 const count = (number) => number.toLocaleString("en");
 const share = (tokens, request) => Math.min(tokens / (request.prompt_tokens || 1), 1);
-const read = (request) => share(request.computed_tokens, request);
+const read = (request) => share(request.cached_tokens + request.computed_tokens, request);
 
 function drawRequest(row, request) {
   const part = (selector) => row.querySelector(selector);
   const { label, tone, doing } = STATES[request.state];
   const { seconds, prompt_tokens: prompt, cached_tokens: cached } = request;
-  const reused = Math.min(share(cached, request), read(request));
+  const reused = share(cached, request);
   row.dataset.tone = tone;
   setText(part(".badge"), label);
   setText(part(".doing"), doing(request));
@@ -32,7 +32,6 @@ function drawRequest(row, request) {
 
 export function mount({ subscribe }) {
   subscribe(({ requests, sequences }) => {
-    if (!requests) return;
     const { running, waiting } = sequences;
     const list = byId("requests");
     const unlisted = running + waiting > requests.length ? ` · ${requests.length} shown` : "";

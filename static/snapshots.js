@@ -22,8 +22,9 @@ function report(tone, text) {
 function drawTiers(tiers) {
   for (const element of document.querySelectorAll("[data-tier]")) {
     const { snapshots, bytes: used, budget_bytes: budget } = tiers[element.dataset.tier];
+    const limit = `of ${bytes(budget)}`.replaceAll(" ", "\u00a0"); // wraps as one
     setText(element.querySelector(".badge"), `${snapshots}`);
-    setText(element.querySelector(".used"), budget ? `${bytes(used)} of ${bytes(budget)}` : "Off");
+    setText(element.querySelector(".used"), budget ? `${bytes(used)} ${limit}` : "Off");
     element.querySelector("i").style.width = used ? `max(3px, ${(100 * used) / (budget || used)}%)` : 0;
   }
 }
@@ -106,7 +107,6 @@ function arm(name) {
 export function mount(page) {
   api = page.api;
   page.subscribe(({ snapshots: tiers, sequences }) => {
-    if (!tiers) return (listedFor = wantedFor = null);
     drawTiers(tiers);
     // Running sequences count among the device's bytes, but are not in the list.
     const device = [tiers.device.snapshots, sequences.running || tiers.device.bytes];

@@ -1,0 +1,57 @@
+"""Replies that a test dictates piece by piece, and a page that may not complain."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+from layershift.core.request import Chunk, Usage
+from tests.web.harness import open_page
+
+USAGE = {"prompt_tokens": 40, "completion_tokens": 11, "cached_tokens": 32}
+TIMES = {"prompt_ms": 25, "completion_ms": 500}
+
+
+class Puppet:
+    def __init__(self, engine):
+        self.requests = []
+        self._chunks = asyncio.Queue()
+        self._tokenizer = engine.tokenizer
+        engine.generate = self._generate
+
+    @property
+    def prompt(self):
+        return self._tokenizer.decode(self.requests[-1].prompt, special=True)
+
+    def say(self, text="", reasoning=""):
+        self._chunks.put_nowait(Chunk(text, reasoning=reasoning))
+
+    def end(self, text="", **usage):
+        usage = Usage(**USAGE, **TIMES, **usage)
+        self._chunks.put_nowait(Chunk(text, finish_reason="stop", usage=usage))
+
+    def fail(self, failure):
+        self._chunks.put_nowait(failure)
+
+    async def _generate(self, request):
+        self.requests.append(request)
+        while True:
+            chunk = await self._chunks.get()
+            if isinstance(chunk, Exception):
+                raise chunk
+            yield chunk
+            if chunk.finish_reason:
+                return
+
+
+@asynccontextmanager
+async def quiet_page():
+    """Console errors fail the test, CSP's included, but for those in `page.provoked`."""
+    async with open_page() as first:
+        context = await first.context.browser.new_context()  # one that can hold several tabs
+        await first.close()
+        complaints = []
+        context.on("console", lambda line: line.type == "error" and complaints.append(line.text))
+        context.on("weberror", lambda failure: complaints.append(str(failure.error)))
+        page = await context.new_page()
+        page.provoked = []
+        yield page
+        assert [line for line in complaints if not any(p in line for p in page.provoked)] == []
