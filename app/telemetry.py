@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import asdict
 from functools import cached_property
+from operator import itemgetter
 
 from . import reports
 from .core.state import Slot, State
@@ -57,16 +58,18 @@ class Telemetry:
         working = [row for row, layers in zip(rows, ranges, strict=True) if row and layers]
         if not working:
             return None
-        firsts = (row[-_TIMELINE_STEPS:][0] for row in working)
-        whole = min if any(len(row) < _TIMELINE_STEPS for row in working) else max
-        since = whole(end - timing.seconds for end, timing in firsts)
+        end, first = max((row[-_TIMELINE_STEPS:][0] for row in working), key=itemgetter(0))
+        since = end - first.seconds
+        # A step that has not ended is not known yet, and must not show as a gap.
+        ends = [row[-1][0] for row in working if row[-1][0] > since] or [since]
+        until = min(ends) if self._loaded.pipeline.load() else max(ends)
         return {
-            "ms": _ms(max(row[-1][0] for row in working) - since),
+            "ms": _ms(until - since),
             "shards": [
                 [
                     [_ms(end - t.seconds - since), _ms(t.seconds), t.load.tokens > t.load.outputs]
                     for end, t in row
-                    if end > since
+                    if end > since and end - t.seconds < until
                 ]
                 for row in rows
             ],

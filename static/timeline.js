@@ -13,7 +13,7 @@ function drawLane(lane, steps, whole) {
     bars[index].style.left = `${(100 * start) / whole}%`;
     bars[index].style.width = `${(100 * length) / whole}%`;
     bars[index].classList.toggle("prompt", isPrompt);
-    busy += length + Math.min(start, 0);
+    busy += Math.min(start + length, whole) - Math.max(start, 0);
   });
   fill(lane, { idle: whole ? `${percent(Math.max(0, 1 - busy / whole))} idle` : "" });
 }

@@ -20,6 +20,7 @@ class Feed:
         self._engine, self._traffic = engine, traffic
         self.history = History(engine, traffic.meters)
         self._parts: dict[str, tuple[int, Any]] = {}  # with the tick of each
+        self._version = 0
 
     async def statuses(self) -> AsyncIterator[Json]:
         """The documented frames: the whole status, when it changes."""
@@ -49,6 +50,8 @@ class Feed:
         view: Json = {"problem": engine.problem, "draining": self._traffic.is_draining}
         if not (live := engine._telemetry):
             return view | {"progress": engine._loading}
+        if live.version != self._version:  # no part may still tell of the old layout
+            self._parts, self._version = {}, live.version
         return view | {
             **self._part("brief", live.status, tick, every=2),
             "kinds": live.kinds,
