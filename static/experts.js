@@ -16,12 +16,13 @@ let drawn = ""; // what the canvas shows, in short
 let timer = null;
 
 const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
+const grouped = (number) => number.toLocaleString("en");
 const clamp = (value, most) => Math.min(Math.max(value, 0), most);
 
 function describe([row, column]) {
   const [tokens, all] = [experts.heat[row][column], sum(experts.heat[row])];
   const share = all ? `, ${((100 * tokens) / all).toFixed(1)}% of the layer's` : "";
-  const amount = `${tokens.toLocaleString("en")} token${tokens === 1 ? "" : "s"}`;
+  const amount = `${grouped(tokens)} token${tokens === 1 ? "" : "s"}`;
   return `Layer ${experts.layers[row]}, expert ${column}: ${amount}${share}`;
 }
 
@@ -45,7 +46,7 @@ function summary(counts, total) {
   const used = counts.length - counts.findIndex((count) => count > 0);
   const tenth = sum(counts.slice(-Math.ceil(counts.length / 10))) / total;
   const busiest = `layer ${experts.layers[row]}, expert ${heat[row].indexOf(counts.at(-1))}`;
-  return `${used} of ${counts.length} used. The busiest tenth takes ${percent(tenth)} of the work. Busiest: ${busiest}.`;
+  return `${grouped(used)} of ${grouped(counts.length)} used. The busiest tenth takes ${percent(tenth)} of the work. Busiest: ${busiest}.`;
 }
 
 function drawMap() {
@@ -60,7 +61,7 @@ function drawMap() {
   // The scale ends below the top hundredth, or a few favourites would leave all others pale.
   const most = counts[Math.floor(0.99 * counts.length)] || counts.at(-1) || 1;
   grid = drawHeat(canvas, layers, heat.map((row) => row.map((count) => Math.min(count / most, 1))));
-  setText(byId("heat-most"), `${most.toLocaleString("en")}${most < counts.at(-1) ? "+" : ""} tokens`);
+  setText(byId("heat-most"), `${grouped(most)}${most < counts.at(-1) ? "+" : ""} tokens`);
   byId("heat-most").parentElement.hidden = !total;
   setText(byId("heat-summary"), summary(counts, total));
   point(pointed);

@@ -39,6 +39,7 @@ Some **bold** and `code`.
 
 @pytest.fixture
 async def page():
+    """Name it after `server`, so that it closes first and meets no refused connection."""
     async with quiet_page() as page:
         yield page
 
@@ -66,7 +67,7 @@ async def exchange(page, puppet, question, reply):
     await expect(page.locator(".last .text")).to_have_text(reply)
 
 
-async def test_markdown_in_pieces_ends_as_it_would_whole(page, server, puppet):
+async def test_markdown_in_pieces_ends_as_it_would_whole(server, puppet, page):
     await page.context.grant_permissions(["clipboard-read", "clipboard-write"])
     await page.goto(server.url)
     await ask_page(page, "Hello")
@@ -117,7 +118,7 @@ async def test_markdown_in_pieces_ends_as_it_would_whole(page, server, puppet):
     assert not redrawn
 
 
-async def test_markup_stays_text_and_only_safe_links_are_links(page, server, puppet):
+async def test_markup_stays_text_and_only_safe_links_are_links(server, puppet, page):
     await page.set_viewport_size({"width": 360, "height": 700})
     await page.goto(server.url)
     fetched = []
@@ -152,7 +153,7 @@ async def test_markup_stays_text_and_only_safe_links_are_links(page, server, pup
     assert await page.evaluate("document.documentElement.scrollWidth") == 360
 
 
-async def test_the_view_follows_until_the_reader_scrolls_up(page, server, puppet):
+async def test_the_view_follows_until_the_reader_scrolls_up(server, puppet, page):
     await page.goto(server.url)
     await ask_page(page, "Hello")
     lines = "line\n\n" * 60
@@ -167,7 +168,7 @@ async def test_the_view_follows_until_the_reader_scrolls_up(page, server, puppet
     await expect(page.get_by_text("third", exact=True)).to_be_in_viewport()
 
 
-async def test_settings_stop_regenerate_and_refusals(page, server, puppet):
+async def test_settings_stop_regenerate_and_refusals(server, puppet, page):
     await page.goto(server.url)
     await button(page, "Settings").click()
     await expect(page.get_by_label("Top k")).to_have_attribute("placeholder", f"{Sampling().top_k}")
@@ -206,7 +207,7 @@ async def test_settings_stop_regenerate_and_refusals(page, server, puppet):
     await expect(texts(page)).to_have_text(["Hello", "Whole", "Too long."])
 
 
-async def test_commands_are_completed_and_enter_waits_for_the_ime(page, server, puppet):
+async def test_commands_are_completed_and_enter_waits_for_the_ime(server, puppet, page):
     await page.goto(server.url)
     options = page.get_by_role("listbox", name="Commands").get_by_role("option")
     await box(page).fill("日本")
@@ -269,7 +270,7 @@ async def test_nothing_is_lost_to_a_reload_or_a_restart(page):
         assert list(puppet.requests[-1].prompt) == list(await server.engine.encode_chat(history))
 
 
-async def test_two_tabs_keep_their_own_chats(page, server, puppet):
+async def test_two_tabs_keep_their_own_chats(server, puppet, page):
     await page.goto(server.url)
     await exchange(page, puppet, "Shared", "Yes")
     await page.reload()
@@ -282,7 +283,7 @@ async def test_two_tabs_keep_their_own_chats(page, server, puppet):
         await expect(texts(tab)).to_have_text(["Shared", "Yes", *own])
 
 
-async def test_damaged_newer_and_full_storage(page, server, puppet):
+async def test_damaged_newer_and_full_storage(server, puppet, page):
     warning, newer = page.locator("#chat-warning"), "layershift.chat.2"
     partly = '{"entries": [{"role": "user", "text": "Kept"}, 7], "draft": "Typed", "settings": 1}'
     await page.goto(server.url)
@@ -328,3 +329,4 @@ async def test_a_message_waits_in_the_box_for_its_key(page):
                 puppet.end("Hi")
                 await expect(page.locator(".last .text")).to_have_text("Hi")
         await expect(page.locator(".entry.notice")).to_contain_text("Moved 1 layer")
+        await page.close()

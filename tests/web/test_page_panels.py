@@ -16,6 +16,7 @@ PIXEL = """(canvas, [x, y]) => [...canvas.getContext("2d").getImageData(x, y, 1,
 
 @pytest.fixture
 async def page():
+    """Name it after `server`, so that it closes first and meets no refused connection."""
     async with quiet_page() as page:
         yield page
 
@@ -28,7 +29,7 @@ def overrule(monkeypatch):
     return fields
 
 
-async def test_requests_show_their_progress_and_leave_nothing_behind(page, server, monkeypatch):
+async def test_requests_show_their_progress_and_leave_nothing_behind(monkeypatch, server, page):
     fields = overrule(monkeypatch)
     await page.goto(server.url)
     await expect(page.locator("#no-requests")).to_be_visible()
@@ -48,7 +49,7 @@ async def test_requests_show_their_progress_and_leave_nothing_behind(page, serve
     await expect(page.locator(".request")).to_have_count(0)
 
 
-async def test_a_chat_is_pinned_and_the_pin_deleted(page, server):
+async def test_a_chat_is_pinned_and_the_pin_deleted(server, page):
     await page.goto(server.url)
     outcome, pin = page.locator("#pin-outcome"), page.get_by_role("button", name="Pin this chat")
     await page.get_by_label("Name of the pin").fill(NAME)
@@ -114,3 +115,4 @@ async def test_the_heat_map_shows_the_routers_counts(page, monkeypatch):
         )
         await canvas.hover(position={"x": x, "y": y + 10})
         await expect(tip).to_contain_text("Layer 6, expert 2: 0 tokens")
+        await page.close()
