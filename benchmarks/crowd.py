@@ -76,6 +76,7 @@ async def check_status(response: aiohttp.ClientResponse, wanted: int = 200) -> N
 async def streamed_text(response: aiohttp.ClientResponse) -> str:
     *events, done = (await response.read()).removesuffix(b"\n\n").split(b"\n\n")
     expect(done, b"data: [DONE]")
+    events = [event for event in events if not event.startswith(b":")]  # signs of life
     deltas = (json.loads(event[6:])["choices"][0]["delta"] for event in events)
     return "".join(delta.get("content") or "" for delta in deltas)
 
