@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+WORKERS := -n auto --maxprocesses 4 --dist loadfile
 SOURCES := pyproject.toml constraints.txt $(wildcard app/kernels/cpu/native/*)
 
 .PHONY: run test test-slow lint
@@ -10,10 +11,10 @@ run: .venv/installed
 	$(BIN)/layershift serve $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest -m "not slow and not browser" -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest -m "not slow and not browser" $(WORKERS) $(ARGS)
 
 test-slow: .venv/installed-dev
-	$(BIN)/pytest -m "slow or browser" $(ARGS)
+	$(BIN)/pytest -m "slow or browser" $(WORKERS) $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
