@@ -25,9 +25,12 @@ window.WebSocket = class extends WebSocket {
   constructor(url) {
     super(url);
     if (!String(url).includes("status")) return;
-    window.replay = (count) => {
+    window.replay = async (count) => {
       const later = kept.slice(1);
-      for (let i = 0; i < count; i++) this.onmessage({ data: later[i % later.length] });
+      for (let i = 0; i < count; i++) {
+        this.onmessage({ data: later[i % later.length] });
+        if (i % 200 === 0) await new Promise(requestAnimationFrame);
+      }
     };
     this.addEventListener("message", ({ data }) => kept.length < 16 && kept.push(data));
   }
@@ -71,8 +74,7 @@ async def compare(title: str, server: Server, page: Page, counts: Counter[str]) 
 async def watch_memory(page: Page) -> None:
     devtools = await page.context.new_cdp_session(page)
     for hour in range(1, HOURS + 1):
-        for _ in range(FRAMES_AN_HOUR // 100):
-            await page.evaluate("replay(100), new Promise(requestAnimationFrame)")
+        await page.evaluate("count => replay(count)", FRAMES_AN_HOUR)
         await devtools.send("HeapProfiler.collectGarbage")
         heap = (await devtools.send("Runtime.getHeapUsage"))["usedSize"]
         nodes = (await devtools.send("Memory.getDOMCounters"))["nodes"]
