@@ -102,7 +102,7 @@ function draw() {
   const ends = underWay?.boundaries ?? asked ?? draft ?? endsOf(status);
   drawStrip(status, ends, width);
   drawHandles(ends, names(status), width);
-  drawShares(status, ends, draft && verdict?.foreseen);
+  drawShares(status, ends, width, draft && verdict?.foreseen);
   report(byId("resize-outcome"), ...describe(underWay));
   const bar = byId("move-progress");
   bar.hidden = !isMoving;

@@ -47,9 +47,9 @@ export function drawStrip(status, ends, width) {
 }
 
 /** `foreseen` is the status as it would be, if that is known. */
-export function drawShares(status, ends, foreseen) {
+export function drawShares(status, ends, width, foreseen) {
   const labels = names(status);
-  const isRoomy = byId("shares").clientWidth / ends.length > 140;
+  const isRoomy = width / ends.length > 140;
   fitChildren(byId("shares"), ends.length, () => stamp("share")).forEach((share, index) => {
     const [start, now] = [ends[index - 1] ?? 0, status.shards[index]];
     const count = ends[index] - start;
