@@ -8,6 +8,7 @@ import pytest
 
 from layershift import Engine
 from layershift.core.errors import ConflictError, EngineError, RequestError, SettingError
+from layershift.core.request import Request
 from layershift.kernels.cpu import library
 from layershift.kernels.cpu.recording import Recording
 from tests.support import DATA, pages_in_use, reply_ids
@@ -145,6 +146,13 @@ async def test_out_of_memory_in_the_second_shard_ends_only_that_request(engine, 
         await asyncio.sleep(0.05)
     assert await reply_ids(engine, PROMPT) == expected
     assert not pages_in_use(engine)
+
+
+async def test_a_reply_that_is_first_read_after_closing_fails():
+    async with Engine.open(MODEL) as engine:
+        chunks = engine.generate(Request((1, 2, 3)))
+    with pytest.raises(EngineError, match="closed"):
+        await anext(chunks)
 
 
 async def test_closing_ends_replies_and_threads():

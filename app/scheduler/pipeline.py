@@ -55,6 +55,8 @@ class Pipeline:
             self.cancel(sequence)
 
     def submit(self, sequence: Sequence, reply: Reply) -> None:
+        if self._is_closed:
+            raise EngineError("The engine is closed.")
         if sequence.is_complete:
             return reply.finish("length")
         self._replies[sequence.id] = reply
