@@ -120,7 +120,6 @@ class Scheduler:
 
     def abandon(self, step: Step) -> list[Sequence]:
         """Forget what a failed step was to compute. Gives the sequences that needed it."""
-        self._ended_step = max(self._ended_step, step.number)
         self.cache.forget(since_step=step.number)
         own = {span.sequence for span in step.spans}
         return [s for s in self.sequences.values() if s.id in own or s.borrowed_at >= step.number]

@@ -150,3 +150,17 @@ def test_a_short_prompt_does_not_wait_for_a_long_one():
     scheduler.plan()
     scheduler.add(short := Sequence(Request((1,) * 9), 5))
     assert [span.sequence for span in scheduler.plan().spans if span.picks] == [short.id]
+
+
+def test_a_preempted_sequence_waits_for_its_step_though_a_later_one_fails_first():
+    scheduler = make_scheduler(1000, step_tokens=8)
+    scheduler.add(old := Sequence(Request((0,) * 30), 5))
+    scheduler.add(young := Sequence(Request((1,) * 8), 5))
+    first, its_own = scheduler.plan(), scheduler.plan()
+    list(scheduler.commit(first, []))
+    assert scheduler.admission._preempt(old, ())
+    assert scheduler.abandon(scheduler.plan()) == [old]
+    scheduler.remove(old, is_sound=False)
+    assert scheduler.plan() is None
+    list(scheduler.commit(its_own, [Token(2)]))
+    assert [span.sequence for span in scheduler.plan().spans] == [young.id]
