@@ -286,3 +286,13 @@ async def test_a_pin_is_reused_to_its_last_token(model, tmp_path):
     async with open_model(model, snapshot_disk=0) as engine:
         with pytest.raises(ConflictError, match="--snapshot-disk"):
             await engine.pin_snapshot("a", tokens(5))
+
+
+async def test_a_pin_is_found_under_any_number_of_conversations(monkeypatch):
+    monkeypatch.setattr("layershift.scheduler.prefixes._MOST_CANDIDATES", 3)
+    async with open_model("qwen35") as engine:
+        await engine.pin_snapshot("system", tokens(40))
+        engine._runtime.pipeline.scheduler.cache.forget()
+        for turn in range(6):
+            assert (await ask(engine, [*tokens(40), 11, 20 + turn, 12, 13], 1))[1] == 40
+            await spill_all(engine)

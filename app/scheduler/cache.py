@@ -10,7 +10,7 @@ from ..core.sequence import Sequence
 from ..core.snapshot import Snapshot
 from .holdings import view
 from .pages import Ledger
-from .prefixes import Index, Point, Prefix, common_length, covers, resume
+from .prefixes import Index, Point, Prefix, Tokens, common_length, covers, resume
 
 _WORTH_RESTORING = 16  # tokens
 
@@ -18,11 +18,12 @@ _WORTH_RESTORING = 16  # tokens
 class Lower(Protocol):
     """The tiers below. Their work goes on in the background."""
 
-    index: Index[Snapshot]
-
     @property
     def is_freeing(self) -> bool:
         """Whether pages will come free soon."""
+
+    def near(self, tokens: Tokens) -> Iterator[tuple[int, Snapshot]]:
+        """As `Index.near`."""
 
     def touch(self, snapshot: Snapshot) -> None: ...
 
@@ -61,7 +62,7 @@ class PrefixCache:
             if (point := resume(pools, prefix.checkpoints, common)).position > offer.shared:
                 offer.point, offer.prefix, offer.shared = point, prefix, point.position
         on_device, history = offer.shared, offer.fork
-        for common, snapshot in self.lower.index.near(sequence.packed) if self.lower else ():
+        for common, snapshot in self.lower.near(sequence.packed) if self.lower else ():
             if (common := min(common, limit)) <= offer.point.position:
                 break
             offer.fork, point = max(offer.fork, common), resume(pools, snapshot.checkpoints, common)

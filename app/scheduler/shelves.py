@@ -28,6 +28,7 @@ class Shelves:
         """Whatever is bound for the disk passes through `memory`, even if its budget is 0."""
         self.memory, self.disk = memory, disk
         self.index: Index[Snapshot] = Index()
+        self.pins: Index[Snapshot] = Index()  # apart, or the conversations on top would hide them
         self.homes: dict[Snapshot, SnapshotStore | None] = {}  # None: still leaving the devices
         self._pools = pools
         self._touched: list[Snapshot] = []
@@ -56,7 +57,7 @@ class Shelves:
     def forget(self, snapshot: Snapshot) -> None:
         if snapshot in self.homes:
             del self.homes[snapshot]
-            self.index.remove(snapshot)
+            (self.pins if snapshot.name else self.index).remove(snapshot)
 
     def touch(self, snapshot: Snapshot) -> None:
         """Count it as used. The disk hears of that before it next makes room."""
@@ -147,7 +148,7 @@ class Shelves:
         for snapshot in listed:
             if snapshot.key not in self._rejected:
                 if snapshot not in self.homes:
-                    self.index.add(snapshot)
+                    (self.pins if snapshot.name else self.index).add(snapshot)
                 self.homes[snapshot] = self.disk
 
     async def _pass_on_touches(self, disk: SnapshotStore) -> None:
@@ -156,9 +157,7 @@ class Shelves:
             await asyncio.to_thread(_touch, disk, touched)
 
     def _covered(self, new: Snapshot, home: SnapshotStore) -> list[Snapshot]:
-        near = (
-            old for _, old in self.index.near(new.tokens) if old.key != new.key and not old.name
-        )
+        near = (old for _, old in self.index.near(new.tokens) if old.key != new.key)
         return [old for old in near if self.homes[old] is home and covers(self._pools, new, old)]
 
     def _drop(self, snapshot: Snapshot) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import heapq
 import logging
 import secrets
 import time
@@ -21,7 +22,7 @@ from ..core.state import Held, Pool, Rows
 from .cache import Offer
 from .copier import PIECE_BYTES, Copier, pieces
 from .pipeline import Pipeline
-from .prefixes import Prefix
+from .prefixes import Prefix, Tokens
 from .shelves import Sections, Shelves
 
 T = TypeVar("T")
@@ -68,7 +69,7 @@ class Transfers:
     def __init__(
         self, pipeline: Pipeline, footprint: Footprint, shelves: Shelves, timeout: float
     ) -> None:
-        self.shelves, self.index = shelves, shelves.index
+        self.shelves = shelves
         self._pipeline, self._footprint = pipeline, footprint
         self._copier = Copier(pipeline, footprint, timeout)
         self._ledger = pipeline.scheduler.ledger
@@ -102,6 +103,10 @@ class Transfers:
         key, checkpoints = secrets.token_hex(8), tuple(sorted(prefix.checkpoints))
         essential = prefix.token_count if name else prefix.essential
         return Snapshot(key, prefix.tokens, checkpoints, essential, sections, prefix.created, name)
+
+    def near(self, tokens: Tokens) -> Iterator[tuple[int, Snapshot]]:
+        found = self.shelves.index.near(tokens), self.shelves.pins.near(tokens)
+        return heapq.merge(*found, key=lambda pair: -pair[0])
 
     def touch(self, snapshot: Snapshot) -> None:
         self.shelves.touch(snapshot)
