@@ -106,6 +106,12 @@ async def make_plan(
         return arrangement, arrangement.first.capacity(), placed
 
     arrangement, capacity, draft = await in_thread(fit)
+    if model.block and (size := model.block[0]) > capacity.step_outputs:
+        raise SettingError(
+            f"The draft guesses blocks of {size} tokens, and a step has {capacity.step_outputs} "
+            f"rows of logits. Raise {'--step-tokens' if capacity.step_tokens < size else '-np'} "
+            f"to {size}."
+        )
     first, monitor = arrangement.first, Monitor(devices)
     cleanup.push_async_callback(monitor.close)
     shards = [LocalShard(lane, model, capacity) for lane in hardware.make_lanes(devices, settings)]

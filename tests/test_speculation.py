@@ -16,6 +16,7 @@ from layershift.core.settings import Settings
 from layershift.decoding.drafter import Ngram
 from layershift.engine import plan
 from layershift.scheduler.pace import Curve, best_count
+from layershift.scheduler.speculation import Speculation
 from tests.drafts import DFLASH, QWEN3, Scripted, always_guess, dflash_for, first_block, ids, reply
 from tests.logits import watching
 from tests.models.edits import Draft
@@ -237,6 +238,8 @@ async def test_other_mistakes_are_named(tmp_path):
         await plan(LLAMA.path, Settings(draft=other.write(tmp_path / "other.gguf")))
     with pytest.raises(ModelError, match="give this as --draft"):
         await plan(DFLASH, Settings())
+    with pytest.raises(SettingError, match="Raise --step-tokens to 8"):
+        await plan(QWEN3.path, Settings(draft=DFLASH, step_tokens=7))
 
 
 @pytest.mark.parametrize("draft", [DFLASH, QWEN3.path], ids=["dflash", "model"])
@@ -289,3 +292,36 @@ def test_the_count_follows_acceptance_cost_and_load():
     assert counts[0] == 0 < counts[1] < counts[2] < counts[3]
     assert best_count(0.7, 15, 1, steep, free) == best_count(0.5, 15, 1, flat, dear) == 0
     assert best_count(0.5, 15, 64, flat, free) == 0 < best_count(0.5, 15, 2, flat, free)
+
+
+async def test_one_slow_guess_does_not_end_guessing_for_good():
+    speculation, sequence = Speculation(Ngram(5), ()), Sequence(Request((1, 2, 3) * 9), 99)
+    speculation._steps.add(1, 100)
+    speculation._drafts.add(1, 10_000)
+    await speculation.guess([sequence])
+    assert not sequence.guesses
+    for _ in range(600):
+        await speculation.guess([sequence])
+    assert sequence.guesses
+
+
+async def test_a_small_model_keeps_nothing_of_a_reply_that_was_left(monkeypatch):
+    always_guess(monkeypatch)
+    async with opened(LLAMA, draft=LLAMA.path) as engine:
+        chunks = engine.generate(Request((1, 2, 3), max_tokens=50, ignore_eos=True))
+        await anext(chunks)
+        await chunks.aclose()
+        await engine._runtime.pipeline.settled()
+        assert not engine._runtime.pipeline.speculation.drafter._read
+
+
+async def test_sequences_that_overfill_a_small_model_are_not_read_again_and_again(monkeypatch):
+    always_guess(monkeypatch)
+    monkeypatch.setattr("layershift.drafts._CONTEXT", 128)
+    async with opened(LLAMA, draft=LLAMA.path) as engine:
+        drafter, steps = engine._runtime.pipeline.speculation.drafter, []
+        drafter._pipeline.watchers.append(steps.append)
+        sequences = [Sequence(Request((token,) * 60), 9) for token in range(10, 14)]
+        guesses = [await drafter.guess(sequence, 1) for sequence in sequences * 5]
+    assert any(guesses)
+    assert sum(step.token_count for step in steps) <= 4 * (60 + 4)

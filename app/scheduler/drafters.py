@@ -9,6 +9,7 @@ from contextlib import aclosing, suppress
 from ..core.errors import EngineError, LayershiftError
 from ..core.request import Request, Sampling, Token
 from ..core.sequence import Sequence
+from ..core.state import PAGE_ROWS
 from ..core.step import Pick
 from ..decoding.reply import Reply
 from ..text.tokenizer import Tokenizer
@@ -38,7 +39,12 @@ class SmallModel:
         if jump <= self.most:
             return []
         wanted = range(max(0, ((end + self.most) // jump - 1) * jump), end)
-        read, self._read[sequence] = self._read.get(sequence, range(0)), wanted
+        read = self._read.pop(sequence, range(0))
+        # Those that do not fit side by side would push each other out at every guess.
+        spans = [len(each) + self.most + PAGE_ROWS for each in (*self._read.values(), wanted)]
+        if self._read and sum(spans) > 2 * jump:
+            return []
+        self._read[sequence] = wanted
         behind = end - (read.stop if read.start == wanted.start else wanted.start)
         if behind <= _MOST_BEHIND:
             return await self._generate(sequence.tokens[wanted.start :], count)

@@ -18,6 +18,7 @@ from .pace import Acceptance, Curve, best_count
 log = logging.getLogger("layershift")
 
 _MOST_PATIENCE = 32  # tokens between two trials of a drafter that does not pay
+_LONGEST_IDLE = 512  # steps for which a cost that rules out even trials is believed
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Speculation:
         self._steps, self._drafts = Curve(slope=0.08), Curve(slope=0.7)
         self._overall = Acceptance()
         self._records: dict[Sequence, _Record] = {}
-        self._has_warned = False
+        self._idle, self._has_warned = 0, False
 
     def timed(self, step: Step, seconds: float) -> None:
         if step.token_count == len(step.picks):
@@ -58,8 +59,11 @@ class Speculation:
         free = (sequence for sequence in sequences if not sequence.matcher or sequence.allowed)
         counts = {sequence: self._count(sequence, len(sequences)) for sequence in free}
         if not (asked := {s: count for s, count in counts.items() if count or self._is_due(s)}):
+            self._idle += bool(counts)
+            if self._idle > _LONGEST_IDLE:  # it may have been a warm-up, or a hiccup
+                self._drafts = Curve(slope=0.7)
             return
-        started = time.perf_counter()
+        self._idle, started = 0, time.perf_counter()
         found = await asyncio.gather(*(self._ask(s, count or 1) for s, count in asked.items()))
         if total := sum(map(len, found)):
             self._drafts.add(total, time.perf_counter() - started)
@@ -91,6 +95,8 @@ class Speculation:
         return bool(best_count(0.9, self.drafter.most, streams, self._steps, self._drafts))
 
     async def _ask(self, sequence: Sequence, count: int) -> list[int]:
+        if sequence not in self._records:  # it has just left, and the drafter has been told
+            return []
         try:
             return (await self.drafter.guess(sequence, count))[:count]
         except (LayershiftError, MemoryError) as error:
