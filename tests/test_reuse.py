@@ -249,6 +249,21 @@ async def test_a_copy_that_fails_costs_only_time(call, monkeypatch, caplog):
     assert "no room" in caplog.text
 
 
+async def test_a_pin_that_a_device_failed_to_take_is_offered_again(monkeypatch):
+    async with open_model("llama", devices="cpu") as engine:
+        await engine.pin_snapshot("pin", tokens(60))
+        loaded = engine._runtime
+        for is_broken, expected in (True, 0), (False, 59):
+            loaded.pipeline.scheduler.cache.forget()
+            with monkeypatch.context() as patch:
+                if is_broken:
+                    patch.setattr(loaded.shards[0], "write_state", None)
+                assert await cached(engine, tokens(60)) == expected
+            shelves = loaded.transfers.shelves
+            shelves._rejected = dict.fromkeys(shelves._rejected, 0.0)  # its time is up
+            await shelves.refresh()
+
+
 async def test_a_stream_goes_on_while_a_snapshot_is_read(monkeypatch):
     async with open_model("llama") as engine:
         await ask(engine, tokens(60))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 
@@ -23,7 +24,7 @@ class Snapshot:
     def token_count(self) -> int:
         return len(self.tokens) // 4
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return len(self.tokens) + sum(self.sections.values())
 

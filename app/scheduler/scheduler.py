@@ -62,8 +62,9 @@ class Scheduler:
         prompts = [sequence for sequence in running if not sequence.is_decoding]
         for sequence in [sequence for sequence in running if sequence.is_decoding]:
             if len(draft.spans) < share:
-                # Guesses leave room for the streams after them.
-                self._extend(draft, sequence, limit, spare=share - len(draft.spans) - 1)
+                # Guesses leave room for the streams after them, and for some of a prompt.
+                spare = share - len(draft.spans) - 1 + min(limit // 4, 8) * bool(prompts)
+                self._extend(draft, sequence, limit, spare)
 
         chunk = self._brief_chunk if share else limit
         if depth > 1:  # short chunks fill a pipeline sooner, and drain it sooner

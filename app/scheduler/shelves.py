@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 
@@ -17,6 +18,7 @@ log = logging.getLogger("layershift")
 Sections = Mapping[str, memoryview]
 
 _LOOK_SECONDS = 1.0  # between looks at what another server has put on the disk
+_REJECTED_SECONDS = 60
 _MOST_IN_MEMORY = 4096
 _MOST_BACKLOG = 1 << 30  # bytes that may wait for a slow disk
 
@@ -32,7 +34,7 @@ class Shelves:
         self.homes: dict[Snapshot, SnapshotStore | None] = {}  # None: still leaving the devices
         self._pools = pools
         self._touched: list[Snapshot] = []
-        self._rejected: set[str] = set()
+        self._rejected: dict[str, float] = {}  # until when
         self._crowded = asyncio.Event()
         self._turn = asyncio.Lock()  # to change the disk, or take stock of it
 
@@ -67,8 +69,8 @@ class Shelves:
             self._touched.append(snapshot)
 
     def reject(self, snapshot: Snapshot) -> None:
-        """One that could not be restored is not offered again."""
-        self._rejected.add(snapshot.key)
+        """One that could not be restored is not offered for a while: the fault may be a device's."""
+        self._rejected[snapshot.key] = time.monotonic() + _REJECTED_SECONDS
         self._drop(snapshot)
 
     async def read(
@@ -145,6 +147,9 @@ class Shelves:
         listed = await asyncio.to_thread(self.disk.snapshots)
         for gone in set(self.kept_in(self.disk)).difference(listed):
             self.forget(gone)
+        self._rejected = {
+            k: until for k, until in self._rejected.items() if until > time.monotonic()
+        }
         for snapshot in listed:
             if snapshot.key not in self._rejected:
                 if snapshot not in self.homes:
