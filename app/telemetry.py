@@ -11,7 +11,6 @@ from .core.state import Slot, State
 from .reports import Json
 from .runtime import Runtime
 
-_KINDS = ("compressed", "recurrent", "full", "sliding")  # a layer with several is the first
 _TIMELINE_STEPS = 12
 
 
@@ -21,13 +20,13 @@ class Telemetry:
 
     @cached_property
     def kinds(self) -> list[str]:
-        """Of each layer, by the state that it keeps."""
+        """Of each layer, by the first state that it declares: a later one may be a draft's."""
         graph = self._loaded.model.graph
-        found: list[set[str]] = [set() for _ in range(graph.layers)]
+        found: list[list[str]] = [[] for _ in range(graph.layers)]
         for state, users in graph.states.items():
             for layer in users:
-                found[layer].add(_kind(state))
-        return [next((kind for kind in _KINDS if kind in own), "stateless") for own in found]
+                found[layer].append(_kind(state))
+        return ["compressed" if "compressed" in own else [*own, "stateless"][0] for own in found]
 
     @property
     def version(self) -> int:

@@ -16,7 +16,7 @@ from playwright.async_api import Page, async_playwright
 from .servers import OURS, Server, start
 
 ROUNDS, SECONDS = 3, 8
-HOURS, FRAMES_AN_HOUR = 3, 7200
+LOOKS, MINUTES, FRAMES_A_MINUTE = 8, 15, 120
 
 # Keeps the status socket's frames, to play them again faster than time goes.
 RECORDER = """
@@ -73,12 +73,12 @@ async def compare(title: str, server: Server, page: Page, counts: Counter[str]) 
 
 async def watch_memory(page: Page) -> None:
     devtools = await page.context.new_cdp_session(page)
-    for hour in range(1, HOURS + 1):
-        await page.evaluate("count => replay(count)", FRAMES_AN_HOUR)
+    for look in range(1, LOOKS + 1):
+        await page.evaluate("count => replay(count)", MINUTES * FRAMES_A_MINUTE)
         await devtools.send("HeapProfiler.collectGarbage")
         heap = (await devtools.send("Runtime.getHeapUsage"))["usedSize"]
         nodes = (await devtools.send("Memory.getDOMCounters"))["nodes"]
-        print(f"After {hour} h of frames: {heap / 1e6:.2f} MB of JS heap, {nodes} DOM nodes")
+        print(f"{look * MINUTES} min of frames: {heap / 1e6:.2f} MB of JS heap, {nodes} DOM nodes")
 
 
 async def measure(arguments: list[str]) -> None:

@@ -93,7 +93,6 @@ async def test_a_boundary_is_dragged_while_a_reply_streams(page):
         scheduler.plan = plan
         server.engine._runtime.pipeline.dispatch()
         await expect(page.locator(".assistant .footnote")).to_contain_text("tokens")
-        await button(page, "Copy reply").wait_for()
         await page.context.grant_permissions(["clipboard-read", "clipboard-write"])
         await button(page, "Copy reply").click()
         assert await page.evaluate("navigator.clipboard.readText()") == expected["content"]
@@ -208,6 +207,16 @@ async def test_each_key_opens_what_it_should(page):
         await page.reload()
         await button(page, f"Empty {DEVICES[0]}").click()
         await until(lambda: server.ends() == [0, 6])
+
+
+async def test_anyone_may_chat_where_only_an_admin_key_is_set(page):
+    async with run_server(access=Access(keys=Keys(admin="owner")), **SETTINGS) as server:
+        await page.goto(server.url)
+        await expect(page.locator("#state")).to_have_text("Chat only")
+        await expect(page.locator("#model-name")).to_have_text("tiny")
+        await ask_page(page, "Hello")
+        await expect(page.locator(".assistant .footnote")).to_contain_text("tokens")
+        await expect(button(page, "Sign in")).to_be_visible()
 
 
 async def test_markup_stays_text_and_the_page_fits_a_phone_in_any_theme(page):

@@ -8,7 +8,7 @@ import pytest
 from layershift import Engine
 from layershift.web import feed, history
 from tests.support import DATA
-from tests.web.harness import GREEDY, HELLO, run_server
+from tests.web.harness import GREEDY, HELLO, run_server, until
 
 VIEW = "/ws/status?view=dashboard"
 
@@ -83,3 +83,25 @@ async def test_the_timeline_has_a_stream_s_steps_in_turn():
     )
     assert [shard for _, shard in steps] == [1] + [0, 1] * 11
     assert timeline["ms"] == pytest.approx(sum(timeline["shards"][1][-1][:2]), abs=0.01)
+
+
+async def test_requests_are_listed_up_to_a_limit_and_without_their_text():
+    async with run_server(parallel=1) as server:
+        scheduler = server.engine._runtime.pipeline.scheduler
+        plan = scheduler.plan
+        scheduler.plan = lambda depth: (
+            None if any(s.generated >= 3 for s in scheduler.running.values()) else plan(depth)
+        )
+        body = {"prompt": [5, 6, 7, 8], **GREEDY}
+        posts = [asyncio.create_task(server.post("/v1/completions", body)) for _ in range(34)]
+        await until(lambda: server.sequences() == 34)
+        await until(lambda: server.engine.status()["requests"][0]["generated_tokens"] == 3)
+        running, *waiting = (await server.get("/admin/shards"))[1]["requests"]
+        for post in posts:
+            post.cancel()
+        await asyncio.gather(*posts, return_exceptions=True)
+    assert running | {"id": 0, "seconds": 0} == {
+        **{"id": 0, "seconds": 0, "state": "decode", "prompt_tokens": 4},
+        **{"cached_tokens": 0, "computed_tokens": 4, "generated_tokens": 3},
+    }
+    assert [(each["state"], each["computed_tokens"]) for each in waiting] == [("waiting", 0)] * 31
