@@ -16,7 +16,7 @@ from playwright.async_api import Page, async_playwright
 from .servers import OURS, Server, start
 
 ROUNDS, SECONDS = 3, 8
-LOOKS, MINUTES, FRAMES_A_MINUTE = 8, 15, 120
+LOOKS, MINUTES, FRAMES_A_MINUTE = 10, 180, 120  # the heap takes hours of frames to level off
 
 # Keeps the status socket's frames, to play them again faster than time goes.
 RECORDER = """
