@@ -69,7 +69,7 @@ class Shelves:
             self._touched.append(snapshot)
 
     def reject(self, snapshot: Snapshot) -> None:
-        """One that could not be restored is not offered for a while: the fault may be a device's."""
+        """One that could not be restored rests for a while: the fault may be a device's."""
         self._rejected[snapshot.key] = time.monotonic() + _REJECTED_SECONDS
         self._drop(snapshot)
 
