@@ -13,7 +13,7 @@ import cffi
 from ..parameters import Matrix, Stack, weights_of
 from ..values import Op
 
-INSTRUCTION_SETS = ("avx2", "neon", "portable")  # best first
+INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")  # best first
 MISSING = (
     "The C kernels were not built, so every operation runs in plain torch, many times slower. "
     "Install a C compiler and Python's headers, then install layershift again."

@@ -58,6 +58,17 @@ def test_chunks_and_threads_change_no_bit(kernels, case):
     assert results[0].tobytes() == results[1].tobytes() == results[2].tobytes()
 
 
+@pytest.mark.skipif(not library.load("avx512"), reason="this processor has no AVX-512 VNNI")
+@pytest.mark.parametrize("case", [case for case in CASES if case.startswith(("matmul", "experts"))])
+def test_avx512_gives_the_bits_of_avx2(case):
+    graph, weights = make_graph(case)
+    wide, narrow = (
+        run_on_host(graph, weights, *make_steps(graph, LENGTHS, [1, 70]), library.load(name))
+        for name in ("avx512", "avx2")
+    )
+    assert wide.tobytes() == narrow.tobytes()
+
+
 @pytest.mark.parametrize("case", [case for case in CASES if case.startswith("attention")])
 @pytest.mark.parametrize(("cache_type", "loss"), [("f16", 1e-3), ("q8_0", 2e-2)])
 def test_a_narrow_cache_rounds_as_the_reference_does(kernels, case, cache_type, loss):

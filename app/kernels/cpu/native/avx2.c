@@ -42,7 +42,7 @@ INLINE words look_up(const int8_t *table, words codes) {
     return (words)_mm256_shuffle_epi8(both, (__m256i)codes);
 }
 
-INLINE ints dot(const words *codes, const int8_t *x, int count, int bits) {
+INLINE ints dot(const words *codes, const int8_t *x, int count, int bits, int32_t x_total) {
     /* Sums stay in 16 bits for as long as they cannot overflow. */
     int run = least(count, bits <= 4 ? 8 : bits == 5 ? 4 : bits == 6 ? 2 : 1);
     __m256i total = _mm256_setzero_si256();

@@ -12,6 +12,10 @@ static bool has_dot_product(void) { return false; }
 
 static const struct named_kernel *kernels_for(const char *instructions) {
 #if defined(__x86_64__)
+    if (!strcmp(instructions, "avx512") && __builtin_cpu_supports("avx512vnni")
+        && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")
+        && __builtin_cpu_supports("avx512vl"))
+        return avx512_kernels;
     if (!strcmp(instructions, "avx2") && __builtin_cpu_supports("avx2")
         && __builtin_cpu_supports("fma")) /* every such processor has F16C too */
         return avx2_kernels;
@@ -23,6 +27,7 @@ static const struct named_kernel *kernels_for(const char *instructions) {
 
 kernel find_kernel(const char *instructions, const char *operation) {
     const struct named_kernel *entry = kernels_for(instructions);
-    while (entry && entry->name && strcmp(entry->name, operation)) entry++;
-    return entry ? entry->run : NULL;
+    if (!entry) return NULL;
+    while (entry->name && strcmp(entry->name, operation)) entry++;
+    return !entry->run && !strcmp(instructions, "avx512") ? find_kernel("avx2", operation) : entry->run;
 }

@@ -90,7 +90,7 @@ struct context { struct team *team; const struct batch *batch; int rows; };
 typedef void (*kernel)(const struct context *context, const void *arguments);
 struct call { kernel run; const void *arguments; int per_output; };
 
-/* Null if this processor lacks the instruction set ("avx2", "neon", "portable") or the operation. */
+/* Null if this processor lacks the instruction set ("avx512", "avx2", ...) or the operation. */
 kernel find_kernel(const char *instructions, const char *operation);
 /* Returns 0, or 1 if memory ran out. */
 int replay(struct team *team, const struct call *calls, int count, const struct batch *batch);

@@ -36,7 +36,7 @@ INLINE words look_up(const int8_t *table, words codes) {
 }
 
 /* Unsigned codes stay below 128, so one signed instruction serves all. */
-INLINE ints dot(const words *codes, const int8_t *x, int count, int bits) {
+INLINE ints dot(const words *codes, const int8_t *x, int count, int bits, int32_t x_total) {
     int32x4_t total = vdupq_n_s32(0);
     UNROLL for (int i = 0; i < count; i += 4) {
         int8x16_t sixteen = vld1q_s8(x + 4 * i);

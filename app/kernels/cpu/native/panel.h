@@ -14,12 +14,12 @@ INLINE void prefetch(const uint8_t *from, int bytes) {
 INLINE floats accumulate(enum type type, const struct decoded *w, const struct rounded *x, floats sum) {
     int bits = FORMATS[type].bits;
     if (FORMATS[type].run == 32) {
-        floats product = to_floats(dot(w->codes, x->codes, 8, bits)) * w->scale[0];
+        floats product = to_floats(dot(w->codes, x->codes, 8, bits, x->total)) * w->scale[0];
         if (bits < 8) sum = fused(-w->min[0], repeat(x->sum), sum);
         return fused(product, repeat(x->scale), sum);
     }
-    floats product = to_floats(dot(w->codes, x->codes, 4, bits)) * w->scale[0];
-    product = fused(to_floats(dot(w->codes + 4, x->codes + 16, 4, bits)), w->scale[1], product);
+    floats product = to_floats(dot(w->codes, x->codes, 4, bits, 0)) * w->scale[0];
+    product = fused(to_floats(dot(w->codes + 4, x->codes + 16, 4, bits, 0)), w->scale[1], product);
     UNROLL for (int run = 0; run < 2; run++) sum = fused(-w->min[run], repeat(x->run_sums[run]), sum);
     return fused(product, repeat(x->scale), sum);
 }

@@ -7,6 +7,7 @@ struct rounded {
     int8_t codes[32];
     float scale;
     float sum, run_sums[2]; /* of the rounded values: all, and each 16 */
+    int32_t total;          /* of the codes */
 };
 
 struct tile {
@@ -30,6 +31,7 @@ INLINE void round_32(const float *x, struct rounded *out) {
     store_32_bytes(out->codes, codes);
     float low = sum_of(sums[0]), high = sum_of(sums[1]), scale = top * (1.f / 127);
     out->scale = scale, out->sum = scale * (low + high);
+    out->total = low + high;
     out->run_sums[0] = scale * low, out->run_sums[1] = scale * high;
 }
 

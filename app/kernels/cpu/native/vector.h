@@ -15,8 +15,9 @@ INLINE words load_shorts(const void *from);
 INLINE words load_bytes(const void *from);
 INLINE void store_32_bytes(int8_t *to, const ints *x);
 static words look_up(const int8_t *table, words codes); /* each byte, in a table of 16 */
-/* In each lane, the sum of `count` times four codes of `bits` bits, each times its byte of x. */
-INLINE ints dot(const words *codes, const int8_t *x, int count, int bits);
+/* In each lane, the sum of `count` times four codes of `bits` bits, each times its byte of x.
+   With 8 bits, `x_total` is the sum of those bytes. */
+INLINE ints dot(const words *codes, const int8_t *x, int count, int bits, int32_t x_total);
 
 INLINE floats repeat(float x) { return x - (floats){0}; }
 INLINE floats to_floats(ints x) { return __builtin_convertvector(x, floats); }
@@ -59,7 +60,11 @@ INLINE void store_some(float *to, floats x, int left) {
 }
 
 /* Swaps lanes whose numbers differ in the given bit. */
-#if LANES == 8
+#if LANES == 16
+#define SWAP(x, bit) \
+    (floats){x[0 ^ bit], x[1 ^ bit], x[2 ^ bit], x[3 ^ bit], x[4 ^ bit], x[5 ^ bit], x[6 ^ bit], x[7 ^ bit], \
+             x[8 ^ bit], x[9 ^ bit], x[10 ^ bit], x[11 ^ bit], x[12 ^ bit], x[13 ^ bit], x[14 ^ bit], x[15 ^ bit]}
+#elif LANES == 8
 #define SWAP(x, bit) \
     (floats){x[0 ^ bit], x[1 ^ bit], x[2 ^ bit], x[3 ^ bit], x[4 ^ bit], x[5 ^ bit], x[6 ^ bit], x[7 ^ bit]}
 #else
