@@ -18,6 +18,7 @@ from tests.support import DATA
 
 CORES = sorted(os.sched_getaffinity(0))
 DEVICES = [f"cpu:{CORES[0]}", f"cpu:{CORES[-1]}"]
+CLOSED_PORTS = set()  # a page outlives its server, which then fails what it was still asked
 HELLO = [{"role": "user", "content": "Hello"}]
 GREEDY = {"temperature": 0, "max_tokens": 24, "ignore_eos": True}
 
@@ -55,7 +56,7 @@ async def run_server(
     defaults = {"devices": DEVICES, "boundaries": [3, 6], "cache_type": "f32", "alias": "tiny"}
     engine = Engine(model, Settings(**defaults | settings))
     with socket.create_server(("127.0.0.1", port)) as listener:
-        port = listener.getsockname()[1]
+        CLOSED_PORTS.discard(port := listener.getsockname()[1])
         async with (
             aiohttp.ClientSession(f"http://127.0.0.1:{port}") as http,
             serving(engine, listener, access or Access(), max_queue) as traffic,
@@ -65,6 +66,7 @@ async def run_server(
                     await engine.start()
                 yield Server(engine, port, http, traffic)
             finally:
+                CLOSED_PORTS.add(port)
                 await engine.close()
 
 

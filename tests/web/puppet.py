@@ -2,9 +2,10 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from urllib.parse import urlsplit
 
 from layershift.core.request import Chunk, Usage
-from tests.web.harness import open_page
+from tests.web.harness import CLOSED_PORTS, open_page
 
 USAGE = {"prompt_tokens": 40, "completion_tokens": 11, "cached_tokens": 32}
 TIMES = {"prompt_ms": 25, "completion_ms": 500}
@@ -49,9 +50,16 @@ async def quiet_page():
         context = await first.context.browser.new_context()  # one that can hold several tabs
         await first.close()
         complaints = []
-        context.on("console", lambda line: line.type == "error" and complaints.append(line.text))
+
+        def hear(line):
+            is_late = urlsplit(line.location["url"]).port in CLOSED_PORTS
+            if line.type == "error" and not (is_late and "Failed to load resource" in line.text):
+                complaints.append(line.text)
+
+        context.on("console", hear)
         context.on("weberror", lambda failure: complaints.append(str(failure.error)))
         page = await context.new_page()
         page.provoked = []
         yield page
-        assert [line for line in complaints if not any(p in line for p in page.provoked)] == []
+        unexpected = [line for line in complaints if not any(p in line for p in page.provoked)]
+        assert not unexpected, unexpected

@@ -123,7 +123,7 @@ def _attend(
     span_count: tl.tensor,
     positions: tl.tensor,
     window: tl.tensor,
-    ahead: tl.tensor,
+    AHEAD: tl.constexpr,
     SIZE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     GROUP: tl.constexpr,
@@ -153,7 +153,7 @@ def _attend(
     origin = tl.load(positions + start)
     position = origin + query // GROUP
     oldest = tl.maximum(origin + first // GROUP + 1 - window, 0)
-    end = origin + (tl.minimum(first + QUERIES + ahead * GROUP, count) - 1) // GROUP + 1
+    end = origin + (tl.minimum(first + QUERIES + AHEAD * GROUP, count) - 1) // GROUP + 1
     stretches = (end - 1) // KEYS - oldest // KEYS + 1
     each = (stretches + splits - 1) // splits
     begin = oldest // KEYS + split * each
@@ -186,9 +186,10 @@ def _attend(
         else:
             scores = tl.dot(queries, keys, input_precision="ieee")
         age = position[:, None] - key[None, :]
-        scores = tl.where(
-            (age >= -ahead) & (age < window) & (key < end)[None, :], scores * unit[:, None], -INF
-        )
+        in_sight = (age >= -AHEAD) & (age < window)
+        if AHEAD:
+            in_sight &= (key < end)[None, :]
+        scores = tl.where(in_sight, scores * unit[:, None], -INF)
         before, largest = largest, tl.maximum(largest, tl.max(scores, 1))
         weights, fading = tl.exp2(scores - largest[:, None]), tl.exp2(before - largest)
         mass = mass * fading + tl.sum(weights, 1)
