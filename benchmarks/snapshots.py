@@ -2,6 +2,8 @@
 
     python -m benchmarks.snapshots [MODEL] [--tokens 4000] [--rounds 3]
 
+LAYERSHIFT_THREADS=1 leaves a core free for the save.
+
 Each round has a server and a folder of its own. The restart finds the file in the page cache,
 unless --drop-page-cache is given (Linux).
 """

@@ -11,7 +11,6 @@ from contextlib import suppress
 from ..core.errors import ConflictError, NotFoundError, SnapshotError
 from ..core.snapshot import Snapshot, SnapshotStore
 from ..core.state import Pool
-from .background import in_background
 from .prefixes import Index, covers
 
 log = logging.getLogger("layershift")
@@ -136,7 +135,7 @@ class Shelves:
     async def _write(self, snapshot: Snapshot, sections: Sections) -> None:
         disk = self.needs_disk()
         await self._pass_on_touches(disk)
-        await in_background(disk.write, snapshot, sections)
+        await asyncio.to_thread(disk.write, snapshot, sections)
         for old in self._covered(snapshot, disk):
             await asyncio.to_thread(disk.remove, old)
         await self._take_stock()

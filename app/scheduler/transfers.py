@@ -19,7 +19,6 @@ from ..core.layout import Footprint
 from ..core.sequence import Sequence
 from ..core.snapshot import Snapshot, SnapshotStore
 from ..core.state import Held, Pool, Rows
-from .background import in_background
 from .cache import Offer
 from .copier import PIECE_BYTES, Copier, pieces
 from .pipeline import Pipeline
@@ -217,7 +216,7 @@ class Transfers:
         states, held = self._states[run.pool], {run.pool: run.pages}
         for piece in pieces(self._footprint, self._cache_type, states, held):
             data = await self._copier.read(piece)
-            await in_background(fill, [(s, d) for (s, _), d in zip(piece, data, strict=True)])
+            await asyncio.to_thread(fill, [(s, d) for (s, _), d in zip(piece, data, strict=True)])
 
     def _runs(self, prefix: Prefix) -> Iterator[_Run]:
         """Each pool in turn, and the newest pages first, as those are the least likely shared."""
