@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from .core.errors import ExpertStoreError, ModelError, SettingError
 from .core.experts import ExpertKey, ExpertStore, StoreStatistics
 from .files.gguf_file import GGUFFile
-from .kernels.parameters import Stack
 from .models.model import record_model
 from .stores.experts.conformance import run_checks
 from .stores.experts.disk import DiskStore
@@ -52,12 +51,8 @@ def check_store(
 
 
 def _all_experts(file: GGUFFile) -> ExpertModel:
-    tensors = {
-        min(layers): (stack.gate, stack.up, stack.down)
-        for layers, bundle in record_model(file).graph.bundles.items()
-        for stack in bundle
-        if isinstance(stack, Stack)
-    }
+    stacks = record_model(file).graph.stacks
+    tensors = {layer: (stack.gate, stack.up, stack.down) for layer, stack in stacks.items()}
     if not tensors:
         raise ModelError(f"{file.path} has no experts. Pass a mixture-of-experts model.")
     return ExpertModel(file, tensors)

@@ -95,7 +95,12 @@ class Shelves:
     async def save(self, snapshot: Snapshot, sections: Sections) -> None:
         """Straight to the disk."""
         async with self._turn:
-            await self._write(snapshot, sections)
+            disk = self.needs_disk()
+            await self._pass_on_touches(disk)
+            await asyncio.to_thread(disk.write, snapshot, sections)
+            for old in self._covered(snapshot, disk):
+                await asyncio.to_thread(disk.remove, old)
+            await self._take_stock()
 
     async def unpin(self, name: str) -> None:
         async with self._turn:
@@ -131,14 +136,6 @@ class Shelves:
         if self.homes.get(snapshot) is self.memory:
             self.forget(snapshot)
         self.memory.remove(snapshot)
-
-    async def _write(self, snapshot: Snapshot, sections: Sections) -> None:
-        disk = self.needs_disk()
-        await self._pass_on_touches(disk)
-        await asyncio.to_thread(disk.write, snapshot, sections)
-        for old in self._covered(snapshot, disk):
-            await asyncio.to_thread(disk.remove, old)
-        await self._take_stock()
 
     async def _take_stock(self) -> None:
         if not self.disk:

@@ -23,9 +23,6 @@ class Supply:
     store: ExpertStore | None = None
     name: str = "resident"
 
-    def layer_of(self, stack: Stack) -> int | None:
-        return next((layer for layer, own in self.stacks.items() if own == stack), None)
-
     def heat_rows(self) -> dict[Stack, Counts]:
         return {stack: self.usage.heat[i, : stack.count] for i, stack in self.stacks.items()}
 
