@@ -39,7 +39,8 @@ async def test_they_are_captured_again_after_a_move_but_not_in_its_pause(monkeyp
     with simulate(Gpu(), Gpu()):
         async with opened(LLAMA, "cuda:0,cuda:1", [2]) as engine:
             pipeline = pipeline_of(engine)
-            run = await run_moving(engine, PROMPT, 16, [[4]])
+            # The first captures must have ended when the move begins: its chores put them off.
+            run = await run_moving(engine, PROMPT, 24, [[4]], steps_each=graphs.EAGER_STEPS + 4)
     assert in_flight == [1] * 4  # a pause begins only once no step is in flight
     await assert_right(LLAMA, run)
 
