@@ -54,6 +54,8 @@ class Settings:
     chat_template_file: str | Path | None = None
     sampling: Sampling = field(default_factory=Sampling)  # defaults for requests
     resize_timeout: float = 120.0  # seconds without progress
+    ray: str | None = None  # the address of a cluster
+    node_timeout: float = 10.0  # seconds of silence, after which a node is lost
 
     def __post_init__(self) -> None:
         for flag, count in (
@@ -66,6 +68,8 @@ class Settings:
                 raise SettingError(f"{flag} must be at least 1, not {count}.")
         if not 1 <= self.draft_max <= 31:
             raise SettingError(f"--draft-max must be from 1 to 31, not {self.draft_max}.")
+        if not self.node_timeout >= 1:
+            raise SettingError(f"--node-timeout must be at least 1, not {self.node_timeout:g}.")
         if self.boundaries is not None and self.tensor_split is not None:
             raise SettingError("--boundaries and -ts both give the layout. Leave one out.")
         for name, choices in (
