@@ -122,6 +122,24 @@ CacheType = Annotated[
 Kernels = Annotated[
     str, flag("--kernels", "|".join(KERNELS), PLACEMENT, "reference is plain float32 torch.")
 ]
+Ray = Annotated[
+    str | None,
+    flag(
+        "--ray",
+        "ADDRESS",
+        PLACEMENT,
+        "A Ray cluster, whose devices --device may name as NODE/cuda:0.",
+    ),
+]
+NodeTimeout = Annotated[
+    float | None,
+    flag(
+        "--node-timeout",
+        "SECONDS",
+        PLACEMENT,
+        "How long a node may be silent before its layers go elsewhere.",
+    ),
+]
 
 ExpertStore = Annotated[
     str,

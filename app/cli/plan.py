@@ -7,43 +7,20 @@ from typing import Annotated, Any
 import typer
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from ..core.progress import silent
-from ..core.settings import Settings
 from ..core.sizes import show_size
-from . import flags
 from .settings import model_of, settings_of
+from .shared_flags import with_shared_flags
 from .terminal import Terminal, describe_layers
 
 
+@with_shared_flags
 def plan(
     invocation: typer.Context,
-    model: flags.Model = None,
-    model_flag: flags.ModelFlag = None,
-    cache_dir: flags.CacheDir = None,
-    devices: flags.Devices = None,
-    boundaries: flags.Boundaries = None,
-    tensor_split: flags.TensorSplit = None,
-    gpu_layers: flags.GpuLayers = None,
-    memory: flags.Memory = None,
-    reserve: flags.Reserve = None,
-    objective: flags.Objective = Settings.objective,
-    balance: flags.Balance = None,
-    context: flags.Context = None,
-    parallel: flags.Parallel = Settings.parallel,
-    threads: flags.Threads = None,
-    step_tokens: flags.StepTokens = Settings.step_tokens,
-    cache_type: flags.CacheType = Settings.cache_type,
-    kernels: flags.Kernels = Settings.kernels,
-    expert_store: flags.ExpertStore = Settings.expert_store,
-    expert_cache: flags.ExpertCache = None,
-    expert_options: flags.ExpertOptions = None,
-    cpu_moe: flags.CpuMoe = None,
-    all_cpu_moe: flags.AllCpuMoe = False,
-    draft: flags.Draft = None,
-    draft_max: flags.DraftMax = Settings.draft_max,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    **_: object,
 ) -> None:
     """Show what would go where, and the largest context that fits, from the header alone."""
     from .. import engine
@@ -58,7 +35,7 @@ def plan(
 
 
 def _show(found: dict[str, Any]) -> None:
-    table = Table("Device", "Layers", box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table(Column("Device", overflow="fold"), "Layers", box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in ("Weights", "State", "Scratch", "Total", "Budget", "A token"):
         table.add_column(heading, justify="right")
     for shard in found["shards"]:

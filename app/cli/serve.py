@@ -3,17 +3,16 @@
 import typer
 
 from ..core.request import Sampling
-from ..core.settings import Settings, split_list
+from ..core.settings import split_list
 from . import flags
 from .settings import key_of, model_of, settings_of
+from .shared_flags import with_shared_flags
 
 
+@with_shared_flags
 def serve(
     invocation: typer.Context,
-    model: flags.Model = None,
-    model_flag: flags.ModelFlag = None,
     alias: flags.Alias = None,
-    cache_dir: flags.CacheDir = None,
     chat_template_file: flags.ChatTemplateFile = None,
     host: flags.Host = "127.0.0.1",
     port: flags.Port = 8080,
@@ -23,27 +22,6 @@ def serve(
     admin_key: flags.AdminKey = None,
     max_queue: flags.MaxQueue = 1024,
     drain_seconds: flags.DrainSeconds = 30,
-    devices: flags.Devices = None,
-    boundaries: flags.Boundaries = None,
-    tensor_split: flags.TensorSplit = None,
-    gpu_layers: flags.GpuLayers = None,
-    memory: flags.Memory = None,
-    reserve: flags.Reserve = None,
-    objective: flags.Objective = Settings.objective,
-    balance: flags.Balance = None,
-    context: flags.Context = None,
-    parallel: flags.Parallel = Settings.parallel,
-    threads: flags.Threads = None,
-    step_tokens: flags.StepTokens = Settings.step_tokens,
-    cache_type: flags.CacheType = Settings.cache_type,
-    kernels: flags.Kernels = Settings.kernels,
-    expert_store: flags.ExpertStore = Settings.expert_store,
-    expert_cache: flags.ExpertCache = None,
-    expert_options: flags.ExpertOptions = None,
-    cpu_moe: flags.CpuMoe = None,
-    all_cpu_moe: flags.AllCpuMoe = False,
-    draft: flags.Draft = None,
-    draft_max: flags.DraftMax = Settings.draft_max,
     snapshot_ram: flags.SnapshotRam = None,
     snapshot_disk: flags.SnapshotDisk = None,
     temperature: flags.Temperature = Sampling.temperature,
@@ -51,6 +29,7 @@ def serve(
     top_p: flags.TopP = Sampling.top_p,
     min_p: flags.MinP = Sampling.min_p,
     repeat_penalty: flags.RepeatPenalty = Sampling.repeat_penalty,
+    **_: object,
 ) -> None:
     """Serve the OpenAI API and the dashboard."""
     from .lifetime import Service, listen, run

@@ -58,7 +58,8 @@ def expert_options_of(typed: Iterable[str] | None) -> dict[str, str]:
 
 
 def _own(kind: type[Settings | Sampling], given: dict[str, Any]) -> dict[str, Any]:
-    return {field.name: given[field.name] for field in fields(kind) if field.name in given}
+    names = (field.name for field in fields(kind))
+    return {name: given[name] for name in names if given.get(name) is not None}
 
 
 def _gpu_layers(typed: str | None) -> int | None:
