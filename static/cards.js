@@ -3,14 +3,14 @@
 import { api } from "./api.js";
 import { byId, fill, fitChildren, paint, report, stamp } from "./dom.js";
 import { bytes, duration, layerRange, parseSize, percent, plural } from "./format.js";
-import { emptied, endsOf, names, usedBytes } from "./layout.js";
+import { emptied, isLost, names, usedBytes } from "./layout.js";
 import { moveTo } from "./resize.js";
 
 const CLEAR_LEAD = 1.1; // closer than this, the slowest shard would change with every reading
 
 let status = null;
 
-const memoryOf = ({ device }) => (device.startsWith("cpu") ? "cpu" : device);
+const memoryOf = ({ device }) => device.replace(/(^|\/)cpu:[^/]*$/, "$1cpu"); // a node's cores share its RAM
 const sum = (shards, amount) => shards.reduce((total, shard) => total + amount(shard), 0);
 const stepMs = ({ layer_ms: ms, start, end }) => (ms == null ? null : ms * (end - start));
 
@@ -35,6 +35,9 @@ function fields(shard, foreign) {
   const count = shard.end - shard.start;
   return {
     name: shard.name ?? "Unknown device",
+    node: shard.node ?? "",
+    link: duration(shard.link_ms),
+    problem: shard.problem ?? "",
     range: count ? `${count === 1 ? "Layer" : "Layers"} ${layerRange(shard)}` : "Empty",
     memory: `${bytes(usedBytes(shard))} of ${bytes(shard.budget_bytes)}`,
     weights: bytes(shard.weight_bytes - shard.expert_bytes),
@@ -86,7 +89,7 @@ function makeCard(index) {
     event.preventDefault();
     act(() => setBudget(index, form.elements.budget));
   });
-  form.elements.empty.addEventListener("click", () => act(() => moveTo(emptied(endsOf(status), index))));
+  form.elements.empty.addEventListener("click", () => act(() => moveTo(emptied(status, index))));
   return card;
 }
 
@@ -104,14 +107,18 @@ function draw(latest) {
       bar.classList.toggle("some", share > 0);
     }
     card.classList.toggle("throttled", shard.throttled?.length > 0);
-    card.querySelector('[data-if="experts"]').hidden = !status.experts;
+    card.classList.toggle("lost", isLost(shard));
+    for (const part of card.querySelectorAll("[data-if]")) {
+      part.hidden = !{ experts: status.experts, node: shard.node, lost: isLost(shard) }[part.dataset.if];
+    }
     const { budget, set, empty } = card.querySelector("form").elements;
     card.ariaLabel = label;
     budget.ariaLabel = `Memory budget of ${label}`;
     set.ariaLabel = `Set the budget of ${label}`;
     empty.ariaLabel = `Empty ${label}`;
+    budget.disabled = set.disabled = isLost(shard);
     empty.hidden = shards.length === 1;
-    empty.disabled = shard.end === shard.start || Boolean(status.move.under_way);
+    empty.disabled = shard.end === shard.start || Boolean(status.move.under_way) || !emptied(status, index);
   });
 }
 

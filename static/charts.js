@@ -1,11 +1,10 @@
 // The last few minutes. The server sends its history on connecting, and then each new sample.
 
-import { byId, setText } from "./dom.js";
-import { compact, duration, percent, speed } from "./format.js";
+import { byId, colourOf, setText } from "./dom.js";
+import { compact, duration, grouped, percent, speed } from "./format.js";
 import { makePlot } from "./plot.js";
 
 const SAMPLES = 300;
-const SHARD_COLOURS = 8;
 
 let samples = [];
 let plots = [];
@@ -19,7 +18,7 @@ function spanOf(loads) {
 function rebuild() {
   if (!status) return;
   for (const plot of plots) plot.destroy();
-  const shards = status.shards.map((_, index) => `--shard-${index % SHARD_COLOURS}`);
+  const shards = status.shards.map((_, index) => colourOf(index));
   const shortTime = (ms) => (ms < 1000 ? `${ms} ms` : `${ms / 1000} s`);
   plots = [
     makePlot(byId("chart-speed"), { colours: ["--ink"], tick: compact, read: ([rate]) => speed(rate) }),
@@ -40,9 +39,8 @@ function draw() {
 }
 
 function describeDraft({ name, kind, guessed, accepted }) {
-  const [of, all] = [accepted, guessed].map((count) => count.toLocaleString("en"));
   const share = guessed ? ` (${percent(accepted / guessed)})` : "";
-  return `Draft ${name ?? kind}: ${of} of ${all} guessed tokens accepted${share}`;
+  return `Draft ${name ?? kind}: ${grouped(accepted)} of ${grouped(guessed)} guessed tokens accepted${share}`;
 }
 
 function show(latest) {

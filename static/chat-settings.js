@@ -22,9 +22,11 @@ export function requestFields() {
   return Object.fromEntries(Object.entries(typed).map(([name, text]) => [name, read(text)]));
 }
 
+const markChanged = () => toggle.classList.toggle("changed", Object.keys(typedSettings()).length > 0);
+
 function fill(settings) {
   for (const field of fields) field.value = settings[field.name] ?? "";
-  toggle.classList.toggle("changed", Object.keys(typedSettings()).length > 0);
+  markChanged();
 }
 
 async function showDefaults(api) {
@@ -47,7 +49,7 @@ export function mountSettings(saved, api, onChange) {
     toggle.focus();
   });
   panel.addEventListener("input", () => {
-    toggle.classList.toggle("changed", Object.keys(typedSettings()).length > 0);
+    markChanged();
     onChange();
   });
   byId("chat-defaults").addEventListener("click", () => {

@@ -4,7 +4,7 @@ import { mountSettings, requestFields, typedSettings } from "./chat-settings.js"
 import { box, giveBack, setDraft } from "./composer.js";
 import { byId, setText } from "./dom.js";
 import { exchange } from "./exchange.js";
-import { milliseconds, percent, plural } from "./format.js";
+import { duration, percent, plural } from "./format.js";
 import { keepSaved, load } from "./saved.js";
 import { announce, drawEntries, drawGrowth, showLatest, shownText } from "./transcript.js";
 
@@ -40,12 +40,11 @@ export function messages(among = entries) {
 function facts({ finish_reason: reason, usage, timings }) {
   if (!usage?.completion_tokens) return ENDINGS[reason] ?? "";
   const { predicted_per_second: speed, draft_n: drafted, draft_n_accepted: accepted } = timings;
-  const wait = timings.prompt_ms;
   const parts = [
     ENDINGS[reason],
     plural(usage.completion_tokens, "token"),
     speed && `${speed.toFixed(1)} tokens/s`,
-    `first after ${wait < 1000 ? milliseconds(wait) : `${(wait / 1000).toFixed(1)} s`}`,
+    `first after ${duration(timings.prompt_ms)}`,
     `${timings.cache_n} of ${usage.prompt_tokens} cached`,
     drafted && `${accepted} of ${drafted} drafts accepted (${percent(accepted / drafted)})`,
   ];

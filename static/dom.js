@@ -19,8 +19,10 @@ export function fitChildren(parent, count, make) {
   return [...parent.children];
 }
 
+export const colourOf = (shard) => `--shard-${shard % SHARD_COLOURS}`;
+
 export function paint(element, shard) {
-  element.style.setProperty("--colour", `var(--shard-${shard % SHARD_COLOURS})`);
+  element.style.setProperty("--colour", `var(${colourOf(shard)})`);
 }
 
 /** Set the text of each `[data-field]` in `parent`. */

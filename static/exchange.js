@@ -1,16 +1,14 @@
 // One message and its answer, on a /ws/chat socket of their own. The history goes with each
 // message, so no state outlives a socket, and a restart or a new key needs no special care.
 
-const POLICY_VIOLATION = 1008; // how the server closes a socket that lacks the key
+import { openSocket, POLICY_VIOLATION } from "./socket.js";
 
 /**
  * `onText` gets token and reasoning frames. `onEnd` gets one last frame: the server's done, notice
  * or error, or `{type: "lost"}` if the socket broke after the message went. Returns `stop()`.
  */
 export function exchange(message, key, { onText, onEnd }) {
-  const url = new URL("ws/chat", document.baseURI);
-  url.protocol = url.protocol.replace("http", "ws");
-  const socket = new WebSocket(url);
+  const socket = openSocket("ws/chat");
   const send = (frame) => socket.send(JSON.stringify(frame));
   let sent = false;
   let stopping = false;

@@ -1,7 +1,7 @@
 // Which experts the router chooses, and how their store is doing. A dense model has none.
 
 import { byId, setText } from "./dom.js";
-import { bytes, percent } from "./format.js";
+import { bytes, grouped, percent } from "./format.js";
 import { drawHeat } from "./heatmap.js";
 
 const REDRAW_MS = 500;
@@ -16,7 +16,6 @@ let drawn = ""; // what the canvas shows, in short
 let timer = null;
 
 const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
-const grouped = (number) => number.toLocaleString("en");
 const clamp = (value, most) => Math.min(Math.max(value, 0), most);
 
 function describe([row, column]) {
@@ -108,6 +107,5 @@ export function mount({ subscribe }) {
   });
 
   new ResizeObserver(() => requestAnimationFrame(drawMap)).observe(canvas);
-  new MutationObserver(drawMap).observe(document.documentElement, { attributeFilter: ["data-theme"] });
-  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawMap);
+  addEventListener("themechange", drawMap);
 }

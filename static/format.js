@@ -11,9 +11,11 @@ export const bytes = known((count) => {
 
 export const percent = known((share) => `${Math.round(share * 100)}%`);
 
-export const milliseconds = known((ms) => `${ms.toFixed(ms < 1 ? 2 : ms < 10 ? 1 : 0)} ms`);
+const milliseconds = known((ms) => `${ms.toFixed(ms < 1 ? 2 : ms < 10 ? 1 : 0)} ms`);
 
 export const compact = new Intl.NumberFormat("en", { notation: "compact" }).format;
+
+export const grouped = (count) => count.toLocaleString("en");
 
 export const plural = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 

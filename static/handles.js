@@ -1,7 +1,7 @@
 // A slider for each boundary. Handles that would overlap fan out, so each can always be taken.
 
 import { byId, fitChildren, setText, stamp } from "./dom.js";
-import { withBoundary } from "./layout.js";
+import { names, withBoundary } from "./layout.js";
 
 const SPACING_PX = 34;
 const [STRIP_PX, STEM_PX] = [52, 8];
@@ -10,6 +10,7 @@ const STEPS = { ArrowLeft: -1, ArrowDown: -1, ArrowRight: 1, ArrowUp: 1, PageDow
 const track = byId("track");
 const handles = byId("handles");
 
+let shards = [];
 let shown = []; // the boundaries as drawn
 
 /** As near to `wanted` as the spacing and the track allow: a crowd is centred on its mean. */
@@ -28,8 +29,9 @@ function spread(wanted, width) {
   return crowds.flatMap((crowd) => Array.from({ length: crowd.size }, (_, i) => start(crowd) + i * gap));
 }
 
-export function drawHandles(ends, labels, width) {
-  shown = ends;
+export function drawHandles(status, ends, width) {
+  [shards, shown] = [status.shards, ends];
+  const labels = names(status);
   const cuts = ends.slice(0, -1).map((end) => (end / ends.at(-1)) * width);
   const places = spread(cuts, width);
   track.classList.toggle("movable", cuts.length > 0);
@@ -61,7 +63,7 @@ export function watchHandles({ onChange, onApply, onDiscard }) {
   }
 
   // From the layout at the start, so that neighbours that were pushed come back.
-  const follow = (event) => onChange(withBoundary(drag.from, drag.index, Math.round(layerAt(event) + drag.offset)));
+  const follow = (event) => onChange(withBoundary(shards, drag.from, drag.index, Math.round(layerAt(event) + drag.offset)));
 
   track.addEventListener("pointerdown", (event) => {
     const held = [...handles.children].indexOf(event.target);
@@ -83,7 +85,7 @@ export function watchHandles({ onChange, onApply, onDiscard }) {
   });
   handles.addEventListener("keydown", (event) => {
     const index = [...handles.children].indexOf(event.target);
-    if (event.key in STEPS) onChange(withBoundary(shown, index, shown[index] + STEPS[event.key]));
+    if (event.key in STEPS) onChange(withBoundary(shards, shown, index, shown[index] + STEPS[event.key]));
     else if (event.key === "Enter") onApply();
     else if (event.key === "Escape") onDiscard();
     else return;

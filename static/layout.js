@@ -1,4 +1,6 @@
-// Arithmetic on boundaries: each shard's exclusive end layer.
+// Arithmetic on boundaries: each shard's exclusive end layer. A lost shard is never given layers.
+
+const LONGEST_NODE = 18; // characters
 
 export const endsOf = ({ shards }) => shards.map((shard) => shard.end);
 
@@ -6,24 +8,42 @@ export const same = (a, b) => String(a) === String(b);
 
 export const usedBytes = (shard) => shard.weight_bytes + shard.state_bytes + shard.scratch_bytes;
 
+export const isLost = (shard) => Boolean(shard.problem);
+
+/** Nodes differ at either end of their names, so a long one loses its middle. */
+function shortName({ device, node }) {
+  if (!(node?.length > LONGEST_NODE)) return device;
+  const half = LONGEST_NODE / 2;
+  return `${node.slice(0, half)}…${device.slice(node.length - half + 1)}`;
+}
+
 /** A device may hold several shards, and then its name alone does not tell them apart. */
 export function names({ shards }) {
-  const isShared = (device) => shards.filter((shard) => shard.device === device).length > 1;
-  return shards.map(({ device }, index) => (isShared(device) ? `${device} #${index}` : device));
+  const all = shards.map(shortName);
+  return all.map((name, index) => (all.indexOf(name) === all.lastIndexOf(name) ? name : `${name} #${index}`));
 }
 
-/** A boundary pushes its neighbours along, so it can always go to either end. */
-export function withBoundary(ends, index, wanted) {
-  const at = Math.max(0, Math.min(wanted, ends.at(-1)));
-  return ends.map((end, i) => (i === index ? at : i < index ? Math.min(end, at) : Math.max(end, at)));
+/** A boundary pushes its neighbours along. Those on the two sides of a lost shard move as one. */
+export function withBoundary(shards, ends, index, wanted) {
+  const first = shards.findLastIndex((shard, i) => i <= index && !isLost(shard));
+  const next = shards.findIndex((shard, i) => i > index && !isLost(shard));
+  if (first < 0 && next < 0) return ends;
+  const at = first < 0 ? 0 : next < 0 ? ends.at(-1) : Math.max(0, Math.min(wanted, ends.at(-1)));
+  return ends.map((end, i) => (i < first ? Math.min(end, at) : next < 0 || i < next ? at : Math.max(end, at)));
 }
 
-/** The nearest shards that have layers share this one's. Failing any, a neighbour takes them. */
-export function emptied(ends, index) {
-  const [start, end] = [ends[index - 1] ?? 0, ends[index]];
-  const [hasBefore, hasAfter] = [start > 0, end < ends.at(-1)];
-  let cut = Math.round((start + end) / 2);
-  if (hasBefore !== hasAfter) cut = hasBefore ? end : start;
-  else if (!hasBefore) return index ? ends.with(index - 1, end) : ends.with(0, 0);
-  return ends.map((each) => (each === start || each === end ? cut : each));
+/** The nearest shards that have layers share this one's; failing any, an empty one. Else null. */
+export function emptied({ shards }, index) {
+  const counts = shards.map(({ start, end }) => end - start);
+  function nearest(least) {
+    const fits = (i) => !isLost(shards[i]) && counts[i] >= least;
+    const sides = [counts.findLastIndex((_, i) => i < index && fits(i)), counts.findIndex((_, i) => i > index && fits(i))];
+    return sides.filter((i) => i >= 0);
+  }
+  const [first, second = first] = nearest(1).length ? nearest(1) : nearest(0).slice(0, 1);
+  if (first === undefined) return null;
+  counts[first] += Math.ceil(counts[index] / 2);
+  counts[second] += Math.floor(counts[index] / 2);
+  let end = 0;
+  return counts.with(index, 0).map((count) => (end += count));
 }

@@ -37,9 +37,9 @@ export function makePlot(figure, look) {
   let moves = [];
 
   function read({ data: [, ...series], cursor }) {
-    const index = cursor.idx ?? series[0].findLastIndex((value) => value !== null);
-    const values = series.map((each) => each[index]);
-    setText(figure.querySelector(".reading"), values[0] == null ? "–" : look.read(values));
+    const index = cursor.idx ?? series[0].findLastIndex((_, at) => series.some((each) => each[at] !== null));
+    const values = series.map((each) => each[index]).filter((value) => value != null);
+    setText(figure.querySelector(".reading"), values.length ? look.read(values) : "–");
   }
 
   const series = look.colours.map((token) => {

@@ -1,16 +1,15 @@
 // The requests that the server is working on, and how much of each prompt it has read.
 
 import { byId, fitChildren, setText, stamp } from "./dom.js";
-import { percent } from "./format.js";
+import { grouped, percent } from "./format.js";
 
 const STATES = {
   waiting: { label: "Waiting", tone: "", doing: () => "In the queue" },
   restoring: { label: "Restoring", tone: "wait", doing: () => "Loading a snapshot" },
   prefill: { label: "Prefill", tone: "wait", doing: (request) => `${percent(read(request))} of the prompt` },
-  decode: { label: "Decode", tone: "good", doing: (request) => `${count(request.generated_tokens)} generated` },
+  decode: { label: "Decode", tone: "good", doing: (request) => `${grouped(request.generated_tokens)} generated` },
 };
 
-const count = (number) => number.toLocaleString("en");
 const share = (tokens, request) => Math.min(tokens / (request.prompt_tokens || 1), 1);
 const read = (request) => share(request.cached_tokens + request.computed_tokens, request);
 
@@ -23,7 +22,7 @@ function drawRequest(row, request) {
   setText(part(".badge"), label);
   setText(part(".doing"), doing(request));
   setText(part(".age"), `${seconds.toFixed(seconds < 10 ? 1 : 0)} s`);
-  setText(part(".prompt"), `${count(prompt)} in the prompt, ${count(cached)} cached`);
+  setText(part(".prompt"), `${grouped(prompt)} in the prompt, ${grouped(cached)} cached`);
   const meter = part(".meter");
   meter.setAttribute("aria-valuenow", Math.round(100 * read(request)));
   meter.children[0].style.width = `${100 * reused}%`;

@@ -4,7 +4,7 @@ import { api } from "./api.js";
 import { byId, report, setText } from "./dom.js";
 import { bytes, duration, gain, plural, speed } from "./format.js";
 import { drawHandles, watchHandles } from "./handles.js";
-import { endsOf, names, same } from "./layout.js";
+import { endsOf, isLost, same } from "./layout.js";
 import { drawShares, drawStrip } from "./strip.js";
 
 const DRY_RUN_MS = 120;
@@ -101,7 +101,7 @@ function draw() {
   const isMoving = Boolean(asked || underWay);
   const ends = underWay?.boundaries ?? asked ?? draft ?? endsOf(status);
   drawStrip(status, ends, width);
-  drawHandles(ends, names(status), width);
+  drawHandles(status, ends, width);
   drawShares(status, ends, width, draft && verdict?.foreseen);
   report(byId("resize-outcome"), ...describe(underWay));
   const bar = byId("move-progress");
@@ -115,6 +115,7 @@ function draw() {
 
 function show(latest) {
   if (latest.kinds !== status?.kinds) draft = previous = arrived = null; // a new connection
+  else if (!same(latest.shards.map(isLost), status.shards.map(isLost))) draft = previous = null;
   if (arrived?.version > latest.version) {
     const { version, shards } = arrived;
     latest = { ...latest, version, shards, move: { under_way: null, latest: arrived } };

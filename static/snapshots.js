@@ -1,10 +1,12 @@
 // The tiers, what they hold, and pins.
 
 import { messages } from "./chat.js";
-import { byId, fitChildren, setText, stamp } from "./dom.js";
-import { bytes, plural } from "./format.js";
+import { byId, fitChildren, report, setText, stamp } from "./dom.js";
+import { bytes, grouped, plural } from "./format.js";
 
 const REFRESH_MS = 1000;
+
+const outcome = byId("pin-outcome");
 
 let api;
 let listedFor = null; // the list is not in the status, so it is fetched when the tiers change
@@ -13,11 +15,6 @@ let refreshing = false;
 let fetches = 0;
 let listed = [];
 let doomed = null; // the pin whose Delete has been pressed once
-
-function report(tone, text) {
-  byId("pin-outcome").dataset.tone = tone;
-  setText(byId("pin-outcome"), text);
-}
 
 function drawTiers(tiers) {
   for (const element of document.querySelectorAll("[data-tier]")) {
@@ -41,7 +38,7 @@ function drawList() {
   byId("snapshot-table").hidden = !listed.length;
   fitChildren(byId("snapshots"), listed.length, () => stamp("snapshot")).forEach((row, index) => {
     const { name, pinned, tier, tokens, bytes: size, created } = listed[index];
-    const cells = [tier, tokens.toLocaleString("en"), bytes(size), made(created)];
+    const cells = [tier, grouped(tokens), bytes(size), made(created)];
     cells.forEach((text, column) => setText(row.cells[column + 1], text));
     setText(row.querySelector("bdi"), name ?? "automatic");
     row.classList.toggle("pinned", pinned);
@@ -75,10 +72,10 @@ async function refresh() {
 
 async function attempt(action) {
   try {
-    report("good", await action());
+    report(outcome, await action(), "good");
     await fetchList();
   } catch (error) {
-    report("bad", error.message);
+    report(outcome, error.message, "bad");
   }
 }
 
@@ -86,16 +83,15 @@ async function pin() {
   const field = byId("pin-name");
   const [name, conversation] = [field.value.trim(), messages()];
   if (!conversation.length) throw new Error("There is nothing to pin. Chat, or set a system prompt.");
-  // A browser resolves these in a URL, so this page could never delete such a pin.
-  if (name === "." || name === "..") throw new Error("A name needs more than dots. Choose another.");
-  report("", "Computing the chat…");
+  report(outcome, "Computing the chat…");
   const { tokens } = await api("POST", "admin/snapshots", { name, messages: conversation });
   if (field.value.trim() === name) field.value = "";
   return `Pinned ${plural(tokens, "token")} as “${name}”.`;
 }
 
 async function remove(name) {
-  await api("DELETE", `admin/snapshots/${encodeURIComponent(name)}`);
+  // In a path, a browser would resolve "." and "..". The blank there is no pin's name.
+  await api("DELETE", `admin/snapshots/%20?name=${encodeURIComponent(name)}`);
   return `Deleted “${name}”.`;
 }
 

@@ -1,28 +1,29 @@
 import { key } from "./key.js";
 
 const RETRY_MS = 1000;
-const POLICY_VIOLATION = 1008;
+export const POLICY_VIOLATION = 1008; // how the server closes a socket that lacks the key
 
-/**
- * Keep a WebSocket of JSON frames open, across server restarts. Returns a function that sends.
- * If the key is refused, `onClose` gets the error frame, and the next try waits for a new key.
- */
-export function connect(path, { onOpen, onFrame, onClose }) {
+export function openSocket(path) {
   const url = new URL(path, document.baseURI);
   url.protocol = url.protocol.replace("http", "ws");
+  return new WebSocket(url);
+}
+
+/**
+ * Keep a WebSocket of JSON frames open, across server restarts.
+ * If the key is refused, `onClose` gets the error frame, and the next try waits for a new key.
+ */
+export function connect(path, { onFrame, onClose }) {
   let socket, retry;
 
   function open() {
     let refusal = null;
-    socket = new WebSocket(url);
-    socket.onopen = () => {
-      socket.send(JSON.stringify({ type: "auth", key: key.get() }));
-      onOpen?.();
-    };
+    socket = openSocket(path);
+    socket.onopen = () => socket.send(JSON.stringify({ type: "auth", key: key.get() }));
     socket.onmessage = ({ data }) => {
       const frame = JSON.parse(data);
       refusal = frame.type === "error" ? frame : null;
-      onFrame(frame);
+      if (!refusal) onFrame(frame);
     };
     socket.onclose = ({ code }) => {
       if (code !== POLICY_VIOLATION) refusal = null;
@@ -40,5 +41,4 @@ export function connect(path, { onOpen, onFrame, onClose }) {
     open();
   });
   open();
-  return (frame) => socket.send(JSON.stringify(frame));
 }

@@ -2,7 +2,7 @@
 
 import { api } from "./api.js";
 import { byId, setText } from "./dom.js";
-import { bytes, compact } from "./format.js";
+import { bytes, compact, grouped } from "./format.js";
 import { key } from "./key.js";
 import { connect } from "./socket.js";
 import { publish } from "./store.js";
@@ -34,7 +34,7 @@ async function describeModel() {
     model.architecture,
     `${compact(model.parameters)} parameters`,
     bytes(model.weight_bytes),
-    `${model.max_sequence_tokens.toLocaleString("en")}-token context`,
+    `${grouped(model.max_sequence_tokens)}-token context`,
     `${model.kernels} kernels`,
   ];
   setText(byId("model-name"), model.model_alias);
@@ -49,7 +49,6 @@ function describeOnce() {
 }
 
 function onFrame(frame) {
-  if (frame.type === "error") return;
   const status = (known = { ...known, fresh: null, ...frame });
   if (status.experts) status.experts.heat = status.heat; // it comes less often than the rest
   byId("readings").hidden = !status.shards;

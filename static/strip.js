@@ -1,8 +1,8 @@
-// A cell for each layer, in the colour of its shard, and under it what each device holds.
+// A cell for each layer, in the colour of its shard, and under it what each shard holds.
 
 import { byId, fill, fitChildren, paint, stamp } from "./dom.js";
 import { bytes, layerRange, plural } from "./format.js";
-import { endsOf, names, usedBytes } from "./layout.js";
+import { endsOf, isLost, names, usedBytes } from "./layout.js";
 
 const LABEL_PX = 24;
 
@@ -59,10 +59,12 @@ export function drawShares(status, ends, width, foreseen) {
     const before = isChanged && isRoomy ? `${bytes(usedBytes(now))} → ` : "";
     paint(share, index);
     share.classList.toggle("changed", isChanged);
+    share.classList.toggle("remote", Boolean(now.node));
+    share.classList.toggle("lost", isLost(now));
     fill(share, {
       device: labels[index],
       count: count ? plural(count, "layer") : "empty",
-      memory: shard ? before + bytes(usedBytes(shard)) + (before ? "" : budget) : "–",
+      memory: isLost(now) ? "Lost" : shard ? before + bytes(usedBytes(shard)) + (before ? "" : budget) : "–",
     });
   });
 }

@@ -51,5 +51,7 @@ async def delete(request: web.Request) -> web.Response:
     """Delete a pinned snapshot."""
     # From the path as it was sent: versions of aiohttp differ on how often they decode it.
     name = unquote(request.rel_url.raw_path.split("/", 3)[3])
+    if name == " ":  # the dashboard's way, as a browser cannot put "." or ".." in a path
+        name = request.query.get("name", name)
     await loaded(request.app).delete_snapshot(name)
     return json_response({"name": name, "deleted": True})

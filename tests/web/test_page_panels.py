@@ -81,6 +81,35 @@ async def test_a_chat_is_pinned_and_the_pin_deleted(server, page):
     await expect(outcome).to_have_text(refusal["error"]["message"])
 
 
+async def test_pins_that_a_path_cannot_name_are_deleted(server, page):
+    names = {".", "..", "a+b&name=c"}
+    for name in names:
+        await server.post("/admin/snapshots", {"name": name, "prompt": [1, 2, 3]})
+    await page.goto(server.url)
+    while names:
+        name = names.pop()
+        for action in "Delete", "Really delete":
+            await page.get_by_role("button", name=f"{action} {name}", exact=True).click()
+        await expect(page.locator(".pinned")).to_have_count(len(names))
+        listed = (await server.engine.snapshots())["snapshots"]
+        assert {each["name"] for each in listed if each["pinned"]} == names
+
+
+async def test_a_phone_shows_whole_requests_and_each_size_on_one_line(monkeypatch, server, page):
+    request = dict.fromkeys(("prompt_tokens", "cached_tokens", "computed_tokens", "seconds"), 9)
+    tier = {"snapshots": 1000, "bytes": 1000 << 20, "budget_bytes": 1023 << 20}
+    overrule(monkeypatch).update(
+        requests=[request | {"state": "waiting"}] * 5,
+        snapshots=dict.fromkeys(("device", "memory", "disk"), tier),
+    )
+    await page.set_viewport_size({"width": 360, "height": 700})
+    await page.goto(server.url)
+    await expect(page.locator(".request")).to_have_count(5)
+    assert await page.locator("#requests").evaluate("e => e.scrollHeight <= e.clientHeight")
+    lines = "all => all.map(e => Math.round(e.offsetHeight / 17))"
+    assert await page.locator(".tiers .used").evaluate_all(lines) == [1, 1, 1]
+
+
 async def test_the_heat_map_shows_the_routers_counts(page, monkeypatch):
     async with run_server(model=DATA / "qwen3moe.gguf", expert_store="disk") as server:
         await server.post("/v1/chat/completions", {"messages": HELLO, **GREEDY})
