@@ -126,9 +126,20 @@ def test_two_servers_see_each_others_changes(tmp_path):
     two.remove(pin)
     assert intact(one) == [1]
     one.remove(first)
-    with refused("gone"):
+    with refused("gone", "replaced or evicted"):
         two.read(first, "layer.0.0", 0, 1)
     assert seeds(two) == []
+
+
+def test_a_pin_that_another_server_replaced_is_not_called_damaged(tmp_path):
+    one, two = store_in(tmp_path), store_in(tmp_path)
+    put(one, 1, "pin")
+    (old,) = two.snapshots()
+    put(one, 2, "pin")
+    for _ in "before it looks again", "after":
+        with refused("gone", "replaced or evicted"):
+            two.read(old, "layer.0.0", 0, 1)
+        assert seeds(two) == [2]
 
 
 def test_racing_servers_keep_the_budget_and_one_pin_of_a_name(tmp_path, caplog):

@@ -48,10 +48,11 @@ class DiskStore:
     def read(self, snapshot: Snapshot, section: str, start: int, stop: int) -> memoryview:
         name = file_name(self._binding, snapshot)
         path = self._folder.path / name
-        gone = f"The snapshot {path} is gone or unusable."
+        gone = f"The snapshot {path} is gone: this server or another has replaced or evicted it."
         entry = self._catalog.entries.get(name) or self._catalog.refresh().get(name)
         if not (entry and entry.index and entry.usable):
-            raise SnapshotError(gone)
+            unusable = f"The snapshot {path} is unusable. An earlier warning says why."
+            raise SnapshotError(unusable if entry and path.exists() else gone)
         check_range(entry.index.snapshot, section, start, stop)
         self._folder.touch(name)  # first, so that nobody evicts it between two reads
         try:
