@@ -1,5 +1,8 @@
+import gc
 import os
+import random
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -7,13 +10,40 @@ import torch
 from hypothesis import settings
 
 from benchmarks.servers import build_peer
+from layershift.core import sequence
 from layershift.core.settings import Settings
+from layershift.shards import monitor
+from layershift.text.chat import ChatTemplate
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Or every full collection walks all that torch and transformers hold, and stalls the loop."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def same_draws(monkeypatch):
+    """For requests without a seed: a random model says anything now and then, or nothing."""
+    monkeypatch.setattr(sequence, "secrets", SimpleNamespace(randbits=random.Random(0).getrandbits))
+
+
+@pytest.fixture(autouse=True)
+def no_first_load(monkeypatch):
+    """An engine starts without pausing to read the cores' load, which its next poll brings."""
+    monkeypatch.setattr(monitor, "_FIRST_SAMPLE_SECONDS", 0)
+
+
+@pytest.fixture
+def lazy_templates(monkeypatch):
+    """For tests that open many engines: the process for templates starts only if one chats."""
+    monkeypatch.setattr(ChatTemplate, "start", mock.AsyncMock())
 
 
 @pytest.fixture(autouse=True, scope="session")

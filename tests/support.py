@@ -1,10 +1,76 @@
 """What several test files need."""
 
 import asyncio
+import tomllib
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
+
+import pytest
+
+from layershift.files.gguf_file import GGUFFile
+from layershift.models.model import record_model
 
 DATA = Path(__file__).parent / "data"
+
+
+@contextmanager
+def one_line(error, *words):
+    """Expect that error, with a message of one line that holds all these words."""
+    with pytest.raises(error) as caught:
+        yield
+    message = str(caught.value)
+    assert "\n" not in message
+    assert all(str(word) in message for word in words), message
+
+
+def stacks_of(path):
+    with GGUFFile.open(path) as file:
+        return record_model(file).graph.stacks
+
+
+def lay_out_package(folder, pyproject, code):
+    """As an installer would, for a plug-in of one file. Gives that file."""
+    project = tomllib.loads(pyproject)["project"]
+    ((group, entries),) = project["entry-points"].items()
+    (name,) = {entry.partition(":")[0] for entry in entries.values()}
+    info = folder / f"{name}-1.0.dist-info"
+    info.mkdir(parents=True)
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+    lines = [f"[{group}]", *(f"{key} = {value}" for key, value in entries.items())]
+    (info / "entry_points.txt").write_text("\n".join(lines))
+    (path := folder / f"{name}.py").write_text(code)
+    return path
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+def skip_ahead(seconds):
+    """The loop's clock jumps, so a time limit runs out at a chosen moment and at no other."""
+    loop = asyncio.get_running_loop()
+    time = loop.time
+    loop.time = lambda: time() + seconds
+
+
+@contextmanager
+def held_at(engine, generated):
+    """No step begins once a reply has so many tokens, so it outlasts whatever the block does."""
+    pipeline = engine._runtime.pipeline
+    plan, running = pipeline.scheduler.plan, pipeline.scheduler.running
+
+    def held(depth):
+        return None if any(s.generated >= generated for s in running.values()) else plan(depth)
+
+    try:
+        with mock.patch.object(pipeline.scheduler, "plan", held):
+            yield
+    finally:
+        pipeline.dispatch()
 
 
 async def reply_ids(engine, prompt, max_tokens=24, **options):
@@ -19,6 +85,12 @@ async def spill_all(engine):
     loaded = engine._runtime
     while loaded.pipeline.scheduler.cache.evict(()):
         await asyncio.gather(*loaded.transfers._arrivals.values())
+
+
+async def transfers_ended(engine):
+    """Snapshots on their way hold pages, and may do so beyond the last reply."""
+    while tasks := engine._runtime.transfers._tasks:
+        await asyncio.wait(tasks)
 
 
 def pages_in_use(engine):

@@ -11,15 +11,18 @@ from layershift.core.errors import ConflictError, EngineError, RequestError, Set
 from layershift.core.request import Request
 from layershift.kernels.cpu import library
 from layershift.kernels.cpu.recording import Recording
-from tests.support import DATA, pages_in_use, reply_ids
+from tests.support import DATA, held_at, pages_in_use, reply_ids, skip_ahead, transfers_ended, until
 
 MODEL = DATA / "llama.gguf"
 PROMPT = list(range(10, 50))
+TIMEOUT = 1000  # of a resize. It runs out only where a test skips ahead
 
 
 @pytest.fixture
 async def engine():
-    async with Engine.open(MODEL, devices="cpu,cpu", boundaries=[3], resize_timeout=2) as engine:
+    async with Engine.open(
+        MODEL, devices="cpu,cpu", boundaries=[3], resize_timeout=TIMEOUT
+    ) as engine:
         yield engine
 
 
@@ -46,10 +49,11 @@ async def test_a_reader_who_leaves_frees_the_pages(engine):
 
 
 async def test_requests_share_too_few_pages_and_get_their_own_replies():
-    async with Engine.open(MODEL, devices="cpu,cpu", context=96) as engine:
+    async with Engine.open(MODEL, devices="cpu,cpu", boundaries=[3], context=96) as engine:
         prompts = [PROMPT[: 3 + 4 * i] for i in range(9)]
         alone = [await reply_ids(engine, prompt, 55) for prompt in prompts]
         assert await asyncio.gather(*(reply_ids(engine, p, 55) for p in prompts)) == alone
+        await transfers_ended(engine)
         assert not pages_in_use(engine)
 
 
@@ -89,23 +93,26 @@ async def test_a_move_frees_the_old_copy(engine):
 async def test_a_failed_move_leaves_the_old_layout_serving(engine, monkeypatch, call, fault):
     async def broken(*arguments):
         if fault == "hangs":
+            skip_ahead(TIMEOUT)
             await asyncio.Event().wait()
         raise MemoryError("no room")
 
-    expected = await reply_ids(engine, PROMPT, 1500)
+    expected = await reply_ids(engine, PROMPT, 200)
     shards = engine._runtime.shards
     held = [set(shard._bundles) for shard in shards]
-    reply = asyncio.create_task(reply_ids(engine, PROMPT, 1500))
-    while not pages_in_use(engine):
-        await asyncio.sleep(0)
-    with monkeypatch.context() as patch:
-        for shard in shards:
-            patch.setattr(shard, call, broken)
-        with pytest.raises(EngineError, match="no room" if fault == "raises" else "did not answer"):
-            await engine.resize([5])
-    assert (boundaries(engine), engine.status()["version"]) == ([3, 6], 1)
-    assert [set(shard._bundles) for shard in shards] == held
-    assert (await engine.resize([1]))["version"] == 2
+    reply = asyncio.create_task(reply_ids(engine, PROMPT, 200))
+    said = "no room" if fault == "raises" else "did not answer"
+    with held_at(engine, 190):
+        while not pages_in_use(engine):
+            await asyncio.sleep(0)
+        with monkeypatch.context() as patch:
+            for shard in shards:
+                patch.setattr(shard, call, broken)
+            with pytest.raises(EngineError, match=said):
+                await engine.resize([5])
+        assert (boundaries(engine), engine.status()["version"]) == ([3, 6], 1)
+        assert [set(shard._bundles) for shard in shards] == held
+        assert (await engine.resize([1]))["version"] == 2
     assert await reply == expected
 
 
@@ -113,8 +120,12 @@ async def test_a_step_that_hangs_fails_the_resize_only(engine, monkeypatch):
     expected, release, replay = await reply_ids(engine, PROMPT), threading.Event(), Recording.replay
     monkeypatch.setattr(Recording, "replay", lambda *given: release.wait() and replay(*given))
     reply = asyncio.create_task(reply_ids(engine, PROMPT))
+    resize = asyncio.create_task(engine.resize([5]))
+    while not (engine._runtime.pipeline._paused or resize.done()):
+        await asyncio.sleep(0.005)
+    skip_ahead(TIMEOUT)
     with pytest.raises(EngineError, match="did not answer"):
-        await engine.resize([5])
+        await resize
     release.set()
     assert await reply == expected
     assert boundaries(engine) == [3, 6]
@@ -156,15 +167,18 @@ async def test_a_reply_that_is_first_read_after_closing_fails():
 
 
 async def test_closing_ends_replies_and_threads():
+    def threads():
+        return {thread.id for thread in psutil.Process().threads()}
+
+    before = threads()
     async with Engine.open(MODEL, threads=3) as engine:
         chunks = engine.complete(PROMPT, ignore_eos=True)
         await anext(chunks)
-        threads = psutil.Process().num_threads()
+        own = threads() - before
     with pytest.raises(EngineError, match="closed"):
         async for _ in chunks:
             pass
-    while psutil.Process().num_threads() > threads - 4:
-        await asyncio.sleep(0.01)
+    await until(lambda: len(own - threads()) >= 4)  # the loop's executor keeps its own
 
 
 async def test_without_the_c_kernels_it_serves_and_says_why_it_is_slow(monkeypatch, caplog):

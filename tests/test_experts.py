@@ -10,19 +10,14 @@ from layershift import Engine
 from layershift.core.errors import EngineError, SettingError
 from layershift.core.settings import Settings
 from layershift.engine import plan
-from layershift.files.gguf_file import GGUFFile
 from layershift.kernels.cpu import library
-from layershift.models.model import record_model
 from tests.logits import assert_same_bits, run_alone, run_moving, run_together, watching
 from tests.models.fixtures import FIXTURES
-from tests.support import DATA, reply_ids
+from tests.support import DATA, reply_ids, stacks_of
+
+pytestmark = pytest.mark.usefixtures("lazy_templates")
 
 GRANITE = DATA / "granitemoe.gguf"
-
-
-def stacks_of(path):
-    with GGUFFile.open(path) as file:
-        return record_model(file).graph.stacks
 
 
 def expert_bytes(path):

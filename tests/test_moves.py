@@ -12,7 +12,7 @@ from layershift import Engine
 from layershift.core.errors import ConflictError, EngineError
 from layershift.kernels.cpu import memory
 from tests.logits import watching
-from tests.support import DATA, pages_in_use, reply_ids
+from tests.support import DATA, held_at, pages_in_use, reply_ids, transfers_ended, until
 
 STAGES = ("load", "prepare", "read_state", "write_state", "retain")
 
@@ -25,35 +25,41 @@ def held(shard):
     return sum(shard[f"{kind}_bytes"] for kind in ("weight", "state", "scratch"))
 
 
-def mapped_bytes():
+def mappings():
     gc.collect()
-    arrays = (r for o in gc.get_objects() for r in gc.get_referents(o) if isinstance(r, np.ndarray))
+    arrays = (r for o in gc.get_objects() for r in gc.get_referents(o) if type(r) is np.ndarray)
     roots = {}
     for array in arrays:
         while isinstance(array.base, np.ndarray):
             array = array.base
         if isinstance(getattr(array.base, "obj", array.base), memory.mmap.mmap):
-            roots[id(array)] = array.nbytes
-    return sum(roots.values())
+            roots[id(array)] = array
+    return roots
+
+
+def mapped_bytes(others):
+    return sum(array.nbytes for key, array in mappings().items() if key not in others)
 
 
 @pytest.mark.parametrize("model", ["gemma4", pytest.param("qwen35moe", marks=pytest.mark.slow)])
 async def test_200_resizes_with_faults_and_cancellations_change_no_token_and_leak_nothing(
     model, monkeypatch
 ):
-    choose = random.Random(0)
+    # The streams draw in no fixed order, so they must not decide which faults the resizes meet.
+    choose, patience = random.Random(0), random.Random(1)
+    others = mappings()  # what earlier tests left may go at any time
     prompts = [choose.choices(range(6, 500), k=choose.randint(1, 70)) for _ in range(16)]
     async with Engine.open(
         DATA / f"{model}.gguf", devices="cpu,cpu,cpu", boundaries=[2, 4], context=1024
     ) as engine:
         expected = [await reply_ids(engine, prompt, 40) for prompt in prompts]
-        layers, before, resizing = engine.status()["layers"], mapped_bytes(), True
+        layers, before, resizing = engine.status()["layers"], mapped_bytes(others), True
         failed, finished = set(), []
 
         async def stream(prompt, expected):
             while resizing:
                 with suppress(TimeoutError):  # some clients leave
-                    async with asyncio.timeout(choose.choice([0.001, 0.05, None, None])):
+                    async with asyncio.timeout(patience.choice([0.001, 0.05, None, None])):
                         assert await reply_ids(engine, prompt, 40) == expected
                         finished.append(prompt)
 
@@ -75,14 +81,15 @@ async def test_200_resizes_with_faults_and_cancellations_change_no_token_and_lea
                 group.create_task(stream(*pair))
             for _ in range(200):
                 await resize(choose.choice([*STAGES, "commit", *[None] * 9]))
+            await until(lambda: len(finished) > 16)
             resizing = False
 
         assert failed == {*STAGES, "commit"}
-        assert len(finished) > 16
         for target in ([0, 0], [2, 4]):
             await engine.resize(target)
+        await transfers_ended(engine)
         assert not pages_in_use(engine)
-        assert mapped_bytes() == before > 0
+        assert mapped_bytes(others) == before > 0
 
 
 async def test_each_device_holds_state_for_its_own_layers_only():
@@ -98,20 +105,21 @@ async def test_each_device_holds_state_for_its_own_layers_only():
 
 async def test_layers_leave_and_return_with_a_budget_and_nothing_is_computed_twice():
     async with Engine.open(DATA / "llama.gguf", devices="cpu,cpu", boundaries=[3]) as engine:
-        expected, first, computed = await reply_ids(engine, [7] * 30, 3000), engine.status(), []
+        expected, first, computed = await reply_ids(engine, [7] * 30, 600), engine.status(), []
         with watching(engine, lambda step: computed.append(step.token_count)):
-            reply = asyncio.create_task(reply_ids(engine, [7] * 30, 3000, cache_prompt=False))
-            smaller = await engine.set_budget(1, budget := held(first["shards"][1]) - 1)
-            assert pages_in_use(engine)
-            assert held(smaller["shards"][1]) <= smaller["shards"][1]["budget_bytes"] == budget
-            assert boundaries(await engine.set_budget(1, 0)) == [6, 6]
-            with pytest.raises(ConflictError, match=r"needs .* and has"):
-                await engine.set_budget(0, 1000)
-            with pytest.raises(ConflictError, match=r"needs .* and has 0"):
-                await engine.resize([3])
-            assert boundaries(await engine.set_budget(1, 1 << 30)) == boundaries(first)
+            reply = asyncio.create_task(reply_ids(engine, [7] * 30, 600, cache_prompt=False))
+            with held_at(engine, 590):
+                smaller = await engine.set_budget(1, budget := held(first["shards"][1]) - 1)
+                assert held(smaller["shards"][1]) <= smaller["shards"][1]["budget_bytes"] == budget
+                assert boundaries(await engine.set_budget(1, 0)) == [6, 6]
+                with pytest.raises(ConflictError, match=r"needs .* and has"):
+                    await engine.set_budget(0, 1000)
+                with pytest.raises(ConflictError, match=r"needs .* and has 0"):
+                    await engine.resize([3])
+                assert boundaries(await engine.set_budget(1, 1 << 30)) == boundaries(first)
+                assert pages_in_use(engine)
             assert await reply == expected
-        assert sum(computed) == 30 + 2999
+        assert sum(computed) == 30 + 599
 
 
 async def test_a_move_through_a_nearly_full_memory_goes_a_layer_at_a_time():

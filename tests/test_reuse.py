@@ -12,7 +12,9 @@ from layershift.files.gguf_file import GGUFFile
 from layershift.kernels.cpu.recording import Recording
 from layershift.scheduler import checkpoints
 from tests.logits import watching
-from tests.support import DATA, pages_in_use, spill_all
+from tests.support import DATA, pages_in_use, spill_all, transfers_ended, until
+
+pytestmark = pytest.mark.usefixtures("lazy_templates")
 
 # Drops the reasoning of earlier turns, and opens the reply's own, as Qwen's templates do.
 FORGETFUL = (
@@ -28,7 +30,9 @@ def tokens(count, seed=0):
 
 
 def open_model(model, **settings):
-    return Engine.open(DATA / f"{model}.gguf", **{"devices": "cpu,cpu"} | settings)
+    return Engine.open(
+        DATA / f"{model}.gguf", **{"devices": "cpu,cpu", "boundaries": [2]} | settings
+    )
 
 
 async def ask(engine, prompt, count=8, **options):
@@ -54,7 +58,7 @@ async def converse(engine, prompt, count=8):
 async def test_after_a_restart_the_next_turn_reuses_all(model, tmp_path):
     async with open_model(model, cache_dir=tmp_path) as engine:
         history = await converse(engine, tokens(90), 40)
-    async with open_model(model, cache_dir=tmp_path, devices="cpu") as engine:
+    async with open_model(model, cache_dir=tmp_path, devices="cpu", boundaries=None) as engine:
         assert await cached(engine, history + tokens(20, 1)) == len(history) - 1
 
 
@@ -163,9 +167,9 @@ async def test_evicted_conversations_go_down_the_tiers_within_their_budgets(mode
     async with open_model(model, context=256, **budgets) as engine:
         for seed in range(8):
             await ask(engine, tokens(200, seed))
-        async with asyncio.timeout(60):
-            while (tiers := (await engine.snapshots())["tiers"])["memory"]["snapshots"] != 2:
-                await asyncio.sleep(0.01)
+        await transfers_ended(engine)
+        await until(lambda: engine._runtime.transfers.shelves._excess() <= 0)
+        tiers = (await engine.snapshots())["tiers"]
         assert [tier["snapshots"] for tier in tiers.values()] == [1, 2, 3]
         assert all(tier["bytes"] <= tier["budget_bytes"] for tier in tiers.values())
         assert [await cached(engine, tokens(200, seed)) for seed in (2, 7, 0)] == [199, 199, 0]
@@ -212,7 +216,7 @@ async def test_crowded_conversations_across_moves_keep_their_replies_and_leak_no
         moving.cancel()
         assert [reply for reply, _ in crowded] == [reply for reply, _ in alone]
         assert min(found for _, found in crowded) >= 40 + 3 * 29 - 1
-        await asyncio.gather(*engine._runtime.transfers._tasks)
+        await transfers_ended(engine)
         assert not pages_in_use(engine)
 
 
@@ -250,7 +254,7 @@ async def test_a_copy_that_fails_costs_only_time(call, monkeypatch, caplog):
 
 
 async def test_a_pin_that_a_device_failed_to_take_is_offered_again(monkeypatch):
-    async with open_model("llama", devices="cpu") as engine:
+    async with open_model("llama", devices="cpu", boundaries=None) as engine:
         await engine.pin_snapshot("pin", tokens(60))
         loaded = engine._runtime
         for is_broken, expected in (True, 0), (False, 59):

@@ -24,6 +24,8 @@ from tests.models.fixtures import FIXTURES, FLOAT32_LIMIT, Fixture
 from tests.support import DATA, pages_in_use, spill_all
 from tests.web.harness import GREEDY, run_server
 
+pytestmark = pytest.mark.usefixtures("lazy_templates")
+
 LLAMA = Fixture("llama")
 QUICK = "llama", "qwen35", "gemma4"
 SEEDED = {"temperature": 0.9, "seed": 7, "repeat_penalty": 1.2, "frequency_penalty": 0.3}

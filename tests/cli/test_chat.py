@@ -16,7 +16,8 @@ from layershift.web.access import Access
 from layershift.web.keys import Keys
 from layershift.web.usage import counts, timings
 from tests.cli.harness import COMMAND, environment, failure
-from tests.web.harness import HELLO, Gate, run_server, until
+from tests.support import until
+from tests.web.harness import HELLO, Gate, run_server
 
 # Makes its terminal the controlling one, so that Ctrl-C becomes a signal.
 ON_TERMINAL = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"

@@ -1,12 +1,12 @@
 """GGUF files built byte by byte, so that any field can be wrong."""
 
 import struct
-from contextlib import contextmanager
+from functools import partial
 
-import pytest
 from gguf import GGUFValueType as Kind
 
 from layershift.core.errors import ModelError
+from tests.support import one_line
 
 
 def string(text):
@@ -38,14 +38,7 @@ def gguf_bytes(entries=(), tensors=(), data=0, version=3, architecture="llama"):
     return header + bytes(-len(header) % 32 + data)
 
 
-@contextmanager
-def refused(*words):
-    """Expect a ModelError of one line that holds all these words."""
-    with pytest.raises(ModelError) as caught:
-        yield
-    message = str(caught.value)
-    assert "\n" not in message
-    assert all(str(word) in message for word in words), message
+refused = partial(one_line, ModelError)
 
 
 def read(file, weight):

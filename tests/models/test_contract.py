@@ -6,7 +6,6 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import torch
 
 from layershift import Engine
 from layershift.models.registry import BUILT_IN
@@ -22,6 +21,8 @@ from tests.logits import (
 )
 from tests.models.fixtures import FIXTURES, FLOAT32_LIMIT, Fixture
 from tests.support import DATA, pages_in_use, reply_ids, spill_all
+
+pytestmark = pytest.mark.usefixtures("lazy_templates")
 
 IN_TORCH = {"deepseek4": ["append", "collapse", "compress", "expand", "select", "sparse_attention"]}
 SHORT = 24  # tokens, for a quick run of a model with torch operations
@@ -67,15 +68,6 @@ class Baseline:
 def whole(tokens):
     """Settings under which one step takes this many tokens, and gives logits for them all."""
     return {"step_tokens": tokens, "parallel": tokens}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_torch_thread():
-    """On tensors this small more gain nothing, and on a busy machine they cost tenfold."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(before)
 
 
 _baselines = {}
@@ -124,7 +116,7 @@ async def test_tuned_kernels_cover_it_and_come_close(fixture, devices):
 @pytest.mark.slow
 @every_fixture
 async def test_reference_kernels_in_chunks_split_and_moved(fixture, devices):
-    settings = {"kernels": "reference", "cache_type": "f32", "step_tokens": 7}
+    settings = {"kernels": "reference", "cache_type": "f32", "step_tokens": 7, "boundaries": [2]}
     async with Engine.open(fixture.path, devices=devices, **settings) as engine:
         layouts = [[1], [engine.properties()["layers"] - 1]]
         run = await run_moving(engine, fixture.tokens, 1, layouts, steps_each=3)
@@ -171,7 +163,7 @@ async def test_in_a_batch_of_eight(baseline, devices, assert_same):
 
 @every_architecture
 async def test_split_at_each_layer(baseline, devices, assert_same):
-    async with baseline.open(devices) as engine:
+    async with baseline.open(devices, boundaries=[0]) as engine:
         for boundary in range(1, engine.properties()["layers"]):
             await engine.resize([boundary])
             run = await run_alone(engine, baseline.run.tokens[:-1])
@@ -215,7 +207,9 @@ async def test_each_layer_moved_through_three_shards(baseline, devices, assert_s
 @pytest.mark.timeout(300)  # a deadlock is the likely failure
 async def test_preempted_and_resumed(baseline, devices, assert_same):
     prompts, steps = [*baseline.neighbours([len(baseline.prompt)]), baseline.prompt], []
-    async with baseline.open(devices, context=len(baseline.run.tokens) + 16) as engine:
+    async with baseline.open(
+        devices, boundaries=[1], context=len(baseline.run.tokens) + 16
+    ) as engine:
         admission = pipeline_of(engine).scheduler.admission
         with (
             watching(engine, steps.append),

@@ -2,7 +2,6 @@
 
 import re
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -17,6 +16,7 @@ from tests.files.tiny import SIZES, save_checkpoint
 from tests.logits import errors, logits_of, run_alone, run_moving
 from tests.models.edits import Draft
 from tests.models.fixtures import FLOAT32_LIMIT
+from tests.support import lay_out_package
 
 PAGE = Path(__file__).parents[2] / "docs" / "adding-a-model.md"
 PROMPT = list(range(5, 300, 13))
@@ -29,20 +29,10 @@ def listing(language):
 
 @pytest.fixture
 def module(tmp_path, monkeypatch):
-    """Lays the package out on sys.path as an installer would, and gives its one file."""
-    project = tomllib.loads(listing("toml"))["project"]
-    name, version = project["name"].replace("-", "_"), project["version"]
-    info = tmp_path / "site" / f"{name}-{version}.dist-info"
-    info.mkdir(parents=True)
-    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
-    ((group, entries),) = project["entry-points"].items()
-    lines = [f"[{group}]", *(f"{key} = {value}" for key, value in entries.items())]
-    (info / "entry_points.txt").write_text("\n".join(lines))
-    path = info.parent / f"{name}.py"
-    path.write_text(listing("python"))
-    monkeypatch.syspath_prepend(info.parent)
+    path = lay_out_package(tmp_path / "site", listing("toml"), listing("python"))
+    monkeypatch.syspath_prepend(path.parent)
     yield path
-    sys.modules.pop(name, None)
+    sys.modules.pop(path.stem, None)
 
 
 @pytest.fixture

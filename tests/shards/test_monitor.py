@@ -18,6 +18,11 @@ IDLE = Reading("Card 0", 0.0, MEMORY, MEMORY, 40, 30.5, 350.0, ())
 
 
 @pytest.fixture
+def no_first_load():
+    """Overridden: these want the first reading whole."""
+
+
+@pytest.fixture
 def stub(tmp_path, monkeypatch):
     return install_nvml(tmp_path, monkeypatch)
 

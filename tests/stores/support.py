@@ -3,12 +3,12 @@
 import random
 import resource
 from contextlib import contextmanager
-
-import pytest
+from functools import partial
 
 from layershift.core.errors import SnapshotError
 from layershift.core.snapshot import Snapshot
 from layershift.stores.snapshots.disk import DiskStore
+from tests.support import one_line
 
 BINDING, OTHER_BINDING = "ab" * 32, "cd" * 32
 
@@ -78,11 +78,4 @@ def files_limited_to(nbytes):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
-@contextmanager
-def refused(*words):
-    """Expect a SnapshotError of one line that holds all these words."""
-    with pytest.raises(SnapshotError) as caught:
-        yield
-    message = str(caught.value)
-    assert "\n" not in message
-    assert all(str(word) in message for word in words), message
+refused = partial(one_line, SnapshotError)

@@ -10,6 +10,8 @@ from layershift import Engine
 from tests.stores.support import flip, make_newer, refused, truncate
 from tests.support import DATA, reply_ids
 
+pytestmark = pytest.mark.usefixtures("lazy_templates")
+
 PROMPTS = [[10 + n, *random.Random(n).choices(range(10, 250), k=70)] for n in range(3)]
 
 

@@ -95,12 +95,6 @@ class Gate:
         self.finished += 1
 
 
-async def until(condition):
-    async with asyncio.timeout(60):
-        while not condition():
-            await asyncio.sleep(0.005)
-
-
 async def read_reply(chat):
     """The text of the token frames, and the first frame that is not one."""
     text = ""

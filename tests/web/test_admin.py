@@ -1,6 +1,7 @@
 import asyncio
 
-from tests.web.harness import DEVICES, run_server, until
+from tests.support import until
+from tests.web.harness import DEVICES, run_server
 
 RESIZE = "/admin/resize"
 

@@ -2,7 +2,8 @@ import asyncio
 
 from layershift.core.errors import EngineError
 from layershift.web.commands import COMMANDS
-from tests.web.harness import DEVICES, GREEDY, HELLO, read_reply, say, until
+from tests.support import until
+from tests.web.harness import DEVICES, GREEDY, HELLO, read_reply, say
 
 
 async def over_rest(server, messages):

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from contextlib import ExitStack
 
 import pytest
 from playwright.async_api import expect
@@ -11,8 +12,8 @@ from layershift.core.devices import Reading
 from layershift.core.request import Sampling
 from layershift.web.access import Access
 from layershift.web.keys import Keys
-from tests.support import DATA
-from tests.web.harness import DEVICES, GREEDY, HELLO, ask_page, run_server, until
+from tests.support import DATA, held_at, until
+from tests.web.harness import DEVICES, GREEDY, HELLO, ask_page, run_server
 from tests.web.puppet import quiet_page
 
 pytestmark = pytest.mark.browser
@@ -62,11 +63,7 @@ async def test_a_boundary_is_dragged_while_a_reply_streams(page):
         request = {"messages": HELLO, "cache_prompt": False}
         expected = (await server.post("/v1/chat/completions", request))[1]["choices"][0]["message"]
         # The engine itself waits in the middle of the reply, so its state has to move too.
-        scheduler = server.engine._runtime.pipeline.scheduler
-        plan = scheduler.plan
-        scheduler.plan = lambda depth: (
-            None if any(s.generated >= 8 for s in scheduler.running.values()) else plan(depth)
-        )
+        (waiting := ExitStack()).enter_context(held_at(server.engine, 8))
         loaded = hold(server.engine._runtime.shards[1], "load")
         await page.goto(server.url)
         await ask_page(page, "Hello")
@@ -90,8 +87,7 @@ async def test_a_boundary_is_dragged_while_a_reply_streams(page):
         await expect(page.locator(".card .range")).to_have_text(["Layer 0", "Layers 1\u20135"])
         assert (server.ends(), server.sequences()) == ([1, 6], 1)
 
-        scheduler.plan = plan
-        server.engine._runtime.pipeline.dispatch()
+        waiting.close()
         await expect(page.locator(".assistant .footnote")).to_contain_text("tokens")
         await page.context.grant_permissions(["clipboard-read", "clipboard-write"])
         await button(page, "Copy reply").click()

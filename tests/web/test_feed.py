@@ -7,8 +7,8 @@ import pytest
 
 from layershift import Engine
 from layershift.web import feed, history
-from tests.support import DATA
-from tests.web.harness import GREEDY, HELLO, run_server, until
+from tests.support import DATA, held_at, until
+from tests.web.harness import GREEDY, HELLO, run_server
 
 VIEW = "/ws/status?view=dashboard"
 
@@ -87,16 +87,12 @@ async def test_the_timeline_has_a_stream_s_steps_in_turn():
 
 async def test_requests_are_listed_up_to_a_limit_and_without_their_text():
     async with run_server(parallel=1) as server:
-        scheduler = server.engine._runtime.pipeline.scheduler
-        plan = scheduler.plan
-        scheduler.plan = lambda depth: (
-            None if any(s.generated >= 3 for s in scheduler.running.values()) else plan(depth)
-        )
         body = {"prompt": [5, 6, 7, 8], **GREEDY}
-        posts = [asyncio.create_task(server.post("/v1/completions", body)) for _ in range(34)]
-        await until(lambda: server.sequences() == 34)
-        await until(lambda: server.engine.status()["requests"][0]["generated_tokens"] == 3)
-        running, *waiting = (await server.get("/admin/shards"))[1]["requests"]
+        with held_at(server.engine, 3):
+            posts = [asyncio.create_task(server.post("/v1/completions", body)) for _ in range(34)]
+            await until(lambda: server.sequences() == 34)
+            await until(lambda: server.engine.status()["requests"][0]["generated_tokens"] == 3)
+            running, *waiting = (await server.get("/admin/shards"))[1]["requests"]
         for post in posts:
             post.cancel()
         await asyncio.gather(*posts, return_exceptions=True)

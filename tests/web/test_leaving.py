@@ -6,8 +6,8 @@ import pytest
 
 from layershift.core.request import Request, Sampling
 from layershift.web.generation import Generation
-from tests.support import pages_in_use
-from tests.web.harness import GREEDY, HELLO, Gate, run_server, until
+from tests.support import pages_in_use, until
+from tests.web.harness import GREEDY, HELLO, Gate, run_server
 
 ENDLESS = {"messages": HELLO, "ignore_eos": True}
 

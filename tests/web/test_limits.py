@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 
 from layershift.core.errors import RequestError
 from layershift.web import bulk, generation, stalls, traffic, wire
-from tests.web.harness import GREEDY, HELLO, Gate, read_reply, run_server, say, until
+from tests.support import until
+from tests.web.harness import GREEDY, HELLO, Gate, read_reply, run_server, say
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 BODY = {"prompt": "Hi", **GREEDY}

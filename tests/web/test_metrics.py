@@ -7,8 +7,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from layershift.core.errors import EngineError
 from layershift.web.meters import LAG_SECONDS
-from tests.support import DATA, reply_ids
-from tests.web.harness import GREEDY, HELLO, run_server, say, until
+from tests.support import DATA, reply_ids, until
+from tests.web.harness import GREEDY, HELLO, run_server, say
 
 MIXTURE = {"model": DATA / "granitemoe.gguf", "boundaries": [2]}
 

@@ -7,7 +7,8 @@ from layershift.core.errors import RequestError
 from layershift.core.request import Sampling
 from layershift.web.access import Access
 from layershift.web.keys import Keys
-from tests.web.harness import ask_page, run_server, until
+from tests.support import until
+from tests.web.harness import ask_page, run_server
 from tests.web.puppet import Puppet, quiet_page
 
 pytestmark = pytest.mark.browser

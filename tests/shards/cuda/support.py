@@ -6,13 +6,12 @@ import sys
 import numpy as np
 
 from layershift import Engine
-from layershift.files.gguf_file import GGUFFile
-from layershift.models.model import record_model
 from layershift.shards.cuda import driver, streams
 from layershift.shards.cuda.miss_costs import MissCosts
 from tests.logits import errors, logits_of
 from tests.models.fixtures import FLOAT32_LIMIT, Fixture
 from tests.shards.cuda.simulated import api
+from tests.support import stacks_of
 
 LLAMA, MOE, HYBRID = Fixture("llama"), Fixture("qwen3moe"), Fixture("qwen35")
 
@@ -40,14 +39,9 @@ def lanes_of(engine):
     return [shard.lane for shard in engine._runtime.shards]
 
 
-def stacks_of(fixture):
-    with GGUFFile.open(fixture.path) as file:
-        return record_model(file).graph.stacks
-
-
 def storing(fixture, store, experts):
     """Settings for a cache of so many experts, over all layers."""
-    size = max(stack.expert_bytes for stack in stacks_of(fixture).values())
+    size = max(stack.expert_bytes for stack in stacks_of(fixture.path).values())
     return {"expert_store": store, "expert_cache": experts * size}
 
 

@@ -8,7 +8,8 @@ from tests.logits import run_alone
 from tests.shards.cuda.simulated import Gpu, simulate
 from tests.shards.cuda.support import LLAMA, assert_right
 from tests.shards.nvml_stub import install_nvml
-from tests.web.harness import GREEDY, run_server, until
+from tests.support import until
+from tests.web.harness import GREEDY, run_server
 
 BOTH = "cuda:0,cuda:1"
 

@@ -95,10 +95,11 @@ async def test_without_a_mistake_it_passes(monkeypatch):
     await serve(0, monkeypatch)
 
 
+@pytest.mark.filterwarnings("ignore:invalid value encountered in cast")  # the poison, as a routing
 @pytest.mark.parametrize("site", WAITS, ids=": ".join)
 async def test_removing_a_wait(site, monkeypatch):
     skipped = remove_wait(monkeypatch, site)
     with pytest.raises((AssertionError, EngineError, ProcessEnded)):
-        for seed in range(30):
+        for seed in range(300):
             await serve(seed, monkeypatch)
     assert skipped

@@ -8,11 +8,11 @@ from layershift.shards.cuda import graphs, memory, promotions, stored
 from tests.logits import errors, pipeline_of, run_alone, run_moving, run_together
 from tests.models.fixtures import FIXTURES, FLOAT32_LIMIT, Fixture
 from tests.shards.cuda.simulated import Gpu, simulate
-from tests.shards.cuda.support import MOE, assert_right, fix_misses, opened, stacks_of, storing
+from tests.shards.cuda.support import MOE, assert_right, fix_misses, opened, storing
 from tests.shards.cuda.test_architectures import run_step
-from tests.support import reply_ids
+from tests.support import reply_ids, stacks_of
 
-MIXTURES = [fixture for fixture in FIXTURES if stacks_of(fixture)]
+MIXTURES = [fixture for fixture in FIXTURES if stacks_of(fixture.path)]
 GPT_OSS = Fixture("gpt-oss")  # quantized, and with biases
 
 
@@ -42,7 +42,7 @@ def counts(engine):
 )
 async def test_every_mixture_across_a_resize(fixture, devices, store, experts, monkeypatch):
     """The CPU rounds activations to 8 bits for quantized weights, so those have its limit."""
-    is_float = all(stack.down.type == "F32" for stack in stacks_of(fixture).values())
+    is_float = all(stack.down.type == "F32" for stack in stacks_of(fixture.path).values())
     fix_misses(monkeypatch, 1 if is_float else 0)
     settings = storing(fixture, store, experts) | {"step_tokens": 4}
     with simulate(Gpu(), Gpu()):
@@ -157,7 +157,7 @@ async def bytes_needed():
 
 async def test_half_the_layers_on_the_host_fit_two_equal_cards():
     """The two cannot hold all experts. Three layers are light, so the halves are not equal."""
-    layer = stacks_of(MOE)[0].nbytes
+    layer = stacks_of(MOE.path)[0].nbytes
     need = await bytes_needed()
     size = (need - 3 * layer) // 2 + layer
     assert size < need // 2
@@ -169,7 +169,7 @@ async def test_half_the_layers_on_the_host_fit_two_equal_cards():
 
 
 async def test_a_model_that_fits_only_the_host_gets_that_store():
-    size = await bytes_needed() - 2 * stacks_of(MOE)[0].nbytes
+    size = await bytes_needed() - 2 * stacks_of(MOE.path)[0].nbytes
     with simulate(card := Gpu(memory=size), reserve=128 << 10):
         async with opened(MOE, "cuda:0", None, step_tokens=8) as engine:
             assert counts(engine)["store"] == "host"

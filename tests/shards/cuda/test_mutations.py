@@ -39,7 +39,7 @@ async def serve(devices, seed):
 async def assert_caught(devices):
     """The order of work is random, so one order may get away with it."""
     with pytest.raises((AssertionError, EngineError, ProcessEnded)):
-        for seed in range(30):
+        for seed in range(300):
             await serve(devices, seed)
 
 

@@ -8,6 +8,7 @@ from tests.drafts import DFLASH, Scripted, always_guess, first_block, ids, reply
 from tests.models.fixtures import FLOAT32_LIMIT, Fixture
 from tests.shards.cuda.simulated import Gpu, simulate
 from tests.shards.cuda.support import HYBRID, LLAMA, opened
+from tests.support import held_at
 
 INTERPRETED = pytest.param("interpreted", marks=pytest.mark.slow)
 
@@ -37,9 +38,10 @@ async def test_wrong_guesses_are_taken_back_across_a_resize(fixture, count, monk
     with simulate(Gpu(), Gpu(), kernels="quick") as machine:
         async with opened(fixture, "cuda:0,cuda:1", [2], draft="ngram") as engine:
             Scripted(engine, [prompt + ids(plain)])
-            (tokens, chunk), _ = await asyncio.gather(
-                reply(engine, prompt, count), engine.resize([3])
-            )
+            replying = asyncio.create_task(reply(engine, prompt, count))
+            with held_at(engine, 10):  # the move's chores put captures off, so steps must remain
+                await engine.resize([3])
+            tokens, chunk = await replying
     assert_close(tokens, plain)
     assert chunk.usage.guessed_tokens > chunk.usage.accepted_tokens > 0
     assert machine.counts["captures"] or count < 30  # every step has guesses, and yet a graph

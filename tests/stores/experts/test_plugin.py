@@ -4,7 +4,6 @@ import shutil
 import sqlite3
 import subprocess
 import sys
-import tomllib
 from contextlib import closing
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from layershift.core.errors import ExpertStoreError, SettingError
 from tests.cli.harness import failure, printed, run, serve
 from tests.logits import assert_same_bits, logits_of, run_alone
 from tests.stores.experts.support import GRANITE, faults_in
+from tests.support import lay_out_package
 
 ROOT = Path(__file__).parents[3]
 EXAMPLE = ROOT / "examples" / "sqlite_experts"
@@ -24,16 +24,9 @@ NAME = "layershift_sqlite"
 
 @pytest.fixture
 def module(tmp_path, monkeypatch):
-    """Lays the package out on sys.path as an installer would, and gives its one file."""
-    project = tomllib.loads((EXAMPLE / "pyproject.toml").read_text())["project"]
-    info = tmp_path / "site" / f"{NAME}-1.0.dist-info"
-    info.mkdir(parents=True)
-    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {NAME}\nVersion: 1.0\n")
-    ((group, entries),) = project["entry-points"].items()
-    lines = [f"[{group}]", *(f"{key} = {value}" for key, value in entries.items())]
-    (info / "entry_points.txt").write_text("\n".join(lines))
-    path = Path(shutil.copy(EXAMPLE / f"{NAME}.py", info.parent))
-    monkeypatch.syspath_prepend(info.parent)
+    files = EXAMPLE / "pyproject.toml", EXAMPLE / f"{NAME}.py"
+    path = lay_out_package(tmp_path / "site", *map(Path.read_text, files))
+    monkeypatch.syspath_prepend(path.parent)
     yield path
     sys.modules.pop(NAME, None)
 
