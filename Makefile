@@ -5,16 +5,19 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 WORKERS := -n auto --maxprocesses 4 --dist loadfile
 SOURCES := pyproject.toml constraints.txt $(wildcard app/kernels/cpu/native/*)
 
-.PHONY: run test test-slow lint
+.PHONY: run test test-slow test-cluster lint
 
 run: .venv/installed
 	$(BIN)/layershift serve $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest -m "not slow and not browser" $(WORKERS) $(ARGS)
+	$(BIN)/pytest -m "not slow and not browser and not cluster" $(WORKERS) $(ARGS)
 
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -m "slow or browser" $(WORKERS) $(ARGS)
+
+test-cluster: .venv/installed-dev
+	$(BIN)/pytest -m cluster $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

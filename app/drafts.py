@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 
@@ -19,6 +18,7 @@ from .models.model import Model, record_model
 from .scheduler.budgets import Budgets
 from .scheduler.capacity import make_capacity
 from .scheduler.drafters import Block, SmallModel
+from .scheduler.filling import fill
 from .scheduler.pipeline import Pipeline
 from .scheduler.scheduler import Scheduler
 from .shards import hardware
@@ -70,11 +70,13 @@ async def record_with_draft(
 
 
 def place(draft: Draft, budgets: Budgets) -> tuple[Draft, Budgets]:
-    """A small model stays on one device: the GPU with most room, if there is one."""
+    """A small model stays on one device of this machine: the GPU with most room, if it has one."""
     if not draft.model:
         return draft, budgets
-    devices: Sequence[Device] = budgets.devices
-    shard = max(range(len(devices)), key=lambda i: (devices[i].kind != "cpu", budgets.of_shard(i)))
+    devices = budgets.devices
+    if not (own := [shard for shard, device in enumerate(devices) if not device.node]):
+        return replace(draft, device=Device("cpu")), budgets.less("cpu", draft.nbytes)
+    shard = max(own, key=lambda i: (devices[i].kind != "cpu", budgets.of_shard(i)))
     taken = draft.nbytes + budgets.overhead * (devices[shard].kind != "cpu")
     return replace(draft, device=devices[shard]), budgets.less(devices[shard].memory, taken, shard)
 
@@ -91,14 +93,13 @@ async def start(
         return Block(pipeline, *target.block, settings.draft_max)
     if not (draft.model and draft.capacity and draft.device):
         return Ngram(settings.draft_max)
-    (lane,), layers = hardware.make_lanes([draft.device], settings), draft.model.graph.layers
+    (lane,) = hardware.make_lanes([draft.device], settings)
+    layout = Layout((draft.model.graph.layers,))
     shard = LocalShard(lane, draft.model, draft.capacity)
     cleanup.push_async_callback(shard.close)
     await lane.start()
-    for layer in range(layers):
-        await shard.load(layer)
-    await shard.prepare(range(layers))
-    own = Pipeline(Scheduler(draft.capacity), [shard], Layout((layers,)))
+    await fill([shard], layout)
+    own = Pipeline(Scheduler(draft.capacity), [shard], layout)
     cleanup.push_async_callback(own.close)
     return SmallModel(own, tokenizer, draft.model.vocabulary, settings.draft_max)
 

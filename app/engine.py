@@ -7,10 +7,10 @@ from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Mapping, S
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from numbers import Integral
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from . import reports, runtime
-from .core.errors import EngineError, RequestError
+from .core.errors import EngineError, RequestError, ShardLostError
 from .core.grammar import Grammar
 from .core.layout import Layout
 from .core.progress import Progress, silent
@@ -19,8 +19,10 @@ from .core.sequence import Sequence as TokenSequence
 from .core.settings import OBJECTIVES, Settings
 from .core.snapshot import Snapshot
 from .core.step import Step
+from .core.tasks import Tasks
 from .decoding.reply import Reply
 from .scheduler.moves import Moved
+from .scheduler.recovery import Recovery
 from .telemetry import Telemetry
 from .text.chat import ChatTemplate
 from .text.controls import message_ends
@@ -28,7 +30,6 @@ from .text.length import refuse_far_too_long
 from .text.tokenizer import Tokenizer, well_formed
 
 Json = dict[str, Any]
-T = TypeVar("T")
 
 _LONG_TEXT = 2048  # characters; more are tokenized off the loop
 _PROBE_SECONDS = 1.0
@@ -52,7 +53,7 @@ class Engine:
         self._loading: Json | None = None
         self._why_not_ready = "The model is still loading."
         self._cleanup = AsyncExitStack()
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self._tasks = Tasks()
         self._probing = False
 
     @classmethod
@@ -68,18 +69,23 @@ class Engine:
 
     async def start(self) -> None:
         plan = await runtime.make_plan(self._model, self.settings, self._report, self._cleanup)
-        self._loaded = await runtime.load(plan, self.settings, self._report, self._cleanup)
-        self._telemetry = Telemetry(self._loaded)
-        self._loaded.pipeline.watchers.append(self._probe_after_failure)
-        self._spawn(self._loaded.layouts.watch())
-        self._spawn(self._loaded.transfers.shelves.watch())
+        loaded = await runtime.load(plan, self.settings, self._report, self._cleanup)
+        self._loaded, self._telemetry = loaded, Telemetry(loaded)
+        loaded.pipeline.watchers.append(self._probe_after_failure)
+        self._tasks.spawn(loaded.layouts.watch())
+        self._tasks.spawn(loaded.transfers.shelves.watch())
+        for node in loaded.machines.nodes:
+            self._tasks.spawn(node.watch())
+        if loaded.machines.nodes:
+            timeout = self.settings.resize_timeout
+            self._tasks.spawn(
+                Recovery(loaded.pipeline, loaded.layouts, loaded.transfers, timeout).watch()
+            )
 
     async def close(self) -> None:
         self._loaded = self._telemetry = None
         self._why_not_ready = "The engine is closed."
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._tasks.cancel()
         await self._cleanup.aclose()
 
     @property
@@ -89,7 +95,9 @@ class Engine:
     @property
     def problem(self) -> str | None:
         """Why a request would fail now, if it would."""
-        return self._loaded.pipeline.problem if self._loaded else self._why_not_ready
+        if not self._loaded:
+            return self._why_not_ready
+        return self._loaded.pipeline.outage or self._loaded.pipeline.problem
 
     @property
     def path(self) -> Path:
@@ -252,6 +260,8 @@ class Engine:
 
     def _sequence(self, request: Request) -> TokenSequence:
         loaded, tokenizer = self._runtime, self.tokenizer
+        if loaded.pipeline.outage:
+            raise ShardLostError(loaded.pipeline.outage)
         room = request.check(loaded.model.vocabulary, loaded.capacity.sequence_tokens)
         banned = tokenizer.suppressed_ids | (tokenizer.stop_ids if request.ignore_eos else set())
         ends = message_ends(request.prompt, tokenizer._vocabulary.control_ids, tokenizer.stop_ids)
@@ -282,7 +292,7 @@ class Engine:
         return await self._detached(move_and_report())
 
     async def _detached(self, work: Coroutine[Any, Any, Json]) -> Json:
-        task = self._spawn(work)
+        task = self._tasks.spawn(work)
         await asyncio.wait([task])  # unlike awaiting it, this does not cancel it with the caller
         if task.cancelled():
             raise EngineError("The engine was closed meanwhile.")
@@ -301,13 +311,7 @@ class Engine:
 
         if self._loaded and self.problem and not self._probing:
             self._probing = True
-            self._spawn(probe())
-
-    def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
+            self._tasks.spawn(probe())
 
 
 async def plan(model: str | Path | None, settings: Settings, progress: Progress = silent) -> Json:

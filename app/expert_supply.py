@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 
 from . import expert_stores
-from .core.errors import LayershiftError
 from .core.experts import ExpertStore
 from .core.settings import Settings
+from .machines import Machines
 from .models.model import Model
 from .scheduler.arrangement import Arrangement
 from .shards.experts.host import HostStore
 from .shards.experts.supply import Supply
 from .shards.experts.usage import Usage
-from .shards.local import LocalShard
 from .shards.worker import in_thread
 from .stores.experts.address import public_name
 from .stores.experts.heat import load_heat, save_heat
@@ -28,7 +26,7 @@ async def open_supply(
     model: Model,
     arrangement: Arrangement,
     settings: Settings,
-    shards: Sequence[LocalShard],
+    machines: Machines,
     cleanup: AsyncExitStack,
 ) -> Supply:
     stacks, store = model.graph.stacks, None
@@ -42,16 +40,10 @@ async def open_supply(
         if heat is not None:
             usage.remember(heat)
     supply = Supply(stacks, usage, arrangement.slots, store, public_name(arrangement.store))
-    for shard in shards:
-        shard.lane.supply = supply
-
-    async def count() -> None:
-        for shard in shards:
-            with suppress(LayershiftError, MemoryError):  # steps report a card's troubles
-                await shard.lane.count_heat()
+    await machines.use(supply)
 
     async def save() -> None:
-        await count()
+        await machines.own.count_heat()
         if store and usage.heat.any():
             heat = usage.heat.copy()
             await in_thread(lambda: save_heat(settings.heat_path, model.fingerprint, heat))
@@ -60,7 +52,7 @@ async def open_supply(
         while True:
             for _ in range(_SAVE_EVERY):
                 await asyncio.sleep(_COUNT_SECONDS)
-                await count()
+                await machines.own.count_heat()
             await save()
 
     if stacks:

@@ -7,7 +7,6 @@ from dataclasses import asdict
 from itertools import chain, islice
 from typing import Any
 
-from .core.experts import StoreStatistics
 from .core.layout import Footprint, Layout
 from .core.snapshot import Snapshot
 from .core.state import Capacity
@@ -40,7 +39,7 @@ def properties(loaded: Runtime) -> Json:
         "vocabulary": model.vocabulary,
         "parameters": sum(weight.size for weight in weights),
         "weight_bytes": sum(weight.nbytes for weight in weights),
-        "kernels": ", ".join(dict.fromkeys(shard.lane.kernels for shard in loaded.shards)),
+        "kernels": ", ".join(dict.fromkeys(shard.kernels for shard in loaded.shards)),
         "fallbacks": loaded.fallbacks,
     }
 
@@ -68,15 +67,18 @@ def brief_status(loaded: Runtime, layout: Layout) -> Json:
         "moves": asdict(layouts.moves),
         "snapshots": tiers(loaded),
         "draft": _draft(loaded.draft, loaded.pipeline.speculation),
-        "experts": _experts(loaded.model, loaded.arrangement, loaded.supply),
+        "experts": _experts(loaded.model, loaded.arrangement, loaded),
         "shards": [
             {
-                "device": str(shard.lane.device),
+                "device": str(shard.device),
+                "node": shard.device.node,
+                "problem": shard.problem,
+                "link_ms": 1000 * shard.link.seconds if shard.link and not shard.problem else None,
                 **_holding(layouts.budgets.footprint, layers, loaded.capacity),
                 "budget_bytes": layouts.budgets.of_shard(index),
                 **asdict(reading),
-                "busy": shard.lane.meter.busy(),
-                "layer_ms": shard.lane.meter.layer_ms() if layers else None,
+                "busy": shard.meter.busy(),
+                "layer_ms": shard.meter.layer_ms() if layers else None,
             }
             for index, (shard, layers, reading) in enumerate(rows)
         ],
@@ -220,7 +222,7 @@ def _requests(scheduler: Scheduler) -> list[Json]:
     return listed
 
 
-def _experts(model: Model, arrangement: Arrangement, supply: Supply | None = None) -> Json | None:
+def _experts(model: Model, arrangement: Arrangement, loaded: Runtime | None = None) -> Json | None:
     if not (stacks := model.graph.stacks):
         return None
     report = {
@@ -231,14 +233,14 @@ def _experts(model: Model, arrangement: Arrangement, supply: Supply | None = Non
         "cache_bytes": arrangement.first.budgets.footprint.expert_bytes(arrangement.slots),
         "host_bytes": arrangement.host_bytes,
     }
-    if not supply:
+    if not loaded:
         return report
-    hits, misses = int(supply.usage.hits.sum()), int(supply.usage.misses.sum())
+    hits, misses = int(loaded.supply.usage.hits.sum()), int(loaded.supply.usage.misses.sum())
     return report | {
         "hits": hits,
         "misses": misses,
         "hit_rate": hits / (hits + misses) if hits + misses else None,
-        **(supply.store.statistics() if supply.store else StoreStatistics(0, 0))._asdict(),
+        **loaded.machines.store_statistics()._asdict(),
     }
 
 

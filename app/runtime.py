@@ -14,18 +14,19 @@ from pathlib import Path
 import psutil
 
 from . import drafts, expert_stores, expert_supply
-from .core.devices import Device
 from .core.errors import SettingError
 from .core.layout import Layout
 from .core.progress import Progress
 from .core.settings import Settings
 from .core.state import Capacity
 from .files.gguf_file import GGUFFile
+from .machines import AnyShard, Machines
 from .models.checkpoints import find_model
 from .models.model import Model
 from .scheduler.arrangement import Arrangement, arrange
 from .scheduler.balancer import Balancer
 from .scheduler.budgets import Budgets
+from .scheduler.filling import fill
 from .scheduler.first_layout import FirstLayout
 from .scheduler.layouts import Layouts
 from .scheduler.observer import Observer
@@ -36,8 +37,6 @@ from .scheduler.speculation import Speculation
 from .scheduler.transfers import Transfers, is_required, section_names
 from .shards import hardware
 from .shards.experts.supply import Supply
-from .shards.local import LocalShard
-from .shards.monitor import Monitor
 from .shards.worker import in_thread
 from .stores.snapshots.disk import DiskStore
 from .stores.snapshots.memory import MemoryStore
@@ -60,7 +59,7 @@ class Plan:
     arrangement: Arrangement
     capacity: Capacity
     layout: Layout
-    shards: list[LocalShard]
+    machines: Machines
     observer: Observer
     draft: drafts.Draft | None
 
@@ -72,7 +71,7 @@ class Runtime:
     template: ChatTemplate
     prompts: Prompts
     capacity: Capacity
-    shards: list[LocalShard]
+    machines: Machines
     observer: Observer
     pipeline: Pipeline
     layouts: Layouts
@@ -82,24 +81,25 @@ class Runtime:
     draft: drafts.Draft | None
     fallbacks: list[str]
 
+    @property
+    def shards(self) -> list[AnyShard]:
+        return self.machines.shards
+
 
 async def make_plan(
     name: str | Path | None, settings: Settings, progress: Progress, cleanup: AsyncExitStack
 ) -> Plan:
     """Whatever it opens goes on `cleanup`, whether or not it gets to the end."""
     await in_thread(lambda: expert_stores.lookup(settings.expert_store))  # before any download
-    devices = await in_thread(lambda: hardware.find_devices(settings.devices))
+    machines = await Machines.open(settings, cleanup)
     path = await in_thread(lambda: find_model(name, settings.cache_path, progress))
     file = cleanup.enter_context(await in_thread(lambda: GGUFFile.open(path)))
     model, draft = await drafts.record_with_draft(file, settings, progress, cleanup)
+    free = await machines.free_memory()
 
     def fit() -> tuple[Arrangement, Capacity, drafts.Draft | None]:
         budgets = Budgets.from_settings(
-            model.graph.footprint(),
-            devices,
-            hardware.free_memory([*devices, Device("cpu")]),
-            settings,
-            hardware.GPU_RESERVE,
+            model.graph.footprint(), machines.devices, free, settings, hardware.GPU_RESERVE
         )
         placed, budgets = drafts.place(draft, budgets) if draft else (None, budgets)
         arrangement = arrange(FirstLayout(budgets, settings, model.trained_context))
@@ -112,32 +112,32 @@ async def make_plan(
             f"rows of logits. Raise {'--step-tokens' if capacity.step_tokens < size else '-np'} "
             f"to {size}."
         )
-    first, monitor = arrangement.first, Monitor(devices)
-    cleanup.push_async_callback(monitor.close)
-    shards = [LocalShard(lane, model, capacity) for lane in hardware.make_lanes(devices, settings)]
-    for shard in shards:
-        cleanup.push_async_callback(shard.close)
-    await asyncio.gather(monitor.start(), _start_lanes(shards))
-    observer = Observer(shards, first.budgets, lambda: monitor.readings)
+    first = arrangement.first
+    await machines.start(model, capacity, cleanup)
+    observer = Observer(machines.shards, first.budgets, machines.readings)
+    if machines.nodes:  # once one is lost, it is too late to probe it
+        await observer.costs()
     layout = first.given or await in_thread(partial(first.place, await observer.costs(), capacity))
-    return Plan(model, first, arrangement, capacity, layout, shards, observer, draft)
+    return Plan(model, first, arrangement, capacity, layout, machines, observer, draft)
 
 
 async def load(
     plan: Plan, settings: Settings, progress: Progress, cleanup: AsyncExitStack
 ) -> Runtime:
-    model, shards, budgets = plan.model, plan.shards, plan.first.budgets
+    model, shards, budgets = plan.model, plan.machines.shards, plan.first.budgets
     text = asyncio.ensure_future(_load_text(model.file, settings, cleanup))
     try:
-        supply = await expert_supply.open_supply(model, plan.arrangement, settings, shards, cleanup)
+        supply = await expert_supply.open_supply(
+            model, plan.arrangement, settings, plan.machines, cleanup
+        )
         await _load_shards(plan, partial(progress, f"Loading {model.file.path.name}"))
         tokenizer, template = await text
     finally:
         text.cancel()
         await asyncio.gather(text, return_exceptions=True)
 
-    fallbacks = sorted({gap for s in shards for op in model.graph.ops for gap in s.lane.gaps(op)})
-    if fallbacks and any(shard.lane.kernels != "reference" for shard in shards):
+    fallbacks = sorted({gap for shard in shards for gap in shard.fallbacks})
+    if fallbacks and any(shard.kernels != "reference" for shard in shards):
         log.warning(
             "No tuned kernel, so these run in torch, more slowly: %s.", ", ".join(fallbacks)
         )
@@ -156,7 +156,7 @@ async def load(
         template,
         Prompts(tokenizer, template, plan.capacity.sequence_tokens),
         plan.capacity,
-        shards,
+        plan.machines,
         plan.observer,
         pipeline,
         layouts,
@@ -178,7 +178,7 @@ async def _open_tiers(
     )
     if ram is None:  # pools in host memory are not resident until they are used
         on_cpu = zip(plan.first.budgets.devices, plan.layout.ranges, strict=True)
-        pools = sum(footprint.state_bytes(r, plan.capacity) for d, r in on_cpu if d.kind == "cpu")
+        pools = sum(footprint.state_bytes(r, plan.capacity) for d, r in on_cpu if d.memory == "cpu")
         ram = min(_SNAPSHOT_RAM, max(0, psutil.virtual_memory().available - pools) // 4)
     disk = None
     if size != 0:
@@ -205,11 +205,6 @@ def _binding(plan: Plan) -> str:
     return hashlib.sha256(described.encode()).hexdigest()
 
 
-async def _start_lanes(shards: list[LocalShard]) -> None:
-    for shard in shards:
-        await shard.lane.start()
-
-
 async def _load_text(
     file: GGUFFile, settings: Settings, cleanup: AsyncExitStack
 ) -> tuple[Tokenizer, ChatTemplate]:
@@ -225,17 +220,12 @@ async def _load_shards(plan: Plan, progress: Callable[[int, int], None]) -> None
     weight_bytes, ranges = plan.first.budgets.footprint.weight_bytes, plan.layout.ranges
     loaded, total = [0] * len(ranges), sum(map(weight_bytes, ranges))
 
-    async def fill(index: int, layers: range) -> None:
-        for layer in layers:
-            await plan.shards[index].load(layer)
-            loaded[index] = weight_bytes(range(layers.start, layer + 1))
-            progress(sum(loaded), total)
-        if layers:
-            await plan.shards[index].prepare(layers)
+    def on_loaded(index: int, layer: int) -> None:
+        loaded[index] = weight_bytes(range(ranges[index].start, layer + 1))
+        progress(sum(loaded), total)
 
-    fills = (fill(index, layers) for index, layers in enumerate(ranges))
-    for outcome in await asyncio.gather(*fills, return_exceptions=True):
-        if isinstance(outcome, MemoryError):
-            raise SettingError(f"The model does not fit: {outcome}. Lower -c, or free some memory.")
-        if outcome:
-            raise outcome
+    try:
+        await fill(plan.machines.shards, plan.layout, on_loaded)
+    except MemoryError as error:
+        message = f"The model does not fit: {error}. Lower -c, or free some memory."
+        raise SettingError(message) from None

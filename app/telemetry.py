@@ -40,7 +40,7 @@ class Telemetry:
         return reports.heat(self._loaded.supply)
 
     def loads(self) -> list[float]:
-        return [round(shard.lane.meter.busy(), 3) for shard in self._loaded.shards]
+        return [round(shard.meter.busy(), 3) for shard in self._loaded.shards]
 
     def move(self) -> Json:
         """The one under way, and the latest that ended."""
@@ -52,7 +52,7 @@ class Telemetry:
 
     def timeline(self) -> Json | None:
         """Each shard's latest steps, as [start, length, whether it reads a prompt], in ms."""
-        rows = [shard.lane.meter.latest(2 * _TIMELINE_STEPS) for shard in self._loaded.shards]
+        rows = [shard.meter.latest(2 * _TIMELINE_STEPS) for shard in self._loaded.shards]
         ranges = self._loaded.pipeline.layout.ranges
         working = [row for row, layers in zip(rows, ranges, strict=True) if row and layers]
         if not working:

@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from benchmarks import hosts
 from benchmarks.servers import build_peer
 from layershift.core import sequence
 from layershift.core.settings import Settings
@@ -44,6 +45,11 @@ def no_first_load(monkeypatch):
 def lazy_templates(monkeypatch):
     """For tests that open many engines: the process for templates starts only if one chats."""
     monkeypatch.setattr(ChatTemplate, "start", mock.AsyncMock())
+
+
+def pytest_configure(config):
+    if config.option.markexpr == "cluster":
+        hosts.isolate()
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -89,8 +89,7 @@ async def spill_all(engine):
 
 async def transfers_ended(engine):
     """Snapshots on their way hold pages, and may do so beyond the last reply."""
-    while tasks := engine._runtime.transfers._tasks:
-        await asyncio.wait(tasks)
+    await engine._runtime.transfers.tasks.wait()
 
 
 def pages_in_use(engine):

@@ -7,36 +7,40 @@ from dataclasses import dataclass
 
 from .errors import SettingError
 
+_NAME = re.compile(r"(?:([\w.:-]{1,253})/)?(cpu|cuda|gpu)(?::?([0-9]{1,5})(?:-([0-9]{1,5}))?)?")
+
 
 @dataclass(frozen=True)
 class Device:
     kind: str  # "cpu" or "cuda"
     numbers: range = range(0)  # the cores that it is pinned to, if any; or the GPU
+    node: str | None = None  # None for the server's own machine
 
     @classmethod
     def parse(cls, typed: str, flag: str = "--device") -> Device:
-        match = re.fullmatch(r"(cpu|cuda|gpu)(?::?([0-9]{1,5})(?:-([0-9]{1,5}))?)?", typed.lower())
-        if match:
-            kind, first, last = match.groups()
+        if match := _NAME.fullmatch(typed.lower()):
+            node, kind, first, last = match.groups()
             if kind != "cpu" and not last:
-                return cls("cuda", range(int(first or 0), int(first or 0) + 1))
+                return cls("cuda", range(int(first or 0), int(first or 0) + 1), node)
             if kind == "cpu" and not first:
-                return cls("cpu")
+                return cls("cpu", node=node)
             if kind == "cpu" and (cores := range(int(first), int(last or first) + 1)):
-                return cls("cpu", cores)
+                return cls("cpu", cores, node)
         raise SettingError(
-            f"{flag} names {typed!r:.40}, which is no device. Use cuda:0, cpu, cpu:1 or cpu:0-3."
+            f"{flag} names {typed!r:.40}, which is no device. "
+            "Use cuda:0, cpu, cpu:1, cpu:0-3 or NODE/cuda:0."
         )
 
     @property
     def memory(self) -> str:
         """Shards with the same memory share one budget."""
-        return "cpu" if self.kind == "cpu" else str(self)
+        return str(Device("cpu", node=self.node) if self.kind == "cpu" else self)
 
     def __str__(self) -> str:
+        kind = f"{self.node}/{self.kind}" if self.node else self.kind
         if len(self.numbers) > 1:
-            return f"{self.kind}:{self.numbers[0]}-{self.numbers[-1]}"
-        return f"{self.kind}:{self.numbers[0]}" if self.numbers else self.kind
+            return f"{kind}:{self.numbers[0]}-{self.numbers[-1]}"
+        return f"{kind}:{self.numbers[0]}" if self.numbers else kind
 
 
 @dataclass(frozen=True)

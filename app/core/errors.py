@@ -29,6 +29,10 @@ class EngineError(LayershiftError):
     """A step or a move failed while it ran, or the engine is closed."""
 
 
+class ShardLostError(EngineError):
+    """A shard's node has died or gone silent, and its state has gone with it."""
+
+
 class NotFoundError(RequestError):
     """A name that nothing has."""
 

@@ -67,6 +67,7 @@ class Footprint:
     output_bytes: int  # and for each row of logits
     work: Sequence[Work] = ()  # of each layer
     stacks: Mapping[int, tuple[int, int]] = field(default_factory=dict)  # experts, and bytes each
+    carry_bytes: Sequence[int] = ()  # of a token, at each boundary from 0 to `layers`
 
     def storing(self, slots: Mapping[int, int], miss_speed: float) -> Footprint:
         """If these layers hold only so many experts each, and misses come at this many bytes a

@@ -138,7 +138,7 @@ def parse_shares(typed: str | Sequence[float]) -> list[float]:
 def parse_device_sizes(
     flag: str, typed: str | Mapping[str, int | str] | None, devices: Sequence[Device]
 ) -> dict[Device, int]:
-    """From "cuda:0=20G,cpu=8G". A size without a device is for each GPU, or else for the CPU."""
+    """From "cuda:0=20G,cpu=8G". A size without a device is for each GPU, or else each CPU."""
     if isinstance(typed, Mapping):
         typed = ",".join(f"{device}={size}" for device, size in typed.items())
     sizes = {}
@@ -148,6 +148,7 @@ def parse_device_sizes(
         if (nbytes := parse_size(size)) is None:
             raise SettingError(f"{flag} takes sizes such as cuda:0=20G,cpu=512M; got {item!r:.60}.")
         gpus = [device for device in devices if device.kind != "cpu"]
-        for device in [Device.parse(name, flag)] if name else gpus or [Device("cpu")]:
+        cpus = [Device("cpu", node=device.node) for device in devices]
+        for device in [Device.parse(name, flag)] if name else gpus or cpus:
             sizes[device] = nbytes
     return sizes

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Sequence
 from typing import Any, Protocol
 
-from .speed import Speed, Timing
+from .speed import Link, Speed, Timing
 from .step import Step
 
 Units = tuple[int, Sequence[int]]  # a state's index in the footprint, and pages or slots of it
@@ -15,11 +15,22 @@ class Shard(Protocol):
     """It can be ready for several ranges of layers at once, and each step names its own. So
     committing a move is the scheduler's own business, and cannot half succeed."""
 
+    @property
+    def link(self) -> Link | None:
+        """As measured lately. None on this machine."""
+
+    @property
+    def problem(self) -> str | None:
+        """Why it is lost, if it is. Calls then raise `ShardLostError`, until `seek` succeeds."""
+
+    def seek(self) -> None:
+        """Start to look for it in the background, if it is lost. It comes back empty."""
+
     async def load(self, layer: int) -> None:
         """Bring in a layer's weights, and make room for its state."""
 
     async def prepare(self, layers: range) -> None:
-        """Get ready to run layers that are loaded."""
+        """Get ready to run layers that are loaded. Like `load`, it does nothing a second time."""
 
     async def retain(self, layers: range) -> None:
         """Give back all that these layers do not need."""

@@ -61,6 +61,13 @@ class Speed:
     hop_seconds: float  # to hand it a step and to hear back
 
 
+class Link(NamedTuple):
+    """What a call to a node costs, there and back, beyond the work that it asks for."""
+
+    seconds: float
+    byte_seconds: float
+
+
 class Timing(NamedTuple):
     """One step on one shard."""
 

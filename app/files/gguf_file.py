@@ -20,7 +20,7 @@ class GGUFFile:
     """Metadata and weights from the headers; tensor bytes are read only when asked for."""
 
     def __init__(self, parts: list[Part], headers: list[Header]) -> None:
-        self.parts = parts
+        self.parts, self.headers = parts, headers
         self.path = parts[0].path
         self.metadata: Mapping[str, Any] = headers[0].metadata
         self.weights = _join_weights(parts, headers)

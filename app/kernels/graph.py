@@ -99,6 +99,12 @@ class Graph:
         found = {min(users): p for users, p in own if isinstance(p, Stack) and len(users) == 1}
         return dict(sorted(found.items()))
 
+    @cached_property
+    def carry_bytes(self) -> list[int]:
+        """Of a token, at each boundary. Only token ids pass the two outer ones."""
+        inner = (self._carry(boundary) for boundary in range(1, self.layers))
+        return [0, *(4 * sum(op.width for op in carry) for carry in inner), 0]
+
     def stage(self, layers: range) -> Stage:
         inputs, outputs = self._carry(layers.start), self._carry(layers.stop)
         return Stage(
@@ -133,6 +139,7 @@ class Graph:
             output_bytes=4 * sum(op.width for op in (*buffers, *self.block_ops) if op.per_output),
             work=[work_of(ops) for ops in self._layers],
             stacks={layer: (s.count, s.expert_bytes) for layer, s in self.stacks.items()},
+            carry_bytes=self.carry_bytes,
         )
 
     def _logs(self, ops: Sequence[Op], tokens: int) -> list[Op]:

@@ -24,6 +24,7 @@ class Model:
     file: GGUFFile
     graph: Graph
     trained_context: int
+    guesses: int = 0  # that a step can check
     dflash: GGUFFile | None = None
     block: tuple[int, int] | None = None  # its size, and its mask token
 
@@ -59,7 +60,7 @@ def record_model(file: GGUFFile, guesses: int = 0, dflash: GGUFFile | None = Non
         carries, logits = _record(architecture)
         graph = Graph([*carries[1:-1], logits], guesses)
         _check_tensors(file, architecture, graph)
-        model = Model(file, graph, config.count("context_length"))
+        model = Model(file, graph, config.count("context_length"), guesses)
     except ModelError as error:
         raise ModelError(
             f"{file.path} is not a {file.architecture} model that layershift can run: {error}. "

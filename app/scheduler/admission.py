@@ -61,6 +61,13 @@ class Admission:
             self.waiting.remove(sequence)
             self._twins.pop(sequence, None)
 
+    def restart(self) -> None:
+        """The devices have lost their state. Those that ran resume first, from what is left."""
+        for sequence in reversed(list(self.running.values())):
+            sequence.was_preempted = True
+            self._requeue(sequence)
+        self.cache.forget()
+
     def make_room(self, sequence: Sequence, end: int, in_step: Container[int]) -> bool:
         """See that the pages for `end` tokens are free. If not, they will be: the oldest
         sequence takes them from younger ones, and so always gets on."""
@@ -115,8 +122,7 @@ class Admission:
         if sequence not in self.restoring:
             return
         if position is None:
-            self._stop(sequence)
-            self.waiting.appendleft(sequence)
+            self._requeue(sequence)
         else:
             del self.restoring[sequence]
             sequence.planned = position
@@ -182,6 +188,10 @@ class Admission:
         self.restoring.pop(sequence, None)
         self._refused = None
 
+    def _requeue(self, sequence: Sequence) -> None:
+        self._stop(sequence)
+        self.waiting.appendleft(sequence)
+
     def _free_some(self, pool: Pool, leave: int = 0) -> bool:
         if self.cache.evict(self.running.values()):
             return True
@@ -200,6 +210,5 @@ class Admission:
         if youngest.planned:
             self.cache.keep(youngest, all_essential=True)
             youngest.was_preempted = True
-        self._stop(youngest)
-        self.waiting.appendleft(youngest)
+        self._requeue(youngest)
         return True

@@ -42,7 +42,8 @@ def arrange(first: FirstLayout) -> Arrangement:
     choices = [resident] if cache is None or int(cache) >= total else []
     if choices and first.has_room(on_gpus=True):
         return resident
-    if first.gpus and first.budgets.host_room() >= total:
+    is_one_machine = not any(device.node for device in first.budgets.devices)
+    if first.gpus and is_one_machine and first.budgets.host_room() >= total:
         host = _with_store(first, "host", layers)
         if host.first.has_room(on_gpus=True):
             return host

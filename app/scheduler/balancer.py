@@ -148,7 +148,8 @@ class Balancer:
     def _best(self, costs: Costs, room: Room, traffic: Load) -> Layout | None:
         slowness = np.log(costs.slowness)
         sizes = np.log([traffic.tokens, 1 + traffic.outputs, 256 + traffic.context])
-        basis = np.append(slowness - slowness.mean(), sizes / 4)
+        links = np.log([costs.link_seconds(shard, traffic).max() for shard in costs.links])
+        basis = np.concatenate([slowness - slowness.mean(), sizes / 4, links / 4])
         last, exact = self._placed, (room.limits, costs.speeds)
         if not last or last[1] != exact or np.abs(basis - last[0]).max() > _DRIFT:
             last = self._placed = basis, exact, place(costs, room, traffic)

@@ -27,6 +27,7 @@ class Budgets:
     reserves: Mapping[str, int] = field(default_factory=dict)
     caps: Mapping[frozenset[int], int] = field(default_factory=dict)  # the user's, by their shards
     overhead: int = 0  # what each shard on a GPU takes besides: kernels, graphs
+    lost: frozenset[int] = frozenset()  # shards whose node is away
 
     @classmethod
     def from_settings(
@@ -55,7 +56,9 @@ class Budgets:
         limits = dict(self.caps)
         for memory, nbytes in self.available.items():
             if shards := self._sharing(memory):
-                limits[shards] = min(nbytes, limits.get(shards, nbytes))
+                limits[shards] = (
+                    0 if shards & self.lost else min(nbytes, limits.get(shards, nbytes))
+                )
         return [Limit(self._name(shards), shards, n) for shards, n in limits.items()]
 
     def of_shard(self, shard: int) -> int:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..core.layout import Layout
-from ..core.speed import Load, Speed, Work
+from ..core.speed import Link, Load, Speed, Work
 
 Table = NDArray[np.float64]
 
@@ -20,6 +20,8 @@ class Costs:
     work: Sequence[Work]  # of each layer
     speeds: Sequence[Speed]  # of each shard
     slowness: Sequence[float]  # of each shard, against its speed
+    links: Mapping[int, Link] = field(default_factory=dict)  # of the shards on other machines
+    carry_bytes: Sequence[int] = ()
 
     @cached_property
     def _columns(self) -> Work:
@@ -42,11 +44,20 @@ class Costs:
         waits = w.ops * speed.op_seconds + w.miss_seconds * experts
         return np.asarray(self.slowness[shard] * (both + waits))
 
+    def link_seconds(self, shard: int, load: Load) -> Table:
+        """[start, end]: to bring it a step's carry, and to fetch the next one."""
+        edges = len(self.work) + 1
+        if not (link := self.links.get(shard)):
+            return np.zeros((edges, edges))
+        crossing = np.add.outer(self.carry_bytes, self.carry_bytes) * load.tokens
+        return np.triu(link.seconds + crossing * link.byte_seconds, 1)
+
     def table(self, load: Load) -> Table:
-        """[shard, start, end]: a step's seconds there, without the hand-off."""
+        """[shard, start, end]: a step's seconds there. Of hand-offs, only links count."""
         layers = np.stack([self.layer_seconds(shard, load) for shard in range(len(self.speeds))])
         before = np.pad(layers.cumsum(axis=1), ((0, 0), (1, 0)))
-        return np.asarray(before[:, None, :] - before[:, :, None])
+        links = np.stack([self.link_seconds(shard, load) for shard in range(len(self.speeds))])
+        return np.asarray(before[:, None, :] - before[:, :, None] + links)
 
     def stage_seconds(self, shard: int, layers: range, load: Load) -> float:
         return float(self.layer_seconds(shard, load)[layers.start : layers.stop].sum())
@@ -55,7 +66,9 @@ class Costs:
         """The seconds of each shard with layers, for one of the steps that share the traffic."""
         load = traffic.shared(steps_in_flight(layout.depth, traffic))
         return [
-            self.stage_seconds(shard, layers, load) + hops * self.speeds[shard].hop_seconds
+            self.stage_seconds(shard, layers, load)
+            + float(self.link_seconds(shard, load)[layers.start, layers.stop])
+            + hops * self.speeds[shard].hop_seconds
             for shard, layers in enumerate(layout.ranges)
             if layers
         ]

@@ -50,7 +50,7 @@ class Layouts:
         self._pipeline, self._observer, self._timeout = pipeline, observer, timeout
         self._capacity = pipeline.scheduler.capacity
         self._chosen = pipeline.layout  # what to return to when a budget allows
-        self._turn = asyncio.Lock()
+        self.turn = asyncio.Lock()
         self._moved_at = self._retry_at = 0.0
 
     @property
@@ -64,6 +64,12 @@ class Layouts:
                 f"The layout is at version {self.version}, not {expected_version}. "
                 "Read the status, then try again."
             )
+        if self._pipeline.is_interrupted:
+            waiting = "A lost node's layers are being placed again. Try again in a moment."
+            raise ConflictError(self._pipeline.outage or waiting)
+        for shard, layers in zip(self._pipeline.shards, target.ranges, strict=True):
+            if layers and shard.problem:
+                raise ConflictError(f"{shard.problem} Give it no layers until it is back.")
         return await asyncio.to_thread(self._series, target, self.budgets)
 
     async def predict(self, layout: Layout) -> float:
@@ -72,7 +78,7 @@ class Layouts:
         return traffic.tokens / self.balancer.adjusted(costs).cycle(layout, traffic)
 
     async def resize(self, target: Layout, expected_version: int | None) -> Moved:
-        async with self._turn:
+        async with self.turn:
             steps = await self.check(target, expected_version)
             was_balancing, self.balancing, start = self.balancing, False, self.current
             self.balancer.end_trial()
@@ -85,23 +91,35 @@ class Layouts:
             return moved
 
     async def set_budget(self, shard: int, nbytes: int) -> Moved:
+        async with self.turn:
+            return await self.suit(
+                self.budgets.with_cap(shard, nbytes), f"Shard {shard} has a new budget"
+            )
+
+    async def suit(self, budgets: Budgets, reason: str) -> Moved:
         """As few layers leave as must, and return when they can. If no layout suits the new
-        budget, the old one stays."""
-        async with self._turn:
-            budgets, probed = self.budgets.with_cap(shard, nbytes), await self._observer.costs()
-            target = await asyncio.to_thread(nearest, self._chosen, budgets.room(self._capacity))
-            if not target:
-                needs = budgets.describe(self._capacity)
-                raise ConflictError(f"No layout fits that budget: {needs}. Allow more.")
-            if target == self.current:
-                self.budgets = budgets
-                return Moved()
+        budgets, the old ones stay. The caller has the turn."""
+        if not (target := await self.nearest(budgets)):
+            needs = budgets.describe(self._capacity)
+            raise ConflictError(f"No layout fits that budget: {needs}. Allow more.")
+        moved = Moved()
+        if target != self.current and not self._pipeline.is_interrupted:
             steps = await asyncio.to_thread(self._series, target, budgets)
-            reason = f"Shard {shard} has a new budget"
-            decision = self.balancer.propose(time.monotonic(), self.current, target, probed, reason)
-            moved = await self._carry_out(decision, steps)
-            self.budgets = budgets
-            return moved
+            moved = await self._carry_out(await self._propose(target, reason), steps)
+        self.budgets = budgets
+        return moved
+
+    async def nearest(self, budgets: Budgets) -> Layout | None:
+        return await asyncio.to_thread(nearest, self._chosen, budgets.room(self._capacity))
+
+    async def resume(self, target: Layout, reason: str) -> None:
+        """End an interruption, on a layout that the shards have loaded. The caller has the turn."""
+        if target != self.current:
+            await self._propose(target, reason)
+            self.version += 1
+        self._moved_at = time.monotonic()
+        self.balancer.moved()
+        self._pipeline.resume(target)
 
     async def watch(self) -> None:
         """Runs until cancelled."""
@@ -117,9 +135,9 @@ class Layouts:
 
     async def _look(self) -> None:
         samples = self._observer.samples(self._pipeline)
-        if self._turn.locked():
+        if self.turn.locked() or self._pipeline.is_interrupted:
             return  # a move disturbs both timings and readings
-        async with self._turn:
+        async with self.turn:
             self.balancer.observe(samples, self._pipeline.load())
             if time.monotonic() > self._moved_at + 2 * TICK_SECONDS:  # readings lag
                 readings = self._observer.readings()
@@ -142,6 +160,10 @@ class Layouts:
     def _decide(self, probed: Costs) -> Decision | None:
         room = self.budgets.room(self._capacity)
         return self.balancer.decide(time.monotonic(), self.current, probed, room)
+
+    async def _propose(self, target: Layout, reason: str) -> Decision:
+        probed = await self._observer.costs()
+        return self.balancer.propose(time.monotonic(), self.current, target, probed, reason)
 
     async def _carry_out(self, decision: Decision, steps: list[Layout] | None) -> Moved:
         try:

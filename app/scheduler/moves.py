@@ -70,7 +70,11 @@ class Move:
         try:
             self._progress.is_copying = False
             for shard in self._changed:
-                await self._prepare(shard)
+                await self._load(shard)
+            # Each shard of the new chain must answer, also one whose layers stay as they are.
+            for index, layers in enumerate(self._new):
+                if layers:
+                    await self._in_time(self._pipeline.shards[index].prepare(layers))
             self._progress.is_copying = True
             await self._copy_and_commit()
         except TimeoutError as error:
@@ -81,14 +85,12 @@ class Move:
             await asyncio.gather(*map(self._release, self._changed))
         return self._moved
 
-    async def _prepare(self, index: int) -> None:
+    async def _load(self, index: int) -> None:
         shard, old, new = self._pipeline.shards[index], self._old[index], self._new[index]
         for layer in new:
             if layer not in old:
                 await self._in_time(shard.load(layer))
                 self._progress.loaded_layers += 1
-        if new:
-            await self._in_time(shard.prepare(new))
         blocks = ((size, users) for users, size in self._footprint.weights if users.isdisjoint(old))
         self._moved.nbytes += sum(size for size, users in blocks if not users.isdisjoint(new))
 

@@ -37,7 +37,7 @@ class Observer:
         self._probed_at = [time.monotonic()] * len(shards)
 
     async def costs(self) -> Costs:
-        """At each shard's probed speed. The first call probes, one shard after another."""
+        """At each shard's probed speed, and over its link as that is now. The first call probes."""
         async with self._probing:
             if not self._costs:
                 found = [await self._probe(index) for index in range(len(self._shards))]
@@ -49,7 +49,8 @@ class Observer:
                 kinds = [(d.kind, len(d.numbers), reading.name) for d, reading in pairs]
                 work = self._budgets.footprint.work
                 self._costs = Costs(work, _even_out(speeds, kinds), [1.0] * len(speeds))
-        return self._costs
+        links = {index: shard.link for index, shard in enumerate(self._shards) if shard.link}
+        return replace(self._costs, links=links, carry_bytes=self._budgets.footprint.carry_bytes)
 
     def samples(self, pipeline: Pipeline) -> list[Sample]:
         """Since the last call."""
@@ -113,7 +114,7 @@ def _some(timings: Sequence[Timing]) -> Sequence[Timing]:
 
 def _overlap(a: Device, b: Device) -> bool:
     is_anywhere = not (a.numbers and b.numbers)
-    return a.kind == b.kind and (is_anywhere or not set(a.numbers).isdisjoint(b.numbers))
+    return a.memory == b.memory and (is_anywhere or not set(a.numbers).isdisjoint(b.numbers))
 
 
 def _even_out(speeds: list[Speed], kinds: Sequence[object]) -> list[Speed]:

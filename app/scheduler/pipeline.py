@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, M
 from contextlib import asynccontextmanager
 from typing import Any
 
-from ..core.errors import EngineError, LayershiftError
+from ..core.errors import EngineError, LayershiftError, ShardLostError
 from ..core.layout import Layout
 from ..core.request import NO_TOKEN, Chunk, Token
 from ..core.sequence import Sequence
@@ -33,6 +33,8 @@ class Pipeline:
     def __init__(self, scheduler: Scheduler, shards: list[Shard], layout: Layout) -> None:
         self.scheduler, self.shards, self.layout = scheduler, shards, layout
         self.problem: str | None = None  # why the latest step failed, if it did
+        self.is_interrupted = False  # a shard is lost: no step leaves until `resume`
+        self.outage: str | None = None  # why there is no use in waiting for that
         self.watchers: list[Callable[[Step], None]] = []  # told of each step that has ended
         self.speculation: Speculation | None = None
         self.on_failure: Callable[[int], None] = lambda step_number: None
@@ -57,6 +59,8 @@ class Pipeline:
     def submit(self, sequence: Sequence, reply: Reply) -> None:
         if self._is_closed:
             raise EngineError("The engine is closed.")
+        if self.outage:
+            raise ShardLostError(self.outage)
         if sequence.is_complete:
             return reply.finish("length")
         self._replies[sequence.id] = reply
@@ -99,6 +103,16 @@ class Pipeline:
             self._paused = False
             self.dispatch()
 
+    def give_up(self, outage: str) -> None:
+        """End all replies, and refuse new ones until `resume`."""
+        self.outage = outage
+        for sequence in list(self.scheduler.sequences.values()):
+            self._refuse(sequence, ShardLostError(outage))
+
+    def resume(self, layout: Layout) -> None:
+        self.layout, self.is_interrupted, self.outage = layout, False, None
+        self.dispatch()
+
     async def close(self, patience: float = 0) -> None:
         """Steps in flight get `patience` seconds to end, and so leave their state fit to save."""
         self._is_closed = True
@@ -116,8 +130,10 @@ class Pipeline:
         return [pair for pair in zip(self.shards, self.layout.ranges, strict=True) if pair[1]]
 
     def dispatch(self) -> None:
+        if self._paused or self._is_closed or self.is_interrupted:
+            return
         chain = self.chain()
-        while not (self._paused or self._is_closed) and len(self._in_flight) < len(chain):
+        while len(self._in_flight) < len(chain):
             if not (step := self.scheduler.plan(depth=len(chain))):
                 return
             self._in_flight[step] = asyncio.create_task(self._fly(step, chain))
@@ -132,6 +148,10 @@ class Pipeline:
                 result = await shard.run(layers, step, result)
             self.problem = None
             answered = self._commit(step, result, time.perf_counter() - started)
+        except ShardLostError:  # its sequences wait, to be computed again
+            self.is_interrupted = True
+            self.scheduler.abandon(step)
+            self.on_failure(step.number)
         except Exception as error:
             self._abandon(step, error)
         if self.written:
@@ -222,7 +242,7 @@ class Pipeline:
         reply.wake_reader()
 
     def _drop(self, sequence: Sequence, is_sound: bool = True) -> Reply:
-        self.scheduler.remove(sequence, is_sound)
+        self.scheduler.remove(sequence, is_sound and not self.is_interrupted)
         self._masks.forget(sequence)
         if self.speculation:
             self.speculation.forget(sequence)

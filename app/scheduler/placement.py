@@ -26,9 +26,11 @@ def place(costs: Costs, room: Room, traffic: Load, barred: Table | float = 0) ->
     alone = costs.table(traffic) + barred
     if not (quickest := least_sum(alone, room)):
         return None
-    by_speed = np.argsort(
-        [costs.layer_seconds(s, traffic).sum() for s in range(len(alone))], kind="stable"
-    )
+    whole = [
+        costs.layer_seconds(shard, traffic).sum() + costs.link_seconds(shard, traffic).max()
+        for shard in range(len(alone))
+    ]
+    by_speed = np.argsort(whole, kind="stable")
     holds_layers = ~np.eye(alone.shape[1], dtype=bool)
     candidates = []
     for depth in range(len(alone), 1, -1):

@@ -125,6 +125,11 @@ class Scheduler:
         own = {span.sequence for span in step.spans}
         return [s for s in self.sequences.values() if s.id in own or s.borrowed_at >= step.number]
 
+    def restart(self) -> None:
+        """As `Admission.restart`. No step may be in flight."""
+        self.admission.restart()
+        self._ended_step = self._next_step - 1
+
     def timed(self, step: Step, seconds: float) -> None:
         """Learn how long a chunk may be while others are decoding."""
         if step.token_count >= _SHORTEST_CHUNK:

@@ -8,24 +8,23 @@ import logging
 import secrets
 import time
 from collections import Counter
-from collections.abc import Coroutine, Iterator
+from collections.abc import Iterator
 from itertools import chain, zip_longest
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..core.errors import LayershiftError, SnapshotError
+from ..core.errors import LayershiftError, ShardLostError, SnapshotError
 from ..core.layout import Footprint
 from ..core.sequence import Sequence
 from ..core.snapshot import Snapshot, SnapshotStore
 from ..core.state import Held, Pool, Rows
+from ..core.tasks import Tasks
 from .cache import Offer
 from .copier import PIECE_BYTES, Copier, pieces
 from .pipeline import Pipeline
 from .prefixes import Prefix, Tokens
 from .shelves import Sections, Shelves
-
-T = TypeVar("T")
 
 log = logging.getLogger("layershift")
 
@@ -82,7 +81,7 @@ class Transfers:
         }
         self._leaving: set[Prefix] = set()  # they still hold pages
         self._arrivals: dict[Snapshot, asyncio.Task[None]] = {}
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self.tasks = Tasks()
         pipeline.on_failure = self._lose
 
     @property
@@ -123,7 +122,7 @@ class Transfers:
 
         self._leaving.add(prefix)
         self.shelves.expect(snapshot := self.describe(prefix))
-        self._arrivals[snapshot] = self._spawn(spill())
+        self._arrivals[snapshot] = self.tasks.spawn(spill())
 
     def save(self, prefix: Prefix, name: str | None = None) -> asyncio.Task[Snapshot]:
         """As `spill`, but straight to the disk."""
@@ -134,7 +133,7 @@ class Transfers:
 
         self._leaving.add(prefix)
         snapshot = self.describe(prefix, name)
-        return self._spawn(save())
+        return self.tasks.spawn(save())
 
     def restore(self, sequence: Sequence, offer: Offer) -> None:
         assert offer.snapshot
@@ -145,7 +144,7 @@ class Transfers:
             runs.append(_Run(pool, point.checkpoint, lent, table[gone + lent :]))
         # Its own hold, as the sequence may leave meanwhile.
         held = self._ledger.share({run.pool: run.pages for run in runs})
-        self._spawn(self._restore(sequence, snapshot, point.position, runs, held))
+        self.tasks.spawn(self._restore(sequence, snapshot, point.position, runs, held))
 
     async def close(self) -> None:
         """Save the most recent conversations. No step is in flight any more."""
@@ -154,9 +153,7 @@ class Transfers:
                 await asyncio.gather(*self._arrivals.values())
                 await self._save_recent(self.shelves.disk)
         finally:
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.gather(*self._tasks, return_exceptions=True)
+            await self.tasks.cancel()
 
     async def _save_recent(self, disk: SnapshotStore) -> None:
         cache, deadline = self._pipeline.scheduler.cache, time.monotonic() + _CLOSING_SECONDS
@@ -239,6 +236,8 @@ class Transfers:
             for run in runs:
                 await self._write_run(run, snapshot)
             reached = position
+        except ShardLostError:  # no fault of the snapshot's
+            self._pipeline.is_interrupted = True
         except Exception as error:
             cause = error if isinstance(error, LayershiftError) else repr(error)
             log.warning("A snapshot is skipped, and its tokens are computed again: %s", cause)
@@ -275,8 +274,3 @@ class Transfers:
     def _lose(self, since_step: int) -> None:
         for prefix in self._leaving:
             prefix.is_lost |= prefix.last_step >= since_step
-
-    def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
-        return task

@@ -44,8 +44,13 @@ def has_nvidia_driver() -> bool:
 
 
 def find_devices(typed: str | Sequence[str] | None) -> list[Device]:
-    """By default every GPU, then the CPU."""
+    """By default every GPU, then the CPU. Those of other machines are for them to check."""
     devices = [Device.parse(name) for name in split_list(typed or "")]
+    check_devices([device for device in devices if not device.node])
+    return devices or [*_every_gpu(), Device("cpu")]
+
+
+def check_devices(devices: Sequence[Device]) -> None:
     cores = usable_cores()
     for device in devices:
         if device.kind == "cuda":
@@ -54,7 +59,6 @@ def find_devices(typed: str | Sequence[str] | None) -> list[Device]:
         elif not cores.issuperset(device.numbers):
             have = ", ".join(map(str, sorted(cores)))
             raise SettingError(f"--device names {device}, but the usable cores are {have}.")
-    return devices or [*_every_gpu(), Device("cpu")]
 
 
 def free_memory(devices: Sequence[Device]) -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -25,6 +26,11 @@ class DeviceCarry(Protocol):
 
     def to_host(self) -> Callable[[], Floats]:
         """Start a copy. The result blocks until it has arrived, so call that in a thread."""
+
+
+async def on_host(result: Any) -> Any:
+    """A shard's result as plain data: a `DeviceCarry` is fetched."""
+    return await asyncio.to_thread(result.to_host()) if hasattr(result, "to_host") else result
 
 
 class Lane(Protocol):

@@ -19,15 +19,27 @@ from .probe import measure
 
 
 class LocalShard:
+    link = problem = None
+
     def __init__(self, lane: Lane, model: Model, capacity: Capacity) -> None:
-        self.lane = lane
+        self.lane, self.device, self.meter = lane, lane.device, lane.meter
         self._model, self._graph, self._capacity = model, model.graph, capacity
         self._numbered = list(model.graph.states)
-        self._bundles: dict[
-            frozenset[int], Mapping[Parameter, Any]
-        ] = {}  # by the layers that use it
+        self._bundles: dict[frozenset[int], Mapping[Parameter, Any]] = {}  # by their layers
         self._states: dict[State, Any] = {}
         self._recordings: dict[tuple[range, str], Any] = {}  # by layers and `Step.stage`
+
+    @property
+    def kernels(self) -> str:
+        return self.lane.kernels
+
+    @property
+    def fallbacks(self) -> set[str]:
+        """The model's operations and tensor types that have no tuned kernel here."""
+        return {gap for op in self._graph.ops for gap in self.lane.gaps(op)}
+
+    def seek(self) -> None:
+        """It is never lost."""
 
     async def load(self, layer: int) -> None:
         capacity = self._capacity
@@ -49,6 +61,8 @@ class LocalShard:
             s: b for s, b in self._states.items() if not self._graph.states[s].isdisjoint(layers)
         }
         for name, cut in stages.items():
+            if (layers, name) in self._recordings:
+                continue
             if stage := await asyncio.to_thread(cut, layers):
                 own = {p: weights[p] for op in stage.ops for p in parameters_of(op)}
                 recording = await self.lane.record(stage, self._capacity, own, states)
@@ -83,7 +97,7 @@ class LocalShard:
         return await measure(self.lane, max(sizes, key=sizes.__getitem__), most_bytes)
 
     def take_timings(self) -> Sequence[Timing]:
-        return self.lane.meter.take()
+        return self.meter.take()
 
     async def close(self) -> None:
         await self.retain(range(0))

@@ -26,8 +26,12 @@ class Meter:
         if step.is_probe:
             self.probed = timing
         elif step.stage == "model":
-            self._recent.append((time.monotonic(), timing))
-            self._unread.append(timing)
+            self.note(timing)
+
+    def note(self, timing: Timing) -> None:
+        """Of a step that has just ended."""
+        self._recent.append((time.monotonic(), timing))
+        self._unread.append(timing)
 
     def take(self) -> list[Timing]:
         """Those since the last call."""

@@ -5,7 +5,14 @@ import logging
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from ..core.errors import ConflictError, LayershiftError, NotFoundError, RequestError, SnapshotError
+from ..core.errors import (
+    ConflictError,
+    LayershiftError,
+    NotFoundError,
+    RequestError,
+    ShardLostError,
+    SnapshotError,
+)
 from .traffic import VISIT
 from .wire import MAX_BODY, Json, json_response
 
@@ -26,6 +33,7 @@ STATUSES: dict[type[LayershiftError], int] = {  # the first that fits
     ForbiddenError: 403,
     ConflictError: 409,
     UnavailableError: 503,
+    ShardLostError: 503,
     SnapshotError: 507,
     LayershiftError: 500,
 }

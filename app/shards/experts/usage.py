@@ -34,6 +34,16 @@ class Usage:
         worth = self.worth[layer]
         worth[experts] = np.logaddexp2(worth[experts], np.log2(visits * (counted / tokens)) + now)
 
+    def counts(self) -> Counts:
+        """A copy of each layer's hits, misses and heat, side by side."""
+        return np.column_stack([self.hits, self.misses, self.heat])
+
+    def add(self, layer: int, counts: Counts) -> None:
+        """What another machine has counted."""
+        self.hits[layer] += counts[0]
+        self.misses[layer] += counts[1]
+        self.heat[layer] += counts[2:]
+
     def hottest(self, layer: int, count: int) -> list[int]:
         """Of those that have been used."""
         worth = self.worth[layer]

@@ -1,0 +1,1 @@
+"""Shards on other machines. Only `--ray` imports the modules that import Ray."""
