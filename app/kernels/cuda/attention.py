@@ -41,7 +41,8 @@ def attention(
     head_stride = head_elements(pages, size)
     heads, key_heads = width // size, pages.shape[1] // head_stride
     group, block = heads // key_heads, max(16, triton.next_power_of_2(size))
-    queries, keys, warps, stages = _tiling(block, pages, prompt=tokens > 8 * spans)
+    is_prompt = tokens > 8 * spans and not ahead  # looking ahead would spill a prompt's tiles
+    queries, keys, warps, stages = _tiling(block, pages, is_prompt)
     tiles = tokens * group // queries + spans
     splits = max(1, min(_PROGRAMS // (tiles * key_heads), _MOST_SPLITS))
     parts, masses = q.new_empty(tokens, splits * width), q.new_empty(tokens * splits * heads)

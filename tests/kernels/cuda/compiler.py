@@ -1,6 +1,8 @@
 """Compiles what real models launch, for a card that is not here, and prints a line of JSON each.
 
-python -m tests.kernels.cuda.compiler CAPABILITY [MODEL or CASE ...]
+python -m tests.kernels.cuda.compiler CAPABILITY[,OTHER...] [MODEL or CASE ...]
+
+The others are cards for which Triton writes the same PTX, so it is only assembled again.
 """
 
 import json
@@ -15,6 +17,7 @@ from types import SimpleNamespace
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
 
 from layershift.core.state import Rows
 from layershift.kernels.batch import make_batch
@@ -24,7 +27,7 @@ from layershift.kernels.parameters import Stack
 from layershift.kernels.trials.cases import CASES, make_graph
 from layershift.kernels.trials.steps import make_steps
 from tests.kernels.cuda.device import run_step, unwritten_states
-from tests.kernels.cuda.shapes import MODELS
+from tests.kernels.cuda.shapes import DRAFTS, MODELS
 
 # The lengths of each step's spans. After the warm-up, no step may need a new variant.
 WARM_UP = [[tokens] for tokens in launch.WARM_UP_TOKENS]
@@ -48,9 +51,15 @@ def run(graph, lengths, cache_type):
         run_step(graph, batch, operands | counting, table.kernel_for)
 
 
-def dump(compiled, option):
+def assemble(compiled, capability):
+    ptx = re.sub(r"\.target sm_\d+", f".target sm_{capability}", compiled.asm["ptx"])
+    backend = make_backend(GPUTarget("cuda", capability, 32))
+    return backend.make_cubin(ptx, {}, compiled.metadata, capability)
+
+
+def dump(cubin, option):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled.asm["cubin"])
+        file.write(cubin)
         file.flush()
         tool = triton.knobs.nvidia.cuobjdump.path
         return subprocess.check_output(
@@ -58,9 +67,9 @@ def dump(compiled, option):
         )
 
 
-def loop_instructions(compiled):
+def loop_instructions(cubin):
     """How often each instruction occurs in the longest loop."""
-    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(\S+)(.*?);", dump(compiled, "-sass"))
+    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(\S+)(.*?);", dump(cubin, "-sass"))
     jumps = [
         (int(rest.split()[-1], 16), int(at, 16)) for at, name, rest in lines if name[:3] == "BRA"
     ]
@@ -68,21 +77,22 @@ def loop_instructions(compiled):
     return Counter(name for at, name, _ in lines if start <= int(at, 16) <= end)
 
 
-def describe(compiled, meta):
-    usage = dict(re.findall(r"(REG|STACK):(\d+)", dump(compiled, "-res-usage")))
+def describe(compiled, cubin, meta):
+    usage = dict(re.findall(r"(REG|STACK):(\d+)", dump(cubin, "-res-usage")))
     return {
         "kernel": compiled.name,
         "type": meta.get("FORMAT", [None])[0],
         "registers": int(usage["REG"]),
         "stack": int(usage["STACK"]),
         "shared": compiled.metadata.shared,
-        "loop": loop_instructions(compiled) if compiled.name == "_matvec" else None,
+        "loop": loop_instructions(cubin) if compiled.name == "_matvec" else None,
     }
 
 
-def main(capability, *models):
+def main(capabilities, *models):
+    first, *others = map(int, capabilities.split(","))
     driver = SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", int(capability), 32),
+        get_current_target=lambda: GPUTarget("cuda", first, 32),
         get_current_device=lambda: 0,
         get_current_stream=lambda device: 0,
     )
@@ -93,11 +103,14 @@ def main(capability, *models):
         compiled = kernel.warmup(*args, grid=grid, **meta)
         if compiled.hash not in seen:
             seen.add(compiled.hash)
-            print(json.dumps(context | describe(compiled, meta)), flush=True)
+            cubins = {first: compiled.asm["cubin"]} | {c: assemble(compiled, c) for c in others}
+            for capability, cubin in cubins.items():
+                found = {"capability": capability} | context | describe(compiled, cubin, meta)
+                print(json.dumps(found), flush=True)
 
     launch.launcher = compile_only
     for model in models or MODELS:
-        graph = make_graph(model)[0] if model in CASES else MODELS[model]
+        graph = make_graph(model)[0] if model in CASES else (MODELS | DRAFTS)[model]
         has_history = any(isinstance(state, Rows) for state in graph.states)
         for cache_type in ("f16", "f32", "q8_0") if has_history else ("f16",):
             for lengths in SAMPLE if model in ("other_types", *CASES) else WARM_UP + LATER_STEPS:

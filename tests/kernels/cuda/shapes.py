@@ -24,13 +24,13 @@ def project(x, kinds, *rows, biased=False):
     return ops.matmul(x, *weights, biases=[w("F32", count) for count in rows if biased])
 
 
-def attend(qkv, heads, key_heads, size, turned, window=None, normed=False, sinks=False):
+def attend(qkv, heads, key_heads, size, turned, window=None, normed=False, sinks=False, ahead=0):
     q, k, v = qkv.split(heads * size, key_heads * size, key_heads * size)
     angles = ops.angles([1.0] * (turned // 2), w("F32", turned // 2) if size == 512 else None)
     rope, scales = ops.Rope(angles, size, heads == key_heads), w("F32", size) if normed else None
     history = ops.store(k, v, rope, window, scales)
     return ops.attention(
-        ops.rope(q, rope, scales), history, 1.0, w("F32", heads) if sinks else None
+        ops.rope(q, rope, scales), history, 1.0, w("F32", heads) if sinks else None, ahead
     )
 
 
@@ -90,6 +90,12 @@ def qwen3_moe():
     return ops.outputs(x + mixture(x, "Q4_K", "Q6_K", 128, 8, 768))
 
 
+def dflash():
+    """Only the attention of Qwen3 8B's draft, which sees ahead to the end of its block."""
+    qkv = ops.embed(w("F16", 16, 6144))
+    return ops.outputs(attend(qkv, 32, 8, 128, 128, normed=True, ahead=16))
+
+
 def other_types():
     kinds = "F16 Q4_1 Q5_0 Q5_1 Q2_K Q3_K IQ4_NL IQ4_XS"
     return ops.outputs(project(ops.embed(w("F16", 32000, 4096)), kinds, *[4096] * 8))
@@ -99,3 +105,4 @@ MODELS = {
     model.__name__: Graph([model()], guesses=15)
     for model in (llama_7b, qwen35, gemma4, gpt_oss, qwen3_moe, other_types)
 }
+DRAFTS = {"dflash": Graph([dflash()])}

@@ -16,27 +16,50 @@ pytestmark = pytest.mark.slow
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # the most for one program
 SINE_BYTES = 32  # the maths library reduces huge angles in an array on the stack: not a spill
 TURN_WEIGHTS = 4 * 32  # that a thread of the matvec takes in one turn of its loop
+ALIKE = 80, 86, 89  # Triton writes the same PTX for these
 
 
 @cache
-def variants(capability, *models):
+def compiled_for(capabilities, *models):
+    cards = ",".join(map(str, capabilities))
     output = subprocess.check_output(
-        [sys.executable, "-m", "tests.kernels.cuda.compiler", str(capability), *models],
+        [sys.executable, "-m", "tests.kernels.cuda.compiler", cards, *models],
         cwd=Path(__file__).parents[3],
         env=os.environ | {"TRITON_INTERPRET": "0"},
     )
     return [json.loads(line) for line in output.splitlines()]
 
 
-@pytest.mark.parametrize("capability", SHARED_KIB)
-def test_every_variant_compiles_and_fits(capability):
-    compiled = variants(capability)
-    assert {"_matvec", "_gemm", "_visit_together", "_attend"} <= {v["kernel"] for v in compiled}
+def variants(capability, *models):
+    found = compiled_for(ALIKE if capability in ALIKE else (capability,), *models)
+    return [variant for variant in found if variant["capability"] == capability]
+
+
+def assert_fit(compiled, capability):
     assert not [v for v in compiled if v["shared"] > 1024 * SHARED_KIB[capability]]
     # Codes are multiplied as subnormal floats, so nothing may flush those to zero.
     assert not [name for v in compiled for name in v["loop"] or () if "FTZ" in name]
     if capability >= 80:
         assert not [v for v in compiled if v["stack"] > SINE_BYTES * (v["kernel"] == "_angles")]
+
+
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_every_variant_compiles_and_fits(capability):
+    compiled = variants(capability)
+    assert {"_matvec", "_gemm", "_visit_together", "_attend"} <= {v["kernel"] for v in compiled}
+    assert_fit(compiled, capability)
+
+
+@pytest.mark.parametrize("capability", [*ALIKE, 90])
+def test_attention_that_looks_ahead_fits_too(capability):
+    compiled = variants(capability, "dflash")
+    assert {v["cache"] for v in compiled if v["kernel"] == "_attend"} == {"f16", "f32", "q8_0"}
+    assert_fit(compiled, capability)
+    assert not [variant for variant in compiled if variant["late"]]
+
+
+def test_assembling_again_gives_what_compiling_does():
+    assert compiled_for((ALIKE[-1],), "dflash") == variants(ALIKE[-1], "dflash")
 
 
 def test_ragged_shapes_compile_too():
