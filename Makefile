@@ -2,7 +2,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
-WORKERS := -n auto --maxprocesses 4 --dist loadfile
+# In the order of the files: xdist would leave those of a few long tests to the end.
+WORKERS := -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 SOURCES := pyproject.toml constraints.txt $(wildcard app/kernels/cpu/native/*)
 
 .PHONY: run test test-slow test-cluster lint
