@@ -96,19 +96,21 @@ def report_ratio(what: str, pairs: list[tuple[float, float]]) -> None:
     print(f"{what}: {ratio:.2f}x ({ours:.0f} against {theirs:.0f} tokens/s; rounds {ratios})")
 
 
+async def streams_rate(engine: Engine) -> float:
+    async with streams(engine) as arrivals:
+        return await rate(arrivals, 3)
+
+
+async def prompt_rate(engine: Engine) -> float:
+    started = time.perf_counter()
+    await generate(engine, 1024, 1, [])
+    return 1024 / (time.perf_counter() - started)
+
+
 async def pipeline(model: Path) -> None:
-    async def many(engine: Engine) -> float:
-        async with streams(engine) as arrivals:
-            return await rate(arrivals, 3)
-
-    async def prompt(engine: Engine) -> float:
-        started = time.perf_counter()
-        await generate(engine, 1024, 1, [])
-        return 1024 / (time.perf_counter() - started)
-
     # Each would take the other for a rival, so the balancer is off.
     async with open_engine(model, balance=False) as two, open_engine(model, "cpu:0") as one:
-        for name, work in ("16 streams", many), ("A prompt of 1,024 tokens", prompt):
+        for name, work in ("16 streams", streams_rate), ("A prompt of 1,024 tokens", prompt_rate):
             report_ratio(
                 f"{name}, two cores over one",
                 [(await work(two), await work(one)) for _ in range(5)],

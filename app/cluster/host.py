@@ -33,6 +33,8 @@ from ..stores.experts.disk import DiskStore
 from ..stores.experts.model import ExpertModel
 from .copies import Original, Received
 
+log = logging.getLogger("layershift")
+
 _SHARED_CODE = ("cluster", "core", "decoding", "files", "kernels", "models", "shards")
 
 
@@ -72,11 +74,12 @@ class _Warnings(logging.Handler):
 
 
 class Host:
-    """Its methods are the calls. It closes nothing: its process ends instead."""
+    """Its methods are the calls."""
 
     def __init__(self) -> None:
-        self._warnings = _Warnings()
-        logging.getLogger("layershift").addHandler(self._warnings)
+        self._warnings, self._cleanup = _Warnings(), AsyncExitStack()
+        log.addHandler(self._warnings)
+        self._cleanup.callback(log.removeHandler, self._warnings)
         self._changing: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._usage, self._read = Usage(0, 0), StoreStatistics(0, 0)
         self._counted = self._usage.counts()
@@ -97,7 +100,7 @@ class Host:
 
     async def start(self, files: Sequence[Original], guesses: int, capacity: Capacity) -> Started:
         """`files` are the model's, and then a DFlash draft's if there is one."""
-        opened = [await in_thread(original.open) for original in files]
+        opened = [self._cleanup.enter_context(await in_thread(file.open)) for file in files]
         self._model = await in_thread(lambda: record_model(opened[0], guesses, *opened[1:]))
         # The server numbers the parts of its own files, which may be split differently.
         self._received: dict[int, Received] = {}
@@ -106,7 +109,7 @@ class Host:
             parts = enumerate(file.parts, first)
             self._received |= {i: part for i, part in parts if isinstance(part, Received)}
             first += len(original.sizes)
-        await self._machine.start(self._model, capacity, AsyncExitStack())
+        await self._machine.start(self._model, capacity, self._cleanup)
         shards = self._machine.shards
         kernels, fallbacks = [s.kernels for s in shards], [s.fallbacks for s in shards]
         return Started(kernels, fallbacks, set(self._received))
@@ -146,6 +149,10 @@ class Host:
         self, shard: int, wanted: Sequence[Units], data: Sequence[np.ndarray]
     ) -> None:
         await self._machine.shards[shard].write_state(wanted, [part.data for part in data])
+
+    async def close(self) -> None:
+        """An actor needs none: its process ends."""
+        await self._cleanup.aclose()
 
     async def report(self) -> Report:
         """It is also the sign of life, so it waits for no device."""

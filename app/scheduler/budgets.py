@@ -56,9 +56,10 @@ class Budgets:
         limits = dict(self.caps)
         for memory, nbytes in self.available.items():
             if shards := self._sharing(memory):
-                limits[shards] = (
-                    0 if shards & self.lost else min(nbytes, limits.get(shards, nbytes))
-                )
+                limits[shards] = min(nbytes, limits.get(shards, nbytes))
+        for shard in self.lost:
+            sharing = self._sharing(self.devices[shard].memory)
+            limits[sharing if sharing <= self.lost else frozenset({shard})] = 0
         return [Limit(self._name(shards), shards, n) for shards, n in limits.items()]
 
     def of_shard(self, shard: int) -> int:

@@ -1,0 +1,97 @@
+"""What a shard on another machine costs: a hop, pipelined throughput, and a node's death.
+
+    python -m benchmarks.cluster [hop] [throughput] [loss]
+
+Two Ray nodes run in network namespaces on this machine, with a core each. Needs cores 0 and 1 to
+itself, and root or user namespaces. All three parts take about five minutes.
+"""
+
+import argparse
+import asyncio
+import time
+from itertools import pairwise
+from pathlib import Path
+from statistics import median, quantiles
+
+import uvloop
+
+from layershift import Engine
+
+from . import hosts
+from .balance import BOTH, ends, generate, open_engine, prompt_rate, report_ratio, streams_rate
+from .models import model_file
+
+ACROSS = f"cpu:0,{hosts.NODE}/cpu:1"
+ROUNDS = 5
+
+
+async def hop(model: Path, node: hosts.Node) -> None:
+    async def stream(engine: Engine) -> list[float]:
+        """The milliseconds of each token in which neither shard computed."""
+        shards, arrivals = engine._runtime.shards, []
+        await generate(engine, 4, 101, arrivals)
+        gaps = [b - a for a, b in pairwise(arrivals)]
+        steps = zip(gaps, *(shard.meter.latest(len(gaps)) for shard in shards), strict=True)
+        return [1000 * (gap - sum(timing.seconds for _, timing in own)) for gap, *own in steps]
+
+    async with (
+        open_engine(model, ACROSS, ray=hosts.ADDRESS, balance=False, objective="throughput") as two,
+        open_engine(model, BOTH, boundaries=ends(two)) as one,
+    ):
+        rounds = [(await stream(two), await stream(one)) for _ in range(ROUNDS)]
+        link = two.status()["shards"][1]["link_ms"]
+    across, within = ([ms for each in side for ms in each] for side in zip(*rounds, strict=True))
+    extra = [median(a) - median(b) for a, b in rounds]
+    print(
+        f"A hop to the node and back adds {median(extra):.2f} ms to a token (rounds "
+        f"{' '.join(f'{ms:.2f}' for ms in extra)}). Between the shards' work: {median(across):.2f} "
+        f"ms, against {median(within):.2f} in one process; 95th percentile "
+        f"{quantiles(across, n=20)[-1]:.2f}. The status gave the link as {link:.2f} ms."
+    )
+
+
+async def throughput(model: Path, node: hosts.Node) -> None:
+    async with (
+        open_engine(model, ACROSS, ray=hosts.ADDRESS, balance=False, objective="throughput") as two,
+        open_engine(model, BOTH, boundaries=ends(two)) as one,
+        open_engine(model, "cpu:0") as alone,
+    ):
+        for name, work in ("16 streams", streams_rate), ("A prompt of 1,024 tokens", prompt_rate):
+            rounds = [[await work(engine) for engine in (two, one, alone)] for _ in range(ROUNDS)]
+            report_ratio(f"{name}, two machines over one of them", [(a, c) for a, _, c in rounds])
+            report_ratio(f"{name}, over one process on both cores", [(a, b) for a, b, _ in rounds])
+
+
+async def loss(model: Path, node: hosts.Node) -> None:
+    async with open_engine(model, ACROSS, ray=hosts.ADDRESS, objective="throughput") as engine:
+        arrivals: list[float] = []
+        reply = asyncio.create_task(generate(engine, 500, 200, arrivals))
+        while len(arrivals) < 20:  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
+        before = ends(engine)
+        node.kill()
+        await reply
+        gap = max(b - a for a, b in pairwise(arrivals))
+        print(f"The node dies at {before}, 500 tokens in: the reply pauses for {gap:.1f} s.")
+        await asyncio.to_thread(node.boot)
+        booted = time.perf_counter()
+        while ends(engine) != before:  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
+        print(f"Its layers are back {time.perf_counter() - booted:.1f} s after `ray start` ends.")
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (hop, throughput, loss)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts), metavar="|".join(parts))
+    parser.add_argument("--model", default="smollm2-360m:Q8_0")
+    arguments = parser.parse_args()
+    model = model_file(arguments.model)  # while there is still a network
+    hosts.isolate()
+    with hosts.cluster() as node:
+        for name in arguments.parts:
+            uvloop.run(parts[name](model, node))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,138 @@
+"""Shards that are lost at any moment. They are in this process; tests/cluster has real nodes."""
+
+import asyncio
+import random
+from contextlib import suppress
+from unittest import mock
+
+import pytest
+
+from layershift import Engine
+from layershift.core.errors import ConflictError, EngineError, ShardLostError
+from layershift.scheduler import recovery
+from layershift.shards import machine
+from layershift.shards.local import LocalShard
+from tests.drafts import always_guess
+from tests.support import DATA, held_at, one_line, pages_in_use, reply_ids, transfers_ended, until
+
+
+class Losable(LocalShard):
+    """It comes back as a node does: with nothing."""
+
+    is_reachable, calls_left = True, -1
+
+    def lose(self):
+        self.problem = "It is gone."
+
+    def seek(self):
+        if self.problem and self.is_reachable:
+            self.problem, self._bundles, self._states, self._recordings = None, {}, {}, {}
+
+    async def retain(self, layers):
+        if not self.problem:
+            await super().retain(layers)
+
+    def _check(self):
+        self.calls_left -= 1
+        if not self.calls_left:
+            self.lose()
+        if self.problem:
+            raise ShardLostError(self.problem)
+
+
+def _guarded(name):
+    async def call(self, *arguments):
+        self._check()
+        result = await getattr(LocalShard, name)(self, *arguments)
+        self._check()
+        return result
+
+    return call
+
+
+for _name in ("load", "prepare", "run", "read_state", "write_state"):
+    setattr(Losable, _name, _guarded(_name))
+
+
+@pytest.fixture(autouse=True)
+def losable(monkeypatch):
+    monkeypatch.setattr(machine, "LocalShard", Losable)
+    monkeypatch.setattr(recovery, "_TICK_SECONDS", 0.002)
+    monkeypatch.setattr(recovery, "_LONGEST_WAIT", 0)
+
+
+def recovering(engine):
+    loaded = engine._runtime
+    watcher = recovery.Recovery(loaded.pipeline, loaded.layouts, loaded.transfers, 60)
+    return engine._tasks.spawn(watcher.watch())
+
+
+def ends(engine):
+    return [shard["end"] for shard in engine.status()["shards"]]
+
+
+@pytest.mark.parametrize(("model", "draft"), [("gemma4", None), ("qwen35", "ngram")])
+async def test_losses_amid_moves_and_preemptions_change_no_token(model, draft, monkeypatch):
+    always_guess(monkeypatch)
+    choose, place = random.Random(0), random.Random(1)
+    prompts = [choose.choices(range(6, 20), k=choose.randint(1, 70)) for _ in range(6)]
+    settings = {"devices": "cpu,cpu,cpu", "boundaries": [1, 3], "context": 256, "draft": draft}
+    async with Engine.open(DATA / f"{model}.gguf", **settings) as engine:
+        expected = [await reply_ids(engine, prompt, 30) for prompt in prompts]
+        watch, layers, is_losing = recovering(engine), ends(engine)[-1], True
+
+        async def stream(prompt, expected):
+            while is_losing:
+                assert await reply_ids(engine, prompt, 30) == expected
+
+        streams = asyncio.gather(*map(stream, prompts, expected))
+        for _ in range(25):
+            doomed = choose.sample(engine._runtime.shards[1:], choose.randint(1, 2))
+            for shard in doomed:
+                shard.calls_left = choose.randint(1, 40)
+            while any(shard.calls_left > 0 for shard in doomed) and not streams.done():
+                with suppress(ConflictError, EngineError):
+                    await engine.resize(sorted(place.choices(range(layers + 1), k=2)))
+                await asyncio.sleep(0.002)
+        is_losing = False
+        await asyncio.wait_for(streams, 120)
+        await transfers_ended(engine)
+        assert not (watch.done() or engine.problem or pages_in_use(engine))
+        assert any("cannot be reached" in d["reason"] for d in engine.balancer()["decisions"])
+
+
+async def test_a_larger_budget_ends_an_outage():
+    async with Engine.open(DATA / "llama.gguf", devices="cpu,cpu", boundaries=[2]) as engine:
+        expected, (own, _) = await reply_ids(engine, [5, 6]), engine.status()["shards"]
+        await engine.set_budget(0, sum(own[f"{k}_bytes"] for k in ("weight", "state", "scratch")))
+        recovering(engine)
+        node = engine._runtime.shards[1]
+        with mock.patch.object(node, "is_reachable", False):
+            node.lose()
+            await until(lambda: engine.problem)
+            with one_line(ShardLostError, "It is gone.", "does not fit"):
+                await reply_ids(engine, [5, 6])
+            await engine.set_budget(0, 1 << 30)
+            await until(lambda: not engine.problem)
+            assert await reply_ids(engine, [5, 6]) == expected
+        await until(lambda: ends(engine)[0] == 2)
+
+
+async def test_a_resize_needs_the_word_of_a_shard_whose_layers_stay():
+    async with Engine.open(DATA / "llama.gguf", devices="cpu,cpu,cpu", boundaries=[2, 4]) as engine:
+        engine._runtime.shards[2].calls_left = 1
+        with one_line(EngineError, "It is gone", "[2, 4, 6] serves on"):
+            await engine.resize([1, 4])
+
+
+async def test_a_reply_that_is_closed_during_an_interruption_leaves_nothing_to_reuse():
+    async with Engine.open(DATA / "llama.gguf", devices="cpu,cpu", boundaries=[2]) as engine:
+        pipeline = engine._runtime.pipeline
+        with held_at(engine, 3):
+            reply = asyncio.ensure_future(reply_ids(engine, [5, 6]))
+            await until(lambda: any(s.generated == 3 for s in pipeline.scheduler.running.values()))
+            engine._runtime.shards[1].lose()
+        await until(lambda: pipeline.is_interrupted)
+        reply.cancel()
+        await until(lambda: not pipeline.scheduler.running)
+        assert not pipeline.scheduler.cache.prefixes
