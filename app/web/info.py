@@ -26,7 +26,7 @@ async def health(request: web.Request) -> web.Response:
     engine = request.app[ENGINE]
     if problem := engine.problem:
         is_private = engine.ready and not request[CALLER].may(Rights.API)
-        raise UnavailableError("A step failed; the log says why." if is_private else problem)
+        raise UnavailableError("Requests would fail; the log says why." if is_private else problem)
     return json_response({"status": "ok"})
 
 

@@ -44,8 +44,18 @@ def _snapshots(status: Json) -> Iterator[Metric]:
 
 
 def _shards(status: Json) -> Iterator[Metric]:
-    shards = [each | {"layers": each["end"] - each["start"]} for each in status["shards"]]
+    shards = [
+        each
+        | {
+            "layers": each["end"] - each["start"],
+            "up": int(each["problem"] is None),
+            "link": each["link_ms"] and each["link_ms"] / 1000,
+        }
+        for each in status["shards"]
+    ]
     for name, key, meaning in (
+        ("up", "up", "1, or 0 while its node is lost."),
+        ("link_seconds", "link", "The round trip to its node, if that is another machine."),
         ("layers", "layers", "The layers on a shard."),
         ("utilization_ratio", "utilization", "The load of its device, from all programs."),
         ("busy_ratio", "busy", "The share of time that it works."),
@@ -68,8 +78,8 @@ def _moves(status: Json) -> Iterator[Metric]:
 
 
 def _draft(status: Json) -> Iterator[Metric]:
-    for key, meaning in ("guessed", "that were checked"), ("accepted", "that were right"):
-        if draft := status["draft"]:
+    if draft := status["draft"]:
+        for key, meaning in ("guessed", "that were checked"), ("accepted", "that were right"):
             name = f"layershift_draft_{key}_tokens"
             yield CounterMetricFamily(name, f"The draft's guesses {meaning}.", draft[key])
 

@@ -56,6 +56,20 @@ async def test_a_dense_model_has_no_expert_metrics(server):
         assert (await response.text()).endswith("# EOF\n")
 
 
+async def test_a_shard_is_up_until_its_node_is_lost(server, monkeypatch):
+    async def gauge(name):
+        found = (await scrape(server)).items()
+        return {dict(labels)["shard"]: value for (own, *labels), value in found if own == name}
+
+    assert (await gauge("shard_up"), await gauge("shard_link_seconds")) == ({"0": 1, "1": 1}, {})
+    status = server.engine.status()
+    status["shards"][0] |= {"node": "attic", "problem": "The node attic has not answered."}
+    status["shards"][1] |= {"node": "cellar", "link_ms": 250.0}
+    monkeypatch.setattr(server.engine, "status", lambda: status)
+    assert await gauge("shard_up") == {"0": 0, "1": 1}
+    assert await gauge("shard_link_seconds") == {"1": 0.25}
+
+
 async def test_there_are_none_while_loading():
     async with run_server(start=False) as server:
         assert (await server.get("/metrics"))[0] == 503
