@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from . import flags
 from .settings import key_of
 
 
@@ -24,7 +25,7 @@ def bench(
     tokens: Annotated[int, count("--tokens", "-n", help="In each reply.", least=2)] = 64,
     streams: Annotated[int, count("--streams", help="Replies at once.")] = 8,
     rounds: Annotated[int, count("--rounds", "-r", help="How often to measure.")] = 3,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    as_json: flags.AsJson = False,
 ) -> None:
     """Measure a server's prefill, decode and concurrent speed, by the client's clock."""
     from .stopwatch import connect

@@ -51,6 +51,7 @@ ChatTemplateFile = Annotated[
     str | None,
     flag("--chat-template-file", "FILE", MODEL, "A Jinja template in place of the model's."),
 ]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
 
 Host = Annotated[str, flag("--host", "HOST", NETWORK, "The address to listen on.")]
 Port = Annotated[int, flag("--port", "N", NETWORK, "0 takes any free port.", min=0, max=65535)]
@@ -132,7 +133,7 @@ Ray = Annotated[
     ),
 ]
 NodeTimeout = Annotated[
-    float | None,
+    float,
     flag(
         "--node-timeout",
         "SECONDS",

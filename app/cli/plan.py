@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 from rich import box
@@ -11,17 +11,14 @@ from rich.table import Column, Table
 
 from ..core.progress import silent
 from ..core.sizes import show_size
+from . import flags
 from .settings import model_of, settings_of
 from .shared_flags import with_shared_flags
 from .terminal import Terminal, describe_layers
 
 
 @with_shared_flags
-def plan(
-    invocation: typer.Context,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
-    **_: object,
-) -> None:
+def plan(invocation: typer.Context, as_json: flags.AsJson = False, **_: object) -> None:
     """Show what would go where, and the largest context that fits, from the header alone."""
     from .. import engine
 

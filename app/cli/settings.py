@@ -1,4 +1,4 @@
-"""From a command's flags to the model and settings of an engine."""
+"""From flags as they were typed to what a command needs: a model, settings, keys and URLs."""
 
 from collections.abc import Iterable
 from dataclasses import fields
@@ -47,6 +47,12 @@ def key_of(flag: str, typed: str | None) -> str | None:
     return typed.strip()
 
 
+def url_of(typed: str) -> str:
+    """A server's root, also from "host:8080" or its /v1."""
+    url = typed.strip().rstrip("/").removesuffix("/v1")
+    return url if "://" in url else f"http://{url}"
+
+
 def expert_options_of(typed: Iterable[str] | None) -> dict[str, str]:
     options = {}
     for item in typed or ():
@@ -58,8 +64,7 @@ def expert_options_of(typed: Iterable[str] | None) -> dict[str, str]:
 
 
 def _own(kind: type[Settings | Sampling], given: dict[str, Any]) -> dict[str, Any]:
-    names = (field.name for field in fields(kind))
-    return {name: given[name] for name in names if given.get(name) is not None}
+    return {field.name: given[field.name] for field in fields(kind) if field.name in given}
 
 
 def _gpu_layers(typed: str | None) -> int | None:

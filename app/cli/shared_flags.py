@@ -29,7 +29,7 @@ def _shared(
     cache_type: flags.CacheType = Settings.cache_type,
     kernels: flags.Kernels = Settings.kernels,
     ray: flags.Ray = None,
-    node_timeout: flags.NodeTimeout = None,
+    node_timeout: flags.NodeTimeout = Settings.node_timeout,
     expert_store: flags.ExpertStore = Settings.expert_store,
     expert_cache: flags.ExpertCache = None,
     expert_options: flags.ExpertOptions = None,

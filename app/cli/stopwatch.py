@@ -12,6 +12,7 @@ from typing import Any
 import aiohttp
 
 from ..core.errors import LayershiftError
+from .settings import url_of
 
 _WORDS = (
     *("the", "of", "and", "to", "in", "is", "that", "for", "it", "as", "was", "with", "be", "by"),
@@ -103,8 +104,7 @@ class Stopwatch:
 async def connect(
     url: str, model: str | None = None, key: str | None = None
 ) -> AsyncIterator[Stopwatch]:
-    url = url.strip().rstrip("/").removesuffix("/v1") + "/v1"
-    url = url if "://" in url else f"http://{url}"
+    url = f"{url_of(url)}/v1"
     try:
         async with aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {key}"} if key else {},

@@ -12,6 +12,7 @@ import aiohttp
 from rich.console import Console
 
 from ..core.errors import LayershiftError
+from .settings import url_of
 
 Json = dict[str, Any]
 
@@ -151,8 +152,7 @@ def _read(is_typed: bool) -> str | None:
 
 def talk(url: str, key: str | None) -> None:
     """The loop runs only during an answer, so that typing is the terminal's usual `input`."""
-    url = url.strip().rstrip("/").removesuffix("/v1")
-    url = url if "://" in url else f"http://{url}"
+    url = url_of(url)
     screen, is_typed, stack = Screen(), sys.stdin.isatty(), AsyncExitStack()
     for stream in sys.stdin, sys.stdout:
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]

@@ -33,6 +33,8 @@ def test_help_and_version_import_nothing_heavy(arguments, shown):
         ("serve --snapshot-disk -1G", "--snapshot-disk"),
         ("serve a.gguf -m b.gguf", "b.gguf"),
         ("serve -sm row", "-sm"),
+        ("serve --node-timeout 0", "--node-timeout must be at least 1"),
+        ("plan --node-timeout 0", "--node-timeout must be at least 1"),
         ("convert folder", "--output"),
         ("convert folder -o x.gguf --type q1", "--type"),
     ],
