@@ -28,12 +28,13 @@ from typing import Any, NamedTuple
 
 import uvloop
 
-from benchmarks.random_model import SHAPES, tensors_of, write_random_model
 from layershift import Engine, LayershiftError
 from layershift.core.devices import Device
 from layershift.core.request import Chunk, Usage
 from layershift.shards.checkup import survey, try_kernels
 from layershift.shards.hardware import find_devices, peer_links
+
+from .random_model import SHAPES, tensors_of, write_random_model
 
 Json = dict[str, Any]
 Part = Callable[[], AsyncGenerator[Json, None]]

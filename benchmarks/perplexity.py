@@ -28,6 +28,8 @@ async def ours(model: Path, chunks: int, cache_type: str) -> float:
     logprobs = []
     async with Engine.open(model, devices="cpu", cache_type=cache_type, snapshot_disk=0) as engine:
         tokens, bos = engine.tokenizer.encode(TEXT, bos=True), engine.tokenizer.encode("", bos=True)
+        if not 1 <= chunks <= len(tokens) // CHUNK:
+            raise SystemExit(f"--chunks may be from 1 to {len(tokens) // CHUNK} with this text.")
         for start in range(0, chunks * CHUNK, CHUNK):
             prompt = [*bos, *tokens[start + len(bos) : start + CHUNK]]
             scoring = {"max_tokens": 0, "echo": True, "logprobs": 0, "cache_prompt": False}

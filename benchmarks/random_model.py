@@ -8,7 +8,6 @@ from __future__ import annotations
 import argparse
 import math
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -22,6 +21,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from layershift import LayershiftError
 from layershift.core.sizes import show_size
 from layershift.files.atomic import atomically
+from layershift.files.writer import write_in_chunks
 from layershift.kernels.dequantize import Bytes
 
 _POOL_BLOCKS = 8192
@@ -105,15 +105,7 @@ def write_random_model(name: str, path: Path, seed: int = 0) -> Path:
     for t in tensors:
         writer.add_tensor_info(t.name, t.shape, np.dtype(np.float32), t.nbytes, t.type)
     with atomically(path) as draft:
-        with closing(writer):
-            writer.write_header_to_file(draft)
-            writer.write_kv_data_to_file()
-            writer.write_ti_data_to_file()
-        with draft.open("ab") as file:
-            for tensor in tensors:
-                writer.write_padding(file, file.tell())
-                file.writelines(_chunks(tensor, random))
-            writer.write_padding(file, file.tell())
+        write_in_chunks(writer, draft, (_chunks(tensor, random) for tensor in tensors))
     return path
 
 

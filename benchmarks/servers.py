@@ -13,8 +13,9 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-OURS = [sys.executable, "-m", "layershift.cli", "serve", "--device", "cpu"]
-OURS += ["--snapshot-disk", "0"]  # the developer's own snapshots are neither used nor evicted
+SERVE = [sys.executable, "-m", "layershift.cli", "serve"]
+# The developer's own snapshots are neither used nor evicted.
+OURS = [*SERVE, "--device", "cpu", "--snapshot-disk", "0"]
 
 
 @dataclass(frozen=True)

@@ -19,14 +19,14 @@ from prometheus_client.parser import text_string_to_metric_families
 from layershift import Engine
 
 from .crowd import COMPLETIONS, Crowd, check_status, make_cases
-from .servers import OURS, Server, start
+from .servers import SERVE, Server, start
 
 MODEL = Path(__file__).parents[1] / "tests/data/llama.gguf"
 CONTEXT = 4096  # its trained length, so one sequence can ask for every page
 CORES = sorted(os.sched_getaffinity(0))
 DEVICES = f"cpu:{CORES[0]},cpu:{CORES[-1]}"
-SERVE = [*OURS[: OURS.index("serve") + 1], MODEL, "--device", DEVICES, "--boundaries", 3]
-SERVE += ["-c", CONTEXT, "--snapshot-ram", "16M", "--snapshot-disk", "16M"]
+FLAGS = [MODEL, "--device", DEVICES, "--boundaries", 3]
+FLAGS += ["-c", CONTEXT, "--snapshot-ram", "16M", "--snapshot-disk", "16M"]
 PHASES = 5
 
 
@@ -116,7 +116,7 @@ async def main(requests: int, clients: int, rounds: int) -> bool:
     with tempfile.TemporaryDirectory() as cache:
         # A queue that the crowd just about fills, so that some are refused.
         async with (
-            start(*SERVE, "--cache-dir", cache, "--max-queue", clients) as server,
+            start(*SERVE, *FLAGS, "--cache-dir", cache, "--max-queue", clients) as server,
             aiohttp.ClientSession(server.url, connector=aiohttp.TCPConnector(limit=0)) as http,
         ):
             is_sound = await soak(server, http, requests, clients)

@@ -1,6 +1,6 @@
 """Time the loading of large vocabularies, and encoding and decoding with them.
 
-python benchmarks/vocabulary.py [MODEL.gguf ...]
+python -m benchmarks.vocabulary [MODEL.gguf ...]
 
 Without arguments it makes three vocabularies of 250,000 tokens, one of each kind.
 """
@@ -48,9 +48,7 @@ def write_vocabulary(path: Path, kind: str) -> Path:
         tokens, merges = grow([*(f"<0x{byte:02X}>" for byte in range(256)), "▁", *LETTERS], "▁")
         writer.add_token_types([6] * 256 + [1] * (TOKENS - 256))
         writer.add_token_scores([-float(id) for id in range(TOKENS)])
-    if (
-        kind == "gemma4"
-    ):  # it lists every way to cut a token, which comes to about two merges a token
+    if kind == "gemma4":  # it lists every way to cut a token: about two merges a token
         known = set(tokens)
         cuts = [(token[:at], token[at:]) for token in tokens for at in range(1, len(token))]
         merges = [f"{left} {right}" for left, right in cuts if left in known and right in known]

@@ -44,7 +44,7 @@ class Part:
             # One call returns at most 2 GiB.
             while out and (count := os.preadv(self._file.fileno(), [out], offset)):
                 out, offset = out[count:], offset + count
-            changed = bool(out) or self._stamp() != self._opened_as
+            changed = bool(out) or not self.is_unchanged()
         except OSError as error:
             raise self._unreadable(error) from None
         if changed:
@@ -55,7 +55,7 @@ class Part:
         self._require_open()
         try:
             count = os.preadv(self._file.fileno(), [out], offset, _NO_WAIT)
-            changed = self._stamp() != self._opened_as
+            changed = not self.is_unchanged()
         except (OSError, NotImplementedError) as error:  # `read_into` will report a real fault
             if getattr(error, "errno", None) != errno.EAGAIN:
                 self.tells_cached = False

@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -49,24 +49,35 @@ def write_gguf(
 
     task = f"Converting {metadata['general.name']}"
     progress(task, done, total)
+
+    def counted(tensor: Tensor) -> Iterator[bytes]:
+        nonlocal done
+        for chunk in _encoded_chunks(tensor, checkpoint, _stored_type(tensor, wanted)):
+            yield chunk
+            progress(task, done := done + len(chunk), total)
+
     with atomically(output) as draft:
         if (free := shutil.disk_usage(draft.parent).free) < total:
             raise ModelError(
                 f"Cannot write {output}: the disk is full ({total >> 20:,} MiB needed, "
                 f"{free >> 20:,} MiB free). Free space or use another disk."
             )
-        with closing(writer):
-            writer.write_header_to_file(draft)
-            writer.write_kv_data_to_file()
-            writer.write_ti_data_to_file()
-        # The writer wants each tensor whole, and an embedding or a layer's experts is gigabytes.
-        with draft.open("ab") as file:
-            for tensor in tensors:
-                writer.write_padding(file, file.tell())
-                for chunk in _encoded_chunks(tensor, checkpoint, _stored_type(tensor, wanted)):
-                    done += file.write(chunk)
-                    progress(task, done, total)
+        write_in_chunks(writer, draft, map(counted, tensors))
+
+
+def write_in_chunks(
+    writer: GGUFWriter, path: Path, tensors: Iterable[Iterable[bytes | memoryview]]
+) -> None:
+    """The writer wants each tensor whole, and an embedding or a layer's experts is gigabytes."""
+    with closing(writer):
+        writer.write_header_to_file(path)
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    with path.open("ab") as file:
+        for chunks in tensors:
             writer.write_padding(file, file.tell())
+            file.writelines(chunks)
+        writer.write_padding(file, file.tell())
 
 
 def _stored_type(tensor: Tensor, wanted: Type) -> Type:

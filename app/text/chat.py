@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import codecs
 import logging
-import re
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,18 +17,12 @@ from .formats.base import Start
 from .length import refuse_far_too_long
 from .messages import Json, read_messages, read_variables, with_arguments_as_text
 from .renderer import Renderer, TemplateError
+from .template_source import embedded_source, read_source
 from .tokenizer import Tokenizer, well_formed
 from .tools import read_tools
 
 log = logging.getLogger(__name__)
 
-MAX_FILE_BYTES = 1 << 20
-CHATML = (
-    "{% for message in messages %}"
-    "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 _COMPLAINTS = {
     "refusal": "The model's chat template refused these messages: {}.",
     "broken": "The model's chat template is broken ({}). Give another with --chat-template-file.",
@@ -57,7 +49,7 @@ class ChatTemplate:
     ) -> None:
         self._tokenizer = tokenizer
         self._file = file
-        self.source = _embedded(metadata) if file is None else _read_file(file)
+        self.source = embedded_source(metadata) if file is None else read_source(file)
         # A few models carry a second template, for conversations with tools.
         for_tools = None if file else metadata.get("tokenizer.chat_template.tool_use")
         self._tool_source = for_tools if isinstance(for_tools, str) and for_tools else self.source
@@ -200,31 +192,3 @@ class ChatTemplate:
         while ids[:2] == [self._tokenizer.bos_id] * 2:
             del ids[0]
         return ids
-
-
-def _embedded(metadata: Mapping[str, Any]) -> str:
-    source = metadata.get("tokenizer.chat_template")
-    if isinstance(source, str) and source.strip():
-        return source.removeprefix("\ufeff")
-    log.warning(
-        "The model has no chat template, so ChatML is used. "
-        "If replies look wrong, give one with --chat-template-file."
-    )
-    return CHATML
-
-
-def _read_file(file: Path) -> str:
-    try:
-        with Path(file).expanduser().open("rb") as stream:
-            data = stream.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
-            raise SettingError(f"--chat-template-file {file} is too large to be a template.")
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # from PowerShell
-        source = data.decode("utf-16" if is_wide else "utf-8-sig")
-    except OSError as error:
-        raise SettingError(f"Cannot read --chat-template-file {file}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise SettingError(f"--chat-template-file {file} is not UTF-8 text.") from None
-    if not source.strip():
-        raise SettingError(f"--chat-template-file {file} is empty.")
-    return re.sub(r"\r\n?", "\n", source)

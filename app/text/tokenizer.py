@@ -42,11 +42,8 @@ class Tokenizer:
     @classmethod
     def from_gguf(cls, path: str | Path) -> Tokenizer:
         """Read the tokenizer from a model's header; the weights are not touched."""
-        file = GGUFFile.open(Path(path).expanduser())
-        try:
+        with GGUFFile.open(path) as file:
             return cls(file.metadata)
-        finally:
-            file.close()
 
     def __len__(self) -> int:
         return len(self._vocabulary.tokens)

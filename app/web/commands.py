@@ -14,7 +14,7 @@ from .wire import Json
 PATTERN = re.compile(r"\s*(/[a-zA-Z]+)(?:\s+(.*))?", re.DOTALL)
 
 
-class Chat(Protocol):
+class Subject(Protocol):
     """What a command may act on."""
 
     @property
@@ -27,7 +27,7 @@ class Chat(Protocol):
 
 @dataclass(frozen=True)
 class Command:
-    run: Callable[[Chat, str], Awaitable[str]]
+    run: Callable[[Subject, str], Awaitable[str]]
     summary: str
     example: str = ""  # of its argument
     slow: bool = False  # later frames do not wait for it
@@ -55,11 +55,11 @@ def _layout(status: Json) -> str:
     return "\n".join(lines)
 
 
-async def _layers(chat: Chat, argument: str) -> str:
+async def _layers(chat: Subject, argument: str) -> str:
     return _layout(chat.engine.status())
 
 
-async def _resize(chat: Chat, argument: str) -> str:
+async def _resize(chat: Subject, argument: str) -> str:
     chat.require_admin()
     if not argument:
         ends = " ".join(str(shard["end"]) for shard in chat.engine.status()["shards"])
@@ -72,7 +72,7 @@ async def _resize(chat: Chat, argument: str) -> str:
     )
 
 
-async def _balance(chat: Chat, argument: str) -> str:
+async def _balance(chat: Subject, argument: str) -> str:
     switches = {"": None, "on": True, "off": False}
     if argument.lower() not in switches:
         raise RequestError("Say /balance on or /balance off.")
@@ -85,12 +85,12 @@ async def _balance(chat: Chat, argument: str) -> str:
     return "\n".join(lines)
 
 
-async def _reset(chat: Chat, argument: str) -> str:
+async def _reset(chat: Subject, argument: str) -> str:
     await chat.reset()
     return "The conversation starts afresh."
 
 
-async def _help(chat: Chat, argument: str) -> str:
+async def _help(chat: Subject, argument: str) -> str:
     return "\n".join(
         f"{name} {command.example}".strip() + f": {command.summary}"
         for name, command in COMMANDS.items()

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import random
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from functools import partial
 
 from ...core.experts import ExpertKey, ExpertStore
+from .daemon import in_daemon
 from .model import ExpertModel
 
 _KEYS, _BATCH = 24, 4  # enough for every check, and little memory with any model
@@ -124,7 +124,7 @@ def _threads(trial: _Trial) -> None:
         for _ in range(_ROUNDS):
             trial.fetch(chance.sample(trial.keys, len(trial.few)))
 
-    workers = [_in_daemon(partial(work, random.Random(seed))) for seed in range(_THREADS)]
+    workers = [in_daemon(partial(work, random.Random(seed))) for seed in range(_THREADS)]
     wait(workers)
     for worker in workers:
         worker.result()
@@ -164,7 +164,7 @@ def run_checks(
             store.close()
 
     for check in CHECKS:
-        outcome, rule = _in_daemon(partial(run, check, open_store())), str(check.__doc__)
+        outcome, rule = in_daemon(partial(run, check, open_store())), str(check.__doc__)
         if not wait([outcome], timeout).done:
             yield rule, f"it did not finish in {timeout:g} s"
             return  # the others would only hang too
@@ -172,18 +172,3 @@ def run_checks(
             yield rule, None
         else:
             yield rule, str(error) if isinstance(error, _Broken) else f"it raised {error!r}"
-
-
-def _in_daemon(work: Callable[[], None]) -> Future[None]:
-    """A store that hangs must not take the checks with it."""
-    outcome: Future[None] = Future()
-
-    def run() -> None:
-        try:
-            work()
-            outcome.set_result(None)
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return outcome

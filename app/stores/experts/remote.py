@@ -5,9 +5,6 @@ from __future__ import annotations
 import asyncio
 import os
 import re
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 from urllib.parse import quote
 
@@ -16,6 +13,7 @@ import fsspec
 from fsspec.implementations.http import HTTPFileSystem
 
 from .address import is_http
+from .daemon import in_daemon
 
 # What fsspec's back ends call the things that change with a file.
 _VALIDATORS = {"etag", "generation", "blob_id", "mtime", "lastmodified", "last_modified", "created"}
@@ -113,7 +111,8 @@ class _Object:
     async def fetch(self, offset: int, nbytes: int) -> Piece:
         try:
             async with asyncio.timeout(self._timeout):
-                return await _abandonable(lambda: self._fetch(offset, nbytes))
+                fetching = in_daemon(lambda: self._fetch(offset, nbytes), "expert-fetch")
+                return await asyncio.wrap_future(fetching)
         except (FileNotFoundError, IsADirectoryError):
             raise Refusal("is no file. Check the URL.") from None
         except PermissionError:
@@ -134,18 +133,3 @@ class _Object:
         if len(data) < nbytes and offset + nbytes <= (size or 0):
             raise OSError("the answer was cut short")
         return Piece(data, Version(size, " ".join(sorted(marks))))
-
-
-async def _abandonable(call: Callable[[], Piece]) -> Piece:
-    """A back end may hang. Unlike a pool's thread, a daemon then does not hold up the exit."""
-    outcome: Future[Piece] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(call())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="expert-fetch", daemon=True).start()
-    return await asyncio.wrap_future(outcome)
