@@ -51,11 +51,10 @@ def check_store(
 
 
 def _all_experts(file: GGUFFile) -> ExpertModel:
-    stacks = record_model(file).graph.stacks
-    tensors = {layer: (stack.gate, stack.up, stack.down) for layer, stack in stacks.items()}
-    if not tensors:
+    model = record_model(file)
+    if not model.graph.stacks:
         raise ModelError(f"{file.path} has no experts. Pass a mixture-of-experts model.")
-    return ExpertModel(file, tensors)
+    return ExpertModel(file, model.expert_tensors(model.graph.stacks))
 
 
 def _host(model: ExpertModel, options: Mapping[str, str]) -> ExpertStore:

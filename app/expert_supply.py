@@ -62,8 +62,7 @@ async def open_supply(
 
 
 def _open_store(model: Model, arrangement: Arrangement, settings: Settings) -> ExpertStore:
-    stacks = {layer: model.graph.stacks[layer] for layer in arrangement.slots}
-    experts = ExpertModel(model.file, {i: (s.gate, s.up, s.down) for i, s in stacks.items()})
+    experts = ExpertModel(model.file, model.expert_tensors(arrangement.slots))
     if arrangement.store == "host":  # its form must suit the kernels in use
         return HostStore(experts, settings.expert_options, tuned=settings.kernels == "auto")
     return expert_stores.open_store(arrangement.store, experts, settings.expert_options)

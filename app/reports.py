@@ -57,6 +57,7 @@ def heat(supply: Supply) -> list[list[float]]:
 
 def brief_status(loaded: Runtime, layout: Layout) -> Json:
     layouts, scheduler = loaded.layouts, loaded.pipeline.scheduler
+    experts = _experts(loaded.model, loaded.arrangement)
     rows = zip(loaded.shards, layout.ranges, loaded.observer.readings(), strict=True)
     return {
         "version": layouts.version,
@@ -67,7 +68,7 @@ def brief_status(loaded: Runtime, layout: Layout) -> Json:
         "moves": asdict(layouts.moves),
         "snapshots": tiers(loaded),
         "draft": _draft(loaded.draft, loaded.pipeline.speculation),
-        "experts": _experts(loaded.model, loaded.arrangement, loaded),
+        "experts": experts and experts | _expert_use(loaded),
         "shards": [
             {
                 "device": str(shard.device),
@@ -222,10 +223,10 @@ def _requests(scheduler: Scheduler) -> list[Json]:
     return listed
 
 
-def _experts(model: Model, arrangement: Arrangement, loaded: Runtime | None = None) -> Json | None:
+def _experts(model: Model, arrangement: Arrangement) -> Json | None:
     if not (stacks := model.graph.stacks):
         return None
-    report = {
+    return {
         "store": public_name(arrangement.store),
         "layers": list(stacks),
         "stored_layers": list(arrangement.slots),
@@ -233,10 +234,11 @@ def _experts(model: Model, arrangement: Arrangement, loaded: Runtime | None = No
         "cache_bytes": arrangement.first.budgets.footprint.expert_bytes(arrangement.slots),
         "host_bytes": arrangement.host_bytes,
     }
-    if not loaded:
-        return report
+
+
+def _expert_use(loaded: Runtime) -> Json:
     hits, misses = int(loaded.supply.usage.hits.sum()), int(loaded.supply.usage.misses.sum())
-    return report | {
+    return {
         "hits": hits,
         "misses": misses,
         "hit_rate": hits / (hits + misses) if hits + misses else None,

@@ -17,9 +17,10 @@ from dataclasses import dataclass, field
 import uvloop
 
 from ..core.errors import SettingError
+from ..core.layout import describe_layers
 from ..core.settings import Settings
 from .journal import journal
-from .terminal import Terminal, describe_layers
+from .terminal import Terminal
 
 # Each step waits this long for the GIL, several times, while a thread works on a huge request.
 _SWITCH_SECONDS = 0.001

@@ -9,12 +9,13 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from ..core.layout import describe_layers
 from ..core.progress import silent
 from ..core.sizes import show_size
 from . import flags
 from .settings import model_of, settings_of
 from .shared_flags import with_shared_flags
-from .terminal import Terminal, describe_layers
+from .terminal import Terminal
 
 
 @with_shared_flags

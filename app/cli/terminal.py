@@ -14,10 +14,6 @@ from rich.console import Console
 LINES_PER_TASK = 4
 
 
-def describe_layers(start: int, end: int) -> str:
-    return {0: "empty", 1: f"layer {start}"}.get(end - start, f"layers {start}-{end - 1}")
-
-
 class Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # `sys.stderr` is looked up late: while bars show, rich replaces it to print above them.

@@ -116,15 +116,15 @@ class Host:
 
     async def use(self, slots: Mapping[int, int], heat: Counts) -> None:
         """Experts that are not resident come from the file, whatever the server's store is."""
-        stacks, store = self._model.graph.stacks, None
+        model, store = self._model, None
         if slots:
-            tensors = {i: (stacks[i].gate, stacks[i].up, stacks[i].down) for i in slots}
-            store = DiskStore(ExpertModel(self._model.file, tensors), {})
+            store = DiskStore(ExpertModel(model.file, model.expert_tensors(slots)), {})
+            self._cleanup.callback(store.close)
         self._usage = Usage(*heat.shape)
         if heat.any():
             self._usage.remember(heat)
         self._counted = self._usage.counts()
-        await self._machine.use(Supply(stacks, self._usage, slots, store, "disk"))
+        await self._machine.use(Supply(model.graph.stacks, self._usage, slots, store, "disk"))
 
     async def receive(self, part: int, offset: int, data: bytes) -> None:
         await asyncio.to_thread(self._received[part].write, offset, data)

@@ -70,16 +70,11 @@ class Node:
 
     async def start(self, model: Model, capacity: Capacity) -> None:
         files = [file for file in (model.file, model.dflash) if file]
-        self._model = model
-        self._start = (
-            await in_thread(lambda: list(map(Original.of, files))),
-            model.guesses,
-            capacity,
-        )
+        originals = await in_thread(lambda: list(map(Original.of, files)))
+        self._model, self._start_arguments = model, (originals, model.guesses, capacity)
         self._adopt(self.connection, await self._start_shards(self.connection))
-        self.shards = [
-            RemoteShard(self, i, model.graph, capacity) for i in range(len(self.devices))
-        ]
+        for index in range(len(self.devices)):
+            self.shards.append(RemoteShard(self, index, model.graph, capacity))
 
     async def use(self, supply: Supply) -> None:
         self._supply = supply
@@ -100,9 +95,8 @@ class Node:
     async def close(self) -> None:
         await self._tasks.cancel()
         if hasattr(self, "connection"):
-            await asyncio.wait(
-                [self.connection.end("The engine is closed.")], timeout=_CLOSE_SECONDS
-            )
+            ended = self.connection.end("The engine is closed.")
+            await asyncio.wait([ended], timeout=_CLOSE_SECONDS)
 
     async def _connect(self, member: joining.Member) -> Connection:
         name, patience = self.name, self._settings.resize_timeout
@@ -125,11 +119,11 @@ class Node:
         return connection
 
     async def _start_shards(self, connection: Connection) -> Started:
-        started: Started = await connection.call("start", *self._start)
-        way = (
-            "is sent its layers" if 0 in started.wanted_parts else "reads its own copy of the model"
-        )
-        log.info("The node %s %s.", self.name, way)
+        started: Started = await connection.call("start", *self._start_arguments)
+        if 0 in started.wanted_parts:
+            log.info("The node %s is sent its layers, as it has no copy of the model.", self.name)
+        else:
+            log.info("The node %s reads its own copy of the model.", self.name)
         for nbytes in _PINGS:
             await connection.call("ping", bytes(nbytes))
         self._take_in(await connection.call("report"))

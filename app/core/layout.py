@@ -104,3 +104,7 @@ class Footprint:
 
     def total_bytes(self, layers: Collection[int], capacity: Capacity) -> int:
         return sum(size for users, size in self.blocks(capacity) if not users.isdisjoint(layers))
+
+
+def describe_layers(start: int, end: int) -> str:
+    return {0: "empty", 1: f"layer {start}"}.get(end - start, f"layers {start}-{end - 1}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -32,6 +33,10 @@ class Model:
         if self.dflash and (part := weight.part - len(self.file.parts)) >= 0:
             return self.dflash.read_into(replace(weight, part=part), out)
         return self.file.read_into(weight, out)
+
+    def expert_tensors(self, layers: Iterable[int]) -> dict[int, tuple[Weight, Weight, Weight]]:
+        stacks = self.graph.stacks
+        return {i: (stacks[i].gate, stacks[i].up, stacks[i].down) for i in layers}
 
     @cached_property
     def fingerprint(self) -> str:

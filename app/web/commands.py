@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ..core.errors import RequestError
+from ..core.layout import describe_layers
 from ..core.settings import parse_boundaries
 from ..engine import Engine
 from .wire import Json
@@ -48,8 +49,7 @@ def find_command(name: str) -> Command:
 def _layout(status: Json) -> str:
     lines = [f"{status['layers']} layers, layout version {status['version']}"]
     for index, shard in enumerate(status["shards"]):
-        start, end = shard["start"], shard["end"]
-        held = {0: "empty", 1: f"layer {start}"}.get(end - start, f"layers {start}-{end - 1}")
+        held = "lost" if shard["problem"] else describe_layers(shard["start"], shard["end"])
         size = (shard["weight_bytes"] + shard["state_bytes"]) / 2**20
         lines.append(f"Shard {index} on {shard['device']}: {held}, {size:,.1f} MiB")
     return "\n".join(lines)
