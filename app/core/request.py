@@ -15,6 +15,7 @@ MAX_LOGPROBS = 1000
 MAX_STOPS = 256
 MAX_STOP_CHARACTERS = 8192  # of all together, which is what each token may cost
 NO_TOKEN = -1  # what a sampler gives for logits that are not numbers
+SHORTEN = "Shorten it or, if the model was trained for more, start with a larger -c."
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -121,7 +122,7 @@ class Request:
         if room < 0 or (room == 0 and self.max_tokens != 0):
             raise RequestError(
                 f"The prompt has {len(self.prompt)} tokens, but a sequence holds {context}, "
-                "reply included. Shorten it, or start with a larger -c."
+                f"reply included. {SHORTEN}"
             )
         for name, ids in ("prompt", self.prompt), ("logit_bias", self.sampling.logit_bias):
             for id in ids:

@@ -1,6 +1,7 @@
 """Refusing a prompt that is far too long, for the price of tokenizing its start."""
 
 from ..core.errors import RequestError
+from ..core.request import SHORTEN
 from .tokenizer import Tokenizer
 
 _PIECE = 1 << 15  # characters
@@ -17,5 +18,5 @@ def refuse_far_too_long(tokenizer: Tokenizer, text: str, context: int) -> None:
         if count > 2 * context:
             raise RequestError(
                 f"The prompt has about {count * len(text) // end} tokens, but a sequence holds "
-                f"{context}, reply included. Shorten it, or start with a larger -c."
+                f"{context}, reply included. {SHORTEN}"
             )
