@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 
 from layershift.files.gguf_file import GGUFFile
+from layershift.kernels.cpu.recording import Recording
 from layershift.models.model import record_model
 
 DATA = Path(__file__).parent / "data"
@@ -23,6 +24,19 @@ def one_line(error, *words):
     message = str(caught.value)
     assert "\n" not in message
     assert all(str(word) in message for word in words), message
+
+
+def ends(status):
+    return [shard["end"] for shard in status["shards"]]
+
+
+def fail_in_the_last_shard(monkeypatch):
+    def replay(recording, *given, really=Recording.replay):
+        if recording.stage.has_head:
+            raise MemoryError("no room")
+        return really(recording, *given)
+
+    monkeypatch.setattr(Recording, "replay", replay)
 
 
 def stacks_of(path):

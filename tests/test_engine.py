@@ -11,7 +11,17 @@ from layershift.core.errors import ConflictError, EngineError, RequestError, Set
 from layershift.core.request import Request
 from layershift.kernels.cpu import library
 from layershift.kernels.cpu.recording import Recording
-from tests.support import DATA, held_at, pages_in_use, reply_ids, skip_ahead, transfers_ended, until
+from tests.support import (
+    DATA,
+    ends,
+    fail_in_the_last_shard,
+    held_at,
+    pages_in_use,
+    reply_ids,
+    skip_ahead,
+    transfers_ended,
+    until,
+)
 
 MODEL = DATA / "llama.gguf"
 PROMPT = list(range(10, 50))
@@ -24,10 +34,6 @@ async def engine():
         MODEL, devices="cpu,cpu", boundaries=[3], resize_timeout=TIMEOUT
     ) as engine:
         yield engine
-
-
-def boundaries(engine):
-    return [shard["end"] for shard in engine.status()["shards"]]
 
 
 async def test_chat_streams_text_and_ends_with_usage(engine):
@@ -110,7 +116,7 @@ async def test_a_failed_move_leaves_the_old_layout_serving(engine, monkeypatch, 
                 patch.setattr(shard, call, broken)
             with pytest.raises(EngineError, match=said):
                 await engine.resize([5])
-        assert (boundaries(engine), engine.status()["version"]) == ([3, 6], 1)
+        assert (ends(engine.status()), engine.status()["version"]) == ([3, 6], 1)
         assert [set(shard._bundles) for shard in shards] == held
         assert (await engine.resize([1]))["version"] == 2
     assert await reply == expected
@@ -128,7 +134,7 @@ async def test_a_step_that_hangs_fails_the_resize_only(engine, monkeypatch):
         await resize
     release.set()
     assert await reply == expected
-    assert boundaries(engine) == [3, 6]
+    assert ends(engine.status()) == [3, 6]
 
 
 async def test_resizes_take_turns_and_a_stale_version_is_refused(engine):
@@ -137,19 +143,13 @@ async def test_resizes_take_turns_and_a_stale_version_is_refused(engine):
     assert first["version"] == 2
     assert isinstance(second, ConflictError)
     assert (await engine.resize([4], dry_run=True))["shards"][0]["end"] == 4
-    assert boundaries(engine) == [1, 6]
+    assert ends(engine.status()) == [1, 6]
 
 
 async def test_out_of_memory_in_the_second_shard_ends_only_that_request(engine, monkeypatch):
-    expected, replay = await reply_ids(engine, PROMPT), Recording.replay
-
-    def fail_in_the_second(recording, *given):
-        if recording.stage.has_head:
-            raise MemoryError("no room")
-        return replay(recording, *given)
-
+    expected = await reply_ids(engine, PROMPT)
     with monkeypatch.context() as patch:
-        patch.setattr(Recording, "replay", fail_in_the_second)
+        fail_in_the_last_shard(patch)
         with pytest.raises(EngineError, match="out of memory"):
             await reply_ids(engine, PROMPT)
         assert "out of memory" in engine.problem

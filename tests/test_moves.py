@@ -12,13 +12,9 @@ from layershift import Engine
 from layershift.core.errors import ConflictError, EngineError
 from layershift.kernels.cpu import memory
 from tests.logits import watching
-from tests.support import DATA, held_at, pages_in_use, reply_ids, transfers_ended, until
+from tests.support import DATA, ends, held_at, pages_in_use, reply_ids, transfers_ended, until
 
 STAGES = ("load", "prepare", "read_state", "write_state", "retain")
-
-
-def boundaries(status):
-    return [shard["end"] for shard in status["shards"]]
 
 
 def held(shard):
@@ -74,7 +70,7 @@ async def test_200_resizes_with_faults_and_cancellations_change_no_token_and_lea
                     patch.setattr(engine._runtime.pipeline, "drained", lambda _: failed.add(stage))
                 elif stage:
                     patch.setattr(choose.choice(engine._runtime.shards), stage, fail)
-                assert boundaries(await engine.resize(target)) == [*target, layers]
+                assert ends(await engine.resize(target)) == [*target, layers]
 
         async with asyncio.TaskGroup() as group:
             for pair in zip(prompts, expected, strict=True):
@@ -111,12 +107,12 @@ async def test_layers_leave_and_return_with_a_budget_and_nothing_is_computed_twi
             with held_at(engine, 590):
                 smaller = await engine.set_budget(1, budget := held(first["shards"][1]) - 1)
                 assert held(smaller["shards"][1]) <= smaller["shards"][1]["budget_bytes"] == budget
-                assert boundaries(await engine.set_budget(1, 0)) == [6, 6]
+                assert ends(await engine.set_budget(1, 0)) == [6, 6]
                 with pytest.raises(ConflictError, match=r"needs .* and has"):
                     await engine.set_budget(0, 1000)
                 with pytest.raises(ConflictError, match=r"needs .* and has 0"):
                     await engine.resize([3])
-                assert boundaries(await engine.set_budget(1, 1 << 30)) == boundaries(first)
+                assert ends(await engine.set_budget(1, 1 << 30)) == ends(first)
                 assert pages_in_use(engine)
             assert await reply == expected
         assert sum(computed) == 30 + 599

@@ -9,10 +9,16 @@ import pytest
 from layershift import Engine
 from layershift.core.errors import ConflictError, EngineError, NotFoundError, RequestError
 from layershift.files.gguf_file import GGUFFile
-from layershift.kernels.cpu.recording import Recording
 from layershift.scheduler import checkpoints
 from tests.logits import watching
-from tests.support import DATA, pages_in_use, spill_all, transfers_ended, until
+from tests.support import (
+    DATA,
+    fail_in_the_last_shard,
+    pages_in_use,
+    spill_all,
+    transfers_ended,
+    until,
+)
 
 pytestmark = pytest.mark.usefixtures("lazy_templates")
 
@@ -221,17 +227,10 @@ async def test_crowded_conversations_across_moves_keep_their_replies_and_leak_no
 
 
 async def test_what_a_failed_step_left_is_not_reused(monkeypatch):
-    replay = Recording.replay
-
-    def fail_in_the_second(recording, *given):
-        if recording.stage.has_head:
-            raise MemoryError("no room")
-        return replay(recording, *given)
-
     async with open_model("llama", boundaries=[3]) as engine:
         await ask(engine, tokens(40), 1)
         with monkeypatch.context() as patch:
-            patch.setattr(Recording, "replay", fail_in_the_second)
+            fail_in_the_last_shard(patch)
             twins = (ask(engine, tokens(200)) for _ in range(2))
             for outcome in await asyncio.gather(*twins, return_exceptions=True):
                 assert isinstance(outcome, EngineError)

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import random
 import socket
 
 from layershift.cli.stopwatch import Timed, connect
@@ -12,7 +13,8 @@ def test_the_first_token_counts_as_the_prompts():
     assert (timed.prefill, timed.decode) == (200, 5)
 
 
-async def test_a_prompt_has_about_the_length_asked_for():
+async def test_a_prompt_has_about_the_length_asked_for(monkeypatch):
+    monkeypatch.setattr("layershift.cli.stopwatch.random", random.Random(0))
     async with run_server() as server, connect(f"127.0.0.1:{server.port}/v1/") as stopwatch:
         timed = await stopwatch.complete(1000, 5)
     assert timed.tokens == 5

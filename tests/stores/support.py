@@ -1,5 +1,7 @@
 """Made-up snapshots, and ways to harm their files."""
 
+import errno
+import os
 import random
 import resource
 from contextlib import contextmanager
@@ -65,6 +67,10 @@ def truncate(path):
 def make_newer(path):
     raw = path.read_bytes()
     path.write_bytes(raw[:8] + (2).to_bytes(4, "little") + raw[12:])
+
+
+def disk_full(*_):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 @contextmanager

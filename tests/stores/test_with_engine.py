@@ -1,13 +1,12 @@
 """Faults of the disk, as an engine meets them."""
 
-import errno
 import os
 import random
 
 import pytest
 
 from layershift import Engine
-from tests.stores.support import flip, make_newer, refused, truncate
+from tests.stores.support import disk_full, flip, make_newer, refused, truncate
 from tests.support import DATA, reply_ids
 
 pytestmark = pytest.mark.usefixtures("lazy_templates")
@@ -55,13 +54,10 @@ async def test_a_bad_snapshot_is_one_line_and_the_others_serve(harm, model, tmp_
 
 
 async def test_a_full_disk_costs_only_the_snapshots_it_cannot_take(tmp_path, caplog, monkeypatch):
-    def full(descriptor):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
     with monkeypatch.context() as patch:
         async with open_engine(tmp_path) as engine:
             await engine.pin_snapshot("before", PROMPTS[0])
-            patch.setattr(os, "fsync", full)
+            patch.setattr(os, "fsync", disk_full)
             with refused("disk is full"):
                 await engine.pin_snapshot("after", PROMPTS[1])
             assert await reused(engine, PROMPTS[2]) == 0

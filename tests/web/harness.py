@@ -14,7 +14,7 @@ from layershift.engine import Engine
 from layershift.web.access import Access
 from layershift.web.server import serving
 from layershift.web.traffic import Traffic
-from tests.support import DATA
+from tests.support import DATA, ends
 
 CORES = sorted(os.sched_getaffinity(0))
 DEVICES = [f"cpu:{CORES[0]}", f"cpu:{CORES[-1]}"]
@@ -43,7 +43,7 @@ class Server:
             return response.status, await response.json()
 
     def ends(self):
-        return [shard["end"] for shard in self.engine.status()["shards"]]
+        return ends(self.engine.status())
 
     def sequences(self):
         return sum(self.engine.status()["sequences"][state] for state in ("running", "waiting"))
@@ -125,6 +125,10 @@ async def open_page():
         yield page
         await browser.close()
     assert not exceptions
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
 
 
 async def ask_page(page, text):

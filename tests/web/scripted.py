@@ -51,6 +51,7 @@ def thought(text):
 
 
 TWO_CALLS = thought("Two cities.") + "Looking.\n" + "\n".join(call("weather", c) for c in CITIES)
+TWO_CALLS_TURN = {"role": "assistant", "reasoning": "Two cities.", "content": "Looking."}
 
 
 class Script:

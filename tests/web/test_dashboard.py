@@ -13,8 +13,7 @@ from layershift.core.request import Sampling
 from layershift.web.access import Access
 from layershift.web.keys import Keys
 from tests.support import DATA, held_at, until
-from tests.web.harness import DEVICES, GREEDY, HELLO, ask_page, run_server
-from tests.web.puppet import quiet_page
+from tests.web.harness import DEVICES, GREEDY, HELLO, ask_page, button, run_server
 
 pytestmark = pytest.mark.browser
 
@@ -24,15 +23,9 @@ FOUR = {"devices": DEVICES * 2, **SETTINGS}
 
 
 @pytest.fixture
-async def page():
-    async with quiet_page() as page:
-        page.provoked.append("WebSocket connection to")  # each test's server stops before its page
-        page.provoked.append("net::ERR_")
-        yield page
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
+def page(page):
+    page.provoked += ["WebSocket connection to", "net::ERR_"]  # each server stops before its page
+    return page
 
 
 async def path_of(page, handle, layers):

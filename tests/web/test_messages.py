@@ -9,7 +9,16 @@ import pytest
 from layershift.core.errors import EngineError
 from layershift.web import events
 from tests.web.harness import GREEDY, HELLO, Gate
-from tests.web.scripted import CITIES, CITY, FUNCTION, TOOL, TWO_CALLS, outline, read_events
+from tests.web.scripted import (
+    CITIES,
+    CITY,
+    FUNCTION,
+    TOOL,
+    TWO_CALLS,
+    TWO_CALLS_TURN,
+    outline,
+    read_events,
+)
 
 ROUTE = "/v1/messages"
 WEATHER = {"name": "weather", "description": FUNCTION["description"], "input_schema": CITY}
@@ -108,12 +117,7 @@ async def test_an_agents_request_makes_the_prompt_of_the_same_chat(server, claud
     chat = [
         {"role": "system", "content": "One.\n\nTwo."},
         *HELLO,
-        {
-            "role": "assistant",
-            "reasoning": "Two cities.",
-            "content": "Looking.",
-            "tool_calls": calls,
-        },
+        TWO_CALLS_TURN | {"tool_calls": calls},
         {"role": "tool", "content": "Sun"},
         {"role": "tool", "content": "Error: No"},
         {"role": "user", "content": "Go on.\n\nBe brief."},

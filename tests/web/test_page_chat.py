@@ -8,14 +8,17 @@ from layershift.core.request import Sampling
 from layershift.web.access import Access
 from layershift.web.keys import Keys
 from tests.support import until
-from tests.web.harness import ask_page, run_server
-from tests.web.puppet import Puppet, quiet_page
+from tests.web.harness import ask_page, button, run_server
+from tests.web.puppet import Puppet
 
 pytestmark = pytest.mark.browser
 
 STORED = "layershift.chat.1"
 MARKUP = '<script>alert(1)</script> <img src=x onerror=alert(1)> <b style="color:red">b</b>'
 CODE = 'if a < b:\n\n    print("<b>&amp;")'
+NOTE_NEXT_TEXT = """element => new MutationObserver(
+  () => (element.dataset.next ??= element.textContent)
+).observe(element, { childList: true })"""
 MARKDOWN = f"""\
 # Title
 
@@ -39,23 +42,12 @@ Some **bold** and `code`.
 
 
 @pytest.fixture
-async def page():
-    """Name it after `server`, so that it closes first and meets no refused connection."""
-    async with quiet_page() as page:
-        yield page
-
-
-@pytest.fixture
 def puppet(server):
     return Puppet(server.engine)
 
 
 def box(page):
     return page.get_by_role("textbox", name="Message")
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 def texts(page):
@@ -95,8 +87,9 @@ async def test_markdown_in_pieces_ends_as_it_would_whole(server, puppet, page):
     await expect(reply.locator("ol > li")).to_have_count(2)
     await expect(reply.get_by_role("cell")).to_have_text(["1", "2"])
     for name, copied in ("Copy code", CODE), ("Copy reply", MARKDOWN):
+        await button(page, name).evaluate(NOTE_NEXT_TEXT)  # it shows only for a moment
         await button(page, name).click()
-        await expect(button(page, name)).to_have_text("Copied")
+        await expect(button(page, name)).to_have_attribute("data-next", "Copied")
         assert await page.evaluate("navigator.clipboard.readText()") == copied
     await page.locator(".reasoning summary").click()
     await expect(page.get_by_text("Let me see.")).to_be_visible()

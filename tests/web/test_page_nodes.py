@@ -6,7 +6,6 @@ from playwright.async_api import expect
 from layershift.telemetry import Telemetry
 from tests.support import until
 from tests.web.harness import DEVICES, run_server
-from tests.web.puppet import quiet_page
 
 pytestmark = pytest.mark.browser
 
@@ -20,12 +19,6 @@ LOST = {"problem": PROBLEM, "budget_bytes": 0, **dict.fromkeys(READINGS)}
 async def server():
     async with run_server(devices=DEVICES * 2, boundaries=[2, 4, 4, 6]) as server:
         yield server
-
-
-@pytest.fixture
-async def page(server):
-    async with quiet_page() as page:
-        yield page
 
 
 @pytest.fixture

@@ -6,19 +6,11 @@ from playwright.async_api import expect
 from layershift.telemetry import Telemetry
 from tests.support import DATA
 from tests.web.harness import GREEDY, HELLO, ask_page, run_server
-from tests.web.puppet import quiet_page
 
 pytestmark = pytest.mark.browser
 
 NAME = "<img src=x onerror=alert(1)> a/b?c#%41"
 PIXEL = """(canvas, [x, y]) => [...canvas.getContext("2d").getImageData(x, y, 1, 1).data]"""
-
-
-@pytest.fixture
-async def page():
-    """Name it after `server`, so that it closes first and meets no refused connection."""
-    async with quiet_page() as page:
-        yield page
 
 
 def overrule(monkeypatch):

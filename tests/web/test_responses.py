@@ -15,6 +15,7 @@ from tests.web.scripted import (
     FUNCTION,
     TOOL,
     TWO_CALLS,
+    TWO_CALLS_TURN,
     call,
     outline,
     read_events,
@@ -121,12 +122,7 @@ async def test_an_agents_request_makes_the_prompt_of_the_same_chat(server, clien
     chat = [
         {"role": "system", "content": "One.\n\nTwo."},
         *HELLO,
-        {
-            "role": "assistant",
-            "reasoning": "Two cities.",
-            "content": "Looking.",
-            "tool_calls": calls,
-        },
+        TWO_CALLS_TURN | {"tool_calls": calls},
         {"role": "tool", "content": "Sun"},
         {"role": "tool", "content": "Snow"},
     ]

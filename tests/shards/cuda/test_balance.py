@@ -8,14 +8,10 @@ from tests.logits import run_alone
 from tests.shards.cuda.simulated import Gpu, simulate
 from tests.shards.cuda.support import LLAMA, assert_right
 from tests.shards.nvml_stub import install_nvml
-from tests.support import until
+from tests.support import ends, until
 from tests.web.harness import GREEDY, run_server
 
 BOTH = "cuda:0,cuda:1"
-
-
-def ends(status):
-    return [shard["end"] for shard in status["shards"]]
 
 
 async def test_one_stream_gives_a_three_times_slower_card_nothing():

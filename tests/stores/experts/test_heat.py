@@ -1,4 +1,3 @@
-import errno
 import json
 import os
 
@@ -6,6 +5,7 @@ import numpy as np
 import pytest
 
 from layershift.stores.experts.heat import MOST_REMEMBERED, load_heat, save_heat
+from tests.stores.support import disk_full
 from tests.support import DATA
 
 HEAT = np.array([[0, 5, 1], [4000, 0, 7]], np.int64)
@@ -56,11 +56,8 @@ def test_damage_is_one_line_in_the_log(tmp_path, caplog, damage):
 
 
 def test_a_full_disk_keeps_the_old_file(tmp_path, caplog, monkeypatch):
-    def full(descriptor):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
     save_heat(tmp_path, "abc", HEAT)
-    monkeypatch.setattr(os, "fsync", full)
+    monkeypatch.setattr(os, "fsync", disk_full)
     save_heat(tmp_path, "abc", HEAT + 1)
     assert "No space left" in caplog.text
     assert len(list(tmp_path.iterdir())) == 1
