@@ -42,6 +42,13 @@ def no_first_load(monkeypatch):
 
 
 @pytest.fixture
+def caplog(caplog):
+    """Without what earlier tests' tasks and sessions may log when they are collected."""
+    gc.collect()
+    return caplog
+
+
+@pytest.fixture
 def lazy_templates(monkeypatch):
     """For tests that open many engines: the process for templates starts only if one chats."""
     monkeypatch.setattr(ChatTemplate, "start", mock.AsyncMock())
