@@ -85,7 +85,7 @@ class Engine:
     async def close(self) -> None:
         self._loaded = self._telemetry = None
         self._why_not_ready = "The engine is closed."
-        await self._tasks.cancel()
+        await self._tasks.close()
         await self._cleanup.aclose()
 
     @property

@@ -79,7 +79,7 @@ def brief_status(loaded: Runtime, layout: Layout) -> Json:
                 "budget_bytes": layouts.budgets.of_shard(index),
                 **asdict(reading),
                 "busy": shard.meter.busy(),
-                "layer_ms": shard.meter.layer_ms() if layers else None,
+                "layer_ms": shard.meter.layer_ms() if layers and not shard.problem else None,
             }
             for index, (shard, layers, reading) in enumerate(rows)
         ],

@@ -50,7 +50,6 @@ class Node:
     def __init__(self, folder: Path) -> None:
         self.home, self.hidden, self._folder = folder / "home", folder / "hidden", folder
         self._holder: subprocess.Popen[bytes] | None = None
-        self._cables = 0
         for own in (self.home, self.hidden, folder / "ray"):
             own.mkdir()
 
@@ -64,10 +63,9 @@ class Node:
         )
         assert self._holder.stdout and self._holder.stdout.readline(), self._holder.communicate()
         (self._first,) = psutil.Process(self._holder.pid).children()
-        self._cables += 1  # the last one may take a moment to disappear
-        cable = f"cable{self._cables}"
-        _run(f"ip link add {cable} type veth peer eth0 address 02:00:00:00:00:02 netns {self._pid}")
-        _run(f"ip link set {cable} master switch up")
+        _run("ip link delete cable || true")  # a dead machine's sockets linger, under its address
+        _run(f"ip link add cable type veth peer eth0 address 02:00:00:00:00:02 netns {self._pid}")
+        _run("ip link set cable master switch up")
         for folder in (self.hidden, self._folder / "ray"):
             self.run(f"mount -t tmpfs none {shlex.quote(str(folder))}")
         self.run(f"hostname {NODE}; ip link set lo up")
@@ -85,22 +83,22 @@ class Node:
 
     def plug(self, is_in: bool) -> None:
         """While it is out, the machine runs on, and nothing tells its peers."""
-        _run(f"ip link set cable{self._cables} {'master switch' if is_in else 'nomaster'}")
+        _run(f"ip link set cable {'master switch' if is_in else 'nomaster'}")
 
     def limit(self, rate: str | None) -> None:
         """What the cable carries towards it, such as "100mbit"."""
         queue = f"tbf rate {rate} burst 16kb latency 1s" if rate else "pfifo"
-        _run(f"tc qdisc replace dev cable{self._cables} root {queue}")
+        _run(f"tc qdisc replace dev cable root {queue}")
 
     def received_bytes(self) -> int:
-        return psutil.net_io_counters(pernic=True)[f"cable{self._cables}"].bytes_sent
+        return psutil.net_io_counters(pernic=True)["cable"].bytes_sent
 
     def actors(self) -> list[psutil.Process]:
         """The processes that hold shards."""
         found = []
         for process in self._first.children(recursive=True):
             with suppress(psutil.NoSuchProcess):
-                found += [process] * ("ray::_Actor" in " ".join(process.cmdline()))
+                found += [process] * ("ray::Actor" in " ".join(process.cmdline()))
         return found
 
     def run(self, script: str) -> None:

@@ -9,6 +9,7 @@ import pytest
 
 from layershift import Engine
 from layershift.core.errors import ConflictError, EngineError, ShardLostError
+from layershift.core.speed import Link
 from layershift.scheduler import recovery
 from layershift.shards import machine
 from layershift.shards.local import LocalShard
@@ -19,7 +20,7 @@ from tests.support import DATA, held_at, one_line, pages_in_use, reply_ids, tran
 class Losable(LocalShard):
     """It comes back as a node does: with nothing."""
 
-    is_reachable, calls_left = True, -1
+    is_reachable, calls_left, link = True, -1, Link(1e-6, 1e-12)
 
     def lose(self):
         self.problem = "It is gone."
@@ -136,3 +137,42 @@ async def test_a_reply_that_is_closed_during_an_interruption_leaves_nothing_to_r
         reply.cancel()
         await until(lambda: not pipeline.scheduler.running)
         assert not pipeline.scheduler.cache.prefixes
+
+
+async def test_a_loss_ends_a_move_that_is_waiting_for_another_shard(monkeypatch):
+    async def for_ever(layer):
+        sending.set()
+        await asyncio.Event().wait()
+
+    async with Engine.open(DATA / "llama.gguf", devices="cpu,cpu,cpu", boundaries=[2, 6]) as engine:
+        expected, sending, shards = (
+            await reply_ids(engine, [5, 6]),
+            asyncio.Event(),
+            engine._runtime.shards,
+        )
+        recovering(engine)
+        with monkeypatch.context() as patch:
+            patch.setattr(shards[2], "receive", for_ever)
+            move = asyncio.ensure_future(engine.resize([2, 4]))
+            await sending.wait()
+        shards[1].lose()
+        with one_line(EngineError, "It is gone"):
+            await move
+        assert await reply_ids(engine, [5, 6]) == expected
+
+
+async def test_layers_that_fail_to_move_back_are_tried_again(monkeypatch):
+    async def once(layer):
+        monkeypatch.setattr(node, "load", load)
+        raise MemoryError("no room")
+
+    monkeypatch.setattr(recovery, "_RETRY_SECONDS", 0)
+    async with Engine.open(DATA / "llama.gguf", devices="cpu,cpu", boundaries=[2]) as engine:
+        node = engine._runtime.shards[1]
+        load = node.load
+        monkeypatch.setattr(node, "load", once)
+        recovering(engine)
+        node.lose()
+        await until(lambda: engine.status()["version"] == 3)
+        _, failed, moved = engine.balancer()["decisions"]
+        assert "no room" in failed["outcome"] and moved["to"] == ends(engine) == [2, 6]

@@ -9,9 +9,10 @@ from dataclasses import replace
 from ..core.weights import Weight
 from ..kernels.parameters import weights_of
 from ..models.model import Model
-from .calls import Connection
+from .actor import PIECE_BYTES
+from .connection import Connection
 
-_PIECE_BYTES = 1 << 20  # a step on the same cable waits for no more than this
+_AT_ONCE = PIECE_BYTES - 1024  # so that a call is one piece
 
 
 class Courier:
@@ -29,8 +30,8 @@ class Courier:
                     self._sent.add(weight)
 
     async def _send(self, weight: Weight) -> None:
-        for start in range(0, weight.nbytes, _PIECE_BYTES):
-            data = bytearray(min(_PIECE_BYTES, weight.nbytes - start))
+        for start in range(0, weight.nbytes, _AT_ONCE):
+            data = bytearray(min(_AT_ONCE, weight.nbytes - start))
             piece = replace(weight, offset=weight.offset + start, nbytes=len(data))
             await asyncio.to_thread(self._model.read_into, piece, memoryview(data))
             await self._connection.call("receive", piece.part, piece.offset, data)

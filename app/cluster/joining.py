@@ -7,12 +7,14 @@ import socket
 from collections.abc import Collection
 from typing import NamedTuple
 
+import psutil
 import ray
 
-from ..core.errors import SettingError
+from ..core.errors import EngineError, SettingError
 
 _PORT = 6379
 _CONNECT_SECONDS = 5
+_START = "Run `ray start --head` here, or `ray start --address` if the head is elsewhere."
 
 
 class Member(NamedTuple):
@@ -33,20 +35,37 @@ def join(address: str) -> None:
         return
     if (address := address.strip()).lower() != "auto":
         address = _reach(address)
+    if not any(process.info["name"] == "raylet" for process in psutil.process_iter(["name"])):
+        raise SettingError(f"--ray needs Ray to run on this machine too. {_START}")
     try:
         # Off the main thread, Ray leaves our signal handlers alone.
         ray.init(address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+    except ray.exceptions.AuthenticationError as error:
+        raise SettingError(
+            f"The cluster at --ray {address} wants its token. Copy ~/.ray/auth_token from its "
+            "head, or set RAY_AUTH_TOKEN."
+        ) from error
     except Exception as error:
         cause = " ".join(str(error).split())[:300].rstrip(".")
         raise SettingError(
-            f"--ray {address} cannot be joined: {cause}. Run `ray start` on this machine too, "
-            "with the same version of Ray and the same token as on the others."
+            f"--ray {address} cannot be joined: {cause}. "
+            "See that all machines have the same versions of Python and Ray."
         ) from error
 
 
 def members() -> list[Member]:
     keys = "NodeID", "NodeManagerAddress", "NodeManagerHostname", "NodeName"
-    return [Member(*(node[key].lower() for key in keys)) for node in ray.nodes() if node["Alive"]]
+    try:
+        alive = [
+            Member(*(node[key].lower() for key in keys)) for node in ray.nodes() if node["Alive"]
+        ]
+    except (ray.exceptions.RayError, OSError):
+        alive = []
+    if ray.get_runtime_context().get_node_id() not in (member.id for member in alive):
+        raise EngineError(
+            "Ray has ended on the server's machine. Start it, then restart the server."
+        )
+    return alive
 
 
 def find(names: Collection[str]) -> dict[str, list[Member]]:

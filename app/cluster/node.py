@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 
 from ..core.devices import Device, Reading
 from ..core.errors import LayershiftError, SettingError, ShardLostError
@@ -16,7 +17,7 @@ from ..models.model import Model
 from ..shards.experts.supply import Supply
 from ..shards.worker import in_thread
 from . import joining
-from .calls import Connection
+from .connection import DIED, Connection
 from .copies import Original
 from .courier import Courier
 from .host import Report, Started, code_digest
@@ -26,6 +27,7 @@ from .remote import RemoteShard
 log = logging.getLogger("layershift")
 
 _REPORT_SECONDS, _SEEK_SECONDS, _RETRY_SECONDS, _CLOSE_SECONDS = 0.5, 0.5, 10, 2
+_UNUSED = "The node is no longer in use."
 _PINGS = (2 * LARGE,) * 3 + (0,) * 16
 
 
@@ -43,11 +45,12 @@ class Node:
         self.store_statistics = StoreStatistics(0, 0)
         self._readings: Sequence[Reading] = ()
         self._is_wanted = False
-        self._tasks = Tasks()
+        self._refusal: str | None = None  # why it could not be taken back
+        self._attempts, self._listeners = Tasks(), Tasks()
 
     @property
     def problem(self) -> str | None:
-        return self.connection.problem
+        return self.connection.problem and (self._refusal or self.connection.problem)
 
     @property
     def readings(self) -> Sequence[Reading]:
@@ -56,10 +59,11 @@ class Node:
     async def open(self, members: Sequence[joining.Member]) -> None:
         """With the first that answers, since the others are dead."""
         failures = []
-        for attempt in asyncio.as_completed([self._tasks.spawn(self._connect(m)) for m in members]):
+        attempts = [self._attempts.spawn(self._connect(member)) for member in members]
+        for attempt in asyncio.as_completed(attempts):
             try:
                 self.connection = await attempt
-                return await self._tasks.cancel()
+                return await self._attempts.close()
             except ShardLostError as error:
                 failures.append(error)
         raise failures[0]
@@ -88,15 +92,17 @@ class Node:
     async def watch(self) -> None:
         """Runs until cancelled."""
         while True:
-            await self._listen()
+            while not self.problem:  # noqa: ASYNC110
+                await asyncio.sleep(_SEEK_SECONDS)
             log.warning("%s", self.problem)
             await self._find_again()
 
     async def close(self) -> None:
-        await self._tasks.cancel()
+        await self._attempts.close()
+        await self._listeners.close()
         if hasattr(self, "connection"):
-            ended = self.connection.end("The engine is closed.")
-            await asyncio.wait([ended], timeout=_CLOSE_SECONDS)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.connection.end(_UNUSED), _CLOSE_SECONDS)
 
     async def _connect(self, member: joining.Member) -> Connection:
         name, patience = self.name, self._settings.resize_timeout
@@ -110,12 +116,13 @@ class Node:
                 own = Settings(threads=self._settings.threads, kernels=self._settings.kernels)
                 await connection.call("open", self.devices, own)
         except BaseException as error:
-            connection.end("It is not used.")
+            connection.end(_UNUSED)
             if isinstance(error, TimeoutError):
                 remedy = "See that no firewall stands between the machines."
                 message = f"The node {name} has not answered for {patience:g} s. {remedy}"
                 raise ShardLostError(message) from None
             raise
+        self._listeners.spawn(self._listen(connection))
         return connection
 
     async def _start_shards(self, connection: Connection) -> Started:
@@ -129,44 +136,62 @@ class Node:
         self._take_in(await connection.call("report"))
         return started
 
-    async def _listen(self) -> None:
-        """Until it is lost."""
-        patience = self._settings.node_timeout
-        try:
-            while True:
-                async with asyncio.timeout(patience):
-                    self._take_in(await self.connection.call("report"))
-                await asyncio.sleep(_REPORT_SECONDS)
-        except TimeoutError:
-            self.connection.end(f"The node {self.name} has not answered for {patience:g} s.")
-        except (LayershiftError, MemoryError) as error:
-            self.connection.end(str(error))
+    async def _listen(self, connection: Connection) -> None:
+        """Silence is counted in rounds, so that a pause of the server's own is none."""
+
+        async def ask() -> None:
+            with suppress(LayershiftError):
+                self._take_in(await connection.call("report"))
+
+        patience, silence, asking = self._settings.node_timeout, 0.0, None
+        while not connection.problem:
+            if not asking or asking.done():
+                asking = self._listeners.spawn(ask())
+            answers = connection.answers
+            await asyncio.sleep(_REPORT_SECONDS)
+            silence = 0 if connection.answers > answers else silence + _REPORT_SECONDS
+            if silence >= patience:
+                connection.end(f"The node {self.name} has not answered for {patience:g} s.")
 
     async def _find_again(self) -> None:
         attempts: dict[str, asyncio.Task[None]] = {}
         while self.problem:
             await asyncio.sleep(_SEEK_SECONDS)
-            for member in await in_thread(joining.members) if self._is_wanted else ():
+            try:
+                members = await in_thread(joining.members) if self._is_wanted else []
+            except LayershiftError as error:
+                self._refuse(error)
+                continue
+            for member in members:
                 is_tried = member.id in attempts and not attempts[member.id].done()
                 if member.answers_to(self.name) and not is_tried:
-                    attempts[member.id] = self._tasks.spawn(self._take_back(member))
-        await self._tasks.cancel()
+                    attempts[member.id] = self._attempts.spawn(self._take_back(member))
+        await self._attempts.close()
 
     async def _take_back(self, member: joining.Member) -> None:
+        connection = None
         try:
             connection = await self._connect(member)
             started = await self._start_shards(connection)
             await connection.call("use", self._supply.slots, self._supply.usage.heat)
+            if self._is_wanted:
+                return self._adopt(connection, started)
         except (LayershiftError, MemoryError) as error:
-            if not isinstance(error, ShardLostError):
-                log.warning("%s", error)
-            return await asyncio.sleep(_RETRY_SECONDS)
-        if self._is_wanted:
-            self._adopt(connection, started)
-        return None
+            self._refuse(error)
+        finally:
+            if connection and connection is not self.connection:
+                connection.end(_UNUSED)
+        return await asyncio.sleep(_RETRY_SECONDS)
+
+    def _refuse(self, error: Exception) -> None:
+        """Ray lists a dead node for a while, so one more death is no news."""
+        if self.problem and str(error) not in (self.problem, DIED.format(self.name)):
+            self._refusal = str(error)
+            log.warning("%s", error)
 
     def _adopt(self, connection: Connection, started: Started) -> None:
         self.connection, self.started, self._is_wanted = connection, started, False
+        self._refusal = None
         self.courier = Courier(self._model, connection, started.wanted_parts)
 
     def _take_in(self, report: Report) -> None:

@@ -50,8 +50,10 @@ class RemoteShard:
     def seek(self) -> None:
         self._node.seek()
 
-    async def load(self, layer: int) -> None:
+    async def receive(self, layer: int) -> None:
         await self._node.courier.send(layer)
+
+    async def load(self, layer: int) -> None:
         await self._call("change", "load", layer)
 
     async def prepare(self, layers: range) -> None:
@@ -85,7 +87,8 @@ class RemoteShard:
         nbytes = step.token_count * self._carry_bytes[layers.stop]
         try:
             async with self._sending:
-                answer = self._call("run", layers, step, await on_host(carry), answer_bytes=nbytes)
+                carry = await on_host(carry)
+                answer = self._call("run", layers, step, carry, answer_bytes=nbytes, in_order=True)
             result, timings = await answer
         finally:
             if previous and not previous.done():  # answers may overtake each other
@@ -96,5 +99,5 @@ class RemoteShard:
             self.meter.note(timing)
         return result
 
-    def _call(self, name: str, *arguments: object, answer_bytes: int = 0) -> Awaitable[Any]:
-        return self._node.connection.call(name, self._index, *arguments, answer_bytes=answer_bytes)
+    def _call(self, name: str, *arguments: object, **options: Any) -> Awaitable[Any]:
+        return self._node.connection.call(name, self._index, *arguments, **options)

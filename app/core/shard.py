@@ -26,6 +26,9 @@ class Shard(Protocol):
     def seek(self) -> None:
         """Start to look for it in the background, if it is lost. It comes back empty."""
 
+    async def receive(self, layer: int) -> None:
+        """Before `load`: bring a layer's bytes to its machine, for however long that takes."""
+
     async def load(self, layer: int) -> None:
         """Bring in a layer's weights, and make room for its state."""
 

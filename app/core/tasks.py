@@ -24,7 +24,10 @@ class Tasks:
         while self._running:
             await asyncio.wait(self._running)
 
-    async def cancel(self) -> None:
+    def cancel(self) -> None:
         for task in self._running:
             task.cancel()
+
+    async def close(self) -> None:
+        self.cancel()
         await asyncio.gather(*self._running, return_exceptions=True)

@@ -129,6 +129,7 @@ class Budgets:
             f"{x.name} needs {show_size(self._need(x.shards, capacity, *layouts))} "
             f"and has {show_size(x.nbytes)}"
             for x in self.limits()
+            if not x.shards <= self.lost
         )
 
     def _need(self, shards: frozenset[int], capacity: Capacity, *layouts: Layout) -> int:

@@ -6,7 +6,7 @@ import asyncio
 import math
 from contextlib import aclosing, suppress
 
-from ..core.errors import EngineError, LayershiftError
+from ..core.errors import EngineError, LayershiftError, ShardLostError
 from ..core.request import Request, Sampling, Token
 from ..core.sequence import Sequence
 from ..core.state import PAGE_ROWS
@@ -91,6 +91,8 @@ class Block:
         shard, layers = self._pipeline.chain()[-1]
         try:
             tokens: list[Token] = await shard.run(layers, step, None)
+        except ShardLostError:  # the next step meets that too
+            return []
         except Exception as error:
             raise EngineError(str(error)) from error
         return [max(0, token.id) for token in tokens[:count]]

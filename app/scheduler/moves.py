@@ -5,16 +5,13 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable
 from dataclasses import dataclass
-from typing import TypeVar
 
 from ..core.errors import EngineError
 from ..core.layout import Footprint, Layout
 from .copier import pieces
+from .filling import Patience
 from .pipeline import Pipeline
-
-T = TypeVar("T")
 
 log = logging.getLogger("layershift")
 
@@ -57,6 +54,8 @@ class Move:
         self._capacity = pipeline.scheduler.capacity
         self._old, self._new = pipeline.layout.ranges, target.ranges
         self._changed = [i for i, old in enumerate(self._old) if old != self._new[i]]
+        ranges = zip(pipeline.shards, self._old, self._new, strict=True)
+        self._patience = Patience([shard for shard, old, new in ranges if old or new], timeout)
         self._moved = Moved(layers=pipeline.layout.moved_layers(target))
         # The states that each shard lacks, by the shard that has them and the one that needs them.
         self._routes: dict[tuple[int, int], list[int]] = {}
@@ -74,7 +73,7 @@ class Move:
             # Each shard of the new chain must answer, also one whose layers stay as they are.
             for index, layers in enumerate(self._new):
                 if layers:
-                    await self._in_time(self._pipeline.shards[index].prepare(layers))
+                    await self._patience.call(self._pipeline.shards[index].prepare(layers))
             self._progress.is_copying = True
             await self._copy_and_commit()
         except TimeoutError as error:
@@ -89,7 +88,7 @@ class Move:
         shard, old, new = self._pipeline.shards[index], self._old[index], self._new[index]
         for layer in new:
             if layer not in old:
-                await self._in_time(shard.load(layer))
+                await self._patience.load(shard, layer)
                 self._progress.loaded_layers += 1
         blocks = ((size, users) for users, size in self._footprint.weights if users.isdisjoint(old))
         self._moved.nbytes += sum(size for size, users in blocks if not users.isdisjoint(new))
@@ -117,8 +116,8 @@ class Move:
         copied = 0
         for (source, target), states in self._routes.items():
             for piece in pieces(self._footprint, cache_type, states, changes):
-                data = await self._in_time(pipeline.shards[source].read_state(piece))
-                await self._in_time(pipeline.shards[target].write_state(piece, data))
+                data = await self._patience.call(pipeline.shards[source].read_state(piece))
+                await self._patience.call(pipeline.shards[target].write_state(piece, data))
                 copied += (nbytes := sum(part.nbytes for part in data))
                 self._progress.copied_bytes += nbytes
         self._moved.nbytes += copied
@@ -127,15 +126,10 @@ class Move:
     async def _release(self, index: int) -> None:
         """Drop whichever copy the serving layout does not use."""
         try:
-            await self._in_time(
-                self._pipeline.shards[index].retain(self._pipeline.layout.ranges[index])
-            )
+            async with asyncio.timeout(self._timeout):
+                await self._pipeline.shards[index].retain(self._pipeline.layout.ranges[index])
         except Exception as error:
             log.warning("Shard %d keeps spare layers until its next move: %r", index, error)
-
-    async def _in_time(self, call: Awaitable[T]) -> T:
-        async with asyncio.timeout(self._timeout):
-            return await call
 
     def _failure(self, cause: str) -> EngineError:
         boundaries = list(self._pipeline.layout.boundaries)

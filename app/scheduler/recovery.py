@@ -19,7 +19,7 @@ from .transfers import Transfers
 log = logging.getLogger("layershift")
 
 _TICK_SECONDS = 0.1
-_RETRY_SECONDS = 15  # after layers that fit could not be loaded
+_RETRY_SECONDS = 15  # after layers could not be loaded or moved
 _FLAPPING_SECONDS, _LONGEST_WAIT = 600, 120
 
 
@@ -29,7 +29,8 @@ class Recovery:
     ) -> None:
         self._pipeline, self._layouts, self._transfers = pipeline, layouts, transfers
         self._timeout = timeout
-        self._interruptions: list[float] = []  # when, lately
+        self._losses: list[list[float]] = [[] for _ in pipeline.shards]  # when, lately
+        self._returned: frozenset[int] = frozenset()  # shards whose layers have yet to come back
         self._retry_at = 0.0
 
     async def watch(self) -> None:
@@ -37,28 +38,37 @@ class Recovery:
         pipeline, layouts = self._pipeline, self._layouts
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            is_due = pipeline.is_interrupted and time.monotonic() > self._retry_at
-            if is_due or self._lost() != layouts.budgets.lost:
+            is_due = (pipeline.outage or self._returned) and time.monotonic() > self._retry_at
+            is_new = pipeline.is_interrupted and not pipeline.outage
+            if is_due or is_new or self._lost() != layouts.budgets.lost:
                 async with layouts.turn:
                     await self._adapt()
             # Only now, as a shard that comes back empty must not be taken for one with layers.
-            if pipeline.outage or self._has_waited():
-                for index in layouts.budgets.lost:
+            for index in layouts.budgets.lost:
+                if pipeline.outage or self._has_waited(index):
                     pipeline.shards[index].seek()
 
     async def _adapt(self) -> None:
         pipeline, layouts, lost = self._pipeline, self._layouts, self._lost()
-        returned, layouts.budgets = layouts.budgets.lost - lost, replace(layouts.budgets, lost=lost)
+        before, layouts.budgets = layouts.budgets.lost, replace(layouts.budgets, lost=lost)
+        for index in lost - before:
+            self._losses[index].append(time.monotonic())
+        self._returned = (self._returned | before) - lost
         reason = f"{self._names(lost)} cannot be reached"
-        if returned:
-            reason = f"{self._names(returned)} can be reached again"
+        if self._returned and lost <= before:
+            reason = f"{self._names(self._returned)} can be reached again"
         if pipeline.is_interrupted or any(pipeline.layout.ranges[index] for index in lost):
             await self._start_over(reason)
-        elif returned:
-            try:
-                await layouts.suit(layouts.budgets, reason)
-            except LayershiftError as error:
-                log.warning("%s, but no layers went there: %s", reason, error)
+        elif self._returned:
+            await self._move_back(reason)
+
+    async def _move_back(self, reason: str) -> None:
+        try:
+            await self._layouts.suit(self._layouts.budgets, reason)
+            self._returned = frozenset()
+        except LayershiftError as error:
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+            log.warning("%s, but its layers are not back yet: %s", reason, error)
 
     async def _start_over(self, reason: str) -> None:
         """State is of use only if every layer has it, so what the other shards hold goes too."""
@@ -69,17 +79,18 @@ class Recovery:
         pipeline.scheduler.restart()
         if not (target := await layouts.nearest(layouts.budgets)):
             needs = layouts.budgets.describe(pipeline.scheduler.capacity)
-            return self._give_up(f"The model does not fit on the other devices: {needs}.", 1)
+            why = f"The model does not fit on the other devices: {needs}."
+            return self._give_up(why if needs else "No other device is left.", 1)
         try:
             await self._load(target)
             await layouts.resume(target, reason)
         except ShardLostError:
             return None  # the next look finds another one lost
         except Exception as error:
-            cause = str(error).rstrip(".") or repr(error)
+            silence = f"a shard did not answer within {self._timeout:g} s"
+            cause = silence if isinstance(error, TimeoutError) else str(error).rstrip(".")
             return self._give_up(f"The layers could not be placed again: {cause}.", _RETRY_SECONDS)
-        self._interruptions.append(time.monotonic())
-        self._retry_at = 0
+        self._returned = frozenset()
         return log.warning("%s. Serving on the layout %s.", reason, list(target.boundaries))
 
     async def _load(self, target: Layout) -> None:
@@ -100,16 +111,16 @@ class Recovery:
     def _give_up(self, why: str, seconds: float) -> None:
         self._retry_at = time.monotonic() + seconds
         problems = dict.fromkeys(shard.problem for shard in self._pipeline.shards if shard.problem)
-        remedy = "Serving resumes when the node is back." if problems else "Free some memory."
+        remedy = "Serving resumes when the node is back." if problems else "It is tried again."
         if (outage := " ".join([*problems, why, remedy])) != self._pipeline.outage:
             log.error("%s", outage)
         self._pipeline.give_up(outage)
 
-    def _has_waited(self) -> bool:
-        """Each loss costs every conversation its state, so a node that keeps failing must wait."""
+    def _has_waited(self, shard: int) -> bool:
+        """A loss may cost every conversation its state, so a node that keeps failing must wait."""
         now = time.monotonic()
-        recent = self._interruptions = [
-            t for t in self._interruptions if t > now - _FLAPPING_SECONDS
+        recent = self._losses[shard] = [
+            t for t in self._losses[shard] if t > now - _FLAPPING_SECONDS
         ]
         return len(recent) < 2 or now > recent[-1] + min(_LONGEST_WAIT, 3 ** (len(recent) - 1))
 

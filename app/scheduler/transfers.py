@@ -153,7 +153,7 @@ class Transfers:
                 await asyncio.gather(*self._arrivals.values())
                 await self._save_recent(self.shelves.disk)
         finally:
-            await self.tasks.cancel()
+            await self.tasks.close()
 
     async def _save_recent(self, disk: SnapshotStore) -> None:
         cache, deadline = self._pipeline.scheduler.cache, time.monotonic() + _CLOSING_SECONDS

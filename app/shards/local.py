@@ -41,6 +41,9 @@ class LocalShard:
     def seek(self) -> None:
         """It is never lost."""
 
+    async def receive(self, layer: int) -> None:
+        """The file is here."""
+
     async def load(self, layer: int) -> None:
         capacity = self._capacity
         for users, bundle in self._graph.bundles.items():

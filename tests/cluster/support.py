@@ -6,6 +6,7 @@ from functools import cache
 
 from benchmarks.hosts import ADDRESS
 from layershift import Engine
+from tests.models.edits import Draft
 from tests.models.fixtures import Fixture
 
 LLAMA, HYBRID, MOE = Fixture("llama"), Fixture("qwen35"), Fixture("qwen3moe")
@@ -23,6 +24,16 @@ def out_of_sight(node, fixture):
     for path in fixture.folder.glob(fixture.path.name.replace("-00001-", "-*-")):
         shutil.copy(path, node.hidden)
     return node.hidden / fixture.path.name
+
+
+def widened(path, times):
+    """The llama fixture, with layers that outweigh all else on the cable."""
+    wide = Draft.of("llama")
+    for name, values in wide.tensors.items():
+        if "ffn_" in name and values.ndim == 2:
+            wide.tensors[name] = values.repeat(times, axis=int("down" in name))
+    wide.keys["feed_forward_length"] *= times
+    return wide.write(path)
 
 
 async def scores(engine, prompt=PROMPT, count=24, **options):

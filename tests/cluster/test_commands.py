@@ -35,6 +35,11 @@ def test_a_wrong_address_gets_one_message(address, words):
     assert words in failure(run("plan", MODEL, "--ray", address, *ACROSS), 1)
 
 
+def test_a_wrong_token_gets_one_message():
+    result = run("plan", MODEL, "--ray", ADDRESS, *ACROSS, RAY_AUTH_TOKEN="0" * 64)
+    assert "auth_token" in failure(result, 1)
+
+
 async def test_health_follows_a_node_that_the_model_needs_and_a_signal_saves(node, tmp_path):
     async def call(path, method="GET", **body):
         async with aiohttp.request(method, url + path, json=body or None) as response:

@@ -2,7 +2,9 @@
 
 import asyncio
 import os
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from layershift import Engine
@@ -18,6 +20,7 @@ from tests.cluster.support import (
     opened,
     out_of_sight,
     scores,
+    widened,
 )
 from tests.logits import assert_same_bits, run_alone, watching
 from tests.support import held_at, one_line, pages_in_use, transfers_ended, until
@@ -91,7 +94,8 @@ async def test_a_node_whose_process_froze_is_used_again_without_a_restart(node):
             assert lost(engine) == "The node attic has not answered for 5 s."
             assert await scores(engine) == await in_one_process(LLAMA.path)
         finally:
-            actor.resume()
+            with suppress(psutil.NoSuchProcess):  # Ray may have ended it
+                actor.resume()
         await until(lambda: ends(engine)[0] == 2 and not lost(engine))
         await until(lambda: actor not in node.actors())
         assert await scores(engine) == await in_one_process(LLAMA.path)
@@ -170,3 +174,35 @@ async def test_a_restore_that_a_loss_cuts_short_keeps_its_snapshot(node, monkeyp
 async def test_a_shard_runs_at_the_usual_priority(node):
     async with opened(LLAMA.path, "attic/cpu"):
         assert {actor.nice() for actor in node.actors()} == {os.nice(0)}
+
+
+async def test_a_slow_link_is_no_silence_even_if_one_call_outlasts_both_limits(node):
+    path = widened(node.hidden / "slow.gguf", 256)
+    async with opened(path, "cpu,attic/cpu", [6], **QUICK) as engine:
+        size = engine.properties()["weight_bytes"] // 6
+        connection, engine._runtime.layouts._timeout = (
+            engine._runtime.machines.nodes[0].connection,
+            5,
+        )
+        node.limit(f"{size * 8 // 7}bit")
+        await connection.call("ping", bytes(size))
+        await engine.resize([5])
+        assert not lost(engine) and await scores(engine) == await in_one_process(path)
+
+
+async def test_the_reason_that_a_node_is_not_taken_back_is_told(node, monkeypatch):
+    async with opened(LLAMA.path, "cpu,attic/cpu", [2]) as engine:
+        monkeypatch.setattr("layershift.cluster.node.code_digest", lambda: "another")
+        for actor in node.actors():
+            actor.kill()
+        await until(lambda: "another version" in (lost(engine) or ""))
+
+
+async def test_closing_does_not_wait_for_ray_to_notice_a_silent_node(node, caplog):
+    async with opened(LLAMA.path, "cpu,attic/cpu", [2], **QUICK) as engine:
+        await scores(engine)
+        (actor,) = node.actors()
+        actor.suspend()
+    with suppress(psutil.NoSuchProcess):
+        actor.kill()
+    assert "is not saved" in caplog.text and "has not answered for 5 s" in caplog.text

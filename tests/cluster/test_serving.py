@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 
+import numpy as np
 import pytest
 
 from benchmarks.hosts import ADDRESS, NODE_IP
@@ -19,6 +20,7 @@ from tests.cluster.support import (
     opened,
     out_of_sight,
     scores,
+    widened,
 )
 from tests.drafts import DFLASH, QWEN3, always_guess
 from tests.logits import assert_same_bits, run_alone, run_moving
@@ -65,13 +67,19 @@ async def test_a_long_carry_and_much_state_travel_in_parts():
         assert first == await scores(engine, prompt, 4) == await in_one_process(model, prompt, 4)
 
 
-async def test_a_node_receives_only_its_own_layers_and_each_of_them_once(node, tmp_path):
-    wide = Draft.of("llama")
-    for name, values in wide.tensors.items():
-        if "ffn_" in name and values.ndim == 2:
-            wide.tensors[name] = values.repeat(64, axis=int("down" in name))
-    wide.keys["feed_forward_length"] *= 64
-    path = wide.write(node.hidden / "wide.gguf")
+async def test_messages_of_many_pieces_arrive_whole():
+    async with opened(LLAMA.path, "attic/cpu", context=1 << 15, cache_type="f32") as engine:
+        loaded, random = engine._runtime, np.random.default_rng(0)
+        states = loaded.layouts.budgets.footprint.states
+        wanted = [(index, list(range(1, 500))) for index in range(3)]
+        data = [random.bytes(499 * states[index][1].unit_bytes("f32")) for index in range(3)]
+        assert sum(map(len, data)) > 3 << 20
+        await loaded.shards[0].write_state(wanted, list(map(memoryview, data)))
+        assert list(map(bytes, await loaded.shards[0].read_state(wanted))) == data
+
+
+async def test_a_node_receives_only_its_own_layers_and_each_of_them_once(node):
+    path = widened(node.hidden / "wide.gguf", 64)
 
     async def sent_for(work):
         before = node.received_bytes()
@@ -152,10 +160,9 @@ async def test_the_status_has_the_nodes_own_readings_and_its_link():
     assert min(there[key] for key in ("link_ms", "layer_ms", "memory_total")) > 0
 
 
-async def test_the_balancer_takes_layers_off_a_node_whose_link_has_become_slow(node):
+async def test_the_balancer_takes_layers_off_a_node_whose_link_costs_more_than_it_gains():
     async with opened(LLAMA.path, "cpu,attic/cpu", [2], balance=True) as engine:
         layers = engine.status()["layers"]
-        node.limit("1mbit")
         async with asyncio.timeout(120):
             while ends(engine) != [layers, layers]:
                 assert await scores(engine, count=8) == await in_one_process(LLAMA.path, count=8)
