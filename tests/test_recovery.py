@@ -14,7 +14,16 @@ from layershift.scheduler import recovery
 from layershift.shards import machine
 from layershift.shards.local import LocalShard
 from tests.drafts import always_guess
-from tests.support import DATA, held_at, one_line, pages_in_use, reply_ids, transfers_ended, until
+from tests.support import (
+    DATA,
+    ends,
+    held_at,
+    one_line,
+    pages_in_use,
+    reply_ids,
+    transfers_ended,
+    until,
+)
 
 
 class Losable(LocalShard):
@@ -68,10 +77,6 @@ def recovering(engine):
     return engine._tasks.spawn(watcher.watch())
 
 
-def ends(engine):
-    return [shard["end"] for shard in engine.status()["shards"]]
-
-
 @pytest.mark.parametrize(("model", "draft"), [("gemma4", None), ("qwen35", "ngram")])
 async def test_losses_amid_moves_and_preemptions_change_no_token(model, draft, monkeypatch):
     always_guess(monkeypatch)
@@ -80,7 +85,7 @@ async def test_losses_amid_moves_and_preemptions_change_no_token(model, draft, m
     settings = {"devices": "cpu,cpu,cpu", "boundaries": [1, 3], "context": 256, "draft": draft}
     async with Engine.open(DATA / f"{model}.gguf", **settings) as engine:
         expected = [await reply_ids(engine, prompt, 30) for prompt in prompts]
-        watch, layers, is_losing = recovering(engine), ends(engine)[-1], True
+        watch, layers, is_losing = recovering(engine), ends(engine.status())[-1], True
 
         async def stream(prompt, expected):
             while is_losing:
@@ -116,7 +121,7 @@ async def test_a_larger_budget_ends_an_outage():
             await engine.set_budget(0, 1 << 30)
             await until(lambda: not engine.problem)
             assert await reply_ids(engine, [5, 6]) == expected
-        await until(lambda: ends(engine)[0] == 2)
+        await until(lambda: ends(engine.status())[0] == 2)
 
 
 async def test_a_resize_needs_the_word_of_a_shard_whose_layers_stay():
@@ -175,4 +180,4 @@ async def test_layers_that_fail_to_move_back_are_tried_again(monkeypatch):
         node.lose()
         await until(lambda: engine.status()["version"] == 3)
         _, failed, moved = engine.balancer()["decisions"]
-        assert "no room" in failed["outcome"] and moved["to"] == ends(engine) == [2, 6]
+        assert "no room" in failed["outcome"] and moved["to"] == ends(engine.status()) == [2, 6]

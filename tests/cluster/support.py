@@ -61,9 +61,5 @@ async def in_one_process(model, prompt=PROMPT, count=24):
     return await asyncio.to_thread(_alone, model, tuple(prompt), count)
 
 
-def ends(engine):
-    return [shard["end"] for shard in engine.status()["shards"]]
-
-
 def generated(engine):
     return [request["generated_tokens"] for request in engine.status()["requests"]]

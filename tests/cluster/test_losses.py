@@ -14,7 +14,6 @@ from tests.cluster.support import (
     LLAMA,
     PROMPT,
     SMALL,
-    ends,
     generated,
     in_one_process,
     opened,
@@ -23,7 +22,7 @@ from tests.cluster.support import (
     widened,
 )
 from tests.logits import assert_same_bits, run_alone, watching
-from tests.support import held_at, one_line, pages_in_use, transfers_ended, until
+from tests.support import ends, held_at, one_line, pages_in_use, transfers_ended, until
 
 pytestmark = pytest.mark.cluster
 
@@ -57,7 +56,7 @@ async def test_a_node_is_killed_in_the_middle_of_a_reply_and_later_returns(node)
             await engine.resize([1, 3])
 
         await asyncio.to_thread(node.boot)
-        await until(lambda: ends(engine) == [1, 3, layers])
+        await until(lambda: ends(engine.status()) == [1, 3, layers])
         assert await scores(engine) == await in_one_process(HYBRID.path)
 
 
@@ -81,7 +80,7 @@ async def test_replies_go_on_from_a_snapshot_or_their_tokens_when_a_node_goes_si
         node.plug(True)
         node.kill()  # Ray may or may not have given it up meanwhile
         await asyncio.to_thread(node.boot)
-        await until(lambda: ends(engine)[0] == 2)
+        await until(lambda: ends(engine.status())[0] == 2)
 
 
 async def test_a_node_whose_process_froze_is_used_again_without_a_restart(node):
@@ -96,7 +95,7 @@ async def test_a_node_whose_process_froze_is_used_again_without_a_restart(node):
         finally:
             with suppress(psutil.NoSuchProcess):  # Ray may have ended it
                 actor.resume()
-        await until(lambda: ends(engine)[0] == 2 and not lost(engine))
+        await until(lambda: ends(engine.status())[0] == 2 and not lost(engine))
         await until(lambda: actor not in node.actors())
         assert await scores(engine) == await in_one_process(LLAMA.path)
     await until(lambda: not node.actors())
@@ -122,7 +121,7 @@ async def test_where_the_rest_is_too_small_requests_fail_until_the_node_returns(
         await asyncio.to_thread(node.boot)
         await until(lambda: not engine.problem)
         assert await scores(engine) == await in_one_process(LLAMA.path)
-        assert ends(engine)[0] == 2 and not pages_in_use(engine)
+        assert ends(engine.status())[0] == 2 and not pages_in_use(engine)
 
 
 @pytest.mark.parametrize("stage", ["load", "prepare", "write_state"])

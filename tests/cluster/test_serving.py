@@ -15,7 +15,6 @@ from tests.cluster.support import (
     MOE,
     PROMPT,
     SMALL,
-    ends,
     in_one_process,
     opened,
     out_of_sight,
@@ -26,7 +25,7 @@ from tests.drafts import DFLASH, QWEN3, always_guess
 from tests.logits import assert_same_bits, run_alone, run_moving
 from tests.models.edits import Draft
 from tests.models.fixtures import Fixture
-from tests.support import held_at, one_line, spill_all, stacks_of, until
+from tests.support import ends, held_at, one_line, spill_all, stacks_of, until
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("node")]
 
@@ -164,7 +163,7 @@ async def test_the_balancer_takes_layers_off_a_node_whose_link_costs_more_than_i
     async with opened(LLAMA.path, "cpu,attic/cpu", [2], balance=True) as engine:
         layers = engine.status()["layers"]
         async with asyncio.timeout(120):
-            while ends(engine) != [layers, layers]:
+            while ends(engine.status()) != [layers, layers]:
                 assert await scores(engine, count=8) == await in_one_process(LLAMA.path, count=8)
         assert engine.balancer()["decisions"][0]["predicted_gain"] > 1
 
