@@ -86,7 +86,6 @@ async def _open_nodes(
         raise SettingError("--ray needs Ray. Install it with: pip install 'layershift[cluster]'")
     # Ray reads these as it is imported. Its signal handler would print a stack trace at SIGTERM.
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_DISABLE_FAILURE_SIGNAL_HANDLER="1")
-    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "error")
     await in_thread(lambda: import_module(".cluster.node", __package__))  # it takes a second
     from .cluster import joining
     from .cluster.node import Node

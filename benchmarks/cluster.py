@@ -11,7 +11,7 @@ import asyncio
 import time
 from itertools import pairwise
 from pathlib import Path
-from statistics import median, quantiles
+from statistics import median
 
 import uvloop
 
@@ -23,31 +23,30 @@ from .models import model_file
 
 ACROSS = f"cpu:0,{hosts.NODE}/cpu:1"
 ROUNDS = 5
+TINY = Path(__file__).parents[1] / "tests" / "data" / "llama.gguf"
 
 
 async def hop(model: Path, node: hosts.Node) -> None:
     async def stream(engine: Engine) -> list[float]:
         """The milliseconds of each token in which neither shard computed."""
-        shards, arrivals = engine._runtime.shards, []
-        await generate(engine, 4, 101, arrivals)
-        gaps = [b - a for a, b in pairwise(arrivals)]
-        steps = zip(gaps, *(shard.meter.latest(len(gaps)) for shard in shards), strict=True)
+        chunks = engine.complete([5, 6], max_tokens=101, ignore_eos=True, logprobs=0)
+        gaps = [b - a for a, b in pairwise([time.perf_counter() async for _ in chunks])][:100]
+        timings = (shard.meter.latest(len(gaps)) for shard in engine._runtime.shards)
+        steps = zip(gaps, *timings, strict=True)
         return [1000 * (gap - sum(timing.seconds for _, timing in own)) for gap, *own in steps]
 
-    async with (
-        open_engine(model, ACROSS, ray=hosts.ADDRESS, balance=False, objective="throughput") as two,
-        open_engine(model, BOTH, boundaries=ends(two)) as one,
-    ):
-        rounds = [(await stream(two), await stream(one)) for _ in range(ROUNDS)]
-        link = two.status()["shards"][1]["link_ms"]
-    across, within = ([ms for each in side for ms in each] for side in zip(*rounds, strict=True))
-    extra = [median(a) - median(b) for a, b in rounds]
-    print(
-        f"A hop to the node and back adds {median(extra):.2f} ms to a token (rounds "
-        f"{' '.join(f'{ms:.2f}' for ms in extra)}). Between the shards' work: {median(across):.2f} "
-        f"ms, against {median(within):.2f} in one process; 95th percentile "
-        f"{quantiles(across, n=20)[-1]:.2f}. The status gave the link as {link:.2f} ms."
-    )
+    # A real model's weights push Ray out of the processor's caches between two hops.
+    for path in (TINY, model):
+        async with (
+            open_engine(path, ACROSS, ray=hosts.ADDRESS, tensor_split="1,1") as two,
+            open_engine(path, BOTH, tensor_split="1,1") as one,
+        ):
+            rounds = [(await stream(two), await stream(one)) for _ in range(ROUNDS)]
+        extra = [median(across) - median(within) for across, within in rounds]
+        print(
+            f"{path.name}: to the node and back adds {median(extra):.2f} ms to a token "
+            f"(rounds {' '.join(f'{ms:.2f}' for ms in extra)})"
+        )
 
 
 async def throughput(model: Path, node: hosts.Node) -> None:

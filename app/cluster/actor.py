@@ -13,6 +13,7 @@ import pickle
 import struct
 import time
 from collections import defaultdict
+from enum import IntEnum
 
 from ..core.errors import EngineError, LayershiftError
 from .host import Host
@@ -21,54 +22,63 @@ log = logging.getLogger("layershift")
 
 PIECE_BYTES = 1 << 20  # other calls on the same cable wait for no more than this
 _PART_BYTES = 96 << 10
-HEAD = struct.Struct("<dQ")  # of each answer: seconds spent here, and bytes that are left to take
+
+# Each piece has a head, since Ray takes longer over any value that is not bytes.
+QUESTION = struct.Struct("<BQHq")  # its kind, the message's key, the answer's parts, its turn
+ANSWER = struct.Struct("<dQ")  # the seconds spent here, and the bytes that are left to take
+NO_TURN = -1
+
+
+class Kind(IntEnum):
+    PUT = 0  # a piece of a message that is not its last
+    CALL = 1
+    TAKE = 2  # for the next piece of an answer
 
 
 def count_parts(nbytes: int) -> int:
     return min(nbytes, PIECE_BYTES) // _PART_BYTES + 1
 
 
-def split(piece: bytes | memoryview, count: int) -> list[bytes]:
+def split(piece: bytes, count: int) -> list[bytes]:
     size = -(-len(piece) // count)
-    return [bytes(piece[index * size : (index + 1) * size]) for index in range(count)]
+    return [piece[index * size : (index + 1) * size] for index in range(count)]
 
 
 class Actor:
-    """Each method takes a message's `key`, and answers in `count` parts."""
-
     def __init__(self) -> None:
         self._host = Host()
-        self._arriving: defaultdict[int, list[bytes]] = defaultdict(list)
+        self._arriving: defaultdict[int, list[memoryview]] = defaultdict(list)
         self._leaving: dict[int, memoryview] = {}
         self._next_turn = 0
         self._turns: defaultdict[int, asyncio.Event] = defaultdict(asyncio.Event)
 
-    async def put(self, key: int, count: int, *parts: bytes) -> bytes | list[bytes]:
-        """A piece of a message that is not its last."""
-        self._arriving[key] += parts
-        return self._answer(key, count, 0, memoryview(b""))
+    async def trip(self, *parts: bytes) -> bytes | list[bytes]:
+        arrived, piece = time.perf_counter(), memoryview(b"".join(parts))
+        kind, key, count, turn = QUESTION.unpack_from(piece)
+        if kind == Kind.TAKE:
+            data = self._leaving.pop(key)
+        else:
+            self._arriving[key].append(piece[QUESTION.size :])
+            data = memoryview(await self._call(key, turn) if kind == Kind.CALL else b"")
+        if rest := data[PIECE_BYTES:]:
+            self._leaving[key] = rest
+        answer = ANSWER.pack(time.perf_counter() - arrived, len(rest)) + data[:PIECE_BYTES]
+        return answer if count == 1 else split(answer, count)
 
-    async def call(
-        self, key: int, count: int, turn: int | None, *parts: bytes
-    ) -> bytes | list[bytes]:
+    async def _call(self, key: int, turn: int) -> bytes:
         """Those with a turn begin in its order. Ray keeps none among an async actor's calls."""
-        arrived, result, failure = time.perf_counter(), None, None
-        if turn is not None:
+        result, failure = None, None
+        if turn != NO_TURN:
             await self._wait_for(turn)
         try:
-            name, arguments = pickle.loads(b"".join([*self._arriving.pop(key, ()), *parts]))
+            name, arguments = pickle.loads(b"".join(self._arriving.pop(key)))
             result = await getattr(self._host, name)(*arguments)
         except (LayershiftError, MemoryError) as error:
             failure = MemoryError if isinstance(error, MemoryError) else type(error), str(error)
         except Exception as error:
             log.exception("A call failed.")
             failure = EngineError, repr(error)
-        answer = memoryview(pickle.dumps((failure, result), 5))
-        return self._answer(key, count, time.perf_counter() - arrived, answer)
-
-    async def take(self, key: int, count: int) -> bytes | list[bytes]:
-        """The next piece of an answer."""
-        return self._answer(key, count, 0, self._leaving.pop(key))
+        return pickle.dumps((failure, result), 5)
 
     async def _wait_for(self, turn: int) -> None:
         if turn != self._next_turn:
@@ -76,9 +86,3 @@ class Actor:
         self._next_turn += 1
         if following := self._turns.pop(self._next_turn, None):
             following.set()
-
-    def _answer(self, key: int, count: int, held: float, data: memoryview) -> bytes | list[bytes]:
-        if rest := data[PIECE_BYTES:]:
-            self._leaving[key] = rest
-        piece = HEAD.pack(held, len(rest)) + data[:PIECE_BYTES]
-        return piece if count == 1 else split(piece, count)

@@ -18,7 +18,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ..core.errors import ShardLostError
 from ..core.tasks import Tasks
 from ..shards.worker import in_thread
-from .actor import HEAD, PIECE_BYTES, Actor, count_parts, split
+from .actor import ANSWER, NO_TURN, PIECE_BYTES, QUESTION, Actor, Kind, count_parts, split
 from .link import LinkMeter
 
 log = logging.getLogger("layershift")
@@ -53,7 +53,7 @@ class Connection:
         if self.problem:
             raise ShardLostError(self.problem)
         message = memoryview(pickle.dumps((name, arguments), 5))
-        answer, turn = asyncio.Future[Any](), next(self._turns) if in_order else None
+        answer, turn = asyncio.Future[Any](), next(self._turns) if in_order else NO_TURN
         self._unanswered.add(answer)
         self._exchanges.spawn(self._exchange(message, turn, answer_bytes, answer))
         return answer
@@ -74,17 +74,17 @@ class Connection:
         return self._killed
 
     async def _exchange(
-        self, message: memoryview, turn: int | None, answer_bytes: int, answer: asyncio.Future[Any]
+        self, message: memoryview, turn: int, answer_bytes: int, answer: asyncio.Future[Any]
     ) -> None:
         key = next(self._keys)
         try:
             while len(message) > PIECE_BYTES:
-                await self._trip("put", key, 0, sent=message[:PIECE_BYTES])
+                await self._trip(Kind.PUT, key, 0, message[:PIECE_BYTES])
                 message = message[PIECE_BYTES:]
-            piece, left = await self._trip("call", key, answer_bytes, turn, sent=message)
+            piece, left = await self._trip(Kind.CALL, key, answer_bytes, message, turn)
             pieces = [piece]
             while left:
-                piece, left = await self._trip("take", key, left)
+                piece, left = await self._trip(Kind.TAKE, key, left, memoryview(b""))
                 pieces.append(piece)
             failure, result = pickle.loads(b"".join(pieces))
         except Exception as error:
@@ -98,21 +98,21 @@ class Connection:
             answer.set_result(result)
 
     async def _trip(
-        self, name: str, key: int, answer_bytes: int, *more: object, sent: bytes | memoryview = b""
+        self, kind: Kind, key: int, answer_bytes: int, sent: memoryview, turn: int = NO_TURN
     ) -> tuple[memoryview, int]:
         """One call of Ray's. Gives a piece of the answer, and the bytes that are left of that."""
         started, count = time.perf_counter(), count_parts(answer_bytes)
-        method = getattr(self._actor, name)
-        arguments = key, count, *more, *(split(sent, count_parts(len(sent))) if sent else ())
+        method = self._actor.trip
+        arguments = split(QUESTION.pack(kind, key, count, turn) + sent, count_parts(len(sent)))
         if count == 1:
             piece = await method.remote(*arguments)
         else:
             parts = method.options(num_returns=count).remote(*arguments)
             piece = b"".join(await asyncio.gather(*(part.as_future() for part in parts)))
-        held, left = HEAD.unpack_from(piece)
+        held, left = ANSWER.unpack_from(piece)
         self.answers += 1
         self._link.add(len(sent) + len(piece), time.perf_counter() - started - held)
-        return memoryview(piece)[HEAD.size :], left
+        return memoryview(piece)[ANSWER.size :], left
 
 
 def _explain(name: str, error: Exception) -> str:

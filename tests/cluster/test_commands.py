@@ -35,9 +35,10 @@ def test_a_wrong_address_gets_one_message(address, words):
     assert words in failure(run("plan", MODEL, "--ray", address, *ACROSS), 1)
 
 
-def test_a_wrong_token_gets_one_message():
+def test_a_wrong_token_is_named():
     result = run("plan", MODEL, "--ray", ADDRESS, *ACROSS, RAY_AUTH_TOKEN="0" * 64)
-    assert "auth_token" in failure(result, 1)
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert "Copy ~/.ray/auth_token" in result.stderr.splitlines()[-1]  # Ray has its say first
 
 
 async def test_health_follows_a_node_that_the_model_needs_and_a_signal_saves(node, tmp_path):
