@@ -3,7 +3,7 @@
     python -m benchmarks.cluster [hop] [throughput] [loss]
 
 Two Ray nodes run in network namespaces on this machine, with a core each. Needs cores 0 and 1 to
-itself, and root or user namespaces. All three parts take about five minutes.
+itself, and root or user namespaces. All three parts take about four minutes.
 """
 
 import argparse
