@@ -18,8 +18,7 @@ MISSING = (
     "The C kernels were not built, so every operation runs in plain torch, many times slower. "
     "Install a C compiler and Python's headers, then install layershift again."
 )
-_WIDEST_VECTOR = 8
-_MAX_TAPS = 8
+_WIDEST_VECTOR = 8  # floats; AVX-512 does only products, which take any width
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ class Library:
                 size = op.width // given["beta"].width
                 return bool(size % _WIDEST_VECTOR == 0 and given["key_size"] <= c.MAX_HEAD_SIZE)
             case "convolve":
-                return bool(given["weight"].size <= _MAX_TAPS * op.width)
+                return bool(given["weight"].size <= c.MAX_TAPS * op.width)
             case "matmul":
                 return bool(len(given["weights"]) <= c.MAX_JOINED)
             case "route":

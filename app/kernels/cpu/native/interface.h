@@ -5,7 +5,8 @@ enum type {
     F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4
 };
 enum activation { SILU, GELU, SIGMOID, SOFTPLUS, SQRT_SOFTPLUS, SOFTMAX, SWIGLU_OAI };
-enum { PANEL = 16, PAGE_ROWS = 16, MAX_HEAD_SIZE = 512, MAX_JOINED = 4, MAX_EXPERTS = 2048 };
+enum { PANEL = 16, PAGE_ROWS = 16 };
+enum { MAX_HEAD_SIZE = 512, MAX_JOINED = 4, MAX_EXPERTS = 2048, MAX_TAPS = 8 };
 
 /* A row of floats per token. An optional one that is absent has no data. */
 struct value { float *data; size_t stride; int width; };

@@ -1,6 +1,6 @@
 /* Operations whose state is a slot. A span at position 0 starts from zeros. */
 
-enum { CHANNELS = 64, MAX_TAPS = 8 };
+enum { CHANNELS = 64 };
 
 struct recurrent_job { const void *op; const struct batch *batch; int per_span; };
 
