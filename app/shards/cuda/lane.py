@@ -219,13 +219,15 @@ class CudaLane:
                 flight = Flight(card.streams, self._links, self._stored, recording, step, carry)
                 await flight.find_graph(card.graphs)
                 await until_landed.enter_async_context(gate().shared())
+                if recording.breaks:  # an expert's upload may outlast the step
+                    until_landed.push_async_callback(card.streams.drain, card.streams.supplies)
                 await flight.enqueue()
             if flight.handed_on and not answer.done():
                 answer.set_result(flight.handed_on)
             tokens, seconds = await flight.land()
-        self.meter.add(step, recording.stage.layers, seconds)
-        if not answer.done():
-            answer.set_result(tokens)
+            self.meter.add(step, recording.stage.layers, seconds)
+            if not answer.done():
+                answer.set_result(tokens)
 
 
 def _among(thing: object, things: list[Any]) -> bool:

@@ -38,7 +38,10 @@ class StoredExperts:
 
     def add(self, layer: int, uploader: Uploader) -> None:
         """With an uploader of the caller's, so that steps do not queue behind it."""
-        self._cache.add(layer, partial(slots.fill, uploader))
+        try:
+            self._cache.add(layer, partial(slots.fill, uploader))
+        finally:
+            uploader.stream.wait(self._streams.supplies.mark())  # which zeroes the new slots
 
     def retain(self, layers: Collection[int]) -> None:
         with self._cache.lock:

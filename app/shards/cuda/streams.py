@@ -24,7 +24,8 @@ class Streams:
         # A copy between cards holds up a stream on each, so neither may be one that computes.
         self.inbound, self.outbound = driver.Stream(gpu), driver.Stream(gpu)
         self.supplies = driver.Stream(gpu)  # uploads the experts that a step misses
-        self._watchers = {s: driver.Watcher(s) for s in (self.compute, self.outbound)}
+        watched = self.compute, self.outbound, self.supplies
+        self._watchers = {stream: driver.Watcher(stream) for stream in watched}
         self.step_thread = Worker(f"cuda:{gpu} steps")  # for kernels that wait for the card
         self.chore_thread = Worker(f"cuda:{gpu} chores")
         self._tasks: set[asyncio.Task[Any]] = set()

@@ -204,3 +204,14 @@ async def test_promotions_are_rationed(monkeypatch):
         async with opened(MOE, "cuda:0", None, **storing(MOE, "host", 48)) as engine:
             await reply_ids(engine, MOE.tokens[:8], 4)
             assert 0 < counts(engine)["reads"] <= 4 * 6 / promotions.BREAKS_EACH
+
+
+async def test_no_capture_begins_while_slots_are_written(monkeypatch):
+    """The CPU takes every miss, so no kernel waits for a new slot or the latest promotion."""
+    fix_misses(monkeypatch, 1000)
+    monkeypatch.setattr(promotions, "BREAKS_EACH", 1)
+    with simulate(Gpu()) as machine:
+        async with opened(MOE, "cuda:0", None, **storing(MOE, "host", 48)) as engine:
+            assert machine.is_surely_idle
+            await assert_right(MOE, await run_alone(engine, MOE.tokens[:3], generate=5))
+        assert machine.counts["captures"] and not machine.problems

@@ -39,8 +39,8 @@ class CUDAGraph:
     def capture_begin(self, pool=None, capture_error_mode="global"):
         machine = self._machine
         with machine.call():
-            if any(job.seconds for stream in machine.streams for job in stream.jobs):
-                machine.problems.append("a capture began while other work was queued")
+            if not machine.is_surely_idle:
+                machine.problems.append("a capture began while other work could be queued")
             self._pool, self._stream = pool, machine.current(machine.local.gpu)
             machine.capturer, self._stream.captured = threading.current_thread(), []
 

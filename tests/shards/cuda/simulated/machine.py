@@ -66,6 +66,13 @@ class Mark(NamedTuple):
     def is_passed(self):
         return self.stream.finished >= self.position
 
+    def note_awaited(self):
+        """The host now knows that it has passed, and so has all that it waited for."""
+        stream = self.stream
+        stream.awaited = max(stream.awaited, self.position)
+        while stream.waits and stream.waits[0][0] <= self.position:
+            stream.waits.popleft()[1].note_awaited()
+
 
 @dataclass(eq=False)
 class Stream:
@@ -73,6 +80,9 @@ class Stream:
     gpu: int
     jobs: deque = field(default_factory=deque)
     finished: int = 0
+    awaited: int = 0  # of the finished jobs, those that the host knows of
+    last_work: int = 0  # the position of the latest job that takes time
+    waits: deque = field(default_factory=deque)  # (position, mark), until that is awaited
     clock: float = 0.0  # when the work so far will have ended
     captured: list | None = None
 
@@ -85,6 +95,11 @@ class Stream:
             self.clock = start + job.seconds / machine.gpus[self.gpu].speed
             if job.is_kernel:
                 machine.timeline.append(Interval(self.gpu, start, self.clock))
+            position = self.finished + len(self.jobs) + 1
+            if job.after:
+                self.waits.append((position, job.after))
+            if job.seconds:
+                self.last_work = position
             return self.jobs.append(job)
 
     def mark(self):
@@ -132,6 +147,11 @@ class Machine:
     def on_loop(self):
         return threading.current_thread() is self._loop_thread
 
+    @property
+    def is_surely_idle(self):
+        """By what the host has awaited, and not by the luck of the order."""
+        return all(stream.last_work <= stream.awaited for stream in self.streams)
+
     def exit(self, status):
         self.exit_status = status
         raise ProcessEnded
@@ -175,6 +195,7 @@ class Machine:
                         break
                     self._run(stream.jobs.popleft())
                     stream.finished += 1
+            mark.note_awaited()
             failure, self.failure = self.failure, None
         if failure:
             raise failure
