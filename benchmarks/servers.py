@@ -25,10 +25,10 @@ class Server:
     ready_seconds: float
 
 
-def build_peer() -> Path:
+def build_peer(*flags: str) -> Path:
     """The folder of llama.cpp's programs, compiled for this processor on first use."""
     script = Path(__file__).with_name("build-peer")
-    return Path(subprocess.check_output(["bash", script], text=True).strip())
+    return Path(subprocess.check_output(["bash", script, *flags], text=True).strip())
 
 
 @asynccontextmanager

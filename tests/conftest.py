@@ -77,7 +77,7 @@ def llama_cpp():
     """The folder of llama.cpp's programs: LAYERSHIFT_TEST_LLAMA_CPP, or built once and cached."""
     if folder := os.environ.get("LAYERSHIFT_TEST_LLAMA_CPP"):
         return Path(folder)
-    return build_peer()
+    return build_peer("--for-tests")
 
 
 @pytest.fixture(scope="session")
