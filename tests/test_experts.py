@@ -35,7 +35,7 @@ def test_the_mixtures_are_all_here():
 @pytest.mark.parametrize("fixture", MIXTURES, ids=str)
 @pytest.mark.parametrize("kernels", ["auto", pytest.param("reference", marks=pytest.mark.slow)])
 async def test_the_same_logits_under_each_store_and_cache_size_across_a_resize(fixture, kernels):
-    prompt = fixture.tokens[: 6 if fixture.architecture == "deepseek4" else 20]
+    prompt = fixture.tokens[:20]
     total, runs = expert_bytes(fixture.path), []
     for store, share in ("resident", 1), ("host", 1), *(("disk", x) for x in (0, 0.1, 0.5, 1)):
         settings = {"expert_store": store, "expert_cache": int(total * share), "kernels": kernels}

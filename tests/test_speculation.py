@@ -45,7 +45,7 @@ def opened(fixture, **settings):
 @pytest.mark.parametrize("drafter", ["scripted", "ngram", "model", "dflash"])
 async def test_the_reply_is_that_of_plain_decoding(fixture, drafter, monkeypatch, tmp_path):
     always_guess(monkeypatch)
-    prompt, count = fixture.tokens[:9] * 2, 26 if fixture.architecture == "deepseek4" else 60
+    prompt, count = fixture.tokens[:9] * 2, 60
     # Few tokens to choose from, so that the text repeats and a random draft is sometimes right.
     ways = {}, SEEDED, {"logit_bias": dict.fromkeys(prompt[:2], 50.0), **SEEDED}
     async with Engine.open(fixture.path, devices="cpu") as engine:

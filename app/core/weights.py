@@ -10,11 +10,12 @@ from typing import Protocol
 @dataclass(frozen=True)
 class Weight:
     name: str
-    type: str  # as `gguf` names it: "F32", "Q4_K", ...
+    type: str  # a key of `TENSOR_TYPES`: "F32", "Q4_K", ...
     shape: tuple[int, ...]  # in NumPy order: a row is the last dimension
     nbytes: int
     part: int = 0  # which file of a split model
     offset: int = 0  # of its first byte in that file
+    scale: Weight | None = None  # a factor for the whole matrix, or for each expert
 
     @property
     def size(self) -> int:

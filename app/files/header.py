@@ -12,6 +12,7 @@ from typing import Any
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT
 
 from ..core.errors import ModelError
+from ..core.tensor_types import TENSOR_TYPES
 from ..core.weights import Weight
 from .cursor import Cursor
 from .foreign import SNIFF_BYTES, describe_foreign
@@ -21,10 +22,7 @@ MAX_KEYS = 1 << 16
 MAX_TENSORS = 1 << 18
 MAX_DIMENSIONS = 4
 
-# Q8_1 and Q8_K hold activations inside ggml; Q1_0 is one that `gguf` cannot dequantize.
-TENSOR_TYPES = {
-    kind.value: kind for kind in GGML_QUANT_SIZES if kind.name not in ("Q8_1", "Q8_K", "Q1_0")
-}
+TYPES_BY_NUMBER = {kind.number: kind for kind in TENSOR_TYPES.values()}
 UNSUPPORTED_TYPE_NAMES = {
     4: "Q4_2",
     5: "Q4_3",
@@ -34,7 +32,7 @@ UNSUPPORTED_TYPE_NAMES = {
     36: "IQ4_NL_4_4",
     37: "IQ4_NL_4_8",
     38: "IQ4_NL_8_8",
-} | {kind.value: kind.name for kind in GGML_QUANT_SIZES if kind not in TENSOR_TYPES}
+} | {kind.value: kind.name for kind in GGML_QUANT_SIZES if kind.name not in TENSOR_TYPES}
 
 
 @dataclass(frozen=True)
@@ -100,14 +98,14 @@ def _read_weight(cursor: Cursor, alignment: int) -> Weight:
         raise cursor.damaged(f"{tensor} has {rank} dimensions")
     shape = tuple(reversed([cursor.u64() for _ in range(rank)])) or (1,)
     type_id, offset = cursor.u32(), cursor.u64()
-    if type_id not in TENSOR_TYPES:
+    if type_id not in TYPES_BY_NUMBER:
         raise ModelError(
             f"{cursor.name} holds {tensor} in the unsupported type "
             f"{UNSUPPORTED_TYPE_NAMES.get(type_id, type_id)}. Use a file made of these: "
-            f"{', '.join(sorted(kind.name for kind in TENSOR_TYPES.values()))}."
+            f"{', '.join(sorted(TENSOR_TYPES))}."
         )
-    kind = TENSOR_TYPES[type_id]
-    block, block_bytes = GGML_QUANT_SIZES[kind]
+    kind = TYPES_BY_NUMBER[type_id]
+    block = kind.columns
     if 0 in shape:
         raise cursor.damaged(f"{tensor} has a dimension of zero")
     if shape[-1] % block:
@@ -116,7 +114,7 @@ def _read_weight(cursor: Cursor, alignment: int) -> Weight:
         )
     if offset % alignment:
         raise cursor.damaged(f"{tensor} is not aligned to {alignment} bytes")
-    return Weight(name, kind.name, shape, math.prod(shape) // block * block_bytes, offset=offset)
+    return Weight(name, kind.name, shape, kind.bytes_of(math.prod(shape)), offset=offset)
 
 
 def _check_extents(cursor: Cursor, in_file_order: list[Weight]) -> None:

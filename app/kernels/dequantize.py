@@ -1,11 +1,15 @@
-"""Weights as the file has them, turned into float32 by `gguf`."""
+"""Weights as the file has them, turned into float32 for vectors and for the reference kernels."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
 
 import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from ..core.tensor_types import TENSOR_TYPES
 from ..core.weights import Weight, WeightReader
 from .parameters import Vector
 
@@ -19,7 +23,17 @@ def dequantize(rows: Bytes, type: str) -> Floats:
     """[rows, bytes] to [rows, columns]."""
     if type in _PLAIN:
         return rows.view(_PLAIN[type]).astype(np.float32, copy=False)
+    if type in _BEYOND_GGUF:
+        blocks = rows.reshape(-1, TENSOR_TYPES[type].nbytes)
+        return _BEYOND_GGUF[type](blocks).reshape(*rows.shape[:-1], -1)
     return gguf.dequantize(rows, gguf.GGMLQuantizationType[type])
+
+
+def codebook(type: str) -> NDArray[np.int8]:
+    """The [entry, column] values that the blocks of an IQ type index."""
+    decoder = getattr(gguf.quants, type)
+    decoder.init_grid()
+    return np.array(decoder.grid.reshape(decoder.grid_shape), np.int8)
 
 
 def read_bytes(reader: WeightReader, weight: Weight) -> Bytes:
@@ -32,3 +46,26 @@ def read_vector(reader: WeightReader, vector: Vector) -> Floats:
     if isinstance(vector.source, tuple):
         return np.array(vector.source, np.float32)
     return dequantize(read_bytes(reader, vector.source), vector.source.type).reshape(-1)
+
+
+def _scaled_codes(blocks: Bytes, levels: tuple[int, ...]) -> Floats:
+    """A float16 scale, then codes that index `levels`, from each byte's lowest bits up."""
+    shifts = np.arange(0, 8, (len(levels) - 1).bit_length(), dtype=np.uint8)
+    codes = (blocks[:, 2:, None] >> shifts & len(levels) - 1).reshape(len(blocks), -1)
+    scales = blocks[:, :2].copy().view("<f2").astype(np.float32)
+    return scales * np.array(levels, np.float32)[codes]
+
+
+def _f8_e4m3(codes: Bytes) -> Floats:
+    """Its bits, moved into a float16, make a number that is 256 times too small."""
+    wide = codes.astype(np.uint16)
+    halves = ((wide & 0x80) << 8 | (wide & 0x7F) << 7).astype(np.uint16).view(np.float16)
+    return np.where(wide & 0x7F == 0x7F, np.float32("nan"), halves.astype(np.float32) * 256)
+
+
+# The types that `gguf` 0.19 cannot dequantize.
+_BEYOND_GGUF: dict[str, Callable[[Bytes], Floats]] = {
+    "Q1_0": partial(_scaled_codes, levels=(-1, 1)),
+    "Q2_0": partial(_scaled_codes, levels=(-1, 0, 1, 2)),
+    "F8_E4M3": _f8_e4m3,
+}

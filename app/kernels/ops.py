@@ -11,8 +11,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from ..core.state import Pool, Rows, Slot
+from ..core.tensor_types import MATRIX_TYPES
 from ..core.weights import Weight
-from .parameters import Matrix, Stack, Vector
+from .parameters import Matrix, Stack, Vector, weights_of
 from .values import Value, record, require
 
 Activation = Literal["silu", "gelu", "sigmoid", "softplus", "swiglu_oai"]
@@ -35,9 +36,16 @@ def vector(weight: Weight | None, size: int) -> Vector | None:
     return Vector(weight)
 
 
+def _require_matrix_type(*weights: Weight) -> None:
+    for weight in weights:
+        require(weight.type in MATRIX_TYPES, f"the matrix {weight.name} is of type {weight.type}")
+
+
 def embed(table: Weight) -> Value:
     """Each token's row of a table."""
-    return record("embed", table.columns, table=Matrix(table))
+    _require_matrix_type(table)
+    rows = record("embed", table.columns, table=Matrix(table))
+    return rows * table.scale if table.scale else rows
 
 
 def outputs(x: Value) -> Value:
@@ -76,6 +84,7 @@ def gate(gate: Value, x: Value, activation: Activation, limit: float = math.inf)
 
 def matmul(x: Value, *weights: Weight, biases: Sequence[Weight | None] = ()) -> Value:
     """x times each matrix, side by side."""
+    _require_matrix_type(*weights)
     for weight in weights:
         wrong = f"{weight.name} has rows of {weight.columns} values, not {x.width}"
         require(weight.columns == x.width, wrong)
@@ -85,6 +94,7 @@ def matmul(x: Value, *weights: Weight, biases: Sequence[Weight | None] = ()) -> 
         sum(weight.rows for weight in weights),
         x=x,
         weights=tuple(map(Matrix, weights)),
+        scales=tuple(vector(weight.scale, 1) for weight in weights),
         biases=tuple(vector(bias, weight.rows) for bias, weight in pairs),
         factor=1.0,
         residual=None,
@@ -193,6 +203,8 @@ def experts(
         (stack.down, (count, x.width, hidden)),
     ):
         require(weight.shape == shape, f"{weight.name} has the shape {weight.shape}, not {shape}")
+        _require_matrix_type(weight)
+    rows = hidden, hidden, x.width
     return record(
         "experts",
         x.width,
@@ -201,9 +213,8 @@ def experts(
         stack=stack,
         activation=activation,
         limit=limit,
-        gate_bias=vector(biases[0], count * hidden),
-        up_bias=vector(biases[1], count * hidden),
-        down_bias=vector(biases[2], count * x.width),
+        scales=tuple(vector(weight.scale, count) for weight in weights_of(stack)),
+        biases=tuple(vector(bias, count * n) for bias, n in zip(biases, rows, strict=True)),
     )
 
 

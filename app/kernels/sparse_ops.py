@@ -1,4 +1,4 @@
-"""The operations of compressed attention and hyper-connections. They have torch kernels only."""
+"""The operations of compressed attention and hyper-connections."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ def append(x: Value, pool: Pool, exact: bool = False) -> Value:
 
 
 def compress(values_and_gates: Value, bias: Weight, size: int) -> Value:
-    """A gated mean of the group of tokens that ends at each one. `bias` has a row per member.
+    """A gated mean of each group of tokens, at its last token, and zeros at the others.
 
-    Values of twice `size` mean that the group before takes part too.
+    `bias` has a row for each member of a group. Values of twice `size` mean that the group before
+    takes part too.
     """
     ratio, width = bias.rows, values_and_gates.width // 2
     require(width in (size, 2 * size), f"cannot compress {width} values to {size}")
@@ -28,7 +29,10 @@ def compress(values_and_gates: Value, bias: Weight, size: int) -> Value:
 
 
 def select(q: Value, weights: Value, history: Value, count: int) -> Value:
-    """The numbers of the `count` rows that best match q's heads, so weighted; padded with -1."""
+    """The numbers of the `count` rows that best match q's weighted heads.
+
+    They come in ascending order, padded with -1. Of rows that match alike, the earliest win.
+    """
     size = history.op.arguments["x"].width
     require(q.width == weights.width * size, f"the indexer's heads do not have {size} values")
     return record("select", count, q=q, weights=weights, history=history, count=count)
@@ -38,7 +42,11 @@ def sparse_attention(
     q: Value, recent: Value, distant: Value | None, chosen: Value | None, sinks: Weight
 ) -> Value:
     """Attention over a window and the `chosen` (or all) `distant` rows. Keys are values too."""
-    per_head = vector(sinks, q.width // recent.op.arguments["x"].width)
+    size = recent.op.arguments["x"].width
+    require(q.width % size == 0, f"{q.width} query values are no whole number of heads of {size}")
+    require(not distant or distant.op.arguments["x"].width == size, "its keys differ in size")
+    require(distant or not chosen, "a layer has an indexer, but no compressed rows")
+    per_head = vector(sinks, q.width // size)
     return record(
         "sparse_attention",
         q.width,

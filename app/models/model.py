@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -18,6 +19,9 @@ from .architecture import Architecture
 from .dflash import DFlash
 from .registry import find_architecture
 from .source import Config, Weights
+
+# These say how to round activations and the KV cache to small floats, which no kernel here does.
+_ACTIVATION_SCALE = re.compile(r"\.(input|k|v)_scale$")
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,10 @@ def record_model(file: GGUFFile, guesses: int = 0, dflash: GGUFFile | None = Non
         architecture = kind(config, Weights(file.weights))
         carries, logits = _record(architecture)
         graph = Graph([*carries[1:-1], logits], guesses)
+        if scaled := _scaled_weights(file.weights, graph):
+            architecture = kind(config, Weights(file.weights | scaled))
+            carries, logits = _record(architecture)
+            graph = Graph([*carries[1:-1], logits], guesses)
         _check_tensors(file, architecture, graph)
         model = Model(file, graph, config.count("context_length"), guesses)
     except ModelError as error:
@@ -98,6 +106,24 @@ def _weights_in(op: Op) -> list[Weight]:
     return [weight for parameter in parameters_of(op) for weight in weights_of(parameter)]
 
 
+def _names_read(graph: Graph) -> set[str]:
+    return {weight.name for op in graph.ops for weight in _weights_in(op)}
+
+
+def _scaled_weights(weights: Mapping[str, Weight], graph: Graph) -> dict[str, Weight]:
+    """The weights that have a `.scale` tensor, with that attached for `ops` to apply.
+
+    NVFP4 and FP8 files have these. One that the architecture reads by itself is left to it.
+    """
+    read = _names_read(graph)
+    return {
+        name: replace(weights[name], scale=scale)
+        for name in read
+        if (scale := weights.get(name.removesuffix(".weight") + ".scale"))
+        and scale.name not in read
+    }
+
+
 def _record(architecture: Architecture[Any]) -> tuple[list[object], Value]:
     """What flows into each layer and out of the last, and the logits."""
     require(architecture.layers > 0, "it has no layers")
@@ -114,7 +140,7 @@ def _record(architecture: Architecture[Any]) -> tuple[list[object], Value]:
 
 def _check_tensors(file: GGUFFile, architecture: Architecture[Any], graph: Graph) -> None:
     """A tensor that nothing reads means a variant that would give wrong answers in silence."""
-    claimed = {w.name for op in graph.ops for w in _weights_in(op)}
+    claimed = _names_read(graph) | set(filter(_ACTIVATION_SCALE.search, file.weights))
     left = [name for name in file.weights if not (name in claimed or architecture.is_unused(name))]
     named = ", ".join(f"{name!r:.80}" for name in left[:3])
     require(not left, f"no layer uses {named}{' and more' * (len(left) > 3)}")

@@ -15,13 +15,14 @@ import numpy as np
 from ..core.devices import Device, Reading
 from ..core.errors import EngineError
 from ..core.settings import Settings
+from ..core.tensor_types import FLOAT_TYPES
 from ..kernels import ops
 from ..kernels.dequantize import Floats
 from ..kernels.graph import Graph, parameters_of
 from ..kernels.parameters import Stack, weights_of
 from ..kernels.trials.cases import CASES
 from ..kernels.trials.steps import in_order, make_steps, relative_errors
-from ..kernels.trials.weights import FLOAT_TYPES, RandomWeights
+from ..kernels.trials.weights import RandomWeights
 from . import hardware
 from .cpu_lane import CpuLane
 from .lane import Lane
@@ -108,7 +109,7 @@ async def _try(case: str, lane: Lane, reference: Lane) -> Trial:
     # The head is a layer of its own, which never runs: it would hand back tokens, not rows.
     graph = Graph([result, ops.outputs(result)])
     tolerance = _tolerance(graph, lane.device)
-    gaps = tuple(sorted({gap for op in graph.ops for gap in lane.gaps(op)}))
+    gaps = tuple(sorted({op.name for op in graph.ops if not lane.covers(op)}))
     expected = await _run(reference, graph, weights)
     try:
         error = float(relative_errors(await _run(lane, graph, weights), expected).max())

@@ -44,8 +44,8 @@ class CpuLane:
         self._team: Team | None = None
         self._steps, self._chores = Worker(f"{device} steps"), Worker(f"{device} chores")
 
-    def gaps(self, op: Op) -> list[str]:
-        return self._library.gaps(op) if self._library else [op.name]
+    def covers(self, op: Op) -> bool:
+        return bool(self._library and self._library.covers(op))
 
     async def start(self) -> None:
         def settle() -> None:

@@ -41,8 +41,8 @@ class Lane(Protocol):
     meter: Meter
     supply: Supply | None  # set before anything is loaded, unless the lane is only probed
 
-    def gaps(self, op: Op) -> list[str]:
-        """What keeps an operation from a tuned kernel here: its name, or its tensor types."""
+    def covers(self, op: Op) -> bool:
+        """Whether a tuned kernel runs the operation. If not, it runs in torch."""
 
     async def start(self) -> None: ...
 

@@ -36,7 +36,7 @@ class LocalShard:
     @property
     def fallbacks(self) -> set[str]:
         """The model's operations and tensor types that have no tuned kernel here."""
-        return {gap for op in self._graph.ops for gap in self.lane.gaps(op)}
+        return {op.name for op in self._graph.ops if not self.lane.covers(op)}
 
     def seek(self) -> None:
         """It is never lost."""

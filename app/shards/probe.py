@@ -5,12 +5,11 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
-import gguf
-
 from ..core.request import Sampling
 from ..core.speed import Speed
 from ..core.state import Capacity
 from ..core.step import Pick, Span, Step
+from ..core.tensor_types import TENSOR_TYPES
 from ..core.weights import Weight
 from ..kernels import ops
 from ..kernels.graph import Graph
@@ -42,8 +41,7 @@ async def measure(lane: Lane, type: str, most_bytes: int) -> Speed:
         _MANY_TOKENS[lane.device.kind],
     )
     columns = 2048 if most_bytes > 8 << 20 else 256
-    block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[type]]
-    row_bytes = columns // block * block_bytes
+    row_bytes = TENSOR_TYPES[type].bytes_of(columns)
     rows = max(1, most_bytes // row_bytes // 64) * 64
     tokens = min(tokens, row_bytes // 4)  # keeps the result smaller than the matrix
     x = ops.embed(Weight("input", "F32", (1, columns), 4 * columns))

@@ -24,23 +24,16 @@ from tests.support import DATA, pages_in_use, reply_ids, spill_all
 
 pytestmark = pytest.mark.usefixtures("lazy_templates")
 
-IN_TORCH = {"deepseek4": ["append", "collapse", "compress", "expand", "select", "sparse_attention"]}
-SHORT = 24  # tokens, for a quick run of a model with torch operations
-
 
 def slow_if(condition, *values, id):
     return pytest.param(*values, id=id, marks=[pytest.mark.slow] * condition)
 
 
-def cases(repeats_are_slow, short=True):
-    """(fixture, tokens). A repeat is another file of an architecture that has its own fixture."""
+def cases(repeats_are_slow):
+    """A repeat is another file of an architecture that has its own fixture."""
     for fixture in FIXTURES:
-        name, in_torch = str(fixture), fixture.architecture in IN_TORCH
         repeat = fixture.name.startswith("llama256") or fixture.name.endswith(("split", "unmerged"))
-        if in_torch and short:
-            yield pytest.param((fixture, SHORT), id=f"{name}-short")
-        slow = in_torch or (repeat and repeats_are_slow)
-        yield slow_if(slow, (fixture, len(fixture.tokens)), id=name)
+        yield slow_if(repeat and repeats_are_slow, fixture, id=str(fixture))
 
 
 every_fixture = pytest.mark.parametrize("fixture", FIXTURES, ids=str)
@@ -75,8 +68,8 @@ _baselines = {}
 
 @pytest.fixture
 async def baseline(request, devices):
-    fixture, length = request.param
-    if (key := (fixture, length, devices)) not in _baselines:
+    fixture, length = request.param, len(request.param.tokens)
+    if (key := (fixture, devices)) not in _baselines:
         prompt = fixture.tokens[: length // 3]
         generated = length - len(prompt)
         async with Engine.open(fixture.path, devices=devices[0], threads=1, **whole(length)) as e:
@@ -108,7 +101,7 @@ async def test_reference_kernels_give_the_expected_logits(fixture, devices):
 @every_fixture
 async def test_tuned_kernels_cover_it_and_come_close(fixture, devices):
     async with Engine.open(fixture.path, devices=devices[0], cache_type="f32") as engine:
-        assert engine.properties()["fallbacks"] == IN_TORCH.get(fixture.architecture, [])
+        assert engine.properties()["fallbacks"] == []
         run = await run_alone(engine, fixture.tokens)
     assert np.median(measure("tuned", run.logits, fixture)) < fixture.tuned_limit
 
@@ -202,8 +195,7 @@ async def test_each_layer_moved_through_three_shards(baseline, devices, assert_s
     assert_same(run.logits, baseline.run.logits)
 
 
-# A short run is over before it has filled one page of compressed rows.
-@pytest.mark.parametrize("baseline", list(cases(True, short=False)), indirect=True)
+@every_architecture
 @pytest.mark.timeout(300)  # a deadlock is the likely failure
 async def test_preempted_and_resumed(baseline, devices, assert_same):
     prompts, steps = [*baseline.neighbours([len(baseline.prompt)]), baseline.prompt], []
@@ -250,7 +242,7 @@ async def test_restored_from_each_tier_under_another_layout(
 @pytest.mark.parametrize(
     "fixture",
     [
-        slow_if(fixture.architecture in IN_TORCH, fixture, id=str(fixture))
+        pytest.param(fixture, id=str(fixture))
         for fixture in FIXTURES
         if f"{fixture.architecture}.attention.sliding_window" in fixture.metadata
     ],

@@ -119,7 +119,7 @@ def test_granite_has_tuned_kernels_in(kind, granite):
         }
         graph = record_model(SimpleNamespace(**vars(file) | {"weights": weights})).graph
     assert weights["blk.0.ffn_up_exps.weight"].type == kind
-    assert not [gap for op in graph.ops for gap in library.load().gaps(op)]
+    assert all(map(library.load().covers, graph.ops))
 
 
 @pytest.mark.parametrize(("kind", "limit"), [("Q8_0", 0.1), ("Q5_1", 0.2), ("MXFP4_MOE", 0.3)])

@@ -79,6 +79,7 @@ class Calls:
                     "width": argument.width,
                     "window": pool.window or 0,
                     "pool": capacity.pools.index(pool),
+                    "stride": pool.stride,
                 }
             case Slot():
                 return self._pointer("float", operands.states[argument]), argument.size

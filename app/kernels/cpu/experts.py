@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -59,10 +59,13 @@ def compute_on_host(
     experts: Collection[int],
     x: Floats,
     routing: Floats,
-    biases: Sequence[Floats | None],
+    vectors: Mapping[str, Sequence[Floats | None]],
     team: Team,
 ) -> Floats:
-    """The weighted sum over only these experts, for a shard that computes the others itself."""
+    """The weighted sum over only these experts, for a shard that computes the others itself.
+
+    `vectors` holds the operation's "scales" and "biases".
+    """
     library, out = team.library, np.empty((len(x), op.width), np.float32)
     addresses = np.zeros_like(stack.addresses)
     addresses[list(experts)] = stack.addresses[list(experts)]
@@ -80,9 +83,10 @@ def compute_on_host(
         "limit": op.arguments["limit"],
         "results": pointer(library, "float", results),
     }
-    for name, bias in zip(("gate_bias", "up_bias", "down_bias"), biases, strict=True):
-        if bias is not None:
-            fields[name] = pointer(library, "float", bias)
+    for name, three in vectors.items():
+        fields[name] = [
+            library.ffi.NULL if v is None else pointer(library, "float", v) for v in three
+        ]
     struct = library.ffi.new("struct experts *", fields)
     calls = library.ffi.new("struct call[]", [(library.kernel("experts"), struct, False)])
     team.replay(calls, library.ffi.new("struct batch *", {"token_count": len(x)}))

@@ -10,15 +10,17 @@ from typing import Any
 
 import cffi
 
-from ..parameters import Matrix, Stack, weights_of
+from ...core.tensor_types import CODEBOOK_TYPES
+from ..dequantize import codebook
 from ..values import Op
 
-INSTRUCTION_SETS = ("avx512", "avx2", "neon", "portable")  # best first
+INSTRUCTION_SETS = ("avx512vbmi", "avx512", "avx2", "neon", "portable")  # best first
 MISSING = (
     "The C kernels were not built, so every operation runs in plain torch, many times slower. "
     "Install a C compiler and Python's headers, then install layershift again."
 )
-_WIDEST_VECTOR = 8  # floats; AVX-512 does only products, which take any width
+_WIDEST_VECTOR = 8  # floats; the kernels for AVX-512 take any width
+_MOST_QUERY_VALUES = 1 << 17  # the indexer keeps a token's on the stack
 
 
 @dataclass(frozen=True)
@@ -30,16 +32,12 @@ class Library:
     def kernel(self, name: str) -> Any:
         return self.c.find_kernel(self.instructions.encode(), name.encode())
 
-    def type_number(self, name: str) -> int | None:
-        return self.ffi.typeof("enum type").relements.get(name)  # type: ignore[no-any-return]
+    def type_number(self, name: str) -> int:
+        return int(getattr(self.c, name))
 
-    def gaps(self, op: Op) -> list[str]:
-        """What keeps an operation from a tuned kernel: its name, or its tensor types."""
-        if op.function or not self.kernel(op.name) or not self._takes_shapes(op):
-            return [op.name]
-        matrices = (leaf for leaf in op.leaves if isinstance(leaf, Matrix | Stack))
-        types = {weight.type for matrix in matrices for weight in weights_of(matrix)}
-        return sorted(name for name in types if self.type_number(name) is None)
+    def covers(self, op: Op) -> bool:
+        """Whether a tuned kernel runs this operation."""
+        return not op.function and bool(self.kernel(op.name)) and self._takes_shapes(op)
 
     def _takes_shapes(self, op: Op) -> bool:
         given, c = op.arguments, self.c
@@ -51,6 +49,12 @@ class Library:
             case "delta_rule":
                 size = op.width // given["beta"].width
                 return bool(size % _WIDEST_VECTOR == 0 and given["key_size"] <= c.MAX_HEAD_SIZE)
+            case "select" | "sparse_attention":
+                keys = given.get("history") or given["recent"]
+                fits_stack = given["q"].width <= _MOST_QUERY_VALUES
+                return bool(keys.op.arguments["x"].width <= c.MAX_HEAD_SIZE and fits_stack)
+            case "expand":
+                return bool(op.width <= c.MAX_STREAMS * given["x"].width)
             case "convolve":
                 return bool(given["weight"].size <= c.MAX_TAPS * op.width)
             case "matmul":
@@ -70,13 +74,23 @@ def pointer(library: Library, to: str, array: Any) -> Any:
 @cache
 def load(instructions: str | None = None) -> Library | None:
     """The best kernels that this processor runs, or those named; None if there are none."""
+    if not (opened := _open()):
+        return None
+    ffi, c = opened
+    candidates = (
+        Library(ffi, c, name) for name in INSTRUCTION_SETS if instructions in (None, name)
+    )
+    return next((library for library in candidates if library.kernel("matmul")), None)
+
+
+@cache
+def _open() -> tuple[Any, Any] | None:
     module = importlib.util.find_spec(f"{__package__}._native")
     if module is None or module.origin is None:
         return None
     ffi = cffi.FFI()
     ffi.cdef((Path(__file__).parent / "native" / "interface.h").read_text())
     c = ffi.dlopen(module.origin)
-    candidates = (
-        Library(ffi, c, name) for name in INSTRUCTION_SETS if instructions in (None, name)
-    )
-    return next((library for library in candidates if library.kernel("matmul")), None)
+    for name in CODEBOOK_TYPES:
+        c.set_codebook(getattr(c, name), ffi.from_buffer("int8_t[]", codebook(name)))
+    return ffi, c

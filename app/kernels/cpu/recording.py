@@ -34,7 +34,7 @@ class Recording:
         results = allocate(4 * max(floats, default=0)).view(np.float32)
 
         def kind(op: Op) -> str:
-            if not team or team.library.gaps(op):
+            if not team or not team.library.covers(op):
                 return "torch"
             return "waves" if op in cached else "calls"
 

@@ -82,7 +82,7 @@ class CachedStack:
 
     def matrices(self, slot: ExpertSlot) -> list[HostMatrix]:
         return [
-            HostMatrix(weight, memory, _packer(weight, self.library))
+            HostMatrix(weight, memory, self.library)
             for weight, memory in _laid_out(self.stack.expert(0), slot.memory)
         ]
 
@@ -110,7 +110,8 @@ def fill_slots(
     library: Library | None, team: Any, stack: Stack, pairs: Sequence[tuple[ExpertSlot, memoryview]]
 ) -> None:
     """From experts as the file has them. The handle of a team, if any, shares the work."""
-    if library and (struct := _packed_stack(stack, library)):
+    if library:
+        struct = _packed_stack(stack, library)
         sources = [library.ffi.from_buffer("uint8_t[]", data) for _, data in pairs]
         targets = [library.ffi.cast("uint8_t *", slot.address) for slot, _ in pairs]
         library.c.pack_experts(team or library.ffi.NULL, struct, sources, targets, len(pairs))
@@ -118,11 +119,7 @@ def fill_slots(
     for slot, data in pairs:
         rest = np.frombuffer(data, np.uint8)
         for weight, memory in _laid_out(stack.expert(0), slot.memory):
-            rows, rest = rest[: weight.nbytes], rest[weight.nbytes :]
-            if packer := _packer(weight, library):
-                _pack(packer, weight, rows, memory)
-            else:
-                memory[: weight.nbytes] = rows
+            memory[: weight.nbytes], rest = rest[: weight.nbytes], rest[weight.nbytes :]
 
 
 def read_slots(
@@ -134,8 +131,9 @@ def read_slots(
     may_wait: bool,
 ) -> bool:
     """As `fill_slots`, from the (descriptor, offset) of each matrix. False if that did not work."""
-    if not (library and team and (struct := _packed_stack(stack, library))):
+    if not (library and team):
         return False
+    struct = _packed_stack(stack, library)
     targets = [library.ffi.cast("uint8_t *", slot.address) for slot in slots]
     return bool(library.c.read_experts(team, struct, places, targets, len(slots), may_wait))
 
@@ -183,7 +181,7 @@ def _load_matrix(
     weight: Weight, memory: Bytes, reader: WeightReader, library: Library | None
 ) -> HostMatrix:
     memory = memory[: _panel_bytes(weight)]
-    if not (library := _packer(weight, library)):
+    if not library:
         reader.read_into(weight, memory[: weight.nbytes].data)
         return HostMatrix(weight, memory, None)
     step = max(1, _PIECE_BYTES // weight.row_bytes // PANEL) * PANEL
@@ -199,10 +197,6 @@ def _laid_out(weights: Sequence[Weight], memory: Bytes) -> Iterator[tuple[Weight
         memory = memory[_panel_bytes(weight) :]
 
 
-def _packer(weight: Weight, library: Library | None) -> Library | None:
-    return library if library and library.type_number(weight.type) is not None else None
-
-
 def _pack(library: Library, weight: Weight, rows: Bytes, panels: Bytes) -> None:
     source, target = map(library.ffi.from_buffer, (rows, panels))
     library.c.pack(library.type_number(weight.type), source, weight.rows, weight.columns, target)
@@ -215,7 +209,4 @@ def _shape(weight: Weight, library: Library) -> dict[str, Any]:
 
 @lru_cache(1024)
 def _packed_stack(stack: Stack, library: Library) -> Any:
-    """None unless the library packs all three matrices."""
-    if all(_packer(weight, library) for weight in stack.expert(0)):
-        return library.ffi.new("struct stack *", expert_struct(stack, library))
-    return None
+    return library.ffi.new("struct stack *", expert_struct(stack, library))

@@ -22,9 +22,9 @@ from .rope import PAGE_ROWS, RUN, scales_of
 
 _PROGRAMS = 512  # histories are split until there are about this many
 _MOST_SPLITS = 32
-_LOG2_E = tl.constexpr(math.log2(math.e))
+LOG2_E = tl.constexpr(math.log2(math.e))
 _SPANS = tl.constexpr(128)  # searched at a time
-_FLOOR = tl.constexpr(-1e30)  # below any score, yet finite: -inf less -inf would be NaN
+FLOOR = tl.constexpr(-1e30)  # below any score, yet finite: -inf less -inf would be NaN
 
 
 def attention(
@@ -40,11 +40,11 @@ def attention(
     (tokens, width), spans = q.shape, len(batch.slots)
     head_stride = head_elements(pages, size)
     heads, key_heads = width // size, pages.shape[1] // head_stride
-    group, block = heads // key_heads, max(16, triton.next_power_of_2(size))
+    group, block = heads // key_heads, widest(size)
     is_prompt = tokens > 8 * spans and not ahead  # looking ahead would spill a prompt's tiles
-    queries, keys, warps, stages = _tiling(block, pages, is_prompt)
+    queries, keys, warps, stages = tiling(block, pages, is_prompt)
     tiles = tokens * group // queries + spans
-    splits = max(1, min(_PROGRAMS // (tiles * key_heads), _MOST_SPLITS))
+    splits = splits_for(tiles * key_heads)
     parts, masses = q.new_empty(tokens, splits * width), q.new_empty(tokens * splits * heads)
     launch(
         _attend, (tiles, key_heads, splits), parts, masses, q, q.stride(0), float(factor), sinks,
@@ -52,14 +52,30 @@ def attention(
         history.pool.window or 2**30, ahead, size, head_stride, group, block, queries, keys,
         num_warps=warps, num_stages=stages,
     )  # fmt: skip
+    return combine(parts, masses, splits, size)
+
+
+def widest(size: int) -> int:
+    """The width of a tile that holds a head."""
+    return int(max(16, triton.next_power_of_2(size)))
+
+
+def splits_for(programs: int) -> int:
+    """Into how many splits to cut a history, if each split takes this many programs."""
+    return max(1, min(_PROGRAMS // programs, _MOST_SPLITS))
+
+
+def combine(parts: Tensor, masses: Tensor, splits: int, size: int) -> Tensor:
+    """Merge each query's results over the splits, weighed by their masses."""
     if splits == 1:
         return parts
-    out = q.new_empty(tokens, width)
-    launch(_combine, (tokens * heads,), out, parts, masses, splits, size, block, _MOST_SPLITS)
+    out = parts.new_empty(len(parts), parts.shape[1] // splits)
+    shape = splits, size, widest(size), _MOST_SPLITS
+    launch(_combine, (len(masses) // splits,), out, parts, masses, *shape)
     return out
 
 
-def _tiling(block: int, pages: Tensor, prompt: bool) -> tuple[int, int, int, int]:
+def tiling(block: int, pages: Tensor, prompt: bool) -> tuple[int, int, int, int]:
     """Queries and keys at a time, warps and stages: what fits in registers and shared memory."""
     if pages.dtype == torch.float32 or not has_tensor_cores(pages.device):
         return (16 if block <= 128 else 1024 // block), 16, 8, 1
@@ -70,6 +86,16 @@ def _tiling(block: int, pages: Tensor, prompt: bool) -> tuple[int, int, int, int
     if block > 128:
         return (32 if prompt else 16), 32, 8, 2
     return (64 if prompt else 16), 64, 4, 2
+
+
+@triton.jit
+def scores_of(queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    """[query, column] times [column, key]."""
+    if queries.shape[0] < 16:  # without tensor cores, `dot` wants a whole head in each thread
+        scores = tl.sum(queries.to(tl.float32)[:, :, None] * keys[None, :, :], 1)
+    else:
+        scores = tl.dot(queries, keys, input_precision="ieee")
+    return scores
 
 
 @triton.jit
@@ -149,7 +175,7 @@ def _attend(
     queries /= unit[:, None]
     if pages.dtype.element_ty != tl.float32:
         queries = queries.to(tl.float16)
-    unit *= factor * _LOG2_E
+    unit *= factor * LOG2_E
 
     origin = tl.load(positions + start)
     position = origin + query // GROUP
@@ -160,10 +186,10 @@ def _attend(
     begin = oldest // KEYS + split * each
     stop = tl.minimum(begin + each, oldest // KEYS + stretches)
 
-    largest = tl.full((QUERIES,), _FLOOR, tl.float32)
+    largest = tl.full((QUERIES,), FLOOR, tl.float32)
     mass, sums = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, BLOCK), tl.float32)
     if sinks is not None:
-        largest = tl.where(split == 0, tl.load(sinks + head) * _LOG2_E, largest)
+        largest = tl.where(split == 0, tl.load(sinks + head) * LOG2_E, largest)
         mass = tl.where(split == 0, 1.0, mass)
     table += span * table_width
     pages += key_head * HEAD_STRIDE
@@ -182,10 +208,7 @@ def _attend(
         if pages.dtype.element_ty == tl.int8:
             seen = (key >= oldest) & (key < end)
             keys, values = _scaled(keys, values, page, line, seen, SIZE, BLOCK, KEYS)
-        if QUERIES < 16:  # without tensor cores, `dot` wants a whole head in each thread
-            scores = tl.sum(queries.to(tl.float32)[:, :, None] * keys[None, :, :], 1)
-        else:
-            scores = tl.dot(queries, keys, input_precision="ieee")
+        scores = scores_of(queries, keys)
         age = position[:, None] - key[None, :]
         in_sight = (age >= -AHEAD) & (age < window)
         if AHEAD:

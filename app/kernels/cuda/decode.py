@@ -13,11 +13,24 @@ import triton
 import triton.language as tl
 
 from . import formats
-from .fields import PANEL, bits, byte_at, half_at, levels, small_float, word_at, words_at
+from .decode_iq import decode_iq
+from .fields import (
+    PANEL,
+    bits,
+    byte_at,
+    e4m3,
+    flags_to_bytes,
+    half_at,
+    levels,
+    small_float,
+    stack,
+    word_at,
+    words_at,
+)
 
 # As four words, and raised so that no level is negative.
 IQ4_LEVELS = tl.constexpr(struct.unpack("<4I", bytes(n + 128 for n in formats.IQ4_LEVELS)))
-MXFP4_LEVELS = tl.constexpr(struct.unpack("<4I", bytes(n + 12 for n in formats.MXFP4_LEVELS)))
+FP4_LEVELS = tl.constexpr(struct.unpack("<4I", bytes(n + 12 for n in formats.FP4_LEVELS)))
 
 
 @triton.jit
@@ -27,11 +40,18 @@ def first_column(part: tl.tensor, run: tl.tensor, GAP: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def decode(
-    block: tl.tensor, lane: tl.tensor, part: tl.tensor, RUN: tl.constexpr, FORMAT: tl.constexpr
+    block: tl.tensor,
+    lane: tl.tensor,
+    part: tl.tensor,
+    codebook: tl.tensor,
+    RUN: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> tl.tuple:
     """The codes, scale and min of a run. `lane` is a row of the panel, `part` one of the block."""
     TYPE: tl.constexpr = FORMAT[0]
-    if TYPE == "Q8_0":
+    if codebook is not None:
+        codes, scale, min = decode_iq(block, lane, part, codebook, RUN, TYPE)
+    elif TYPE == "Q8_0":
         codes = words_at(block, lane, 2 + 16 * RUN) ^ 0x80808080
         scale = half_at(block, lane, 0)
         min = 128 * scale
@@ -67,9 +87,29 @@ def decode(
         min = 128 * scale
     elif TYPE == "IQ4_XS":
         codes, scale, min = _iq4_xs(block, lane, part, RUN)
+    elif TYPE == "NVFP4":
+        codes, scale, min = _nvfp4(block, lane, part, RUN)
+    elif TYPE == "Q1_0":
+        codes = flags_to_bytes(_fields(word_at(block, lane, 2 + 4 * part) >> 16 * RUN, 4), 1)
+        scale = half_at(block, lane, 0)
+        min = scale
+    elif TYPE == "Q2_0":
+        byte = _fields(word_at(block, lane, 2 + 8 * part + 4 * RUN), 8) & 255
+        byte |= byte << 12
+        codes = (byte | byte << 6) & 0x03030303
+        scale = half_at(block, lane, 0)
+        min = scale
+    elif TYPE == "TQ1_0":
+        codes = _ternary_digits(block, lane, part, RUN)
+        scale = half_at(block, lane, 52)
+        min = scale
+    elif TYPE == "TQ2_0":
+        codes = _two_bits(block, lane, part, 0, RUN)
+        scale = half_at(block, lane, 64)
+        min = scale
     else:
         tl.static_assert(TYPE == "MXFP4")
-        codes = levels(words_at(block, lane, 1), RUN, MXFP4_LEVELS)
+        codes = levels(words_at(block, lane, 1), RUN, FP4_LEVELS)
         scale = (tl.load(block + lane).to(tl.uint32) << 23).to(tl.float32, bitcast=True) * 0.5
         min = 12 * scale
     return codes, scale, min
@@ -82,13 +122,17 @@ def _nibbles(words: tl.tensor, scale: tl.tensor, min: tl.tensor, RUN: tl.constex
 
 
 @triton.jit
+def _fields(word: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """The word moved down by 0, 1, 2 and 3 times BITS, along a third axis."""
+    return word.reshape(word.shape[0], word.shape[1], 1) >> BITS * tl.arange(0, 4)
+
+
+@triton.jit
 def _five_bits(
     block: tl.tensor, lane: tl.tensor, OFFSET: tl.constexpr, RUN: tl.constexpr
 ) -> tl.tensor:
-    """A word of fifth bits, then nibbles. The product deals four bits out to four bytes."""
-    word = word_at(block, lane, OFFSET)
-    fifths = word.reshape(word.shape[0], word.shape[1], 1) >> 16 * RUN + 4 * tl.arange(0, 4)
-    high = (fifths & 15) * 0x02040810 & 0x10101010
+    """A word of fifth bits, then nibbles."""
+    high = flags_to_bytes(_fields(word_at(block, lane, OFFSET) >> 16 * RUN, 4), 4)
     return bits(words_at(block, lane, OFFSET + 4), 4 * RUN, 4) | high
 
 
@@ -146,3 +190,40 @@ def _iq4_xs(block: tl.tensor, lane: tl.tensor, part: tl.tensor, RUN: tl.constexp
     six_bits = word_at(block, lane, 4) >> 4 * part & 15 | (highs >> 2 * part & 3) << 4
     scale = half_at(block, lane, 0) * (small_float(six_bits) - 32)
     return levels(words_at(block, lane, 8 + 16 * part), RUN, IQ4_LEVELS), scale, 128 * scale
+
+
+@triton.jit
+def _nvfp4(block: tl.tensor, lane: tl.tensor, part: tl.tensor, RUN: tl.constexpr) -> tl.tuple:
+    """A run has an 8-bit float for a scale, and eight bytes of nibbles."""
+    first = 4 + 16 * part + 8 * RUN
+    a, b = word_at(block, lane, first), word_at(block, lane, first + 4)
+    byte = byte_at(block, lane, 0, 2 * part + RUN)
+    scale = e4m3(tl.where(byte == 0x7F, 0, byte & 0x7F)) * 0.5  # llama.cpp reads NaN as 0
+    return levels(stack(a, b, a >> 4, b >> 4), 0, FP4_LEVELS), scale, 12 * scale
+
+
+@triton.jit
+def _ternary_digits(
+    block: tl.tensor, lane: tl.tensor, part: tl.tensor, RUN: tl.constexpr
+) -> tl.tensor:
+    """TQ1_0: a byte is a fraction of 256 whose first five digits in base 3 are codes.
+
+    The digits of 32 bytes come first, then those of 16 more, then four each of the last four bytes.
+    """
+    run = 2 * part + RUN
+    offset = tl.where(run < 10, 16 * RUN, 32)
+    a, b = _digits(block, lane, run, offset, 0), _digits(block, lane, run, offset, 1)
+    return stack(a, b, _digits(block, lane, run, offset, 2), _digits(block, lane, run, offset, 3))
+
+
+@triton.jit
+def _digits(
+    block: tl.tensor, lane: tl.tensor, run: tl.tensor, offset: tl.tensor, WORD: tl.constexpr
+) -> tl.tensor:
+    """One of the four words of a TQ1_0 run's codes."""
+    word = word_at(block, lane, tl.where(run == 15, 48, offset + 4 * WORD))
+    digit = tl.where(run == 15, WORD, tl.where(run < 10, run // 2, run - 10))
+    power = tl.where(digit == 4, 81, 0x1B090301 >> 8 * (digit & 3) & 255).to(tl.uint32)
+    even = ((word & 0x00FF00FF) * power & 0x00FF00FF) * 3
+    odd = ((word >> 8 & 0x00FF00FF) * power & 0x00FF00FF) * 3
+    return even >> 8 & 0x00030003 | odd & 0x03000300

@@ -6,6 +6,8 @@ unwritten, which harms no others, as nothing there mixes rows.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..reference.operands import TorchBatch
+from .codebooks import codebook_on
 from .functions import kernel, program
 from .gemm import gemm, narrow, tiling_for
 from .launch import launch
@@ -40,22 +43,22 @@ def experts(
     stack: DeviceStack,
     activation: str,
     limit: float,
-    gate_bias: Tensor | None,
-    up_bias: Tensor | None,
-    down_bias: Tensor | None,
+    scales: Sequence[Tensor | None],
+    biases: Sequence[Tensor | None],
 ) -> Tensor:
     (tokens, width), used = x.shape, routing.shape[1] // 2
     # Grouping pays once experts are likely to have several visits each.
     alone = tokens <= max(MATVEC_TOKENS, min(len(stack) // used, _MOST_UNGROUPED_TOKENS))
     groups = None if alone else _group(routing, len(stack))
-    same_type = stack.weights[_GATE].type == stack.weights[_UP].type
-    if same_type and (gate_bias is None) == (up_bias is None):
-        gates, ups = _products(x, routing, groups, stack, _GATE, gate_bias, up_bias)
+    products = partial(
+        _products, routing=routing, groups=groups, stack=stack, scales=scales, biases=biases
+    )
+    kinds = {(stack.weights[m].type, scales[m] is None, biases[m] is None) for m in (_GATE, _UP)}
+    if len(kinds) == 1:  # one variant of the kernel takes both
+        gates, ups = products(x, (_GATE, _UP))
     else:
-        (gates,) = _products(x, routing, groups, stack, _GATE, gate_bias)
-        (ups,) = _products(x, routing, groups, stack, _UP, up_bias)
-    hidden = gate(batch, gates, ups, activation, limit)
-    (results,) = _products(hidden, routing, groups, stack, _DOWN, down_bias)
+        gates, ups = *products(x, (_GATE,)), *products(x, (_UP,))
+    (results,) = products(gate(batch, gates, ups, activation, limit), (_DOWN,))
     out = x.new_empty(tokens, width)
     grid = tokens, triton.cdiv(width, _BLOCK)
     choices = routing, routing.stride(0), stack.addresses, stack.heat, used
@@ -73,27 +76,29 @@ def _group(routing: Tensor, count: int) -> _Groups:
 
 def _products(
     x: Tensor,
+    matrices: tuple[int, ...],
     routing: Tensor,
     groups: _Groups | None,
     stack: DeviceStack,
-    matrix: int,
-    *biases: Tensor | None,
+    scales: Sequence[Tensor | None],
+    biases: Sequence[Tensor | None],
 ) -> tuple[Tensor, ...]:
-    """[visit, row] for this matrix of each expert, and for the next too if there are two biases."""
-    weight, used = stack.weights[matrix], routing.shape[1] // 2
-    visits, sharing = len(routing) * used, 1 if matrix == _DOWN else used  # a row of x
-    out = x.new_empty(visits, len(biases), weight.rows)
-    offsets = stack.offsets[matrix], stack.offsets[matrix + len(biases) - 1]
-    shared = out, stack.addresses, *offsets, biases[0], biases[-1], *weight.shape, sharing
+    """[visit, row] for one or two of each expert's matrices."""
+    a, b, used = matrices[0], matrices[-1], routing.shape[1] // 2
+    weight, visits = stack.weights[a], len(routing) * used
+    sharing = 1 if a == _DOWN else used  # a row of x
+    out = x.new_empty(visits, len(matrices), weight.rows)
+    both = stack.offsets[a], stack.offsets[b], scales[a], scales[b], biases[a], biases[b]
+    shared = out, stack.addresses, *both, codebook_on(x.device, weight.type), *weight.shape, sharing
     if groups is None:
         settings = matvec_settings(weight.type, weight.columns)
-        grid = triton.cdiv(weight.rows, settings["ROWS"]), visits, len(biases)
+        grid = triton.cdiv(weight.rows, settings["ROWS"]), visits, len(matrices)
         choices = routing, routing.stride(0), used
         launch(_visit, grid, *shared, x, x.stride(0), *choices, **settings)
     else:
         values, units = narrow(x, weight.type)
         settings = tiling_for(weight.type, _VISITS, x.device).settings(weight.type)
-        grid = triton.cdiv(weight.rows, settings["ROWS"]), len(stack), len(biases)
+        grid = triton.cdiv(weight.rows, settings["ROWS"]), len(stack), len(matrices)
         launch(_visit_together, grid, *shared, values, values.stride(0), units, *groups, **settings)
     return out.unbind(1)
 
@@ -112,8 +117,11 @@ def _visit(
     addresses: tl.tensor,
     offset_a: tl.tensor,
     offset_b: tl.tensor,
+    scale_a: tl.tensor,
+    scale_b: tl.tensor,
     bias_a: tl.tensor,
     bias_b: tl.tensor,
+    codebook: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     sharing: tl.tensor,
@@ -131,7 +139,10 @@ def _visit(
     if tl.load(addresses + expert) == 0:
         return
     matrix, row = _matrix(addresses, expert, offset_a, offset_b), first + tl.arange(0, ROWS)
-    y = matvec(matrix, first, rows, columns, x + visit // sharing * stride, ROWS, THREADS, FORMAT)
+    x += visit // sharing * stride
+    y = matvec(matrix, codebook, first, rows, columns, x, ROWS, THREADS, FORMAT)
+    if scale_a is not None:
+        y *= tl.load(tl.where(which == 0, scale_a, scale_b) + expert)
     if bias_a is not None:
         y += tl.load(tl.where(which == 0, bias_a, bias_b) + expert * rows + row, row < rows)
     tl.store(out + (visit * tl.num_programs(2) + which) * rows + row, y, row < rows)
@@ -143,8 +154,11 @@ def _visit_together(
     addresses: tl.tensor,
     offset_a: tl.tensor,
     offset_b: tl.tensor,
+    scale_a: tl.tensor,
+    scale_b: tl.tensor,
     bias_a: tl.tensor,
     bias_b: tl.tensor,
+    codebook: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     sharing: tl.tensor,
@@ -166,9 +180,12 @@ def _visit_together(
     for start in range(tl.load(bounds + 2 * expert), stop, TOKENS):
         place = start + tl.arange(0, TOKENS)
         visit = tl.load(order + tl.minimum(place, stop - 1))
+        read = visit // sharing
         y = gemm(
-            matrix, row, rows, columns, x, stride, units, visit // sharing, 0, 1, COLUMNS, FORMAT
+            matrix, codebook, row, rows, columns, x, stride, units, read, 0, 1, COLUMNS, FORMAT
         )
+        if scale_a is not None:
+            y *= tl.load(tl.where(which == 0, scale_a, scale_b) + expert)
         if bias_a is not None:
             bias = tl.where(which == 0, bias_a, bias_b) + expert * rows
             y += tl.load(bias + row, row < rows)[:, None]

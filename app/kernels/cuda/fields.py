@@ -30,6 +30,27 @@ def byte_at(block: tl.tensor, lane: tl.tensor, offset: tl.tensor, index: tl.tens
 
 
 @triton.jit
+def number_at(
+    block: tl.tensor, lane: tl.tensor, offset: tl.tensor, index: tl.tensor, BITS: tl.constexpr
+) -> tl.tensor:
+    """The `index`th of the numbers of BITS bits that are packed from `offset` on."""
+    word = word_at(block, lane, offset + index // (32 // BITS) * 4)
+    return word >> index % (32 // BITS) * BITS & (1 << BITS) - 1
+
+
+@triton.jit
+def table_word(table: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """table[index]. Triton would lay a plain load out anew, and pass it between threads."""
+    if _INTERPRETED:
+        word = tl.load(table + index)
+    else:
+        word = tl.inline_asm_elementwise(
+            "ld.global.nc.b32 $0, [$1];", "=r,l", [table + index], tl.uint32, True, 1
+        )
+    return word
+
+
+@triton.jit
 def words_at(
     block: tl.tensor, lane: tl.tensor, offset: tl.tensor, shift: tl.tensor = 0
 ) -> tl.tensor:
@@ -49,6 +70,19 @@ def stack(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
 def bits(words: tl.tensor, SHIFT: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
     """Bits [SHIFT, SHIFT + COUNT) of each byte."""
     return words >> SHIFT & 0x01010101 * ((1 << COUNT) - 1)
+
+
+@triton.jit
+def flags_to_bytes(flags: tl.tensor, TO: tl.constexpr = 0) -> tl.tensor:
+    """The four lowest bits, each at bit TO of a byte of its own."""
+    return (flags & 15) * (0x00204081 << TO) & 0x01010101 << TO
+
+
+@triton.jit
+def e4m3(byte: tl.tensor) -> tl.tensor:
+    """An 8-bit float. Its bits, moved into a float16, make a number that is 256 times too small."""
+    half = (byte & 0x80) << 8 | (byte & 0x7F) << 7
+    return half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
 
 
 @triton.jit

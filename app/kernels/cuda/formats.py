@@ -31,7 +31,6 @@ class Format(NamedTuple):
         return [(start, stop, size) for start, stop, size in stretches if start < stop]
 
 
-FLOATS = ("F32", "F16", "BF16")
 QUANTIZED = {
     "Q8_0": Format(32, 34, head=2),
     "Q4_0": Format(32, 18, head=2),
@@ -46,12 +45,23 @@ QUANTIZED = {
     "IQ4_NL": Format(32, 18, head=2),
     "IQ4_XS": Format(256, 136, head=4),
     "MXFP4": Format(32, 17, head=1),
+    "NVFP4": Format(64, 36),
+    "Q1_0": Format(128, 18, head=2),
+    "Q2_0": Format(64, 18, head=2),
+    "TQ1_0": Format(256, 54, tail=2),
+    "TQ2_0": Format(256, 66, tail=2, gap=32),
+    "IQ1_S": Format(256, 50, head=2),
+    "IQ1_M": Format(256, 56),
+    "IQ2_XXS": Format(256, 66, head=2),
+    "IQ2_XS": Format(256, 74, head=2),
+    "IQ2_S": Format(256, 82, head=2),
+    "IQ3_XXS": Format(256, 98, head=2),
+    "IQ3_S": Format(256, 110, head=2),
 }
-TUNED = (*FLOATS, *QUANTIZED)
 
-# What the sixteen codes of a non-linear type stand for. MXFP4's are doubled, to be whole.
+# What the sixteen codes of a non-linear type stand for. Those of FP4 are doubled, to be whole.
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
-MXFP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
 def panel_rows(weight: Weight) -> int:

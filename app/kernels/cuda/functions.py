@@ -11,8 +11,8 @@ import triton.language as tl
 # Triton compiles a variant for each integer that is 1 or a multiple of 16, and for each pointer's
 # alignment. Arguments of these names follow the batch, so they must not choose variants.
 _FOLLOW_THE_BATCH = (
-    *("tokens", "visits", "splits", "span_count", "table_width"),
-    *("ids", "positions", "spans", "starts", "slots", "table"),
+    *("tokens", "visits", "splits", "span_count", "table_width", "most_rows", "first_token"),
+    *("ids", "positions", "spans", "starts", "slots", "table", "distant_table"),
 )
 kernel = triton.jit(do_not_specialize=_FOLLOW_THE_BATCH)
 

@@ -83,6 +83,7 @@ def _narrow(
 @triton.jit
 def gemm(
     matrix: tl.tensor,
+    codebook: tl.tensor,
     row: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
@@ -102,7 +103,9 @@ def gemm(
         start = turn * COLUMNS
         column = tile_columns(start, COLUMNS, FORMAT)[:, None]
         values = tl.load(x + column, column < columns, 0)
-        weights = tile(matrix, row, rows, start, columns, COLUMNS, FORMAT).to(values.dtype)
+        weights = tile(matrix, codebook, row, rows, start, columns, COLUMNS, FORMAT).to(
+            values.dtype
+        )
         sums = tl.dot(weights, values, sums, input_precision="ieee")
     if units is not None:
         sums *= tl.load(units + token)[None, :]

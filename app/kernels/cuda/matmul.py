@@ -1,4 +1,4 @@
-"""Values times matrices, side by side, with bias, factor and residual on the way out."""
+"""Values times matrices, side by side, with scale, bias, factor and residual on the way out."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..reference.operands import TorchBatch
+from .codebooks import codebook_on
 from .functions import kernel, program
 from .gemm import Narrowed, gemm, narrow, tiling_for
 from .launch import launch
@@ -22,19 +23,20 @@ _JOINED = 3
 _SPLIT_COLUMNS = 512  # the fewest that are worth a program
 _BLOCK = 512
 
-Joined = list[tuple[DeviceMatrix, Tensor | None]]
+Joined = list[tuple[DeviceMatrix, Tensor | None, Tensor | None]]  # each with its scale and bias
 
 
 def matmul(
     batch: TorchBatch,
     x: Tensor,
     weights: Sequence[DeviceMatrix],
+    scales: Sequence[Tensor | None],
     biases: Sequence[Tensor | None],
     factor: float,
     residual: Tensor | None,
 ) -> Tensor:
     (tokens, columns), width = x.shape, sum(weight.rows for weight in weights)
-    groups = list(_join(weights, biases))
+    groups = list(_join(list(zip(weights, scales, biases, strict=True))))
     splits = 1 if tokens <= MATVEC_TOKENS else min(_splits(joined, x) for joined in groups)
     out = x.new_empty(splits * tokens, width)
     narrowed: dict[bool, Narrowed] = {}
@@ -42,7 +44,8 @@ def matmul(
     for joined in groups:
         type = joined[0][0].type
         added = (None, 0) if residual is None else (residual[:, start:], residual.stride(0))
-        shared = *_spread(joined), columns, tokens, out[:, start:], width, float(factor), *added
+        matrices = *_spread(joined), codebook_on(x.device, type)
+        shared = *matrices, columns, tokens, out[:, start:], width, float(factor), *added
         if tokens <= MATVEC_TOKENS:
             settings = matvec_settings(type, columns)
             programs = _programs(joined, tokens, settings["ROWS"], 1)
@@ -53,7 +56,7 @@ def matmul(
             (values, units), tiling = narrowed[exact], tiling_for(type, tokens, x.device)
             grid = _programs(joined, tokens, tiling.rows, tiling.tokens), splits
             launch(_gemm, grid, *shared, values, values.stride(0), units, **tiling.settings(type))
-        start += sum(weight.rows for weight, _ in joined)
+        start += sum(weight.rows for weight, *_ in joined)
     if splits == 1:
         return out
     total = x.new_empty(tokens, width)
@@ -62,7 +65,7 @@ def matmul(
 
 
 def _programs(joined: Joined, tokens: int, tile_rows: int, tile_tokens: int) -> int:
-    return -(-tokens // tile_tokens) * sum(-(-weight.rows // tile_rows) for weight, _ in joined)
+    return -(-tokens // tile_tokens) * sum(-(-weight.rows // tile_rows) for weight, *_ in joined)
 
 
 def _splits(joined: Joined, x: Tensor) -> int:
@@ -72,19 +75,18 @@ def _splits(joined: Joined, x: Tensor) -> int:
     return max(1, min(wanted, x.shape[1] // _SPLIT_COLUMNS))
 
 
-def _join(weights: Sequence[DeviceMatrix], biases: Sequence[Tensor | None]) -> Iterator[Joined]:
+def _join(matrices: Joined) -> Iterator[Joined]:
     """Neighbours that one launch can take."""
-    pairs = zip(weights, biases, strict=True)
-    for _, group in groupby(pairs, lambda pair: (pair[0].type, pair[1] is None)):
+    for _, group in groupby(matrices, lambda m: (m[0].type, m[1] is None, m[2] is None)):
         alike = list(group)
         yield from (alike[start : start + _JOINED] for start in range(0, len(alike), _JOINED))
 
 
 def _spread(joined: Joined) -> list[Any]:
-    """Each one's data, bias and rows. Matrices of no rows fill up, to share one variant."""
-    triples = [(weight.data, bias, weight.rows) for weight, bias in joined]
-    triples += [(*triples[0][:2], 0)] * (_JOINED - len(joined))
-    return [argument for triple in triples for argument in triple]
+    """Each one's data, scale, bias and rows. Matrices of no rows fill up, to share one variant."""
+    each = [(weight.data, scale, bias, weight.rows) for weight, scale, bias in joined]
+    each += [(*each[0][:3], 0)] * (_JOINED - len(joined))
+    return [argument for arguments in each for argument in arguments]
 
 
 @triton.jit
@@ -107,14 +109,18 @@ def _pick(which: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tens
 @kernel
 def _matvec(
     a: tl.tensor,
+    scale_a: tl.tensor,
     bias_a: tl.tensor,
     rows_a: tl.tensor,
     b: tl.tensor,
+    scale_b: tl.tensor,
     bias_b: tl.tensor,
     rows_b: tl.tensor,
     c: tl.tensor,
+    scale_c: tl.tensor,
     bias_c: tl.tensor,
     rows_c: tl.tensor,
+    codebook: tl.tensor,
     columns: tl.tensor,
     tokens: tl.tensor,
     out: tl.tensor,
@@ -131,7 +137,9 @@ def _matvec(
     tile, token = tl.program_id(0) // tokens, tl.program_id(0) % tokens
     which, first, rows, start = _locate(tile, rows_a, rows_b, rows_c, ROWS)
     matrix, row = _pick(which, a, b, c), first + tl.arange(0, ROWS)
-    y = matvec(matrix, first, rows, columns, x + token * stride, ROWS, THREADS, FORMAT)
+    y = matvec(matrix, codebook, first, rows, columns, x + token * stride, ROWS, THREADS, FORMAT)
+    if scale_a is not None:
+        y *= tl.load(_pick(which, scale_a, scale_b, scale_c))
     if bias_a is not None:
         y += tl.load(_pick(which, bias_a, bias_b, bias_c) + row, row < rows)
     y *= factor
@@ -143,14 +151,18 @@ def _matvec(
 @kernel
 def _gemm(
     a: tl.tensor,
+    scale_a: tl.tensor,
     bias_a: tl.tensor,
     rows_a: tl.tensor,
     b: tl.tensor,
+    scale_b: tl.tensor,
     bias_b: tl.tensor,
     rows_b: tl.tensor,
     c: tl.tensor,
+    scale_c: tl.tensor,
     bias_c: tl.tensor,
     rows_c: tl.tensor,
+    codebook: tl.tensor,
     columns: tl.tensor,
     tokens: tl.tensor,
     out: tl.tensor,
@@ -172,9 +184,13 @@ def _gemm(
     matrix, row = _pick(which, a, b, c), first + tl.arange(0, ROWS)
     read = tl.minimum(token, tokens - 1)
     split, splits = tl.program_id(1), tl.num_programs(1)
-    y = gemm(matrix, row, rows, columns, x, stride, units, read, split, splits, COLUMNS, FORMAT)
+    y = gemm(
+        matrix, codebook, row, rows, columns, x, stride, units, read, split, splits, COLUMNS, FORMAT
+    )
     row, token = row[:, None], token.to(tl.int64)[None, :]
     added = row < tl.where(split == 0, rows, 0)  # by the first split only
+    if scale_a is not None:
+        y *= tl.load(_pick(which, scale_a, scale_b, scale_c))
     if bias_a is not None:
         y += tl.load(_pick(which, bias_a, bias_b, bias_c) + row, added, 0)
     y *= factor

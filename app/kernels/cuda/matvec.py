@@ -32,6 +32,7 @@ def matvec_settings(type: str, columns: int) -> dict[str, Any]:
 @triton.jit
 def matvec(
     matrix: tl.tensor,
+    codebook: tl.tensor,
     first: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
@@ -45,17 +46,18 @@ def matvec(
         row, sums = first + tl.arange(0, ROWS), tl.zeros((ROWS, 8 * THREADS), tl.float32)
         for start in range(0, columns, 8 * THREADS):
             column = start + tl.arange(0, 8 * THREADS)[None, :]
-            weights = tile(matrix, row, rows, start, columns, 8 * THREADS, FORMAT)
+            weights = tile(matrix, codebook, row, rows, start, columns, 8 * THREADS, FORMAT)
             sums += weights.to(tl.float32) * tl.load(x + column, column < columns, 0)
         products = tl.sum(sums, 1)
     else:
-        products = _panel_products(matrix, first // PANEL, columns, x, THREADS, FORMAT)
+        products = _panel_products(matrix, codebook, first // PANEL, columns, x, THREADS, FORMAT)
     return products
 
 
 @triton.jit
 def _panel_products(
     matrix: tl.tensor,
+    codebook: tl.tensor,
     panel: tl.tensor,
     columns: tl.tensor,
     x: tl.tensor,
@@ -76,7 +78,7 @@ def _panel_products(
         block = block_of(matrix, panel, part, columns, FORMAT)
         more = sums
         for run in tl.static_range(2):
-            codes, scale, min = decode(block, lane, part % (FORMAT[1] // 32), run, FORMAT)
+            codes, scale, min = decode(block, lane, part % (FORMAT[1] // 32), codebook, run, FORMAT)
             tiny, factors = spread(codes)
             at = x + first_column(part, run, FORMAT[3]) + four
             xs = stack(tl.load(at), tl.load(at + 4), tl.load(at + 8), tl.load(at + 12))

@@ -6,25 +6,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from ...core.weights import Weight
-from ..dequantize import dequantize
 from ..reference.operands import Table
 from . import plain
-from .formats import TUNED, packed_bytes
+from .formats import packed_bytes
 
 
 @dataclass(frozen=True)
 class DeviceMatrix(Table):
     type: str = field(kw_only=True)
     data: Tensor = field(kw_only=True)  # flat bytes, laid out as formats.py says
-
-    @property
-    def needs_host(self) -> bool:
-        """Only `gguf` decodes it, so a look-up waits for the card and cannot be in a graph."""
-        return self.type not in TUNED
 
 
 @dataclass(frozen=True)
@@ -38,10 +31,6 @@ class DeviceStack:
     tuned: bool
     heat: Tensor | None = None  # [expert]: kernels add their visits to it
 
-    @property
-    def needs_host(self) -> bool:
-        return any(weight.type not in TUNED for weight in self.weights)
-
     def __len__(self) -> int:
         return len(self.addresses)
 
@@ -54,11 +43,7 @@ class DeviceStack:
 
 def device_matrix(weight: Weight, memory: Tensor, tuned: bool) -> DeviceMatrix:
     data = memory[: packed_bytes(weight)]
-    if weight.type not in TUNED:
-        look_up = _look_up_on_host
-    else:
-        look_up = _look_up_in_triton if tuned else plain.look_up
-    bound = partial(look_up, weight, data)
+    bound = partial(_look_up_in_triton if tuned else plain.look_up, weight, data)
     return DeviceMatrix(weight.rows, weight.columns, bound, type=weight.type, data=data)
 
 
@@ -66,8 +51,3 @@ def _look_up_in_triton(weight: Weight, data: Tensor, rows: Tensor) -> Tensor:
     from .embed import look_up  # Triton may be missing where nothing calls this
 
     return look_up(weight, data, rows)
-
-
-def _look_up_on_host(weight: Weight, data: Tensor, rows: Tensor) -> Tensor:
-    in_file = data.view(weight.rows, -1).index_select(0, rows).cpu().numpy()
-    return torch.from_numpy(dequantize(in_file, weight.type)).to(data.device)

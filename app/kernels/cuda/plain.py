@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from ...core.weights import Weight
-from .formats import IQ4_LEVELS, MXFP4_LEVELS, PANEL, QUANTIZED
+from .codebooks import codebook_on
+from .formats import FP4_LEVELS, IQ4_LEVELS, PANEL, QUANTIZED
 
 _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
@@ -14,6 +15,8 @@ _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 def look_up(weight: Weight, data: Tensor, rows: Tensor) -> Tensor:
     if weight.type in _FLOATS:
         return data.view(_FLOATS[weight.type]).view(weight.rows, -1).index_select(0, rows).float()
+    if weight.type == "F8_E4M3":
+        return _e4m3(data.view(weight.rows, -1).index_select(0, rows))
     format = QUANTIZED[weight.type]
     panels = data.view(-1, weight.columns // format.columns, format.nbytes * PANEL)
     stretches = (
@@ -58,8 +61,93 @@ def _decode(type: str, b: Tensor) -> Tensor:
         case "IQ4_XS":
             scales = _bits(b[:, 4:8], 4, 1) + 16 * _bits(b[:, 2:4], 2, 1) - 32
             return _runs(_levels(IQ4_LEVELS, _bits(b[:, 8:], 4, 16)), _half(b, 0) * scales)
+        case "MXFP4":
+            return torch.exp2(b[:, :1] - 128.0) * _levels(FP4_LEVELS, _bits(b[:, 1:], 4, 16))
+        case "NVFP4":
+            scales = _e4m3(b[:, :4].masked_fill(b[:, :4] == 0x7F, 0) & 0x7F) / 2
+            return _runs(_levels(FP4_LEVELS, _bits(b[:, 4:], 4, 8)), scales)
+        case "Q1_0":
+            return _half(b, 0) * (2 * _bits(b[:, 2:], 1, 1) - 1)
+        case "Q2_0":
+            return _half(b, 0) * (_bits(b[:, 2:], 2, 1) - 1)
+        case "TQ1_0":
+            digits = _digits(b[:, :32], 5), _digits(b[:, 32:48], 5), _digits(b[:, 48:52], 4)
+            return _half(b, 52) * (torch.cat(digits, 1) - 1)
+        case "TQ2_0":
+            return _half(b, 64) * (_bits(b[:, :64], 2, 32) - 1)
+        case "IQ1_S" | "IQ1_M":
+            return _decode_iq1(type, b)
         case _:
-            return torch.exp2(b[:, :1] - 128.0) * _levels(MXFP4_LEVELS, _bits(b[:, 1:], 4, 16))
+            return _decode_signed_iq(type, b)
+
+
+def _decode_iq1(type: str, b: Tensor) -> Tensor:
+    if type == "IQ1_S":
+        fields = _numbers(b[:, 34:], 2)
+        low, high = b[:, 2:34], _split(fields, 3, 4)
+        is_lowered = (fields >> 15)[..., None].expand(-1, -1, 4).flatten(1)
+        scales = _half(b, 0) * (2 * (fields >> 12 & 7) + 1)
+    else:
+        nibbles, fields = _bits(b[:, 32:48], 4, 1), _numbers(b[:, 48:], 2)
+        low, high, is_lowered = b[:, :32], nibbles & 7, nibbles >> 3
+        half = (b[:, 49::4] >> 4) | (b[:, 51::4] & 0xF0)
+        scales = _half(half, 0) * (2 * _split(fields, 3, 4) + 1)
+    values = _entries(type, low + 256 * high.int()).unflatten(1, (-1, 8)) - 1.0
+    return _runs((values + (0.125 - 0.25 * is_lowered)[..., None]).flatten(1), scales)
+
+
+def _decode_signed_iq(type: str, b: Tensor) -> Tensor:
+    """IQ2 and IQ3: magnitudes from the codebook, a sign for each, and odd scales."""
+    unit = {"IQ3_XXS": 0.25, "IQ3_S": 1.0}.get(type, 0.125)
+    if type == "IQ2_XXS":
+        indices, rest = (x.flatten(1) for x in b[:, 2:].unflatten(1, (8, 2, 4)).unbind(2))
+        signs, steps = _seven_signs(_split(_numbers(rest, 4), 7, 4)), rest[:, 3::4] >> 4
+    elif type == "IQ3_XXS":
+        indices, rest = b[:, 2:66], b[:, 66:]
+        signs, steps = _seven_signs(_split(_numbers(rest, 4), 7, 4)), rest[:, 3::4] >> 4
+    elif type == "IQ2_XS":
+        both = _numbers(b[:, 2:66], 2)
+        indices, signs, steps = both & 511, _seven_signs(both >> 9), _bits(b[:, 66:], 4, 1)
+    elif type == "IQ2_S":
+        indices = b[:, 2:34] + 256 * _bits(b[:, 66:74], 2, 1)
+        signs, steps = _bits(b[:, 34:66], 1, 1), _bits(b[:, 74:], 4, 1)
+    else:
+        indices = b[:, 2:66] + 256 * _bits(b[:, 66:74], 1, 1)
+        signs, steps = _bits(b[:, 74:106], 1, 1), _bits(b[:, 106:], 4, 1)
+    return _runs(_entries(type, indices) * (1 - 2 * signs), _half(b, 0) * unit * (2 * steps + 1))
+
+
+def _entries(type: str, indices: Tensor) -> Tensor:
+    codebook = codebook_on(indices.device, type)
+    assert codebook is not None
+    return codebook.index_select(0, indices.flatten().int()).view(len(indices), -1)
+
+
+def _numbers(packed: Tensor, size: int) -> Tensor:
+    """Little-endian numbers of `size` bytes."""
+    shifts = torch.arange(0, 8 * size, 8, device=packed.device)
+    return (packed.unflatten(1, (-1, size)).long() << shifts).sum(2)
+
+
+def _split(numbers: Tensor, bits: int, count: int) -> Tensor:
+    """The lowest `count` fields of `bits` bits of each number."""
+    shifts = torch.arange(0, bits * count, bits, device=numbers.device)
+    return (numbers[..., None] >> shifts & (1 << bits) - 1).flatten(1)
+
+
+def _seven_signs(numbers: Tensor) -> Tensor:
+    """Each number's seven bits, and an eighth that makes their parity even."""
+    seven = _split(numbers, 1, 7).unflatten(1, (-1, 7))
+    return torch.cat([seven, seven.sum(2, keepdim=True) % 2], 2).flatten(1)
+
+
+def _digits(packed: Tensor, count: int) -> Tensor:
+    """A byte is a fraction of 256. These are all the first digits in base 3, then the next."""
+    return torch.cat([(packed * 3**digit).int() * 3 >> 8 for digit in range(count)], 1)
+
+
+def _e4m3(codes: Tensor) -> Tensor:
+    return codes.view(torch.float8_e4m3fn).float()
 
 
 def _half(blocks: Tensor, offset: int) -> Tensor:

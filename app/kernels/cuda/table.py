@@ -8,37 +8,34 @@ from importlib import import_module
 from torch import Tensor
 
 from .. import reference
-from ..parameters import Matrix, Stack, weights_of
 from ..values import Op
 from . import plain_experts
-from .formats import TUNED
 
 _OPERATIONS = {
     "attention": ("attention",),
+    "compress": ("append", "compress"),
     "embed": ("embed",),
     "experts": ("experts",),
+    "hyper": ("collapse", "expand"),
     "matmul": ("matmul",),
     "recurrent": ("convolve", "delta_rule", "keep", "recall"),
     "rope": ("angles", "rope", "store"),
     "route": ("route",),
     "rowwise": ("add", "columns", "concat", "gate", "norm", "outputs", "scale", "softcap"),
+    "sparse": ("select", "sparse_attention"),
 }
 _MODULES = {name: module for module, names in _OPERATIONS.items() for name in names}
 _MAX_HEAD_SIZE = 512  # a program keeps whole heads in registers
 
 
-def gaps(op: Op) -> list[str]:
-    """What keeps an operation from a tuned kernel: its name, or its tensor types."""
-    if op.function or op.name not in _MODULES or _head_size(op) > _MAX_HEAD_SIZE:
-        return [op.name]
-    matrices = (leaf for leaf in op.leaves if isinstance(leaf, Matrix | Stack))
-    types = {weight.type for matrix in matrices for weight in weights_of(matrix)}
-    return sorted(types.difference(TUNED))
+def covers(op: Op) -> bool:
+    """Whether a Triton kernel runs this operation."""
+    return not op.function and op.name in _MODULES and _head_size(op) <= _MAX_HEAD_SIZE
 
 
 def kernel_for(op: Op) -> Callable[..., Tensor | None]:
-    """The tuned kernel, or the reference where there is a gap. They take the same operands."""
-    if gaps(op):
+    """The tuned kernel, or the reference if there is none. They take the same operands."""
+    if not covers(op):
         return torch_kernel_for(op)
     module = import_module(f".{_MODULES[op.name]}", __package__)
     return getattr(module, op.name)  # type: ignore[no-any-return]
@@ -50,4 +47,7 @@ def torch_kernel_for(op: Op) -> Callable[..., Tensor | None]:
 
 
 def _head_size(op: Op) -> int:
-    return int(op.arguments["size"] if op.name == "attention" else op.arguments.get("key_size", 0))
+    given = op.arguments
+    if op.name in ("select", "sparse_attention"):
+        return int((given.get("history") or given["recent"]).op.arguments["x"].width)
+    return int(given["size"] if op.name == "attention" else given.get("key_size", 0))

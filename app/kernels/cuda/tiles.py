@@ -1,4 +1,4 @@
-"""Tiles of a matrix of any tuned type, as floats.
+"""Tiles of a matrix of any type, as floats.
 
 `FORMAT` is a type's name, then the columns, bytes and gap of its blocks: see `format_of`.
 """
@@ -8,15 +8,16 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from ...core.tensor_types import TENSOR_TYPES
 from .decode import decode, first_column
-from .fields import PANEL, spread
+from .fields import PANEL, e4m3, spread
 from .formats import QUANTIZED
 
 
 def format_of(type: str) -> tuple[str, int, int, int]:
     if format := QUANTIZED.get(type):
         return type, format.columns, format.nbytes, format.gap
-    return type, 1, 4 if type == "F32" else 2, 16
+    return type, 1, TENSOR_TYPES[type].nbytes, 16
 
 
 @triton.jit
@@ -42,6 +43,7 @@ def tile_columns(start: tl.tensor, COLUMNS: tl.constexpr, FORMAT: tl.constexpr) 
 @triton.jit
 def tile(
     matrix: tl.tensor,
+    codebook: tl.tensor,
     row: tl.tensor,
     rows: tl.tensor,
     start: tl.tensor,
@@ -57,6 +59,8 @@ def tile(
             weights = tl.load(matrix.to(tl.pointer_type(tl.float32)) + at, column < columns, 0)
         elif FORMAT[0] == "F16":
             weights = tl.load(matrix.to(tl.pointer_type(tl.float16)) + at, column < columns, 0)
+        elif FORMAT[0] == "F8_E4M3":
+            weights = e4m3(tl.load(matrix + at, column < columns, 0).to(tl.uint32))
         else:
             high = tl.load(matrix.to(tl.pointer_type(tl.uint16)) + at, column < columns, 0)
             weights = (high.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
@@ -65,16 +69,22 @@ def tile(
         panel, lane = tl.minimum(row // PANEL, (rows - 1) // PANEL)[None, :], (row % PANEL)[None, :]
         block = block_of(matrix, panel, part, columns, FORMAT)
         part %= FORMAT[1] // 32
-        runs = tl.join(_run(block, lane, part, 0, FORMAT), _run(block, lane, part, 1, FORMAT))
+        first = _run(block, lane, part, codebook, 0, FORMAT)
+        runs = tl.join(first, _run(block, lane, part, codebook, 1, FORMAT))
         weights = runs.permute(1, 0, 4, 2, 3).reshape(row.shape[0], COLUMNS)
     return weights
 
 
 @triton.jit
 def _run(
-    block: tl.tensor, lane: tl.tensor, part: tl.tensor, RUN: tl.constexpr, FORMAT: tl.constexpr
+    block: tl.tensor,
+    lane: tl.tensor,
+    part: tl.tensor,
+    codebook: tl.tensor,
+    RUN: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> tl.tensor:
-    codes, scale, min = decode(block, lane, part, RUN, FORMAT)
+    codes, scale, min = decode(block, lane, part, codebook, RUN, FORMAT)
     tiny, factors = spread(codes)
     scale = (scale * 2.0**69).reshape(codes.shape[0], codes.shape[1], 1, 1)
     return tiny * factors * scale - min.reshape(codes.shape[0], codes.shape[1], 1, 1)

@@ -58,7 +58,7 @@ def compress(batch: TorchBatch, history: Paged, bias: Tensor, ratio: int, overla
         values, gates = (
             torch.cat([x[:, :ratio, :size], x[:, ratio:, size:]], 1) for x in (values, gates)
         )
-    return (values * gates.softmax(1)).sum(1)
+    return (values * gates.softmax(1)).sum(1).masked_fill((positions[:, -1:] + 1) % ratio != 0, 0)
 
 
 def select(batch: TorchBatch, q: Tensor, weights: Tensor, history: Paged, count: int) -> Tensor:
@@ -66,7 +66,7 @@ def select(batch: TorchBatch, q: Tensor, weights: Tensor, history: Paged, count:
     keys = _read(batch, history, rows)
     matches = (q.unflatten(1, (weights.shape[1], -1)) @ keys.mT).relu()
     scores = (matches * weights[..., None]).sum(1).masked_fill(rows < 0, -math.inf)
-    best = rows.gather(1, scores.topk(min(count, rows.shape[1])).indices)
+    best = rows.gather(1, scores.argsort(stable=True, dim=1, descending=True)[:, :count].sort()[0])
     return torch.nn.functional.pad(best.float(), (0, count - best.shape[1]), value=-1)
 
 

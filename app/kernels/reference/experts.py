@@ -45,9 +45,8 @@ def experts(
     stack: Sequence[Sequence[Table]] | Arriving,
     activation: str,
     limit: float,
-    gate_bias: Tensor | None,
-    up_bias: Tensor | None,
-    down_bias: Tensor | None,
+    scales: Sequence[Tensor | None],
+    biases: Sequence[Tensor | None],
 ) -> Tensor:
     chosen, weights = routing.chunk(2, 1)
     results = x.new_empty(*chosen.shape, x.shape[1])
@@ -55,8 +54,8 @@ def experts(
     arriving = stack.experts if isinstance(stack, Arriving) else ((e, stack[e]) for e in wanted)
     for expert, tables in arriving:
         to_gate, up, down = (
-            (table, None if biases is None else biases.view(len(stack), -1)[expert])
-            for table, biases in zip(tables, (gate_bias, up_bias, down_bias), strict=True)
+            (table, *(None if v is None else v.view(len(stack), -1)[expert] for v in vectors))
+            for table, *vectors in zip(tables, scales, biases, strict=True)
         )
         tokens, ranks = torch.where(chosen == expert)
         rows, at_once = x[tokens], 1 if tables[0].row_by_row else len(tokens)

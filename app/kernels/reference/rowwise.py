@@ -78,17 +78,20 @@ def gate(batch: TorchBatch, gate: Tensor, x: Tensor, activation: str, limit: flo
     return (ACTIVATIONS[activation](gate.clamp(max=limit))[..., None] * heads).flatten(1)
 
 
-def linear(x: Tensor, weight: Table, bias: Tensor | None) -> Tensor:
-    return weight.times(x) if bias is None else weight.times(x) + bias
+def linear(x: Tensor, weight: Table, scale: Tensor | None, bias: Tensor | None) -> Tensor:
+    y = weight.times(x) if scale is None else weight.times(x) * scale
+    return y if bias is None else y + bias
 
 
 def matmul(
     batch: TorchBatch,
     x: Tensor,
     weights: Sequence[Table],
+    scales: Sequence[Tensor | None],
     biases: Sequence[Tensor | None],
     factor: float,
     residual: Tensor | None,
 ) -> Tensor:
-    y = torch.cat([linear(x, *pair) for pair in zip(weights, biases, strict=True)], 1) * factor
+    products = [linear(x, *each) for each in zip(weights, scales, biases, strict=True)]
+    y = torch.cat(products, 1) * factor
     return y if residual is None else residual + y

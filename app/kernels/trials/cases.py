@@ -8,11 +8,13 @@ from functools import partial
 
 import numpy as np
 
-from .. import ops
+from ...core.state import Pool
+from ...core.tensor_types import FLOAT_TYPES, MATRIX_TYPES
+from .. import ops, sparse_ops
 from ..graph import Graph
 from ..parameters import Stack
 from ..values import Value
-from .weights import FLOAT_TYPES, TUNED_TYPES, RandomWeights, block_columns
+from .weights import RandomWeights, block_columns
 
 VOCABULARY = 37
 
@@ -30,6 +32,13 @@ def matmul(w: RandomWeights, kind: str) -> Value:
     weights = w.of_type(kind, 37, width), w.of_type(kind, 16, width), w.floats(5, width, spread=0.1)
     product = ops.matmul(rows(w, width + 3)[3:], *weights, biases=(w.floats(37), None, w.floats(5)))
     return rows(w, 58) + product * 0.7
+
+
+def scaled_matmul(w: RandomWeights) -> Value:
+    """Matrices with a `.scale` tensor, beside one without."""
+    scaled = (w.scaled(w.of_type(kind, 37, 128)) for kind in ("NVFP4", "NVFP4", "F8_E4M3"))
+    biases = w.floats(37), w.floats(37), None, None
+    return ops.matmul(rows(w, 128), *scaled, w.of_type("F8_E4M3", 5, 128), biases=biases) * 0.7
 
 
 def rowwise(w: RandomWeights) -> Value:
@@ -97,6 +106,45 @@ def experts(
     )
 
 
+def scaled_experts(w: RandomWeights) -> Value:
+    """Each matrix has a type of its own, and a factor for each expert."""
+    kinds = "IQ2_XS", "IQ3_S", "NVFP4"
+    stack = Stack(*(w.scaled(w.of_type(kind, 3, 256, 256)) for kind in kinds))
+    biases = [w.floats(3, 256) for _ in kinds]
+    return ops.experts(rows(w, 256), ops.route(rows(w, 3), 2), stack, "silu", biases=biases)
+
+
+def compressed(w: RandomWeights, size: int, ratio: int, overlap: bool = False) -> Value:
+    width = size * (1 + overlap)
+    return sparse_ops.compress(rows(w, 2 * width), w.floats(ratio, width), size)
+
+
+def compress(w: RandomWeights, ratio: int, overlap: bool) -> Value:
+    """Something is added, since a row of zeros has no relative error."""
+    return rows(w, 20) * 0.1 + compressed(w, 20, ratio, overlap)
+
+
+def chosen_rows(w: RandomWeights, count: int, heads: int = 5, size: int = 20) -> Value:
+    keys = sparse_ops.append(compressed(w, size, 2, overlap=True), Pool(stride=2))
+    return sparse_ops.select(rows(w, heads * size), rows(w, heads), keys, count)
+
+
+def sparse_attention(
+    w: RandomWeights, heads: int, size: int, distant: bool = False, chosen: int = 0
+) -> Value:
+    recent = sparse_ops.append(rows(w, size), Pool(window=21))
+    far = sparse_ops.append(compressed(w, size, 2), Pool(stride=2)) if distant else None
+    choice = chosen_rows(w, chosen) if chosen else None
+    return sparse_ops.sparse_attention(rows(w, heads * size), recent, far, choice, w.floats(heads))
+
+
+def hyper_connection(w: RandomWeights, count: int) -> Value:
+    streams, logits = rows(w, count * 45), rows(w, count * (count + 2))
+    scale, base = w.floats(3), w.floats(logits.width)
+    x = sparse_ops.collapse(streams, logits[:count], scale, base, 1e-3)
+    return sparse_ops.expand(streams, x, logits[count:], scale, base, 1e-3, rounds=3)
+
+
 def convolve(w: RandomWeights) -> Value:
     return ops.convolve(rows(w, 77), w.floats(77, 4))
 
@@ -107,8 +155,9 @@ def delta_rule(w: RandomWeights, key_size: int, size: int) -> Value:
 
 
 CASES: dict[str, Callable[[RandomWeights], Value]] = {
-    **{f"embed {kind}": partial(embed, kind=kind) for kind in TUNED_TYPES},
-    **{f"matmul {kind}": partial(matmul, kind=kind) for kind in TUNED_TYPES},
+    **{f"embed {kind}": partial(embed, kind=kind) for kind in MATRIX_TYPES},
+    **{f"matmul {kind}": partial(matmul, kind=kind) for kind in MATRIX_TYPES},
+    "matmul with scales": scaled_matmul,
     "rowwise": rowwise,
     **{f"gate {name}": partial(gate, activation=name) for name in ("silu", "gelu", "sigmoid")},
     "gate per head": partial(gate, activation="softplus", gates=5),
@@ -125,6 +174,16 @@ CASES: dict[str, Callable[[RandomWeights], Value]] = {
     "experts F16": partial(experts, kind="F16", activation="gelu"),
     "experts Q4_K": partial(experts, kind="Q4_K"),
     "experts MXFP4": partial(experts, kind="MXFP4", joined=True, activation="swiglu_oai"),
+    "experts with scales": scaled_experts,
+    "compress": partial(compress, ratio=3, overlap=False),
+    "compress with overlap": partial(compress, ratio=2, overlap=True),
+    "select": lambda w: ops.concat(rows(w, 1), chosen_rows(w, 1), chosen_rows(w, 7, heads=37)),
+    "sparse attention in a window": partial(sparse_attention, heads=3, size=24),
+    "sparse attention to all rows": partial(sparse_attention, heads=35, size=44, distant=True),
+    "sparse attention to chosen rows": partial(
+        sparse_attention, heads=3, size=16, distant=True, chosen=7
+    ),
+    **{f"hyper-connection of {n}": partial(hyper_connection, count=n) for n in (3, 4)},
     "convolve": convolve,
     "delta rule": partial(delta_rule, key_size=16, size=40),
 }

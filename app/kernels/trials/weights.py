@@ -3,33 +3,26 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
-import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from ...core.tensor_types import TENSOR_TYPES
 from ...core.weights import Weight
 from ..dequantize import Bytes, dequantize
 
-FLOAT_TYPES = ["F32", "F16", "BF16"]
-TUNED_TYPES = [
-    *FLOAT_TYPES,
-    *("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
-    *("IQ4_NL", "IQ4_XS", "MXFP4"),
-]
-
 
 def block_columns(kind: str) -> int:
-    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]][0]
+    return TENSOR_TYPES[kind].columns
 
 
 @cache
 def random_blocks(kind: str) -> Bytes:
     """Random bytes that decode to values of a sane size, so that every bit of a block varies."""
-    _, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
-    blocks = np.random.default_rng(0).integers(0, 256, (8192, size), np.uint8)
+    blocks = np.random.default_rng(0).integers(0, 256, (8192, TENSOR_TYPES[kind].nbytes), np.uint8)
     with np.errstate(all="ignore"):
         largest = np.abs(dequantize(blocks, kind)).max(axis=1)
     return blocks.compress((largest > 0.01) & (largest < 1), axis=0)
@@ -54,6 +47,11 @@ class RandomWeights:
         blocks = random_blocks(kind)
         chosen = self.random.integers(len(blocks), size=math.prod(shape) // block_columns(kind))
         return self.add(kind, shape, blocks[chosen])
+
+    def scaled(self, weight: Weight) -> Weight:
+        """The same weight with a `.scale` tensor."""
+        count = weight.shape[0] if len(weight.shape) == 3 else 1
+        return replace(weight, scale=self.floats(count, mean=0.5, spread=0.1))
 
     def read_into(self, weight: Weight, out: memoryview) -> None:
         out[: weight.nbytes] = self._data[weight.offset : weight.offset + weight.nbytes]

@@ -16,19 +16,17 @@ from .miss_costs import MissCosts
 from .recording import Break
 from .staging import Staging
 
-_BIASES = "gate_bias", "up_bias", "down_bias"
-
 
 class HostMisses:
     def __init__(self, store: HostStore, threads: int) -> None:
         assert store.library
         self._store, self._team = store, Team(store.library, threads)
         self._costs = MissCosts()
-        self._biases: dict[int, list[Floats | None]] = {}
+        self._vectors: dict[int, dict[str, list[Floats | None]]] = {}  # by layer
 
     def split(self, op: Op, misses: list[int], visits: Counts) -> tuple[list[int], list[int]]:
         """The experts for the CPU, and those to upload."""
-        if not misses or self._team.library.gaps(op):
+        if not misses or not self._team.library.covers(op):
             return [], misses
         self._costs = self._costs.aged()
         return self._costs.split({expert: int(visits[expert]) for expert in misses})
@@ -48,16 +46,18 @@ class HostMisses:
         """Fetch the inputs, ahead of the card's own share. The result blocks, and gives the sum."""
         given, op = pause.arguments, pause.op
         x, layer = staging.download(given["x"]), given["stack"].layer
-        if layer not in self._biases:
-            on_card = (given[name] for name in _BIASES)
-            self._biases[layer] = [None if b is None else b.cpu().numpy() for b in on_card]
+        if layer not in self._vectors:
+            self._vectors[layer] = {
+                name: [None if vector is None else vector.cpu().numpy() for vector in given[name]]
+                for name in ("scales", "biases")
+            }
         arrived = compute.mark()
 
         def finish() -> Floats:
             arrived.synchronize()
-            stack, biases = self._store.stacks[layer], self._biases[layer]
+            stack, vectors = self._store.stacks[layer], self._vectors[layer]
             started = time.perf_counter()
-            total = compute_on_host(op, stack, experts, x, routing, biases, self._team)
+            total = compute_on_host(op, stack, experts, x, routing, vectors, self._team)
             seconds, nbytes = time.perf_counter() - started, op.arguments["stack"].expert_bytes
             count = int(visits[experts].sum())
             self._costs = self._costs.after_cpu(len(experts), count, nbytes, seconds)

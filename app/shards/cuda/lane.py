@@ -66,8 +66,8 @@ class CudaLane:
     def _tuned(self) -> bool:
         return self.kernels == "triton"
 
-    def gaps(self, op: Op) -> list[str]:
-        return table.gaps(op) if self._tuned else [op.name]
+    def covers(self, op: Op) -> bool:
+        return self._tuned and table.covers(op)
 
     async def start(self) -> None:
         """A card that is full or taken stops nothing until it is given layers."""

@@ -24,7 +24,7 @@ from .staging import widened
 
 SLICE_LAUNCHES = 16  # about as many as take the host half a millisecond
 _TORCH_LAUNCHES = 8  # of a typical operation without a tuned kernel
-# An operation that gathers history takes a few tokens at a time, fewer as the history grows.
+# A torch kernel that gathers history takes a few tokens at a time, fewer as the history grows.
 _GATHER_TOKENS, _GATHER_AREA = 32, 1 << 18
 
 
@@ -54,7 +54,7 @@ class _Call:
     op: Op
     kernel: Callable[..., Tensor | None]
     arguments: Arguments
-    launches: int
+    in_torch: bool
     last_reads: list[Op]  # results that nothing needs after it
     breaks: bool
 
@@ -77,16 +77,14 @@ class Recording:
         self._calls: list[_Call] = []
         last_reader = {source: op for op in stage.ops for source in op.inputs if source.width}
         for op in stage.ops:
-            in_torch = not tuned or bool(table.gaps(op))
+            in_torch = not (tuned and table.covers(op))
             kernel = table.torch_kernel_for(op) if in_torch else table.kernel_for(op)
             arguments = Arguments(op, capacity, weights.__getitem__, states.__getitem__)
             done = [s for s in set(op.inputs) - set(stage.outputs) if last_reader.get(s) is op]
             if breaks := any(isinstance(weights[p], StoredStack) for p in parameters_of(op)):
                 self.breaks.append(op)
-            launches = _TORCH_LAUNCHES if in_torch else 1
-            self._calls.append(_Call(op, kernel, arguments, launches, done, breaks))
-            on_host = (getattr(weights[p], "needs_host", False) for p in parameters_of(op))
-            self.needs_host |= in_torch and (reference.needs_host(op) or any(on_host))
+            self._calls.append(_Call(op, kernel, arguments, in_torch, done, breaks))
+            self.needs_host |= in_torch and reference.needs_host(op)
 
     def batch(self, step: Step) -> Batch[Ints]:
         """Decoding gets page tables of full length, so that one graph serves every position."""
@@ -104,14 +102,15 @@ class Recording:
             if call.op.per_output and not len(batch.outputs):
                 continue
             made = []
-            for rows, part in _parts(call.op, batch):
+            for rows, part in _parts(call, batch):
                 arguments = call.arguments.given(partial(_read, results, rows))
                 if call.breaks:
                     yield (pause := Break(call.op, call.kernel, part, arguments))
                     made.append(pause.result)
                 else:
                     made.append(call.kernel(part, **arguments))
-                if (launches := launches + call.launches) >= SLICE_LAUNCHES:
+                launches += _TORCH_LAUNCHES if call.in_torch else 1
+                if launches >= SLICE_LAUNCHES:
                     launches = 0
                     yield None
             if tensors := [tensor for tensor in made if tensor is not None]:
@@ -150,8 +149,8 @@ def _joined(tensors: list[Tensor], axis: int) -> Tensor:
     return tensors[0].contiguous() if len(tensors) == 1 else torch.cat(tensors, axis)
 
 
-def _parts(op: Op, batch: Batch[Tensor]) -> list[tuple[slice | None, Batch[Tensor]]]:
-    if not reference.gathers_history(op):
+def _parts(call: _Call, batch: Batch[Tensor]) -> list[tuple[slice | None, Batch[Tensor]]]:
+    if not (call.in_torch and reference.gathers_history(call.op)):
         return [(None, batch)]
     size = max(1, min(_GATHER_TOKENS, _GATHER_AREA // (batch.tables.shape[2] * PAGE_ROWS)))
     cuts = (slice(start, start + size) for start in range(0, len(batch.tokens), size))

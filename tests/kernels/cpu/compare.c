@@ -29,7 +29,10 @@ static void report(const char *name, int type, int count) {
 /* Random blocks, drawn again until their weights are of a sane size. */
 static struct matrix random_matrix(enum type type) {
     static uint8_t file[ROWS * WIDTH * 4], panels[(ROWS + PANEL) * WIDTH * 4];
+    static int8_t codebook[MAX_ENTRIES * 8];
     struct format format = FORMATS[type];
+    for (int i = 0; i < format.entries * format.entry_columns; i++) codebook[i] = rand() % 3;
+    if (format.entries) set_codebook(type, codebook);
     for (int at = 0; at < ROWS * WIDTH / format.columns * format.bytes;) {
         float weights[256], size = 0;
         for (int i = 0; i < format.bytes; i++) file[at + i] = rand();
@@ -65,12 +68,26 @@ static void attend(enum type type) {
     report("attention", type, TOKENS * 3 * HEAD);
 }
 
+static void attend_sparsely(void) {
+    enum { SIZE = 42 }; /* no whole number of vectors */
+    static uint16_t pages[3 * PAGE_ROWS * SIZE];
+    struct rows rows = {(uint8_t *)pages, F16, sizeof pages / 3, SIZE, .window = 20, .stride = 1};
+    struct value q = {x + SIZE, WIDTH, 3 * SIZE}, chosen = {(float[TOKENS * 5]){0}, 5, 5};
+    for (int side = 0; side < 2; side++) {
+        struct value out = {results[side], 3 * SIZE, 3 * SIZE};
+        run(side, "append", &(struct append){{x, WIDTH, SIZE}, rows}, TOKENS);
+        run(side, "select", &(struct select){chosen, q, {x, WIDTH, 3}, rows}, TOKENS);
+        run(side, "sparse_attention", &(struct sparse_attention){out, q, chosen, rows, rows, x}, TOKENS);
+    }
+    report("sparse_attention", F16, TOKENS * 3 * SIZE);
+}
+
 int main(int count, char **arguments) {
     sets[1] = arguments[1], team = team_start(2);
     for (int i = 0; i < TOKENS; i++) counting[i] = i;
     for (int i = 0; i < TOKENS * WIDTH; i++) x[i] = 4.0 * rand() / RAND_MAX - 2;
-    for (enum type type = F32; type <= MXFP4; type++) multiply(type);
-    attend(F32), attend(F16), attend(Q8_0);
+    for (enum type type = F32; type <= IQ3_S; type++) multiply(type);
+    attend(F32), attend(F16), attend(Q8_0), attend_sparsely();
     for (int side = 0; side < 2; side++) {
         struct value out = {results[side], WIDTH, WIDTH}, in = {x, WIDTH, WIDTH};
         run(side, "gate", &(struct gate){out, in, in, GELU, 1.5f}, TOKENS);

@@ -2,6 +2,7 @@ import gguf
 import numpy as np
 import pytest
 
+from layershift.core.tensor_types import FLOAT_TYPES, MATRIX_TYPES, TENSOR_TYPES
 from layershift.kernels import ops
 from layershift.kernels.cpu import library
 from layershift.kernels.cpu.weights import allocate_slots, fill_slots, load_bundle
@@ -9,9 +10,10 @@ from layershift.kernels.dequantize import read_bytes
 from layershift.kernels.graph import Graph
 from layershift.kernels.parameters import Stack
 from layershift.kernels.reference.operands import Table
+from layershift.kernels.trials import cases
 from layershift.kernels.trials.cases import CASES, VOCABULARY, make_graph
 from layershift.kernels.trials.steps import make_steps, relative_errors
-from layershift.kernels.trials.weights import FLOAT_TYPES, TUNED_TYPES, RandomWeights, block_columns
+from layershift.kernels.trials.weights import RandomWeights, block_columns
 from tests.kernels.host import run_on_host
 
 LENGTHS = [300, 17, 70]  # the first crosses a stretch of attention and several tiles
@@ -35,7 +37,7 @@ def rounded(x):
 @pytest.mark.parametrize("case", CASES)
 def test_a_kernel_equals_its_reference(kernels, case, monkeypatch):
     graph, weights = make_graph(case)
-    assert not [gap for op in graph.ops for gap in kernels.gaps(op)]
+    assert all(map(kernels.covers, graph.ops))
     steps, capacity = make_steps(graph, LENGTHS, [150, 1, 7])
     got = run_on_host(graph, weights, steps, capacity, kernels, threads=2)
     operation, _, kind = case.partition(" ")
@@ -58,13 +60,17 @@ def test_chunks_and_threads_change_no_bit(kernels, case):
     assert results[0].tobytes() == results[1].tobytes() == results[2].tobytes()
 
 
-@pytest.mark.skipif(not library.load("avx512"), reason="this processor has no AVX-512 VNNI")
-@pytest.mark.parametrize("case", [case for case in CASES if case.startswith(("matmul", "experts"))])
-def test_avx512_gives_the_bits_of_avx2(case):
+@pytest.mark.parametrize("instructions", ["avx512vbmi", "avx512"])
+@pytest.mark.parametrize(
+    "case", [case for case in CASES if case.startswith(("matmul", "experts", "select", "sparse"))]
+)
+def test_avx512_gives_the_bits_of_avx2(case, instructions):
+    if not library.load(instructions):
+        pytest.skip(f"this processor lacks {instructions}")
     graph, weights = make_graph(case)
     wide, narrow = (
         run_on_host(graph, weights, *make_steps(graph, LENGTHS, [1, 70]), library.load(name))
-        for name in ("avx512", "avx2")
+        for name in (instructions, "avx2")
     )
     assert wide.tobytes() == narrow.tobytes()
 
@@ -83,7 +89,7 @@ def test_a_narrow_cache_rounds_as_the_reference_does(kernels, case, cache_type, 
     assert 0 < relative_errors(got, run("f32", [40], kernels)).max() < loss
 
 
-@pytest.mark.parametrize("kind", [kind for kind in TUNED_TYPES if kind not in FLOAT_TYPES])
+@pytest.mark.parametrize("kind", [kind for kind in MATRIX_TYPES if kind not in FLOAT_TYPES])
 def test_a_product_is_exact_where_rounding_loses_nothing(kernels, kind):
     """Whole numbers up to 127 survive rounding. All at that limit, they would show an overflow."""
     weights = RandomWeights()
@@ -107,19 +113,40 @@ def test_the_reference_multiplies_every_type_that_gguf_decodes(kind):
     assert relative_errors(run_on_host(graph, weights, steps, capacity), expected).max() < 1e-5
 
 
-@pytest.mark.parametrize("kind", [*TUNED_TYPES, "TQ2_0"])
+@pytest.mark.parametrize("kind", MATRIX_TYPES)
 def test_an_expert_is_packed_alike_from_file_or_store_and_comes_back_whole(kind):
     weights, columns, tuned = RandomWeights(), max(32, block_columns(kind)), library.load()
 
     def tensor(*shape):
-        count = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
-        nbytes = np.prod(shape) // count[0] * count[1]
+        nbytes = TENSOR_TYPES[kind].bytes_of(np.prod(shape))
         return weights.add(kind, shape, weights.random.integers(0, 256, nbytes, np.uint8))
 
     stack = Stack(tensor(2, columns, columns), tensor(2, columns, columns), tensor(2, 37, columns))
     (loaded,) = load_bundle((stack,), weights, tuned).values()
     in_file = np.concatenate([read_bytes(weights, w).ravel() for w in stack.expert(1)])
     assert loaded.as_in_file(1).tobytes() == in_file.tobytes()
+    assert sum(m.data.nbytes for m in loaded.experts[1][:2]) == 2 * stack.expert(1)[0].nbytes
     (slot,), packed = allocate_slots(stack, 1), np.concatenate([m.data for m in loaded.experts[1]])
     fill_slots(tuned, None, stack, [(slot, in_file.data)])
     assert slot.memory[: len(packed)].tobytes() == packed.tobytes()
+
+
+def test_an_expert_may_be_of_any_type(kernels):
+    """The cases try only a few, since experts and matrices share their decoders."""
+    for kind in MATRIX_TYPES:
+        weights = RandomWeights()
+        graph = Graph([ops.outputs(cases.experts(weights, kind))])
+        steps, capacity = make_steps(graph, [9], [1, 8])
+        got = run_on_host(graph, weights, steps, capacity, kernels)
+        assert np.median(relative_errors(got, run_on_host(graph, weights, steps, capacity))) < 3e-2
+
+
+def test_the_indexer_takes_a_long_prompts_tokens_in_turns(kernels):
+    """So many tokens times rows that their scores are not all held at once."""
+    weights = RandomWeights()
+    graph = Graph([ops.outputs(cases.chosen_rows(weights, count=3, heads=1, size=8))])
+    whole, chunked = (
+        run_on_host(graph, weights, *make_steps(graph, [1600], [chunk]), kernels, threads=2)
+        for chunk in (1600, 100)
+    )
+    assert whole.tobytes() == chunked.tobytes()

@@ -1,18 +1,18 @@
 """One layer of each of some real models, with its true shapes and types but no weights."""
 
 import math
+from dataclasses import replace
 
-import gguf
-
+from layershift.core.state import Pool
+from layershift.core.tensor_types import CODEBOOK_TYPES, TENSOR_TYPES
 from layershift.core.weights import Weight
-from layershift.kernels import ops
+from layershift.kernels import ops, sparse_ops
 from layershift.kernels.graph import Graph
 from layershift.kernels.parameters import Stack
 
 
 def w(kind, *shape):
-    columns, nbytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
-    return Weight(kind, kind, shape, math.prod(shape) // columns * nbytes)
+    return Weight(kind, kind, shape, TENSOR_TYPES[kind].bytes_of(math.prod(shape)))
 
 
 def norm(x, size=None):
@@ -90,6 +90,23 @@ def qwen3_moe():
     return ops.outputs(x + mixture(x, "Q4_K", "Q6_K", 128, 8, 768))
 
 
+def deepseek4():
+    """The operations that only DeepSeek-V4 has, in the sizes of its Flash model."""
+
+    def compressed(size, ratio):
+        width = size * (2 if ratio == 4 else 1)
+        rows = sparse_ops.compress(x[: 2 * width], w("F32", ratio, width), size)
+        return sparse_ops.append(rows, Pool(stride=ratio))
+
+    x, scale, base = ops.embed(w("F16", 16, 64 * 512)), w("F32", 3), w("F32", 24)
+    recent = sparse_ops.append(x[:512], Pool(window=128))
+    chosen = sparse_ops.select(x[: 64 * 128], x[:64], compressed(128, 4), 512)
+    for distant, choice in (None, None), (compressed(512, 128), None), (compressed(512, 4), chosen):
+        x = sparse_ops.sparse_attention(x, recent, distant, choice, w("F32", 64))
+    one = sparse_ops.collapse(x[: 4 * 4096], x[:4], scale, base, 1e-6)
+    return ops.outputs(sparse_ops.expand(x[: 4 * 4096], one, x[4:24], scale, base, 1e-6, 20))
+
+
 def dflash():
     """Only the attention of Qwen3 8B's draft, which sees ahead to the end of its block."""
     qkv = ops.embed(w("F16", 16, 6144))
@@ -97,12 +114,15 @@ def dflash():
 
 
 def other_types():
-    kinds = "F16 Q4_1 Q5_0 Q5_1 Q2_K Q3_K IQ4_NL IQ4_XS"
-    return ops.outputs(project(ops.embed(w("F16", 32000, 4096)), kinds, *[4096] * 8))
+    kinds = "F16 Q4_1 Q5_0 Q5_1 Q2_K Q3_K IQ4_NL IQ4_XS Q1_0 Q2_0 TQ1_0 TQ2_0"
+    plain = (w(kind, 4096, 4096) for kind in (*kinds.split(), *CODEBOOK_TYPES))
+    scaled = (replace(w(kind, 4096, 4096), scale=w("F32", 1)) for kind in ("NVFP4", "F8_E4M3"))
+    x = ops.embed(w("IQ3_S", 32000, 4096))
+    return ops.outputs(ops.matmul(mixture(x, "IQ2_XS", "IQ3_XXS", 256, 8, 512), *plain, *scaled))
 
 
 MODELS = {
     model.__name__: Graph([model()], guesses=15)
-    for model in (llama_7b, qwen35, gemma4, gpt_oss, qwen3_moe, other_types)
+    for model in (llama_7b, qwen35, gemma4, gpt_oss, qwen3_moe, deepseek4, other_types)
 }
 DRAFTS = {"dflash": Graph([dflash()])}

@@ -4,14 +4,15 @@ import numpy as np
 import pytest
 import torch
 
+from layershift.core.tensor_types import FLOAT_TYPES, MATRIX_TYPES
 from layershift.kernels import ops, reference
-from layershift.kernels.cuda import attention, gemm, table
+from layershift.kernels.cuda import attention, gemm, sparse, table
 from layershift.kernels.graph import Graph
 from layershift.kernels.parameters import Stack
 from layershift.kernels.trials import cases
 from layershift.kernels.trials.cases import CASES, VOCABULARY, rows
 from layershift.kernels.trials.steps import make_steps, relative_errors
-from layershift.kernels.trials.weights import FLOAT_TYPES, TUNED_TYPES, RandomWeights
+from layershift.kernels.trials.weights import RandomWeights
 from tests.kernels.cuda.device import run_steps, unwritten_states, upload
 from tests.kernels.host import run_on_host
 
@@ -27,7 +28,7 @@ def tuned_for(*names):
 def errors(device, case, lengths, chunks, cache_type="f32", kernel_for=table.kernel_for):
     weights = RandomWeights()
     graph = Graph([ops.outputs(case(weights))])
-    assert not [gap for op in graph.ops for gap in table.gaps(op)]
+    assert all(map(table.covers, graph.ops))
     steps, capacity = make_steps(graph, lengths, chunks, cache_type)
     (bundle,) = graph.bundles.values()
     operands = upload(bundle, weights, device, tuned=kernel_for is table.kernel_for)
@@ -77,7 +78,7 @@ def test_many_tokens_multiply_in_tiles_of_each_size(device, case):
     assert found.max() < (EXACT if case == "matmul F32" else HALF)
 
 
-@pytest.mark.parametrize("kind", TUNED_TYPES)
+@pytest.mark.parametrize("kind", MATRIX_TYPES)
 def test_long_rows_take_several_turns_and_splits(device, kind):
     width = 2307 if kind in FLOAT_TYPES else 2304
 
@@ -180,6 +181,25 @@ def test_the_reference_reads_what_was_stored_in_8_bits(device, case):
 def test_attention_finds_its_span_among_many(device, few_splits):
     case = partial(cases.attention, heads=1, key_heads=1, size=8)
     assert errors(device, case, [1] * 130, [1], "f32", tuned_for("attention")).max() < EXACT
+
+
+@pytest.mark.parametrize(("cache_type", "tolerance"), [("f32", EXACT), ("f16", 2 * HALF)])
+@pytest.mark.parametrize("case", named("sparse"))
+def test_sparse_attention_beyond_its_window(device, few_splits, case, cache_type, tolerance):
+    kernels = tuned_for("append", "sparse_attention")
+    assert errors(device, CASES[case], [37, 2], [35, 1], cache_type, kernels).max() < tolerance
+
+
+@pytest.mark.parametrize("heads", [1, 19])  # with one, half of the scores tie at zero
+def test_the_indexer_chooses_among_more_rows_than_it_keeps(device, monkeypatch, heads):
+    monkeypatch.setattr(sparse, "_MOST_RANKS", 400)  # tokens take turns
+    monkeypatch.setattr(sparse, "_RANKS", sparse.tl.constexpr(16))  # and so do rows
+    monkeypatch.setattr(sparse, "_INDEX_PROGRAMS", 2)
+
+    def case(w):
+        return ops.concat(rows(w, 1), cases.chosen_rows(w, 12, heads))
+
+    assert not errors(device, case, [44, 3], [42, 1], "f32", tuned_for("select")).any()
 
 
 @pytest.mark.parametrize("case", ["convolve", "delta rule"])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from layershift.core.tensor_types import MATRIX_TYPES
 from layershift.kernels import ops
 from layershift.kernels.cuda import table
 from layershift.kernels.cuda.repack import repack
@@ -15,11 +16,11 @@ from layershift.kernels.graph import Graph
 from layershift.kernels.parameters import Stack
 from layershift.kernels.trials.cases import CASES
 from layershift.kernels.trials.steps import make_steps, relative_errors
-from layershift.kernels.trials.weights import TUNED_TYPES, RandomWeights
+from layershift.kernels.trials.weights import RandomWeights
 from tests.kernels.cuda.device import run_steps, upload
 
 
-@pytest.mark.parametrize("kind", [*TUNED_TYPES, "IQ2_XS"])
+@pytest.mark.parametrize("kind", MATRIX_TYPES)
 @pytest.mark.parametrize("rows", [5, 35])  # a part of a panel, alone or after whole ones
 def test_the_card_packs_an_expert_as_the_host_does(device, kind, rows):
     w = RandomWeights()

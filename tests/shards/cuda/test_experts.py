@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from layershift.kernels.cuda import formats, operands, repack, table
 from layershift.shards.cuda import graphs, memory, promotions, stored
 from tests.logits import errors, pipeline_of, run_alone, run_moving, run_together
 from tests.models.fixtures import FIXTURES, FLOAT32_LIMIT, Fixture
@@ -101,18 +100,6 @@ async def test_reference_kernels(store):
         settings = storing(MOE, store, 7) | {"kernels": "reference"}
         async with opened(MOE, "cuda:0,cpu", [2], **settings) as engine:
             await assert_right(MOE, await run_alone(engine, MOE.tokens[:4], generate=2))
-
-
-async def test_a_tensor_type_that_only_the_host_decodes(monkeypatch):
-    for module in operands, table:
-        monkeypatch.setattr(module, "TUNED", set(formats.TUNED) - {"MXFP4"})
-    monkeypatch.delitem(formats.QUANTIZED, "MXFP4")
-    monkeypatch.setattr(repack, "_copies", repack._copies.__wrapped__)
-    with simulate(Gpu()):
-        async with opened(GPT_OSS, "cuda:0", None, **storing(GPT_OSS, "disk", 7)) as engine:
-            assert "MXFP4" in engine._runtime.fallbacks
-            run = await run_alone(engine, GPT_OSS.tokens[:2])
-    assert errors(run.logits, GPT_OSS.logits[:2]).max() < FLOAT32_LIMIT
 
 
 async def test_each_stretch_between_breaks_is_a_graph():

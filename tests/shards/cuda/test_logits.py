@@ -69,11 +69,11 @@ async def test_reference_kernels_wait_for_the_card_but_not_on_the_loop():
     await assert_right(HYBRID, run)
 
 
-async def test_operations_that_gather_history_take_a_long_step_in_slices(monkeypatch):
+async def test_torch_kernels_that_gather_history_take_a_long_step_in_slices(monkeypatch):
     monkeypatch.setattr(recording, "_GATHER_TOKENS", 5)
     fixture = Fixture("deepseek4")
     with simulate(Gpu()):
-        async with opened(fixture, "cuda:0", None) as engine:
+        async with opened(fixture, "cuda:0", None, kernels="reference") as engine:
             run = await run_alone(engine, fixture.tokens[:18])
     assert errors(run.logits, fixture.logits[:18]).max() < FLOAT32_LIMIT
 

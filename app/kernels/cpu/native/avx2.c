@@ -6,7 +6,7 @@
 #pragma GCC target("avx2,fma,f16c")
 #endif
 
-#include <immintrin.h>
+#include "x86.h"
 
 #define LANES 8
 #define UNROLL_PARTS UNROLL
@@ -42,7 +42,9 @@ INLINE words look_up(const int8_t *table, words codes) {
     return (words)_mm256_shuffle_epi8(both, (__m256i)codes);
 }
 
-INLINE ints dot(const words *codes, const int8_t *x, int count, int bits, int32_t x_total) {
+INLINE words gather(const uint32_t *table, const uint16_t *indices) { return (words)gather_8(table, indices); }
+
+INLINE ints dot(const words *codes, const int8_t *x, int count, int bits, int32_t x_offset) {
     /* Sums stay in 16 bits for as long as they cannot overflow. */
     int run = least(count, bits <= 4 ? 8 : bits == 5 ? 4 : bits == 6 ? 2 : 1);
     __m256i total = _mm256_setzero_si256();

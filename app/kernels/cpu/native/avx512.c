@@ -1,66 +1,13 @@
-/* Products for x86-64 processors with AVX-512 VNNI. They give the same bits as those for AVX2,
-   which does all else there. */
+/* The kernels for x86-64 processors with AVX-512 VNNI. */
 #if defined(__x86_64__)
 #if defined(__clang__)
 #pragma clang attribute push(__attribute__((target("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni"))), apply_to = function)
 #else
 #pragma GCC target("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 #endif
-#pragma GCC diagnostic ignored "-Wunused-function"
 
-#include <immintrin.h>
-
-#define LANES 16
-#define UNROLL_PARTS UNROLL
-#include "vector.h"
-
-INLINE floats fused(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
-INLINE floats greater(floats a, floats b) { return _mm512_max_ps(a, b); }
-INLINE floats lesser(floats a, floats b) { return _mm512_min_ps(a, b); }
-
-INLINE floats load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
-
-INLINE void store_halves(void *to, floats x) {
-    _mm256_storeu_si256(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
-}
-
-INLINE words load_shorts(const void *from) {
-    return (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from));
-}
-
-INLINE words load_bytes(const void *from) { return (words)_mm512_cvtepu8_epi32(_mm_loadu_si128(from)); }
-
-INLINE void store_32_bytes(int8_t *to, const ints *x) {
-    UNROLL for (int i = 0; i < 2; i++)
-        _mm_storeu_si128((void *)(to + 16 * i), _mm512_cvtsepi32_epi8((__m512i)x[i]));
-}
-
-INLINE words look_up(const int8_t *table, words codes) {
-    __m512i all = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table));
-    return (words)_mm512_shuffle_epi8(all, (__m512i)codes);
-}
-
-/* The instruction wants unsigned codes. Signed ones get 128 added, and that is taken off again. */
-INLINE ints dot(const words *codes, const int8_t *x, int count, int bits, int32_t x_total) {
-    __m512i totals[2] = {bits == 8 ? _mm512_set1_epi32(-128 * x_total) : _mm512_setzero_si512()};
-    UNROLL for (int i = 0; i < count; i++) {
-        __m512i w = (__m512i)(bits == 8 ? codes[i] ^ 0x80808080u : codes[i]);
-        totals[i / 4] = _mm512_dpbusd_epi32(totals[i / 4], w, (__m512i)repeat_word(x + 4 * i));
-    }
-    return count > 4 ? (ints)totals[0] + (ints)totals[1] : (ints)totals[0];
-}
-
-#include "formats.h"
-#include "team.h"
-
-#include "functions.h"
-#include "decode.h"
-#include "tile.h"
-#include "panel.h"
-#include "matmul.h"
-#include "experts.h"
-
-const struct named_kernel avx512_kernels[] = {{"matmul", run_matmul}, {"experts", run_experts}, {0}};
+#define KERNELS avx512_kernels
+#include "avx512.h"
 
 #if defined(__clang__)
 #pragma clang attribute pop

@@ -12,10 +12,11 @@ static bool has_dot_product(void) { return false; }
 
 static const struct named_kernel *kernels_for(const char *instructions) {
 #if defined(__x86_64__)
-    if (!strcmp(instructions, "avx512") && __builtin_cpu_supports("avx512vnni")
-        && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")
-        && __builtin_cpu_supports("avx512vl"))
-        return avx512_kernels;
+    bool has_avx512 = __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw")
+                   && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    if (!strcmp(instructions, "avx512vbmi") && has_avx512 && __builtin_cpu_supports("avx512vbmi"))
+        return avx512vbmi_kernels;
+    if (!strcmp(instructions, "avx512") && has_avx512) return avx512_kernels;
     if (!strcmp(instructions, "avx2") && __builtin_cpu_supports("avx2")
         && __builtin_cpu_supports("fma")) /* every such processor has F16C too */
         return avx2_kernels;
@@ -29,5 +30,5 @@ kernel find_kernel(const char *instructions, const char *operation) {
     const struct named_kernel *entry = kernels_for(instructions);
     if (!entry) return NULL;
     while (entry->name && strcmp(entry->name, operation)) entry++;
-    return !entry->run && !strcmp(instructions, "avx512") ? find_kernel("avx2", operation) : entry->run;
+    return !entry->run && !strncmp(instructions, "avx512", 6) ? find_kernel("avx2", operation) : entry->run;
 }

@@ -22,4 +22,5 @@ INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 INLINE float *row_of(struct value value, int row) { return value.data + row * value.stride; }
 
 struct named_kernel { const char *name; kernel run; };
-extern const struct named_kernel avx512_kernels[], avx2_kernels[], neon_kernels[], portable_kernels[];
+extern const struct named_kernel avx512vbmi_kernels[], avx512_kernels[], avx2_kernels[];
+extern const struct named_kernel neon_kernels[], portable_kernels[];

@@ -77,11 +77,15 @@ static void sort_visits(struct experts_job *job, int tokens, const float **input
         }
 }
 
-INLINE struct product expert_product(struct matrix matrix, const uint8_t *data, const float *biases,
-                                     int expert, const struct tile *tile, struct value out) {
-    matrix.data = data;
-    const float *bias = biases ? biases + (size_t)expert * matrix.rows : NULL;
-    return (struct product){matrix, tile, out, .bias = bias, .factor = 1};
+/* `which` is 0 for the gate matrix, 1 for up and 2 for down. */
+INLINE struct product expert_product(const struct experts *op, int expert, int which,
+                                     const struct tile *tile, struct value out) {
+    struct matrix all[3] = {op->stack.gate, op->stack.up, op->stack.down}, matrix = all[which];
+    matrix.data = op->stack.addresses[expert];
+    for (int before = 0; before < which; before++) matrix.data += matrix_bytes(all[before]);
+    const float *bias = op->biases[which] ? op->biases[which] + (size_t)expert * matrix.rows : NULL;
+    float scale = op->scales[which] ? op->scales[which][expert] : 1;
+    return (struct product){matrix, tile, out, .bias = bias, .scale = scale, .factor = 1};
 }
 
 static void run_experts(const struct context *context, const void *arguments) {
@@ -109,14 +113,9 @@ static void run_experts(const struct context *context, const void *arguments) {
                 in[count].rows[t] = inputs[visit + t];
                 middle[count].rows[t] = row_of(job.hidden, here + t);
             }
-            const uint8_t *gate = stack->addresses[e], *up = gate + matrix_bytes(stack->gate);
-            const uint8_t *down = up + matrix_bytes(stack->up);
-            widen[2 * count] = expert_product(
-                stack->gate, gate, op->gate_bias, e, &in[count], corner(job.hidden, here, 0));
-            widen[2 * count + 1] = expert_product(
-                stack->up, up, op->up_bias, e, &in[count], corner(job.hidden, here, width));
-            narrow[count] = expert_product(
-                stack->down, down, op->down_bias, e, &middle[count], corner(job.results, visit, 0));
+            widen[2 * count] = expert_product(op, e, 0, &in[count], corner(job.hidden, here, 0));
+            widen[2 * count + 1] = expert_product(op, e, 1, &in[count], corner(job.hidden, here, width));
+            narrow[count] = expert_product(op, e, 2, &middle[count], corner(job.results, visit, 0));
         }
     }
     if (count) {

@@ -1,19 +1,21 @@
 /* What Python sees. cffi parses this file, so it holds declarations and no directives.
-   Each operation of `kernels/ops.py` has a struct of its name, with a field per argument. */
+   Each operation of `ops.py` and `sparse_ops.py` has a struct of its name, with a field per argument. */
 
 enum type {
-    F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4
+    F32, F16, BF16, F8_E4M3, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K,
+    IQ4_NL, IQ4_XS, MXFP4, NVFP4, Q1_0, Q2_0, TQ1_0, TQ2_0,
+    IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S
 };
 enum activation { SILU, GELU, SIGMOID, SOFTPLUS, SQRT_SOFTPLUS, SOFTMAX, SWIGLU_OAI };
 enum { PANEL = 16, PAGE_ROWS = 16 };
-enum { MAX_HEAD_SIZE = 512, MAX_JOINED = 4, MAX_EXPERTS = 2048, MAX_TAPS = 8 };
+enum { MAX_HEAD_SIZE = 512, MAX_JOINED = 4, MAX_EXPERTS = 2048, MAX_TAPS = 8, MAX_STREAMS = 64 };
 
 /* A row of floats per token. An optional one that is absent has no data. */
 struct value { float *data; size_t stride; int width; };
 /* Weights as `pack` leaves them. */
 struct matrix { const uint8_t *data; enum type type; int rows, columns; };
 /* A layer's paged history. `pool` says which page table finds its pages. */
-struct rows { uint8_t *data; enum type type; size_t page_bytes; int width, window, pool; };
+struct rows { uint8_t *data; enum type type; size_t page_bytes; int width, window, pool, stride; };
 /* A block of floats per sequence. */
 struct slot { float *data; size_t size; };
 /* Each expert is one block of memory: its gate, up and down matrices in turn.
@@ -42,7 +44,7 @@ struct gate { struct value out, gate, x; enum activation activation; float limit
 struct matmul {
     struct value out, x, residual;
     struct matrix weights[MAX_JOINED];
-    const float *biases[MAX_JOINED];
+    const float *scales[MAX_JOINED], *biases[MAX_JOINED];
     float factor;
 };
 struct angles { struct value out; const float *frequencies, *divisors; float magnitude; int shift; };
@@ -65,7 +67,7 @@ struct route {
 struct experts {
     struct value out, x, routing;
     struct stack stack;
-    const float *gate_bias, *up_bias, *down_bias;
+    const float *scales[3], *biases[3]; /* of gate, up and down */
     enum activation activation;
     float limit;
     /* For experts that come in waves: [visit][width + PANEL], summed once no more are to come. */
@@ -81,6 +83,12 @@ struct delta_rule {
     const float *rate, *bias;
     int key_heads, key_size;
 };
+struct append { struct value x; struct rows rows; };
+struct compress { struct value out; struct rows history; const float *bias; int ratio, overlap; };
+struct select { struct value out, q, weights; struct rows history; };
+struct sparse_attention { struct value out, q, chosen; struct rows recent, distant; const float *sinks; };
+struct collapse { struct value out, streams, logits; const float *scale, *base; float eps; };
+struct expand { struct value out, streams, x, logits; const float *scale, *base; float eps; int rounds; };
 
 /* The threads of one shard. Whoever calls `replay` is one of them. */
 struct team;
@@ -95,6 +103,9 @@ struct call { kernel run; const void *arguments; int per_output; };
 kernel find_kernel(const char *instructions, const char *operation);
 /* Returns 0, or 1 if memory ran out. */
 int replay(struct team *team, const struct call *calls, int count, const struct batch *batch);
+
+/* Sets an IQ type's codebook from its [entry][column] values. Call it before the type is used. */
+void set_codebook(enum type type, const int8_t *values);
 
 /* Rearranges rows as the file has them into panels, padding the last one. */
 void pack(enum type type, const uint8_t *source, int rows, int columns, uint8_t *panels);

@@ -4,6 +4,8 @@
 #include "team.h"
 
 #include "functions.h"
+#include "fields.h"
+#include "decode_iq.h"
 #include "decode.h"
 #include "rowwise.h"
 
@@ -12,15 +14,21 @@
 #include "matmul.h"
 #include "experts.h"
 
+#include "pages.h"
 #include "rope.h"
 #include "stretch.h"
 #include "attention.h"
 #include "recurrent.h"
+
+#include "compress.h"
+#include "sparse.h"
+#include "hyper.h"
 
 #define ENTRY(NAME) {#NAME, run_##NAME}
 const struct named_kernel KERNELS[] = {
     ENTRY(embed), ENTRY(outputs), ENTRY(columns), ENTRY(concat), ENTRY(add), ENTRY(scale),
     ENTRY(softcap), ENTRY(norm), ENTRY(gate), ENTRY(matmul), ENTRY(angles), ENTRY(rope),
     ENTRY(store), ENTRY(attention), ENTRY(route), ENTRY(experts), ENTRY(convolve),
-    ENTRY(delta_rule), ENTRY(keep), ENTRY(recall), {0},
+    ENTRY(delta_rule), ENTRY(keep), ENTRY(recall), ENTRY(append), ENTRY(compress),
+    ENTRY(select), ENTRY(sparse_attention), ENTRY(collapse), ENTRY(expand), {0},
 };

@@ -1,13 +1,13 @@
 /* Many products as one loop over their panels, and the matmul operation on top of that. */
 
-/* out = residual + factor * (tile * matrix + bias). The values start at the tile's first token. */
+/* out = residual + factor * (tile * matrix * scale + bias). The values start at the tile's first token. */
 struct product {
     struct matrix matrix;
     const struct tile *tile;
     struct value out, residual;
     const float *bias;
-    float factor;
-    int end; /* the number of panels up to and including its own */
+    float scale, factor;
+    int end; /* the number of pairs of panels up to and including its own */
 };
 
 static void finish_panel(const struct product *product, int panel, panel_sums *sums) {
@@ -15,7 +15,7 @@ static void finish_panel(const struct product *product, int panel, panel_sums *s
     for (int t = 0, tokens = p.tile->tokens; t < tokens; t++)
         UNROLL for (int v = 0, at = panel * PANEL; v < PANEL_VECTORS; v++, at += LANES) {
             int left = p.matrix.rows - at;
-            floats y = sums[t][v];
+            floats y = sums[t][v] * p.scale;
             if (p.bias) y += load_some(p.bias + at, left);
             y *= p.factor;
             if (p.residual.data) y += load_some(row_of(p.residual, t) + at, left);
@@ -23,37 +23,40 @@ static void finish_panel(const struct product *product, int panel, panel_sums *s
         }
 }
 
-static void run_panels(const struct product *p, int first, int count) {
-    panel_sums sums[TILE];
+INLINE int panel_pairs(struct matrix matrix) { return ceil_div(matrix.rows, 2 * PANEL); }
+
+/* Each panel of the first half of the range goes with one of the second half. */
+static void run_panels(const struct product *p, int first, int end) {
+    panel_sums sums[2][TILE];
     size_t bytes = panel_bytes(p->matrix.type, p->matrix.columns);
-    int pairs = p->tile->tokens == 1 && is_quantized(p->matrix.type) ? count / 2 : 0;
-    for (int i = 0, apart = count - pairs; i < apart; i++) {
-        const uint8_t *panel = p->matrix.data + (first + i) * bytes;
-        PANEL_KERNELS[p->matrix.type](panel, i < pairs ? apart * bytes : 0, p->tile, sums);
-        finish_panel(p, first + i, sums);
-        if (i < pairs) finish_panel(p, first + i + apart, sums + 1);
+    for (int panel = first, apart = ceil_div(end - first, 2); panel < first + apart; panel++) {
+        bool is_pair = panel + apart < end;
+        PANEL_KERNELS[p->matrix.type](p->matrix.data + panel * bytes, is_pair ? apart * bytes : 0, p->tile, sums);
+        finish_panel(p, panel, sums[0]);
+        if (is_pair) finish_panel(p, panel + apart, sums[1]);
     }
 }
 
+/* A unit is two panels of one product. */
 static void product_task(const void *job, int begin, int end) {
     for (const struct product *p = job; begin < end; p++) {
         if (p->end <= begin) continue;
-        int count = least(end, p->end) - begin;
-        run_panels(p, begin - (p->end - ceil_div(p->matrix.rows, PANEL)), count);
-        begin += count;
+        int start = p->end - panel_pairs(p->matrix), stop = least(end, p->end);
+        run_panels(p, 2 * (begin - start), least(2 * (stop - start), ceil_div(p->matrix.rows, PANEL)));
+        begin = stop;
     }
 }
 
 static void multiply(struct team *team, struct tile *tiles, int tile_count,
                      struct product *products, int count) {
-    int panels = 0;
+    int pairs = 0;
     bool quantized = false;
     for (int i = 0; i < count; i++) {
-        products[i].end = panels += ceil_div(products[i].matrix.rows, PANEL);
+        products[i].end = pairs += panel_pairs(products[i].matrix);
         quantized |= is_quantized(products[i].matrix.type);
     }
     if (quantized) round_tiles(team, tiles, tile_count);
-    spread(team, panels, ceil_div(2048, tiles->columns * tiles->tokens), product_task, products);
+    spread(team, pairs, ceil_div(1024, tiles->columns * tiles->tokens), product_task, products);
 }
 
 /* The part of a value from one row and column on. */
@@ -74,7 +77,7 @@ static void run_matmul(const struct context *context, const void *arguments) {
         for (int m = 0, column = 0; column < op->out.width; column += op->weights[m++].rows)
             products[count++] = (struct product){
                 op->weights[m], &tiles[i], corner(op->out, first, column),
-                corner(op->residual, first, column), op->biases[m], op->factor};
+                corner(op->residual, first, column), op->biases[m], op->scales[m] ? *op->scales[m] : 1, op->factor};
     }
     multiply(context->team, tiles, tile_count, products, count);
 }

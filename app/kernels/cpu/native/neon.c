@@ -35,8 +35,12 @@ INLINE words look_up(const int8_t *table, words codes) {
     return (words)vqtbl1q_s8(vld1q_s8(table), (uint8x16_t)codes);
 }
 
+INLINE words gather(const uint32_t *table, const uint16_t *indices) {
+    return (words){table[indices[0]], table[indices[2]], table[indices[4]], table[indices[6]]};
+}
+
 /* Unsigned codes stay below 128, so one signed instruction serves all. */
-INLINE ints dot(const words *codes, const int8_t *x, int count, int bits, int32_t x_total) {
+INLINE ints dot(const words *codes, const int8_t *x, int count, int bits, int32_t x_offset) {
     int32x4_t total = vdupq_n_s32(0);
     UNROLL for (int i = 0; i < count; i += 4) {
         int8x16_t sixteen = vld1q_s8(x + 4 * i);

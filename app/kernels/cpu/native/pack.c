@@ -1,22 +1,82 @@
 /* From the file's rows to panels (see formats.h), and back. */
 #include "formats.h"
 
-/* Q5_0 and Q5_1 keep column c's fifth bit at bit c. At bit 8 * (c % 4) + c / 4, one shift lines
-   up the bits of four columns with their bytes. */
-static uint32_t regroup_fifth_bits(uint32_t bits) {
-    uint32_t regrouped = 0;
-    for (int group = 0; group < 8; group++)
-        regrouped |= ((bits >> 4 * group & 15) * 0x00204081 & 0x01010101) << group;
-    return regrouped;
+struct codebook codebooks[IQ3_S - IQ1_S + 1];
+
+void set_codebook(enum type type, const int8_t *values) {
+    int width = FORMATS[type].entry_columns, count = FORMATS[type].entries * width, half = width / 2;
+    uint8_t is_used[256] = {0}, levels[256];
+    for (int i = 0; i < count; i++) is_used[values[i] + 128] = 1;
+    for (int value = 0, level = 0; value < 256; level += is_used[value++]) levels[value] = level;
+    struct codebook book = {0};
+    for (int i = 0; i < count; i++) {
+        int entry = i / width, c = i % width, level = levels[values[i] + 128];
+        book.words[entry] |= level << (c % 4 * 8 + c / 4 * 4);
+        book.halves[c / half][entry] |= level << c % half * (8 / half);
+    }
+    *codebook_of(type) = book;
 }
 
-static uint32_t ungroup_fifth_bits(uint32_t regrouped) {
-    uint32_t bits = 0;
-    for (int c = 0; c < 32; c++) bits |= (regrouped >> (8 * (c % 4) + c / 4) & 1) << c;
-    return bits;
+typedef uint32_t words __attribute__((vector_size(16), aligned(1), may_alias));
+
+/* Swaps the bits under `mask` with those `distance` above them. */
+INLINE words swap_bits(words x, uint32_t mask, int distance) {
+    words differing = (x ^ x >> distance) & mask;
+    return x ^ differing ^ differing << distance;
 }
 
-INLINE bool has_fifth_bits(enum type type) { return type == Q5_0 || type == Q5_1; }
+/* Moves the bit of column c to byte c % 4, so that one shift lines up the bits of four columns with
+   their codes. Its place in that byte is `flag_bit(c / 4)`. This function is its own inverse. */
+INLINE words transpose_flags(words x) { return swap_bits(swap_bits(x, 0x0000cccc, 14), 0x00aa00aa, 7); }
+
+/* The same for two bits a column: column c moves to bits 2 * (c / 4) of byte c % 4. */
+INLINE words transpose_pairs(words x) { return swap_bits(swap_bits(x, 0x0000f0f0, 12), 0x00cc00cc, 6); }
+
+/* IQ2_XXS and IQ3_XXS pack four groups of seven signs below a 4-bit scale. The signs become flags,
+   and the scale stays in the top nibble, which is where the eighth signs would go. */
+INLINE words regroup_seven_signs(words x, bool undo) {
+    words out = {0};
+    if (undo) x = transpose_flags(x);
+    UNROLL for (int group = 0; group < 4; group++)
+        out |= undo ? (x >> 8 * group & 127) << 7 * group | (x >> (8 * group + 7) & 1) << (28 + group)
+                    : (x >> 7 * group & 127) << 8 * group | (x >> (28 + group) & 1) << (8 * group + 7);
+    return undo ? out : transpose_flags(out);
+}
+
+/* IQ2_XS has a 9-bit index and seven signs in each 16 bits. Two such words become one of the low
+   index bytes, and one of flags with the ninth bits in its top nibble. */
+INLINE void regroup_iq2_xs(words *first, words *second, bool undo) {
+    words a = *first, b = *second;
+    if (undo) {
+        b = transpose_flags(b), b = (b << 1 & 0xfefefefe) | (b >> 7 & 0x01010101);
+        *first = swap_bits((a & 0xffff) | b << 16, 0xff00, 8);
+        *second = swap_bits(a >> 16 | (b & 0xffff0000), 0xff00, 8);
+    } else {
+        a = swap_bits(a, 0xff00, 8), b = swap_bits(b, 0xff00, 8);
+        words high = a >> 16 | (b & 0xffff0000);
+        *first = (a & 0xffff) | b << 16;
+        *second = transpose_flags((high >> 1 & 0x7f7f7f7f) | (high << 7 & 0x80808080));
+    }
+}
+
+/* Rearranges the bits of one block of a panel in place, into the order that is quickest to decode. */
+INLINE void regroup(enum type type, uint8_t *block, bool undo) {
+#define EACH(offset, step, count) \
+    for (int n = 0; n < count; n++) \
+        for (words *x = (words *)(block + (offset + n * step) * PANEL), *end = x + PANEL / 4; x < end; x++)
+    switch (type) {
+    case Q5_0: case Q5_1: EACH(FORMATS[type].head, 4, 1) *x = transpose_flags(*x); break;
+    case Q1_0: EACH(2, 4, 4) *x = transpose_flags(*x); break;
+    case Q2_0: EACH(2, 4, 4) *x = transpose_pairs(*x); break;
+    case IQ2_XXS: EACH(6, 8, 8) *x = regroup_seven_signs(*x, undo); break;
+    case IQ2_XS: EACH(2, 8, 8) regroup_iq2_xs(x, x + PANEL / 4, undo); break;
+    case IQ2_S: EACH(34, 4, 8) *x = transpose_flags(*x); break;
+    case IQ3_XXS: EACH(66, 4, 8) *x = regroup_seven_signs(*x, undo); break;
+    case IQ3_S: EACH(74, 4, 8) *x = transpose_flags(*x); break;
+    default: break;
+    }
+#undef EACH
+}
 
 /* The width of the field at a block's byte `at`. */
 INLINE int field_bytes(struct format format, int at) {
@@ -24,7 +84,6 @@ INLINE int field_bytes(struct format format, int at) {
     return at < format.bytes - format.tail ? 4 : 2;
 }
 
-typedef uint32_t words __attribute__((vector_size(16), aligned(1), may_alias));
 #ifdef __clang__
 #define PICK(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
@@ -44,13 +103,8 @@ INLINE void transpose(const uint8_t *in, size_t stride, uint8_t *out) {
 }
 
 /* The field at `at` of each row. */
-INLINE void gather(const uint8_t *in, size_t stride, int rows, int at, int size, bool regroups, uint8_t *out) {
-    UNROLL for (int row = 0; row < rows; row++) {
-        uint32_t word = 0;
-        memcpy(&word, in + row * stride + at, size);
-        if (regroups) word = regroup_fifth_bits(word);
-        memcpy(out + at * PANEL + row * size, &word, size);
-    }
+INLINE void gather(const uint8_t *in, size_t stride, int rows, int at, int size, uint8_t *out) {
+    UNROLL for (int row = 0; row < rows; row++) memcpy(out + at * PANEL + row * size, in + row * stride + at, size);
 }
 
 /* One block of each of `rows` rows. */
@@ -58,15 +112,14 @@ INLINE void pack_blocks(enum type type, const uint8_t *in, size_t stride, int ro
     struct format format = FORMATS[type];
     int at = 0, small = field_bytes(format, 0), end = format.bytes - format.tail;
     if (rows < PANEL) memset(out, 0, format.bytes * PANEL);
-    for (; at < format.head; at += small) gather(in, stride, rows, at, small, false, out);
-    if (has_fifth_bits(type)) gather(in, stride, rows, at, 4, true, out), at += 4;
-    int words_start = at;
+    for (; at < format.head; at += small) gather(in, stride, rows, at, small, out);
     /* The last four words may overlap those before them. */
-    for (; rows == PANEL && end - words_start >= 16 && at < end; at = least(at + 16, end))
+    for (; rows == PANEL && end - format.head >= 16 && at < end; at = least(at + 16, end))
         UNROLL for (int row = 0, from = least(at, end - 16); row < PANEL; row += 4)
             transpose(in + row * stride + from, stride, out + from * PANEL + 4 * row);
-    for (; at < end; at += 4) gather(in, stride, rows, at, 4, false, out);
-    for (; at < format.bytes; at += 2) gather(in, stride, rows, at, 2, false, out);
+    for (; at < end; at += 4) gather(in, stride, rows, at, 4, out);
+    for (; at < format.bytes; at += 2) gather(in, stride, rows, at, 2, out);
+    regroup(type, out, false);
 }
 
 INLINE void pack_as(enum type type, const uint8_t *source, int rows, int columns, uint8_t *out) {
@@ -85,16 +138,17 @@ void pack(enum type type, const uint8_t *source, int rows, int columns, uint8_t 
 
 INLINE void unpanel_as(enum type type, const uint8_t *panels, int rows, int columns, uint8_t *out) {
     struct format format = FORMATS[type];
-    for (int row = 0; row < rows; row++) {
-        const uint8_t *in = panels + row / PANEL * panel_bytes(type, columns);
-        for (int c = 0; c < columns; c += format.columns, in += format.bytes * PANEL, out += format.bytes)
-            _Pragma("GCC unroll 64") for (int at = 0; at < format.bytes; at += field_bytes(format, at)) {
-                uint32_t word = 0, size = field_bytes(format, at);
-                memcpy(&word, in + at * PANEL + row % PANEL * size, size);
-                if (has_fifth_bits(type) && at == format.head) word = ungroup_fifth_bits(word);
-                memcpy(out + at, &word, size);
-            }
-    }
+    size_t stride = columns / format.columns * format.bytes;
+    for (int first = 0; first < rows; first += PANEL, out += PANEL * stride)
+        for (size_t start = 0; start < stride; start += format.bytes, panels += format.bytes * PANEL) {
+            uint8_t block[256 * PANEL];
+            regroup(type, memcpy(block, panels, format.bytes * PANEL), true);
+            for (int row = 0; row < least(PANEL, rows - first); row++)
+                _Pragma("GCC unroll 64") for (int at = 0; at < format.bytes; at += field_bytes(format, at)) {
+                    int size = field_bytes(format, at);
+                    memcpy(out + row * stride + start + at, block + at * PANEL + row * size, size);
+                }
+        }
 }
 
 void unpanel(enum type type, const uint8_t *panels, int rows, int columns, uint8_t *rows_out) {

@@ -11,49 +11,95 @@ INLINE void prefetch(const uint8_t *from, int bytes) {
     __asm__ volatile("" ::: "memory");
 }
 
+/* Adds one run's share to the product of 32 columns. `dots` holds the whole numbers (code - zero) * x. */
+INLINE floats add_run(enum type type, const struct decoded *w, int run, floats dots, const struct rounded *x,
+                      floats product) {
+    product = run ? fused(dots, w->scale[run], product) : dots * w->scale[run];
+    if (!FORMATS[type].has_min) return product;
+    return fused(-w->min[run], repeat(x->totals[total_index(type, run)]), product);
+}
+
 INLINE floats accumulate(enum type type, const struct decoded *w, const struct rounded *x, floats sum) {
-    int bits = FORMATS[type].bits;
-    if (FORMATS[type].run == 32) {
-        floats product = to_floats(dot(w->codes, x->codes, 8, bits, x->total)) * w->scale[0];
-        if (bits < 8) sum = fused(-w->min[0], repeat(x->sum), sum);
-        return fused(product, repeat(x->scale), sum);
+    const struct format format = FORMATS[type];
+    floats product = {0};
+    UNROLL for (int run = 0; run < 32 / format.run; run++) {
+        int total = total_index(type, run);
+        floats dots = to_floats(
+            dot(w->codes + 4 * run, x->codes + 16 * run, format.run / 4, format.bits, x->offsets[total]));
+        if (format.zero) dots = fused(repeat(-format.zero), repeat(x->totals[total]), dots); /* exact */
+        product = add_run(type, w, run, dots, x, product);
     }
-    floats product = to_floats(dot(w->codes, x->codes, 4, bits, 0)) * w->scale[0];
-    product = fused(to_floats(dot(w->codes + 4, x->codes + 16, 4, bits, 0)), w->scale[1], product);
-    UNROLL for (int run = 0; run < 2; run++) sum = fused(-w->min[run], repeat(x->run_sums[run]), sum);
     return fused(product, repeat(x->scale), sum);
 }
 
-/* Weights are decoded once into registers, and meet every token there. */
-INLINE void quantized_block(enum type type, const uint8_t *block, const struct rounded *x, int tokens,
-                            panel_sums *restrict sums) {
-    const int parts = FORMATS[type].columns / 32, bytes = FORMATS[type].bytes * PANEL;
-    const int share = bytes / parts / PANEL_VECTORS;
-    UNROLL_PARTS for (int part = 0; part < parts; part++, x += tokens)
-        UNROLL_PARTS for (int v = 0; v < PANEL_VECTORS; v++) {
-            prefetch(block + most(AHEAD, bytes) + (part * PANEL_VECTORS + v) * share, share);
-            struct decoded w;
-            decode(type, (struct source){block, v * LANES}, part, &w);
-            for (int t = 0; t < tokens; t++) sums[t][v] = accumulate(type, &w, x + t, sums[t][v]);
+/* Prefetches the share of the panel that lies ahead of one part of a block. */
+INLINE void prefetch_part(enum type type, const uint8_t *block, int part) {
+    const int bytes = FORMATS[type].bytes * PANEL, share = bytes / (FORMATS[type].columns / 32);
+    prefetch(block + most(AHEAD, bytes) + part * share, share);
+}
+
+/* One token waits for memory, which delivers more from two places at once than from one. So the two
+   panels take turns, a block at a time. */
+INLINE void one_token(enum type type, const uint8_t *panel, size_t apart, const struct tile *tile,
+                      panel_sums (*sums)[TILE]) {
+    const int parts = FORMATS[type].columns / 32, panels = apart ? 2 : 1;
+    const struct rounded *x = tile->rounded, *end = x + tile->columns / 32;
+    for (; x < end; x += parts, panel += FORMATS[type].bytes * PANEL)
+        for (int i = 0; i < panels; i++) {
+            const uint8_t *block = panel + i * apart;
+            struct source sources[PANEL_VECTORS];
+            panel_sums held;
+            UNROLL for (int v = 0; v < PANEL_VECTORS; v++)
+                sources[v] = open_block(type, block, v * LANES), held[v] = sums[i][0][v];
+            UNROLL_PARTS for (int part = 0; part < parts; part++) {
+                prefetch_part(type, block, part);
+                UNROLL_PARTS for (int v = 0; v < PANEL_VECTORS; v++) {
+                    struct decoded w;
+                    decode(type, sources[v], part, &w);
+                    held[v] = accumulate(type, &w, x + part, held[v]);
+                }
+            }
+            memcpy(sums[i], held, sizeof held);
         }
 }
 
-/* One token waits for memory, which delivers more from two places at once than from one. So it may
-   be given a second panel, `apart` bytes on, whose sums then follow the first's. */
-INLINE void quantized_panel(enum type type, const uint8_t *block, size_t apart,
-                            const struct tile *tile, panel_sums *sums) {
-    const int parts = FORMATS[type].columns / 32, tokens = tile->tokens, panels = apart ? 2 : 1;
-    const struct rounded *x = tile->rounded, *end = x + tile->columns / 32 * tokens;
-    memset(sums, 0, panels * tokens * sizeof *sums);
-    for (; x < end; x += parts * tokens, block += FORMATS[type].bytes * PANEL) {
-        if (tokens > 1) quantized_block(type, block, x, tokens, sums);
-        else for (int i = 0; i < panels; i++) {
-            panel_sums held;
-            memcpy(held, sums + i, sizeof held);
-            quantized_block(type, block + i * apart, x, 1, &held);
-            memcpy(sums + i, held, sizeof held);
+#if LANES == 16
+#include "vnni.h"
+#else
+/* Decodes 32 columns of each panel into registers, where they meet every token. */
+INLINE void multiply_part(enum type type, const uint8_t *block, size_t apart, int part, const struct rounded *x,
+                          int tokens, panel_sums (*restrict sums)[TILE]) {
+    for (int i = 0; i < (apart ? 2 : 1); i++) {
+        prefetch_part(type, block + i * apart, part);
+        UNROLL_PARTS for (int v = 0; v < PANEL_VECTORS; v++) {
+            struct decoded w;
+            decode(type, open_block(type, block + i * apart, v * LANES), part, &w);
+            for (int t = 0; t < tokens; t++) sums[i][t][v] = accumulate(type, &w, x + t, sums[i][t][v]);
         }
     }
+}
+#endif
+
+INLINE void many_tokens(enum type type, const uint8_t *block, size_t apart, const struct tile *tile,
+                        panel_sums (*sums)[TILE]) {
+    const int parts = FORMATS[type].columns / 32, tokens = tile->tokens;
+    const struct rounded *x = tile->rounded, *end = x + tile->columns / 32 * tokens;
+    for (; x < end; x += parts * tokens, block += FORMATS[type].bytes * PANEL) {
+        if (FORMATS[type].entries) { /* eight copies of these long decoders would gain nothing */
+            _Pragma("GCC unroll 1") for (int part = 0; part < parts; part++)
+                multiply_part(type, block, apart, part, x + part * tokens, tokens, sums);
+        } else {
+            UNROLL_PARTS for (int part = 0; part < parts; part++)
+                multiply_part(type, block, apart, part, x + part * tokens, tokens, sums);
+        }
+    }
+}
+
+INLINE void quantized_panels(enum type type, const uint8_t *panel, size_t apart, const struct tile *tile,
+                             panel_sums (*sums)[TILE]) {
+    for (int i = 0; i < 2; i++) memset(sums[i], 0, tile->tokens * sizeof **sums);
+    if (tile->tokens == 1) one_token(type, panel, apart, tile, sums);
+    else many_tokens(type, panel, apart, tile, sums);
 }
 
 /* With float weights it is the sums that stay in registers, for `tokens` tokens at a time. */
@@ -81,14 +127,15 @@ INLINE void float_panel(enum type type, const uint8_t *panel, const struct tile 
     if (t < tile->tokens) float_strip(type, panel, tile->rows + t, tile->columns, 1, sums + t);
 }
 
+/* Multiplies a panel, and a second one `apart` bytes on unless that is 0. */
 typedef void (*panel_kernel)(const uint8_t *panel, size_t apart, const struct tile *tile,
-                             panel_sums *sums);
+                             panel_sums (*sums)[TILE]);
 
 #define PANEL_KERNEL(T) \
     static void panel_##T(const uint8_t *panel, size_t apart, const struct tile *tile, \
-                          panel_sums *sums) { \
-        if (is_quantized(T)) quantized_panel(T, panel, apart, tile, sums); \
-        else float_panel(T, panel, tile, sums); \
+                          panel_sums (*sums)[TILE]) { \
+        if (is_quantized(T)) quantized_panels(T, panel, apart, tile, sums); \
+        else for (int i = 0; i < (apart ? 2 : 1); i++) float_panel(T, panel + i * apart, tile, sums[i]); \
     }
 #define ENTRY(T) [T] = panel_##T,
 FLOAT_TYPES(PANEL_KERNEL)

@@ -48,7 +48,11 @@ static __attribute__((noinline)) words look_up(const int8_t *table, words codes)
     return codes;
 }
 
-INLINE ints dot(const words *codes, const int8_t *x, int count, int bits, int32_t x_total) {
+INLINE words gather(const uint32_t *table, const uint16_t *indices) {
+    return (words){table[indices[0]], table[indices[2]], table[indices[4]], table[indices[6]]};
+}
+
+INLINE ints dot(const words *codes, const int8_t *x, int count, int bits, int32_t x_offset) {
     typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
     ints total = {0};
     UNROLL_PARTS for (int i = 0; i < count; i++) {

@@ -34,10 +34,6 @@ ROW_KERNEL(rope, 2 * op->out.width) {
         rope_head(op, row, row_of(op->x, row) + at, row_of(op->out, row) + at);
 }
 
-INLINE const int32_t *page_table(const struct batch *batch, const struct rows *rows, int span) {
-    return batch->tables + (size_t)(rows->pool * batch->span_count + span) * batch->table_width;
-}
-
 INLINE size_t head_bytes(const struct rows *rows, int size) {
     return rows->page_bytes / (rows->width / (2 * size));
 }
@@ -54,7 +50,7 @@ INLINE void write_line(enum type type, float *x, int size, uint8_t *head, int li
     } else if (type == F16) {
         uint16_t halves[MAX_HEAD_SIZE];
         for (int i = 0; i < size; i += LANES)
-            store_halves(halves + i, lesser(greater(load(x + i), repeat(-65504)), repeat(65504)));
+            store_halves(halves + i, within_half(load(x + i)));
         for (int i = 0; i < size; i++) ((uint16_t *)head)[first + i * step] = halves[i];
     } else {
         memset(x + size, 0, -size % 32u * sizeof *x);

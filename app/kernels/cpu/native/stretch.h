@@ -17,12 +17,6 @@ struct query {
     int first, last; /* the positions that it sees */
 };
 
-/* Softmax in parts: `mixed` is weighed by exp(score - max), and `sum` adds those weights. */
-struct partial {
-    float max, sum;
-    float *mixed;
-};
-
 /* The head's share of each page of a stretch, and the keys in use, counted from its start. */
 struct stretch {
     const uint8_t *pages[STRETCH_PAGES + 3];
@@ -137,12 +131,4 @@ static void attend(const struct attention *op, const int32_t *table, int head, i
         else if (op->history.type == Q8_0) attend_as(Q8_0, &s, queries, n, op->factor, partials);
         else attend_as(F32, &s, queries, n, op->factor, partials);
     }
-}
-
-static void merge(struct partial *total, const struct partial *part, int size) {
-    if (part->sum == 0) return;
-    float max = fmaxf(total->max, part->max);
-    float old = expf(total->max - max), new = expf(part->max - max);
-    for (int i = 0; i < size; i++) total->mixed[i] = total->mixed[i] * old + part->mixed[i] * new;
-    total->max = max, total->sum = total->sum * old + part->sum * new;
 }

@@ -6,9 +6,12 @@ enum { TILE = 64 };
 struct rounded {
     int8_t codes[32];
     float scale;
-    float sum, run_sums[2]; /* of the rounded values: all, and each 16 */
-    int32_t total;          /* of the codes */
+    float totals[3];    /* of the codes: the first 16, the last 16, and all */
+    int32_t offsets[3]; /* -128 times each total, which corrects for weights stored as code + 128 */
 };
+
+/* Which of `totals` and `offsets` belongs to a run of a type. */
+INLINE int total_index(enum type type, int run) { return FORMATS[type].run == 32 ? 2 : run; }
 
 struct tile {
     int tokens, columns;
@@ -29,10 +32,9 @@ INLINE void round_32(const float *x, struct rounded *out) {
         sums[2 * v / VECTORS] += shifted - ROUNDER;
     }
     store_32_bytes(out->codes, codes);
-    float low = sum_of(sums[0]), high = sum_of(sums[1]), scale = top * (1.f / 127);
-    out->scale = scale, out->sum = scale * (low + high);
-    out->total = low + high;
-    out->run_sums[0] = scale * low, out->run_sums[1] = scale * high;
+    float low = sum_of(sums[0]), high = sum_of(sums[1]), totals[3] = {low, high, low + high};
+    out->scale = top * (1.f / 127);
+    UNROLL for (int i = 0; i < 3; i++) out->totals[i] = totals[i], out->offsets[i] = -128 * totals[i];
 }
 
 /* A unit is 32 columns of one tile. All tiles have the same width. */

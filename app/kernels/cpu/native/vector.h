@@ -15,9 +15,11 @@ INLINE words load_shorts(const void *from);
 INLINE words load_bytes(const void *from);
 INLINE void store_32_bytes(int8_t *to, const ints *x);
 static words look_up(const int8_t *table, words codes); /* each byte, in a table of 16 */
+/* table[indices[2 * lane]] in each lane. */
+INLINE words gather(const uint32_t *table, const uint16_t *indices);
 /* In each lane, the sum of `count` times four codes of `bits` bits, each times its byte of x.
-   With 8 bits, `x_total` is the sum of those bytes. */
-INLINE ints dot(const words *codes, const int8_t *x, int count, int bits, int32_t x_total);
+   With 8 bits, `x_offset` is -128 times the sum of those bytes. */
+INLINE ints dot(const words *codes, const int8_t *x, int count, int bits, int32_t x_offset);
 
 INLINE floats repeat(float x) { return x - (floats){0}; }
 INLINE floats to_floats(ints x) { return __builtin_convertvector(x, floats); }

@@ -1,0 +1,229 @@
+"""DeepSeek-V4's indexer and sparse attention. All heads of a token share their keys.
+
+Grids follow from shapes alone, and each program finds its share of the actual length by itself, so
+a graph captured once serves every position.
+"""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..reference.operands import Paged, TorchBatch
+from .attention import FLOOR, LOG2_E, combine, scores_of, splits_for, tiling, widest
+from .compress import row_address
+from .functions import INF, half_unit, kernel, program
+from .launch import launch
+from .rope import PAGE_ROWS
+
+_MOST_RANKS = 8 << 20  # held at a time; a long prompt's tokens take turns
+_INDEX_PROGRAMS = 512
+_RANKS = tl.constexpr(1024)  # read at a time
+
+
+def select(batch: TorchBatch, q: Tensor, weights: Tensor, history: Paged, count: int) -> Tensor:
+    (tokens, heads), table, stride = weights.shape, batch.tables[history.table], history.pool.stride
+    size, most_rows = q.shape[1] // heads, table.shape[1] * PAGE_ROWS.value // stride + 1
+    head_tile, keys, warps, _ = tiling(widest(size), history.pages, prompt=True)
+    at_once = min(tokens, max(1, _MOST_RANKS // most_rows))
+    out, ranks = q.new_empty(tokens, count), q.new_empty(at_once, most_rows, dtype=torch.int32)
+    for first in range(0, tokens, at_once):
+        some, shared = min(at_once, tokens - first), (ranks, most_rows, first, batch.positions)
+        splits = max(1, min(_INDEX_PROGRAMS // some, triton.cdiv(most_rows, keys)))
+        launch(
+            _rank, (some, splits), *shared, q, q.stride(0), weights, weights.stride(0),
+            history.pages, table, table.stride(0), batch.spans, stride, count, heads, size,
+            widest(size), head_tile, keys, num_warps=warps, num_stages=1,
+        )  # fmt: skip
+        launch(_choose, (some,), *shared, out, stride, count, num_warps=8)
+    return out
+
+
+def sparse_attention(
+    batch: TorchBatch,
+    q: Tensor,
+    recent: Paged,
+    distant: Paged | None,
+    chosen: Tensor | None,
+    sinks: Tensor,
+) -> Tensor:
+    (tokens, width), heads, far = q.shape, len(sinks), distant or recent
+    size, tables = width // heads, batch.tables
+    head_tile, keys, warps, _ = tiling(widest(size), recent.pages, prompt=False)
+    tiles = triton.cdiv(heads, head_tile)
+    splits = splits_for(tokens * tiles)
+    parts, masses = q.new_empty(tokens, splits * width), q.new_empty(tokens * splits * heads)
+    most_distant = 0 if distant is None else 2**30 if chosen is None else chosen.shape[1]
+    launch(
+        _attend_sparsely, (tokens, tiles, splits), parts, masses, q, q.stride(0), sinks,
+        recent.pages, tables[recent.table], far.pages, tables[far.table], tables.stride(1),
+        batch.spans, batch.positions, chosen, 0 if chosen is None else chosen.stride(0),
+        recent.pool.window, far.pool.stride, most_distant, heads, size, widest(size), head_tile,
+        keys, num_warps=warps, num_stages=1,
+        maxnreg=255,  # left alone, the assembler spills a little to fit one more program
+    )  # fmt: skip
+    return combine(parts, masses, splits, size)
+
+
+@triton.jit
+def _load_heads(
+    q: tl.tensor, head: tl.tensor, pages: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tuple:
+    """Some heads in the cache's type, and the unit in which each counts."""
+    index = tl.arange(0, BLOCK)[None, :]
+    queries = tl.load(q + head[:, None] * SIZE + index, index < SIZE, 0)
+    unit = half_unit(tl.max(tl.abs(queries), 1))
+    return (queries / unit[:, None]).to(pages.dtype.element_ty), unit
+
+
+@kernel
+def _rank(
+    ranks: tl.tensor,
+    most_rows: tl.tensor,
+    first_token: tl.tensor,
+    positions: tl.tensor,
+    q: tl.tensor,
+    q_stride: tl.tensor,
+    weights: tl.tensor,
+    weights_stride: tl.tensor,
+    pages: tl.tensor,
+    table: tl.tensor,
+    table_width: tl.tensor,
+    spans: tl.tensor,
+    STRIDE: tl.constexpr,
+    COUNT: tl.constexpr,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """Writes each complete row's score, as an unsigned number that sorts as the score does."""
+    token, index = first_token + program(0), tl.arange(0, BLOCK)[:, None]
+    rows = (tl.load(positions + token) + 1) // STRIDE
+    if rows <= COUNT:  # all will be chosen
+        return
+    table += tl.load(spans + token) * table_width
+    for start in range(tl.program_id(1) * KEYS, rows, tl.num_programs(1) * KEYS):
+        row = start + tl.arange(0, KEYS)
+        at = row_address(pages, table, tl.minimum(row, rows - 1), SIZE)
+        keys, scores = tl.load(at[None, :] + index, index < SIZE, 0), tl.zeros((KEYS,), tl.float32)
+        for first in range(0, HEADS, TILE):
+            head = first + tl.arange(0, TILE)
+            there = tl.minimum(head, HEADS - 1)
+            queries, unit = _load_heads(q + token * q_stride, there, pages, SIZE, BLOCK)
+            unit *= tl.load(weights + token * weights_stride + head, head < HEADS, 0)
+            scores += tl.sum(tl.maximum(scores_of(queries, keys), 0.0) * unit[:, None], 0)
+        bits = scores.to(tl.int32, bitcast=True)
+        rank = tl.where(scores < 0, ~bits, bits | -(2**31))
+        tl.store(ranks + program(0) * most_rows + row, rank, row < rows)
+
+
+@triton.jit
+def _ranks_from(ranks: tl.tensor, start: tl.tensor, rows: tl.tensor) -> tl.tuple:
+    row = start + tl.arange(0, _RANKS)
+    return row, tl.load(ranks + row, row < rows, 0).to(tl.uint32, bitcast=True)
+
+
+@kernel
+def _choose(
+    ranks: tl.tensor,
+    most_rows: tl.tensor,
+    first_token: tl.tensor,
+    positions: tl.tensor,
+    out: tl.tensor,
+    STRIDE: tl.constexpr,
+    COUNT: tl.constexpr,
+) -> None:
+    """Finds the lowest rank that is kept, four bits at a time. Of equals, the earliest rows win."""
+    token = first_token + program(0)
+    rows = (tl.load(positions + token) + 1) // STRIDE
+    ranks, out = ranks + program(0) * most_rows, out + token * COUNT
+    if rows <= COUNT:
+        for start in range(0, COUNT, _RANKS):
+            place = start + tl.arange(0, _RANKS)
+            tl.store(out + place, tl.where(place < rows, place, -1).to(tl.float32), place < COUNT)
+        return
+    digit = tl.arange(0, 16).to(tl.uint32)
+    lowest, ties = tl.zeros((), tl.uint32), tl.full((), COUNT, tl.int32)
+    for turn in range(8):
+        tried, counts = lowest | digit << 28 - 4 * turn, tl.zeros((16,), tl.int32)
+        for start in range(0, rows, _RANKS):
+            _, rank = _ranks_from(ranks, start, rows)
+            counts += tl.sum((rank[None, :] >= tried[:, None]).to(tl.int32), 1)
+        lowest = tl.max(tl.where(counts >= COUNT, tried, lowest))
+        # The last candidate to fail counts the rows that rank above `lowest`.
+        ties = tl.minimum(ties, COUNT - tl.max(tl.where(counts < COUNT, counts, 0)))
+    kept = 0
+    for start in range(0, rows, _RANKS):
+        row, rank = _ranks_from(ranks, start, rows)
+        equal = ((rank == lowest) & (row < rows)).to(tl.int32)
+        keeps = (rank > lowest) | (equal > 0) & (tl.cumsum(equal, 0) <= ties)
+        tl.store(out + kept + tl.cumsum(keeps.to(tl.int32), 0) - 1, row.to(tl.float32), keeps)
+        kept, ties = kept + tl.sum(keeps.to(tl.int32)), ties - tl.sum(equal)
+
+
+@kernel
+def _attend_sparsely(
+    parts: tl.tensor,
+    masses: tl.tensor,
+    q: tl.tensor,
+    q_stride: tl.tensor,
+    sinks: tl.tensor,
+    pages: tl.tensor,
+    table: tl.tensor,
+    distant_pages: tl.tensor,
+    distant_table: tl.tensor,
+    table_width: tl.tensor,
+    spans: tl.tensor,
+    positions: tl.tensor,
+    chosen: tl.tensor,
+    chosen_stride: tl.tensor,
+    WINDOW: tl.constexpr,
+    STRIDE: tl.constexpr,
+    MOST_DISTANT: tl.constexpr,
+    HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """Writes each split's result and mass, as `attention` does. The keys are the values too."""
+    token, split, splits = program(0), tl.program_id(2), tl.num_programs(2)
+    wanted, index = tl.program_id(1) * TILE + tl.arange(0, TILE), tl.arange(0, BLOCK)[None, :]
+    head = tl.minimum(wanted, HEADS - 1)
+    queries, unit = _load_heads(q + token * q_stride, head, pages, SIZE, BLOCK)
+    unit *= SIZE**-0.5 * LOG2_E
+
+    end, own_table = tl.load(positions + token) + 1, tl.load(spans + token) * table_width
+    recent, distant = tl.minimum(end, WINDOW), tl.minimum(end // STRIDE, MOST_DISTANT)
+    recent_tiles = tl.cdiv(recent, KEYS)
+    largest = tl.where(split == 0, tl.load(sinks + head) * LOG2_E, FLOOR)
+    mass = tl.where(split == 0, tl.full((TILE,), 1, tl.float32), 0.0)
+    sums = tl.zeros((TILE, BLOCK), tl.float32)
+    for tile in range(split, recent_tiles + tl.cdiv(distant, KEYS), splits):
+        is_recent = tile < recent_tiles
+        key = tl.where(is_recent, tile, tile - recent_tiles) * KEYS + tl.arange(0, KEYS)
+        count = tl.where(is_recent, recent, distant)
+        row = tl.minimum(key, count - 1)
+        if is_recent:
+            at = row_address(pages, table + own_table, end - recent + row, SIZE)
+        else:
+            if chosen is not None:
+                row = tl.load(chosen + token * chosen_stride + row).to(tl.int32)
+            at = row_address(distant_pages, distant_table + own_table, row, SIZE)
+        keys = tl.load(at[:, None] + index, index < SIZE, 0)
+        scores = scores_of(queries, tl.trans(keys)) * unit[:, None]
+        scores = tl.where((key < count)[None, :], scores, -INF)
+        before, largest = largest, tl.maximum(largest, tl.max(scores, 1))
+        weights, fading = tl.exp2(scores - largest[:, None]), tl.exp2(before - largest)
+        mass = mass * fading + tl.sum(weights, 1)
+        sums = tl.dot(weights.to(keys.dtype), keys, sums * fading[:, None], input_precision="ieee")
+
+    part = (token * HEADS + head) * splits + split
+    mass = tl.maximum(mass, 1.0)  # less only if this split saw nothing: its weight stays nil
+    tl.store(masses + part, largest + tl.log2(mass), wanted < HEADS)
+    stored = (index < SIZE) & (wanted < HEADS)[:, None]
+    tl.store(parts + part[:, None] * SIZE + index, sums / mass[:, None], stored)
