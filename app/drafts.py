@@ -4,17 +4,18 @@ from __future__ import annotations
 
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 
 from .core.devices import Device
 from .core.errors import ModelError
 from .core.layout import Layout
-from .core.progress import Progress
 from .core.settings import Settings
 from .core.state import Capacity
 from .decoding.drafter import Drafter, Ngram
 from .files.gguf_file import GGUFFile
-from .models.checkpoints import find_model
 from .models.model import Model, record_model
+from .models.rope_flags import rope_overrides
+from .models.source import Config
 from .scheduler.budgets import Budgets
 from .scheduler.capacity import make_capacity
 from .scheduler.drafters import Block, SmallModel
@@ -23,7 +24,6 @@ from .scheduler.pipeline import Pipeline
 from .scheduler.scheduler import Scheduler
 from .shards import hardware
 from .shards.local import LocalShard
-from .shards.worker import in_thread
 from .text.tokenizer import Tokenizer
 
 _CONTEXT, _SEQUENCES = 8192, 4  # of a small model
@@ -48,25 +48,29 @@ class Draft:
         )
 
 
-async def record_with_draft(
-    file: GGUFFile, settings: Settings, progress: Progress, cleanup: AsyncExitStack
+def is_model(draft: object) -> bool:
+    """Whether `--draft` names a file to open."""
+    return bool(draft) and str(draft).strip().lower() != "ngram"
+
+
+def record_with_draft(
+    file: GGUFFile, own: GGUFFile | None, settings: Settings
 ) -> tuple[Model, Draft | None]:
-    if not (named := settings.draft):
-        return await in_thread(lambda: record_model(file)), None
-    guesses = settings.draft_max
-    if str(named).strip().lower() == "ngram":
-        return await in_thread(lambda: record_model(file, guesses)), Draft("ngram", "ngram")
-    path = await in_thread(lambda: find_model(named, settings.cache_path, progress))
-    own = cleanup.enter_context(await in_thread(lambda: GGUFFile.open(path)))
-    await in_thread(lambda: _check_vocabulary(own, file))
+    """`own` is the draft's file, if it has one. Blocks."""
+    overrides = rope_overrides(Config(file.metadata, file.architecture), settings)
+    record = partial(record_model, file, overrides=overrides)
+    if not settings.draft:
+        return record(), None
+    if not own:
+        return record(settings.draft_max), Draft("ngram", "ngram")
+    _check_vocabulary(own, file)
     if own.architecture == "dflash":
-        return await in_thread(lambda: record_model(file, guesses, own)), Draft("dflash", path.stem)
-    small = await in_thread(lambda: record_model(own))
+        return record(settings.draft_max, own), Draft("dflash", own.path.stem)
+    small = record_model(own)
     context = min(settings.context or _CONTEXT, _CONTEXT, small.trained_context)
     few = replace(settings, parallel=min(settings.parallel, _SEQUENCES))
     capacity = make_capacity(small.graph.footprint(), few, context, small.trained_context)
-    model = await in_thread(lambda: record_model(file, guesses))
-    return model, Draft("model", path.stem, small, capacity)
+    return record(settings.draft_max), Draft("model", own.path.stem, small, capacity)
 
 
 def place(draft: Draft, budgets: Budgets) -> tuple[Draft, Budgets]:

@@ -14,7 +14,7 @@ from .core.errors import EngineError, RequestError, ShardLostError
 from .core.grammar import Grammar
 from .core.layout import Layout
 from .core.progress import Progress, silent
-from .core.request import Chunk, Prompt, Request, check_number, make_request
+from .core.request import Chunk, Prompt, Request, Sampling, check_number, make_request
 from .core.sequence import Sequence as TokenSequence
 from .core.settings import OBJECTIVES, Settings
 from .core.snapshot import Snapshot
@@ -115,6 +115,11 @@ class Engine:
     def template(self) -> ChatTemplate:
         return self._runtime.template
 
+    @property
+    def sampling(self) -> Sampling:
+        """The defaults for requests."""
+        return self._runtime.sampling
+
     def properties(self) -> Json:
         return reports.properties(self._runtime)
 
@@ -129,7 +134,7 @@ class Engine:
         variables = options.pop("chat_template_kwargs", None)
         prompt = await self.prepare_chat(messages, variables=variables, **asked)
         options |= {"grammar": prompt.grammar, "reader": prompt.reader}
-        request = make_request(prompt.tokens, self.settings.sampling, options)
+        request = make_request(prompt.tokens, self.sampling, options)
         async with aclosing(self.generate(request)) as chunks:
             async for chunk in chunks:
                 yield chunk
@@ -140,7 +145,7 @@ class Engine:
         """The continuation of a text, or of token ids."""
         if grammar := await self.compile_grammar(options.pop("response_format", None)):
             options["grammar"] = grammar
-        request = make_request(await self.encode(prompt), self.settings.sampling, options)
+        request = make_request(await self.encode(prompt), self.sampling, options)
         async with aclosing(self.generate(request)) as chunks:
             async for chunk in chunks:
                 yield chunk
@@ -317,4 +322,6 @@ class Engine:
 async def plan(model: str | Path | None, settings: Settings, progress: Progress = silent) -> Json:
     """What an engine would put where, from the model's header alone."""
     async with AsyncExitStack() as cleanup:
-        return await reports.plan(await runtime.make_plan(model, settings, progress, cleanup))
+        return await reports.plan(
+            await runtime.make_plan(model, settings, progress, cleanup, download=False)
+        )

@@ -17,11 +17,13 @@ from . import drafts, expert_stores, expert_supply
 from .core.errors import SettingError
 from .core.layout import Layout
 from .core.progress import Progress
+from .core.request import Sampling
 from .core.settings import Settings
 from .core.state import Capacity
+from .decoding.defaults import default_sampling
 from .files.gguf_file import GGUFFile
 from .machines import AnyShard, Machines
-from .models.checkpoints import find_model
+from .models.checkpoints import choose_model, open_without_downloading
 from .models.model import Model
 from .scheduler.arrangement import Arrangement, arrange
 from .scheduler.balancer import Balancer
@@ -80,6 +82,7 @@ class Runtime:
     supply: Supply
     draft: drafts.Draft | None
     fallbacks: list[str]
+    sampling: Sampling  # the defaults for requests
 
     @property
     def shards(self) -> list[AnyShard]:
@@ -87,31 +90,40 @@ class Runtime:
 
 
 async def make_plan(
-    name: str | Path | None, settings: Settings, progress: Progress, cleanup: AsyncExitStack
+    name: str | Path | None,
+    settings: Settings,
+    progress: Progress,
+    cleanup: AsyncExitStack,
+    download: bool = True,
 ) -> Plan:
-    """Whatever it opens goes on `cleanup`, whether or not it gets to the end."""
+    """Whatever it opens goes on `cleanup`, whether or not it gets to the end.
+
+    A model on the hub is first planned from its header, so that one that cannot run is refused
+    before it is downloaded. Unless `download`, that plan is the result.
+    """
     await in_thread(lambda: expert_stores.lookup(settings.expert_store))  # before any download
     machines = await Machines.open(settings, cleanup)
-    path = await in_thread(lambda: find_model(name, settings.cache_path, progress))
-    file = cleanup.enter_context(await in_thread(lambda: GGUFFile.open(path)))
-    model, draft = await drafts.record_with_draft(file, settings, progress, cleanup)
-    free = await machines.free_memory()
-
-    def fit() -> tuple[Arrangement, Capacity, drafts.Draft | None]:
-        budgets = Budgets.from_settings(
-            model.graph.footprint(), machines.devices, free, settings, hardware.GPU_RESERVE
+    choose = partial(choose_model, cache_dir=settings.cache_path, progress=progress)
+    choices = [await in_thread(partial(choose, name))]
+    if drafts.is_model(settings.draft):
+        choices.append(await in_thread(partial(choose, settings.draft, as_draft=True)))
+    files = [
+        cleanup.enter_context(await in_thread(partial(open_without_downloading, choice)))
+        for choice in choices
+    ]
+    fit = await in_thread(partial(_fit, files, settings, machines, await machines.free_memory()))
+    is_preview = not all(file.has_weights for file in files)
+    if is_preview or not download:
+        await in_thread(partial(Tokenizer, files[0].metadata))  # only to refuse one that fails
+    if is_preview and download:
+        for file in files:
+            file.close()
+        paths = [await in_thread(choice.fetch) for choice in choices]
+        files = [cleanup.enter_context(await in_thread(partial(GGUFFile.open, p))) for p in paths]
+        fit = await in_thread(
+            partial(_fit, files, settings, machines, await machines.free_memory())
         )
-        placed, budgets = drafts.place(draft, budgets) if draft else (None, budgets)
-        arrangement = arrange(FirstLayout(budgets, settings, model.trained_context))
-        return arrangement, arrangement.first.capacity(), placed
-
-    arrangement, capacity, draft = await in_thread(fit)
-    if model.block and (size := model.block[0]) > capacity.step_outputs:
-        raise SettingError(
-            f"The draft guesses blocks of {size} tokens, and a step has {capacity.step_outputs} "
-            f"rows of logits. Raise {'--step-tokens' if capacity.step_tokens < size else '-np'} "
-            f"to {size}."
-        )
+    model, arrangement, capacity, draft = fit
     first = arrangement.first
     await machines.start(model, capacity, cleanup)
     observer = Observer(machines.shards, first.budgets, machines.readings)
@@ -121,20 +133,47 @@ async def make_plan(
     return Plan(model, first, arrangement, capacity, layout, machines, observer, draft)
 
 
+def _fit(
+    files: list[GGUFFile], settings: Settings, machines: Machines, free: dict[str, int]
+) -> tuple[Model, Arrangement, Capacity, drafts.Draft | None]:
+    """Record the model, whose draft's file may follow its own, and find room for both. Blocks."""
+    model, draft = drafts.record_with_draft(files[0], files[1] if files[1:] else None, settings)
+    budgets = Budgets.from_settings(
+        model.graph.footprint(), machines.devices, free, settings, hardware.GPU_RESERVE
+    )
+    draft, budgets = drafts.place(draft, budgets) if draft else (None, budgets)
+    arrangement = arrange(FirstLayout(budgets, settings, model.longest_sequence))
+    capacity = arrangement.first.capacity()
+    if model.block and (size := model.block[0]) > capacity.step_outputs:
+        raise SettingError(
+            f"The draft guesses blocks of {size} tokens, and a step has {capacity.step_outputs} "
+            f"rows of logits. Raise {'--step-tokens' if capacity.step_tokens < size else '-np'} "
+            f"to {size}."
+        )
+    return model, arrangement, capacity, draft
+
+
 async def load(
     plan: Plan, settings: Settings, progress: Progress, cleanup: AsyncExitStack
 ) -> Runtime:
     model, shards, budgets = plan.model, plan.machines.shards, plan.first.budgets
-    text = asyncio.ensure_future(_load_text(model.file, settings, cleanup))
-    try:
+
+    async def load_weights() -> Supply:
         supply = await expert_supply.open_supply(
             model, plan.arrangement, settings, plan.machines, cleanup
         )
         await _load_shards(plan, partial(progress, f"Loading {model.file.path.name}"))
-        tokenizer, template = await text
+        return supply
+
+    # A tokenizer or template that is refused stops the weights, which may take minutes.
+    text = asyncio.ensure_future(_load_text(model.file, settings, cleanup))
+    weights = asyncio.ensure_future(load_weights())
+    try:
+        (tokenizer, template), supply = await asyncio.gather(text, weights)
     finally:
-        text.cancel()
-        await asyncio.gather(text, return_exceptions=True)
+        for task in text, weights:
+            task.cancel()
+        await asyncio.gather(text, weights, return_exceptions=True)
 
     fallbacks = sorted({gap for shard in shards for gap in shard.fallbacks})
     if fallbacks and any(shard.kernels != "reference" for shard in shards):
@@ -165,6 +204,7 @@ async def load(
         supply,
         plan.draft,
         fallbacks,
+        default_sampling(model.file.metadata, settings.sampling),
     )
 
 
@@ -201,7 +241,7 @@ def _binding(plan: Plan) -> str:
         for name, (_, state) in zip(section_names(footprint), footprint.states, strict=True)
         if is_required(name)
     )
-    described = "\n".join([plan.model.fingerprint, cache_type, *states])
+    described = "\n".join([plan.model.fingerprint, cache_type, *states, *plan.model.rope_changes])
     return hashlib.sha256(described.encode()).hexdigest()
 
 

@@ -34,7 +34,8 @@ from layershift.core.request import Chunk, Usage
 from layershift.shards.checkup import survey, try_kernels
 from layershift.shards.hardware import find_devices, peer_links
 
-from .random_model import SHAPES, tensors_of, write_random_model
+from .random_model import write_random_model
+from .shapes import SHAPES
 
 Json = dict[str, Any]
 Part = Callable[[], AsyncGenerator[Json, None]]
@@ -145,7 +146,7 @@ async def repeated(request: Callable[[], Awaitable[Usage]], times: int) -> list[
 def least_token_seconds(engine: Engine, load: Load, bandwidths: Sequence[float | None]) -> float:
     """How long it takes just to read the weights that one token needs; 0 if that is unknown."""
     sizes = [shard["weight_bytes"] for shard in engine.status()["shards"]]
-    sizes[0] -= next(tensors_of(SHAPES[load.shape])).nbytes  # the embedding: one row is read
+    sizes[0] -= next(SHAPES[load.shape].tensors()).nbytes  # the embedding: one row is read
     times = [size / rate for size, rate in zip(sizes, bandwidths, strict=True) if rate]
     return sum(times) if len(times) == len(sizes) else 0.0
 

@@ -44,12 +44,17 @@ async def long(server: Stopwatch) -> Figures:
 Test = Callable[[Stopwatch], Awaitable[Figures]]
 TESTS: dict[str, Test] = {test.__name__: test for test in (decode, prefill, streams, long)}
 USUAL = ["decode", "prefill", "streams"]
+SMALL_TYPES = [
+    *(f"smollm2-1.7b:{kind}" for kind in ("IQ1_M", "IQ2_XXS", "IQ2_M", "IQ3_XXS", "IQ3_M", "Q2_0")),
+    "granite-1b-a400m:IQ3_M",
+]
 SUITE = {
     "smollm2-135m:Q8_0": USUAL,
     "smollm2-360m:Q4_K_M": [*USUAL, "long"],
     "smollm2-1.7b:Q4_K_M": USUAL,
     "granite-1b-a400m:Q4_K_M": USUAL,
     "qwen35-0.8b": ["decode"],
+    **{name: ["decode", "prefill"] for name in (*SMALL_TYPES, "deepseek4-cut")},
 }
 
 

@@ -85,6 +85,6 @@ def smollm():
     """The default model, downloaded and converted once."""
     from layershift.core.progress import silent
     from layershift.core.settings import default_cache_dir
-    from layershift.models.checkpoints import find_model
+    from layershift.models.checkpoints import choose_model
 
-    return find_model(None, default_cache_dir(), silent)
+    return choose_model(None, default_cache_dir(), silent).fetch()

@@ -9,12 +9,14 @@ from pathlib import Path
 import pytest
 
 from benchmarks.gpu import run_apart
-from benchmarks.random_model import SHAPES, tensors_of, write_random_model
+from benchmarks.random_model import write_random_model
+from benchmarks.shapes import SHAPES
 from layershift import Engine
 from layershift.kernels.trials.cases import CASES
+from tests.peer import assert_agrees_with_llama_cpp
 from tests.support import DATA, reply_ids
 
-TINY = ["llama-tiny", "qwen35-tiny"]
+TINY = ["llama-tiny", "qwen35-tiny", "deepseek4-tiny"]
 
 
 def run(name, *arguments):
@@ -28,7 +30,7 @@ def run(name, *arguments):
     ("name", "parameters"), [("llama2-7b", 6_738_415_616), ("qwen35-0.8b", 752_393_024)]
 )
 def test_a_shape_keeps_its_size(name, parameters):
-    assert sum(math.prod(tensor.shape) for tensor in tensors_of(SHAPES[name])) == parameters
+    assert sum(math.prod(tensor.shape) for tensor in SHAPES[name].tensors()) == parameters
 
 
 @pytest.mark.parametrize("name", TINY)
@@ -52,19 +54,8 @@ def test_the_command_writes_what_the_function_does(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", TINY)
 async def test_llama_cpp_reads_a_random_model_as_we_do(name, tmp_path, llama_cpp):
-    from tests.files.test_llama_cpp import llama_server
-
     path = write_random_model(name, tmp_path / "m.gguf")
-    async with Engine.open(path, devices="cpu") as engine:
-        chunks = engine.complete("Hello", max_tokens=1, logprobs=50)
-        (ours,) = [dict(token.top) async for chunk in chunks for token in chunk.tokens]
-    with llama_server(llama_cpp, path) as post:
-        reply = post("completion", prompt="Hello", n_predict=1, n_probs=5, grammar='root ::= "a"')
-    theirs = {
-        top["id"]: top["logprob"] for top in reply["completion_probabilities"][0]["top_logprobs"]
-    }
-    assert len(theirs) == 5
-    assert theirs == pytest.approx({id: ours[id] for id in theirs}, abs=0.2)
+    await assert_agrees_with_llama_cpp(llama_cpp, path, [40, 71, 78, 78, 81], tolerance=0.2)
 
 
 def test_the_gpu_benchmark_runs_every_part_on_the_cpu(tmp_path):

@@ -4,10 +4,11 @@ from typing import Annotated, Any
 
 import typer
 
-from ..core.settings import CACHE_TYPES, KERNELS, OBJECTIVES
+from ..core.settings import CACHE_TYPES, KERNELS, OBJECTIVES, ROPE_SCALINGS
 
-MODEL, NETWORK, PLACEMENT, SAMPLING = "Model", "Network", "Placement", "Defaults for requests"
+MODEL, NETWORK, PLACEMENT, ROPE = "Model", "Network", "Placement", "Longer sequences"
 EXPERTS, SNAPSHOTS = "Experts", "Snapshots"
+SAMPLING = "Defaults for requests, in place of the model's"
 
 
 def flag(spellings: str, metavar: str, panel: str, help: str, **limits: Any) -> Any:
@@ -142,6 +143,20 @@ NodeTimeout = Annotated[
     ),
 ]
 
+RopeScaling = Annotated[
+    str | None, flag("--rope-scaling", "|".join(ROPE_SCALINGS), ROPE, "Default: the model's.")
+]
+RopeScale = Annotated[
+    float | None, flag("--rope-scale", "X", ROPE, "Stretch the rope over X times as many tokens.")
+]
+RopeFreqBase = Annotated[
+    float | None, flag("--rope-freq-base", "X", ROPE, "The rope's base. Default: the model's.")
+]
+YarnOrigCtx = Annotated[
+    int | None,
+    flag("--yarn-orig-ctx", "N", ROPE, "The length before stretching. Default: the model's."),
+]
+
 ExpertStore = Annotated[
     str,
     flag(
@@ -192,15 +207,18 @@ SnapshotDisk = Annotated[
 ]
 
 Temperature = Annotated[
-    float, flag("--temp --temperature", "X", SAMPLING, "0 takes the likeliest token.", min=0)
+    float | None, flag("--temp --temperature", "X", SAMPLING, "0 takes the likeliest token.", min=0)
 ]
-TopK = Annotated[int, flag("--top-k", "N", SAMPLING, "Keep the N likeliest; 0 keeps all.", min=-1)]
+TopK = Annotated[
+    int | None, flag("--top-k", "N", SAMPLING, "Keep the N likeliest; 0 keeps all.", min=-1)
+]
 TopP = Annotated[
-    float, flag("--top-p", "X", SAMPLING, "Keep this much of the probability.", min=0, max=1)
+    float | None, flag("--top-p", "X", SAMPLING, "Keep this much of the probability.", min=0, max=1)
 ]
 MinP = Annotated[
-    float, flag("--min-p", "X", SAMPLING, "Drop tokens under X times the best.", min=0, max=1)
+    float | None,
+    flag("--min-p", "X", SAMPLING, "Drop tokens under X times the best.", min=0, max=1),
 ]
 RepeatPenalty = Annotated[
-    float, flag("--repeat-penalty", "X", SAMPLING, "1 turns it off.", min=0.01, max=100)
+    float | None, flag("--repeat-penalty", "X", SAMPLING, "1 turns it off.", min=0.01, max=100)
 ]

@@ -2,7 +2,6 @@
 
 import typer
 
-from ..core.request import Sampling
 from ..core.settings import split_list
 from . import flags
 from .settings import key_of, model_of, settings_of
@@ -24,11 +23,11 @@ def serve(
     drain_seconds: flags.DrainSeconds = 30,
     snapshot_ram: flags.SnapshotRam = None,
     snapshot_disk: flags.SnapshotDisk = None,
-    temperature: flags.Temperature = Sampling.temperature,
-    top_k: flags.TopK = Sampling.top_k,
-    top_p: flags.TopP = Sampling.top_p,
-    min_p: flags.MinP = Sampling.min_p,
-    repeat_penalty: flags.RepeatPenalty = Sampling.repeat_penalty,
+    temperature: flags.Temperature = None,
+    top_k: flags.TopK = None,
+    top_p: flags.TopP = None,
+    min_p: flags.MinP = None,
+    repeat_penalty: flags.RepeatPenalty = None,
     **_: object,
 ) -> None:
     """Serve the OpenAI API and the dashboard."""

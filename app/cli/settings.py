@@ -30,10 +30,14 @@ def settings_of(invocation: typer.Context) -> Settings:
         given["expert_options"] = expert_options_of(given["expert_options"])
         if given["all_cpu_moe"]:
             given["cpu_moe"] = ALL_LAYERS
-        for name in ("context", "parallel", "threads"):
+        for name in ("context", "parallel", "threads", "rope_freq_base", "yarn_orig_ctx"):
             if given[name] in (0, -1):  # how llama.cpp's users let the server choose
                 del given[name]
-        return Settings(**_own(Settings, given), sampling=Sampling(**_own(Sampling, given)))
+        sampling = {
+            name: value for name, value in _own(Sampling, given).items() if value is not None
+        }
+        Sampling(**sampling)  # a bad value is refused now, and not once the model has loaded
+        return Settings(**_own(Settings, given), sampling=sampling)
     except LayershiftError as error:
         raise UsageError(str(error)) from None
 

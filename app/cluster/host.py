@@ -98,10 +98,17 @@ class Host:
     async def free_memory(self) -> dict[str, int]:
         return await self._machine.free_memory()
 
-    async def start(self, files: Sequence[Original], guesses: int, capacity: Capacity) -> Started:
+    async def start(
+        self,
+        files: Sequence[Original],
+        guesses: int,
+        overrides: Mapping[str, object],
+        capacity: Capacity,
+    ) -> Started:
         """`files` are the model's, and then a DFlash draft's if there is one."""
         opened = [self._cleanup.enter_context(await in_thread(file.open)) for file in files]
-        self._model = await in_thread(lambda: record_model(opened[0], guesses, *opened[1:]))
+        dflash = opened[1] if opened[1:] else None
+        self._model = await in_thread(lambda: record_model(opened[0], guesses, dflash, overrides))
         # The server numbers the parts of its own files, which may be split differently.
         self._received: dict[int, Received] = {}
         first = 0

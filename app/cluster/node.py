@@ -75,7 +75,8 @@ class Node:
     async def start(self, model: Model, capacity: Capacity) -> None:
         files = [file for file in (model.file, model.dflash) if file]
         originals = await in_thread(lambda: list(map(Original.of, files)))
-        self._model, self._start_arguments = model, (originals, model.guesses, capacity)
+        self._model = model
+        self._start_arguments = originals, model.guesses, model.overrides, capacity
         self._adopt(self.connection, await self._start_shards(self.connection))
         for index in range(len(self.devices)):
             self.shards.append(RemoteShard(self, index, model.graph, capacity))

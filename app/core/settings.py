@@ -7,15 +7,16 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from .devices import Device
 from .errors import LayoutError, SettingError
-from .request import Sampling
 from .sizes import parse_size
 
 CACHE_TYPES = ("f16", "f32", "q8_0")
 KERNELS = ("auto", "reference")
 OBJECTIVES = ("auto", "latency", "throughput")
+ROPE_SCALINGS = ("none", "linear", "yarn")
 ALL_LAYERS = 1 << 20  # `cpu_moe` for --cpu-moe
 
 
@@ -52,7 +53,11 @@ class Settings:
     draft: str | Path | None = None  # a model, or "ngram"
     draft_max: int = 15  # guesses at a time
     chat_template_file: str | Path | None = None
-    sampling: Sampling = field(default_factory=Sampling)  # defaults for requests
+    rope_scaling: str | None = None  # these four override the file's keys
+    rope_scale: float | None = None
+    rope_freq_base: float | None = None
+    yarn_orig_ctx: int | None = None
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # defaults that override the file's
     resize_timeout: float = 120.0  # seconds without progress
     ray: str | None = None  # the address of a cluster
     node_timeout: float = 10.0  # seconds of silence, after which a node is lost
@@ -63,11 +68,18 @@ class Settings:
             ("-np", self.parallel),
             ("-t", self.threads),
             ("--step-tokens", self.step_tokens),
+            ("--yarn-orig-ctx", self.yarn_orig_ctx),
         ):
             if count is not None and count < 1:
                 raise SettingError(f"{flag} must be at least 1, not {count}.")
         if not 1 <= self.draft_max <= 31:
             raise SettingError(f"--draft-max must be from 1 to 31, not {self.draft_max}.")
+        for flag, number, least in (
+            ("--rope-scale", self.rope_scale, 0.001),
+            ("--rope-freq-base", self.rope_freq_base, 2),
+        ):
+            if number is not None and not least <= number <= 1e12:
+                raise SettingError(f"{flag} must be from {least} to 1e12, not {number:g}.")
         if not self.node_timeout >= 1:
             raise SettingError(f"--node-timeout must be at least 1, not {self.node_timeout:g}.")
         if self.boundaries is not None and self.tensor_split is not None:
@@ -76,7 +88,10 @@ class Settings:
             ("cache_type", CACHE_TYPES),
             ("kernels", KERNELS),
             ("objective", OBJECTIVES),
+            ("rope_scaling", ROPE_SCALINGS),
         ):
+            if getattr(self, name) is None:
+                continue
             choice = getattr(self, name).strip().lower()
             if choice not in choices:
                 flag = "--" + name.replace("_", "-")

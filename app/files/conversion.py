@@ -94,4 +94,13 @@ def convert_source(
                 "no place for. Use a ready-made GGUF of this model."
             )
         kind = GGMLQuantizationType[type.upper()]
-        write_gguf(output, recipe.architecture, metadata, tensors, checkpoint, kind, progress)
+        write_gguf(
+            output,
+            recipe.architecture,
+            metadata,
+            tensors,
+            checkpoint,
+            kind,
+            progress,
+            source.has_weights,
+        )

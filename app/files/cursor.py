@@ -1,7 +1,7 @@
 """Reads the values of a GGUF header, believing no length until the file's size allows it."""
 
-import os
 import struct
+from collections.abc import Callable
 from typing import Any
 
 from gguf import GGUFValueType as Kind
@@ -11,7 +11,9 @@ from ..core.errors import ModelError
 MAX_HEADER_BYTES = 256 << 20  # the largest vocabularies take about 20 MiB
 MAX_ITEMS = 1 << 24  # in all arrays together: a Python object is far larger than its encoding
 MAX_NESTING = 4
-WINDOW_BYTES = 1 << 20
+
+# From an offset and a count: those bytes, and any more that are at hand. Fewer only at the end.
+Read = Callable[[int, int], bytes]
 
 STRUCT_CODES: dict[int, str] = {
     Kind.UINT8: "B",
@@ -29,10 +31,8 @@ STRUCT_CODES: dict[int, str] = {
 
 
 class Cursor:
-    def __init__(self, descriptor: int, name: str) -> None:
-        self.name = name
-        self.file_size = os.fstat(descriptor).st_size
-        self._descriptor = descriptor
+    def __init__(self, read: Read, file_size: int, name: str) -> None:
+        self._read, self.file_size, self.name = read, file_size, name
         self._window = b""
         self._window_start = 0  # in the file
         self._at = 0  # in the window
@@ -59,7 +59,7 @@ class Cursor:
         if self._at + count > len(self._window):
             self.require(count)
             self._window_start, self._at = self.position, 0
-            self._window = os.pread(self._descriptor, max(count, WINDOW_BYTES), self.position)
+            self._window = self._read(self.position, count)
             if len(self._window) < count:
                 raise self.damaged("it shrank while it was being read")
         self._at += count

@@ -22,6 +22,7 @@ class GGUFFile:
     def __init__(self, parts: list[Part], headers: list[Header]) -> None:
         self.parts, self.headers = parts, headers
         self.path = parts[0].path
+        self.has_weights = True  # False for the preview of a model that is not downloaded
         self.metadata: Mapping[str, Any] = headers[0].metadata
         self.weights = _join_weights(parts, headers)
         if companion := describe_companion(self.metadata):

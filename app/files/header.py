@@ -4,7 +4,6 @@
 """
 
 import math
-import os
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -14,7 +13,7 @@ from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT
 from ..core.errors import ModelError
 from ..core.tensor_types import TENSOR_TYPES
 from ..core.weights import Weight
-from .cursor import Cursor
+from .cursor import Cursor, Read
 from .foreign import SNIFF_BYTES, describe_foreign
 
 VERSIONS = (2, 3)
@@ -41,12 +40,12 @@ class Header:
     weights: dict[str, Weight]
 
 
-def read_header(descriptor: int, name: str, part: int = 0) -> Header:
-    """Parse and check an open file. `name` is what messages call it."""
-    start = os.pread(descriptor, SNIFF_BYTES, 0)
+def read_header(read: Read, size: int, name: str, part: int = 0) -> Header:
+    """Parse and check a file of `size` bytes. `name` is what messages call it."""
+    start = read(0, SNIFF_BYTES)[:SNIFF_BYTES]
     if not start.startswith(b"GGUF"):
         raise ModelError(f"{name} {describe_foreign(start)}")
-    cursor = Cursor(descriptor, name)
+    cursor = Cursor(read, size, name)
     cursor.take(4)
     _check_version(cursor)
     tensor_count, key_count = cursor.u64(), cursor.u64()

@@ -3,18 +3,31 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, scan_cache_dir
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    scan_cache_dir,
+)
 from huggingface_hub.utils.tqdm import tqdm
 
 from ..core.errors import LayershiftError, ModelError
 from ..core.progress import Progress
-from .atomic import write_failure
+from .atomic import ABANDONED_AFTER, write_failure
+from .download import HubFile
+from .preview import Preview, holds_weights
 from .reference import Remote
 from .source import digest
 
@@ -28,14 +41,18 @@ class UnreachableError(ModelError):
 class Repository:
     """The files of one commit, so that a push during a download cannot mix two versions."""
 
-    def __init__(self, remote: Remote, commit: str, sizes: dict[str, int]) -> None:
+    has_weights = True
+
+    def __init__(self, remote: Remote, commit: str, hashes: Mapping[str, str | None]) -> None:
+        """`hashes` has every file, in the hub's order, with its SHA-256 if that is known."""
         self.name = remote.repo
         self.title = remote.repo.partition("/")[2]
-        self.files = sorted(sizes)
-        self.version = digest(f"{commit} {self.files}")  # a cached copy may lack some files
-        self._remote, self._commit, self._sizes = remote, commit, sizes
+        self.files = list(hashes)
+        self.version = digest(f"{commit} {sorted(hashes)}")  # a cached copy may lack some files
+        self._remote, self._commit, self._hashes = remote, commit, hashes
         self._cache = Path(constants.HF_HUB_CACHE)
-        self._folder = self._cache / f"models--{self.name.replace('/', '--')}/snapshots/{commit}"
+        own = self._cache / f"models--{self.name.replace('/', '--')}"
+        self._blobs, self._folder = own / "blobs", own / "snapshots" / commit
 
     @classmethod
     def open(cls, remote: Remote) -> Repository:
@@ -43,24 +60,57 @@ class Repository:
             info = HfApi(endpoint=_endpoint()).model_info(
                 remote.repo, revision=remote.revision, files_metadata=True, timeout=LISTING_TIMEOUT
             )
-        sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
-        return cls(remote, str(info.sha), sizes)
+        hashes = {f.rfilename: f.lfs.sha256 if f.lfs else None for f in info.siblings or []}
+        return cls(remote, str(info.sha), hashes)
+
+    def has(self, names: Sequence[str]) -> bool:
+        """Whether these files are in the cache."""
+        return all((self._folder / name).exists() for name in names)
+
+    def preview(self, folder: Path) -> Preview:
+        return Preview(self, folder)
+
+    @contextmanager
+    def reading(self, name: str) -> Iterator[HubFile]:
+        with _explained(self._remote):
+            yield self._find(name)
 
     def fetch(self, names: Sequence[str], progress: Progress) -> Path:
-        missing = [name for name in names if not (self._folder / name).exists()]
+        missing = [name for name in names if not self.has([name])]
         with _explained(self._remote):
-            if missing:
-                self._check_space(sum(self._sizes[name] for name in missing))
+            large = {name: self._find(name) for name in missing if holds_weights(name)}
+            if large:
+                self._remove_outdated_downloads(keep=[file.blob.name for file in large.values()])
+                self._check_space(sum(file.missing_bytes for file in large.values()))
             for name in missing:
-                hf_hub_download(
+                if file := large.get(name):
+                    file.download(partial(progress, f"Downloading {name}"))
+                hf_hub_download(  # for a large file, this only links the snapshot to the blob
                     self.name,
                     name,
                     revision=self._commit,
                     cache_dir=self._cache,
                     endpoint=_endpoint(),
-                    tqdm_class=_reporter(f"Downloading {name}", self._sizes[name], progress),
+                    tqdm_class=_SilentBar,
                 )
         return self._folder
+
+    def _find(self, name: str) -> HubFile:
+        url = hf_hub_url(self.name, name, revision=self._commit, endpoint=_endpoint())
+        found = get_hf_file_metadata(url, timeout=LISTING_TIMEOUT, endpoint=_endpoint())
+        if found.size is None or not re.fullmatch(r"[\w-]+", found.etag or ""):  # it names a file
+            raise ModelError(f"The hub gave no size or ETag for {name}. Check HF_ENDPOINT.")
+        blob = self._blobs / str(found.etag)
+        return HubFile(f"{self.name}/{name}", url, found.size, blob, self._hashes[name])
+
+    def _remove_outdated_downloads(self, keep: Sequence[str]) -> None:
+        """Delete what was abandoned of files that the repository no longer has."""
+        wanted = {*keep, *self._hashes.values()}
+        for path in self._blobs.glob("*.incomplete"):
+            with suppress(OSError):
+                is_abandoned = time.time() - path.stat().st_mtime > ABANDONED_AFTER
+                if is_abandoned and path.stem not in wanted:
+                    path.unlink()
 
     def _check_space(self, needed: int) -> None:
         self._cache.mkdir(parents=True, exist_ok=True)
@@ -89,32 +139,18 @@ def cached_repository(remote: Remote) -> Repository | None:
         return None
     best = max(copies, key=lambda copy: (remote.revision in copy.refs, copy.last_modified))
     names = [file.file_path.relative_to(best.snapshot_path).as_posix() for file in best.files]
-    return Repository(remote, best.commit_hash, dict.fromkeys(names, 0))
+    return Repository(remote, best.commit_hash, dict.fromkeys(sorted(names)))
 
 
 def _endpoint() -> str:
     return (os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
 
 
-def _reporter(task: str, size: int, progress: Progress) -> type[Any]:
-    """The hub's client reports only to a tqdm class; this one draws nothing."""
+class _SilentBar(tqdm):
+    """The client draws a bar for each file unless it is given a class that draws none."""
 
-    class Reporter(tqdm):
-        def __init__(self, total: int | None = None, initial: int = 0, **_: Any) -> None:
-            super().__init__(total=total, initial=initial, disable=True)  # type: ignore[no-untyped-call]
-            self.update(0)
-
-        def update(self, n: float | None = 1) -> None:
-            self.n += n or 0
-            progress(task, int(self.n), size or int(self.total or 0))
-
-        def update_transfer(self, n: int) -> None:
-            """Having this keeps a Xet download from opening a second bar for the same file."""
-
-        def set_transfer_postfix_str(self, *_: Any, **__: Any) -> None:
-            """Xet calls this on a bar that has `update_transfer`."""
-
-    return Reporter
+    def __init__(self, **_: Any) -> None:
+        super().__init__(disable=True)  # type: ignore[no-untyped-call]
 
 
 @contextmanager

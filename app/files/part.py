@@ -9,6 +9,7 @@ from pathlib import Path
 from ..core.errors import ModelError
 from .header import Header, read_header
 
+WINDOW_BYTES = 1 << 20  # of a header, read at a time
 _NO_WAIT = getattr(os, "RWF_NOWAIT", 0)  # only Linux has it
 _ADVICE_BYTES = 128 << 10  # Linux cuts a longer request to the disk's read-ahead
 
@@ -33,8 +34,11 @@ class Part:
         self.tells_cached = bool(_NO_WAIT)  # until the file system refuses `read_cached`
 
     def header(self, index: int) -> Header:
+        def read(offset: int, count: int) -> bytes:
+            return os.pread(self._file.fileno(), max(count, WINDOW_BYTES), offset)
+
         try:
-            return read_header(self._file.fileno(), str(self.path), index)
+            return read_header(read, self.size, str(self.path), index)
         except OSError as error:
             raise self._unreadable(error) from None
 

@@ -1,5 +1,7 @@
 """A place that holds a model's files: a folder here, or a repository on the hub."""
 
+from __future__ import annotations
+
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,12 +16,21 @@ class Source(Protocol):
     title: str  # the model's name
     files: list[str]  # relative, with forward slashes
     version: str  # changes whenever the files do
+    has_weights: bool  # or only the headers of the files that hold them
 
     def fetch(self, names: Sequence[str], progress: Progress) -> Path:
         """Make these files local, and return the folder that their names start from."""
 
+    def has(self, names: Sequence[str]) -> bool:
+        """Whether these files are local already."""
+
+    def preview(self, folder: Path) -> Source:
+        """The same files, where those that would be a large download are only their headers."""
+
 
 class Folder:
+    has_weights = True
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self.name = str(path)
@@ -42,6 +53,12 @@ class Folder:
 
     def fetch(self, names: Sequence[str], progress: Progress) -> Path:
         return self._path
+
+    def has(self, names: Sequence[str]) -> bool:
+        return True
+
+    def preview(self, folder: Path) -> Source:
+        return self
 
 
 def digest(text: str) -> str:

@@ -1,6 +1,7 @@
 """Writes a GGUF from a checkpoint, a few rows at a time."""
 
 import math
+import os
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
@@ -36,7 +37,9 @@ def write_gguf(
     checkpoint: Checkpoint,
     wanted: Type,
     progress: Progress,
+    with_weights: bool,
 ) -> None:
+    """Unless `with_weights`, the file is sparse after its header."""
     writer = GGUFWriter(None, architecture)
     for key, value in metadata.items():
         writer.add_key_value(key, value, VALUE_TYPES[type(value)])
@@ -46,6 +49,10 @@ def write_gguf(
         size = _stored_bytes(tensor, kind)
         writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), size, kind)
         total += size
+    if not with_weights:
+        write_in_chunks(writer, output, ())
+        os.truncate(output, output.stat().st_size + total + len(tensors) * writer.data_alignment)
+        return
 
     task = f"Converting {metadata['general.name']}"
     progress(task, done, total)

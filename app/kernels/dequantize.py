@@ -53,7 +53,8 @@ def _scaled_codes(blocks: Bytes, levels: tuple[int, ...]) -> Floats:
     shifts = np.arange(0, 8, (len(levels) - 1).bit_length(), dtype=np.uint8)
     codes = (blocks[:, 2:, None] >> shifts & len(levels) - 1).reshape(len(blocks), -1)
     scales = blocks[:, :2].copy().view("<f2").astype(np.float32)
-    return scales * np.array(levels, np.float32)[codes]
+    values: Floats = scales * np.array(levels, np.float32)[codes]
+    return values
 
 
 def _f8_e4m3(codes: Bytes) -> Floats:

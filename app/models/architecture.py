@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 
 from ..kernels import ops
 from ..kernels.values import Value, require
+from . import rotary
 from .blocks import linear
 from .source import Config, Weights
 
@@ -40,6 +41,8 @@ class Architecture(ABC, Generic[Carry]):
 
     def is_unused(self, tensor: str) -> bool:
         """Whether the file may hold this tensor although nothing reads it."""
+        if tensor == rotary.longrope_tensors(self.config)[1]:
+            return True
         block = re.match(r"blk\.(\d+)\.", tensor)
         return bool(block and self.layers <= int(block[1]) < self.config.count("block_count"))
 

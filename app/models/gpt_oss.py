@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from ..kernels import ops
 from ..kernels.values import Value
-from . import blocks
+from . import blocks, rotary
 from .qwen import Qwen2
 from .source import Config, Weights
 
 _LIMIT = 7.0  # no key holds it
+_OWN_WHEN_SLIDING = "rope.freq_base", "rope.dimension_count"
 
 
 class GptOss(Qwen2):
@@ -17,10 +18,16 @@ class GptOss(Qwen2):
     def __init__(self, config: Config, weights: Weights) -> None:
         # It was trained so, but a file need not have the key.
         super().__init__(config.assuming("rope.scaling.yarn_truncate", False), weights)
+        own = {key: config.get(f"{key}_swa") for key in _OWN_WHEN_SLIDING if f"{key}_swa" in config}
+        angles = (
+            rotary.angles(self.config.overriding(own), self.rope.size) if own else self.rope.angles
+        )
+        self.sliding_rope = self.rope._replace(angles=angles)
 
     def layer(self, index: int, w: Weights, x: Value) -> Value:
         window = self.window(index, period=2)
-        x = x + blocks.attention(self.norm(x, w, "attn_norm"), w, self.rope, self.eps, window)
+        rope = self.sliding_rope if window else self.rope
+        x = x + blocks.attention(self.norm(x, w, "attn_norm"), w, rope, self.eps, window)
         h = self.norm(x, w, "post_attention_norm")
         used = self.config.count("expert_used_count")
         routing = ops.route(blocks.linear(h, w, "ffn_gate_inp"), used)

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+from ..kernels import ops
 from ..kernels.values import Value
 from . import blocks
 from .llama import Llama
-from .source import Weights
+from .source import Config, Weights
 
 
 class Granite(Llama):
+    def __init__(self, config: Config, weights: Weights) -> None:
+        super().__init__(config, weights)
+        if not config.flag("rope.scaling.finetuned", True):  # Granite's switch for having no rope
+            self.rope = self.rope._replace(angles=ops.angles([0.0]))
+
     def multiplier(self, key: str) -> float:
         return self.config.number(key, 0) or 1.0
 

@@ -13,7 +13,8 @@ class Laguna(Qwen3):
     def __init__(self, config: Config, weights: Weights) -> None:
         super().__init__(config, weights)
         size, base = self.rope.size, config.number("rope.freq_base", 10_000)
-        self.sliding_rope = ops.Rope(rotary.sliding_angles(config, size, base), size)
+        plain = config.overriding({"rope.scaling.attn_factor": 1})  # only global layers have that
+        self.sliding_rope = ops.Rope(rotary.sliding_angles(plain, size, base), size)
 
     def layer(self, index: int, w: Weights, x: Value) -> Value:
         window = self.window(index, period=4, full=0)

@@ -15,7 +15,7 @@ class Llama(Architecture[Value]):
     def __init__(self, config: Config, weights: Weights) -> None:
         super().__init__(config, weights)
         size = self.head_size()
-        angles = rotary.angles(config, size, weights.get("rope_freqs"))
+        angles = rotary.angles(config, size, rotary.divisors_of(config, weights))
         self.rope = ops.Rope(angles, size, self.adjacent_pairs)
 
     def embed(self) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -15,8 +16,10 @@ from ..files.gguf_file import GGUFFile
 from ..kernels.graph import Graph, parameters_of
 from ..kernels.parameters import weights_of
 from ..kernels.values import Op, Value, require
+from . import rotary
 from .architecture import Architecture
 from .dflash import DFlash
+from .keys import refuse_unsupported_keys
 from .registry import find_architecture
 from .source import Config, Weights
 
@@ -29,6 +32,7 @@ class Model:
     file: GGUFFile
     graph: Graph
     trained_context: int
+    overrides: Mapping[str, Any]  # keys that are read in place of the file's
     guesses: int = 0  # that a step can check
     dflash: GGUFFile | None = None
     block: tuple[int, int] | None = None  # its size, and its mask token
@@ -48,23 +52,47 @@ class Model:
         return fingerprint(self.file)
 
     @property
+    def longest_sequence(self) -> int:
+        """The trained length, unless flags stretch the rope beyond it."""
+        return max(self.trained_context, int(self.overrides.get(rotary.LONGEST_SEQUENCE, 0)))
+
+    @property
+    def rope_changes(self) -> list[str]:
+        """How its rope differs from what the file's keys alone say. Its KV differs with it."""
+        config = Config(self.file.metadata, self.file.architecture)
+        keys = sorted(self.overrides.keys() - {rotary.LONGEST_SEQUENCE})
+        changes = [f"{key} {self.overrides[key]}" for key in keys]
+        if rotary.scaling_type(config) == "yarn":
+            used = rotary.yarn_magnitude(config)
+            stated = config.get("rope.scaling.yarn_attn_factor", used)
+            if isinstance(stated, float) and not math.isclose(stated, used, rel_tol=1e-6):
+                changes.append("rope.scaling.yarn_attn_factor ignored")
+        return changes
+
+    @property
     def vocabulary(self) -> int:
         return self.graph.logits.width
 
 
-def record_model(file: GGUFFile, guesses: int = 0, dflash: GGUFFile | None = None) -> Model:
-    """With `guesses`, it can check that many in a step. `dflash` becomes a part of it."""
+def record_model(
+    file: GGUFFile,
+    guesses: int = 0,
+    dflash: GGUFFile | None = None,
+    overrides: Mapping[str, Any] | None = None,
+) -> Model:
+    """With `guesses`, it can check that many in a step. `dflash` becomes a part of it, and
+    `overrides` are read in place of the file's keys."""
     if file.architecture == "dflash":
         raise ModelError(f"{file.path} is a draft. Serve its target, and give this as --draft.")
     try:
         kind = find_architecture(file.architecture)
     except ModelError as error:
         raise ModelError(f"{file.path} cannot be run: {error}") from error
-    config = Config(file.metadata, file.architecture)
+    config = Config(file.metadata, file.architecture).overriding(overrides or {})
     if "prism.hadamard.version" in file.metadata:  # nothing else tells such weights from plain ones
         raise ModelError(f"{file.path} has Hadamard-rotated weights. Use a plain quantization.")
     try:
-        require(config.flag("attention.causal", True), "its attention is not causal")
+        refuse_unsupported_keys(config)
         architecture = kind(config, Weights(file.weights))
         carries, logits = _record(architecture)
         graph = Graph([*carries[1:-1], logits], guesses)
@@ -73,7 +101,7 @@ def record_model(file: GGUFFile, guesses: int = 0, dflash: GGUFFile | None = Non
             carries, logits = _record(architecture)
             graph = Graph([*carries[1:-1], logits], guesses)
         _check_tensors(file, architecture, graph)
-        model = Model(file, graph, config.count("context_length"), guesses)
+        model = Model(file, graph, config.count("context_length"), overrides or {}, guesses)
     except ModelError as error:
         raise ModelError(
             f"{file.path} is not a {file.architecture} model that layershift can run: {error}. "

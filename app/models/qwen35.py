@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 from ..kernels import ops
-from ..kernels.values import Value
+from ..kernels.values import Value, require
 from . import blocks
 from .qwen import Qwen3
-from .source import Weights
+from .source import Config, Weights
 
 
 class Qwen35(Qwen3):
-    # The rope's sections tell image axes apart. For text they all hold the same position.
+    def __init__(self, config: Config, weights: Weights) -> None:
+        super().__init__(config, weights)
+        # Pairs take turns among three axes, which for text all hold the same position. A pair
+        # beyond its axis's section would not turn at all.
+        sections = [config.count("rope.dimension_sections", 0, layer=axis) for axis in range(3)]
+        all_turn = all(
+            pair // 3 < sections[pair % 3] for pair in range(self.rope.angles.width // 2)
+        )
+        require(
+            all_turn or not any(sections), f"rope.dimension_sections, {sections}, leaves pairs out"
+        )
 
     def layer(self, index: int, w: Weights, x: Value) -> Value:
         mix = self.delta_net if "ssm_out" in w else self.attention

@@ -8,7 +8,11 @@ from ..core.errors import ModelError
 from ..core.weights import Weight
 from ..kernels import ops
 from ..kernels.values import Value, require
-from .source import Config
+from .source import Config, Weights
+
+ORIGINAL_CONTEXT = "rope.scaling.original_context_length"
+# No file has these two keys: `rope_overrides` sets them.
+SHORT_FACTORS, LONGEST_SEQUENCE = "rope.scaling.use_short_factors", "rope.scaling.longest_sequence"
 
 
 def frequencies(base: float, dimensions: int) -> list[float]:
@@ -17,20 +21,51 @@ def frequencies(base: float, dimensions: int) -> list[float]:
     return [base ** (-i / dimensions) for i in range(0, dimensions, 2)]
 
 
+def scaling_type(config: Config) -> object:
+    return config.get("rope.scaling.type", "linear")
+
+
+def scaling_factor(config: Config) -> float:
+    return config.number("rope.scaling.factor", config.number("rope.scale_linear", 1)) or 1
+
+
+def original_context(config: Config) -> int:
+    return config.count(ORIGINAL_CONTEXT, config.count("context_length"))
+
+
+def yarn_magnitude(config: Config) -> float:
+    """It follows from the factor alone. llama.cpp never reads `rope.scaling.yarn_attn_factor`, and
+    published files hold a meaningless 1.0 there."""
+    return 1 + 0.1 * math.log(max(1, scaling_factor(config)))
+
+
+def longrope_tensors(config: Config) -> tuple[str, str]:
+    """The name of the LongRoPE factors that are used, and that of the others."""
+    long, short = "rope_factors_long.weight", "rope_factors_short.weight"
+    return (short, long) if config.flag(SHORT_FACTORS, False) else (long, short)
+
+
+def divisors_of(config: Config, weights: Weights) -> Weight | None:
+    """The tensor that divides each frequency: Llama 3's, or one of LongRoPE's two."""
+    if scaling_type(config) != "longrope":
+        return weights.get("rope_freqs")
+    return weights[longrope_tensors(config)[0]]
+
+
 def stretched(config: Config, base: float, dimensions: int) -> tuple[list[float], float]:
     """The frequencies under the file's rope scaling, and the magnitude that goes with them."""
     plain = frequencies(base, dimensions)
-    kind = config.get("rope.scaling.type", "linear")
-    factor = config.number("rope.scaling.factor", config.number("rope.scale_linear", 1)) or 1
+    kind = scaling_type(config)
+    factor = scaling_factor(config)
     if kind == "none":
         return plain, 1.0
-    if kind == "linear":
+    if kind in ("linear", "longrope"):
         return [frequency / factor for frequency in plain], 1.0
     if kind != "yarn":
-        raise ModelError(f"its rope scaling is {kind!r:.40}, not none, linear or yarn")
+        raise ModelError(f"its rope scaling is {kind!r:.40}, not none, linear, yarn or longrope")
 
     # YaRN slows the pairs that turned seldom within the original context, and spares the fast ones.
-    context = config.count("rope.scaling.original_context_length", config.count("context_length"))
+    context = original_context(config)
 
     def pair_that_turns(key: str, default: float) -> float:
         times = config.number(f"rope.scaling.{key}", default) or default
@@ -42,7 +77,7 @@ def stretched(config: Config, base: float, dimensions: int) -> tuple[list[float]
     low, high = max(low, 0), min(high, dimensions - 1)
     slowed = (min(1, max(0, (pair - low) / max(high - low, 1e-3))) for pair in range(len(plain)))
     mixed = [f * (1 - share + share / factor) for f, share in zip(plain, slowed, strict=True)]
-    return mixed, config.number("rope.scaling.yarn_attn_factor", 1 + 0.1 * math.log(max(1, factor)))
+    return mixed, yarn_magnitude(config)
 
 
 def angles(config: Config, head_size: int, divisors: Weight | None = None) -> Value:
@@ -55,4 +90,6 @@ def angles(config: Config, head_size: int, divisors: Weight | None = None) -> Va
 def sliding_angles(config: Config, head_size: int, default_base: float = 10_000) -> Value:
     """For sliding layers that have a rope of their own, never stretched."""
     base = config.number("rope.freq_base_swa", default_base)
-    return ops.angles(frequencies(base, config.count("rope.dimension_count_swa", head_size)))
+    usual = min(config.count("rope.dimension_count", head_size), head_size)
+    turned = frequencies(base, config.count("rope.dimension_count_swa", usual))
+    return ops.angles(turned, None, config.number("rope.scaling.attn_factor", 1))

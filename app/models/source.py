@@ -27,6 +27,11 @@ class Config:
         """The same, with this value if the file has none."""
         return Config({f"{self.prefix}.{key}": value, **self.metadata}, self.prefix)
 
+    def overriding(self, values: Mapping[str, object]) -> Config:
+        """The same, with these values whatever the file says."""
+        own = {f"{self.prefix}.{key}": value for key, value in values.items()}
+        return Config({**self.metadata, **own}, self.prefix)
+
     def get(self, key: str, default: Any = None, layer: int | None = None) -> Any:
         """With `layer`, the key may hold one value for all layers, or one for each."""
         value = self.metadata.get(f"{self.prefix}.{key}", default)

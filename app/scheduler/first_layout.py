@@ -27,7 +27,7 @@ _MOST, _MODEST, _LEAST = 32_768, 4096, 512  # default contexts
 class FirstLayout:
     budgets: Budgets
     settings: Settings
-    trained: int  # the model's context
+    trained: int  # the longest sequence that the model takes
 
     @cached_property
     def given(self) -> Layout | None:

@@ -11,21 +11,23 @@ import tokenizers
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
 from .merges import scored_merges
-from .vocabulary import SPACE, USER_DEFINED, Vocabulary, malformed
+from .splits import SPACE
+from .vocabulary import USER_DEFINED, Vocabulary, malformed
 
 
 def build_bpe(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
     with _collector_paused():
         bpe = tokenizers.Tokenizer(_model(vocabulary))
-    if vocabulary.split:
-        cuts = [pre_tokenizers.Split(Regex(each), "isolated") for each in vocabulary.split.patterns]
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        bpe.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
-    else:
-        prefix = [normalizers.Prepend(SPACE)] if vocabulary.adds_space else []
-        bpe.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", SPACE)])
-        if vocabulary.kind == "gemma4":
-            bpe.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
+    split = vocabulary.split
+    edits: list[Any] = [normalizers.Lowercase()] * split.lowercases
+    edits += [normalizers.Replace(Regex(old), new) for old, new in split.replacements]
+    edits += [normalizers.Prepend(SPACE)] * vocabulary.adds_space
+    cuts: list[Any] = [pre_tokenizers.Split(Regex(each), "isolated") for each in split.patterns]
+    if split.alphabet == "sentencepiece":
+        edits.append(normalizers.Replace(" ", SPACE))
+    elif split.alphabet == "bytes":
+        cuts.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
+    bpe.normalizer, bpe.pre_tokenizer = normalizers.Sequence(edits), pre_tokenizers.Sequence(cuts)
     # Tokens such as <think> are found in any text, before it is cut into words.
     bpe.add_tokens(
         [
@@ -39,10 +41,10 @@ def build_bpe(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
 
 def _model(vocabulary: Vocabulary) -> models.BPE:
     merges = scored_merges(vocabulary) if vocabulary.kind == "llama" else _listed_merges(vocabulary)
-    options: dict[str, Any] = {"byte_fallback": vocabulary.split is None}
-    if vocabulary.split:
-        options["ignore_merges"] = vocabulary.split.whole_words
-    elif vocabulary.unknown_id is not None:
+    spells_text = vocabulary.split.alphabet != "bytes"
+    options: dict[str, Any] = {"ignore_merges": vocabulary.split.whole_words}
+    options["byte_fallback"] = spells_text
+    if spells_text and vocabulary.unknown_id is not None:
         options["unk_token"] = vocabulary.tokens[vocabulary.unknown_id]
     try:
         return models.BPE(vocabulary.ids, merges, **options)

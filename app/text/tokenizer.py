@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ..files.gguf_file import GGUFFile
 from .bpe import build_bpe
 from .controls import control_pattern
-from .splits import portions
-from .vocabulary import BYTE, NORMAL, SPACE, UNUSED, Vocabulary
+from .splits import SPACE, portions
+from .vocabulary import BYTE, NORMAL, UNUSED, USER_DEFINED, Vocabulary
 
 __all__ = ["Tokenizer"]
 
@@ -59,7 +60,7 @@ class Tokenizer:
     def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
         """The text of `ids`, with control tokens only if `special`. Broken UTF-8 becomes U+FFFD."""
         data = b"".join([self.piece(id, special) for id in ids])
-        if self._vocabulary.adds_space:
+        if self._vocabulary.adds_space or self._vocabulary.adds_first_space:
             data = data.removeprefix(b" ")
         return data.decode(errors="replace")
 
@@ -82,7 +83,7 @@ class Tokenizer:
             return b""
         if kind == BYTE and (match := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(match[1])
-        if self._vocabulary.split is None:
+        if self._vocabulary.split.alphabet != "bytes":
             return token.replace(SPACE, " ").encode()
         if kind == NORMAL:
             return b"".join([_BYTES.get(character) or character.encode() for character in token])
@@ -90,8 +91,15 @@ class Tokenizer:
 
     def _encode_parts(self, parts: Sequence[str], bos: bool) -> list[int]:
         """Encode plain texts that alternate with control tokens, as `re.split` gives them."""
-        texts = map(well_formed, parts[::2])
-        batch = [portions(text) if self._vocabulary.split else [text] for text in texts]
+        texts, vocabulary = list(map(well_formed, parts[::2])), self._vocabulary
+        if (
+            vocabulary.adds_first_space
+            and texts[0]
+            and not texts[0].startswith(self._take_no_space)
+        ):
+            texts[0] = SPACE + texts[0]
+        is_cut = vocabulary.split.alphabet != "sentencepiece"  # or else words span whole lines
+        batch = [portions(text) if is_cut else [text] for text in texts]
         plain = self._bpe.encode_batch_fast(batch, is_pretokenized=True)  # a batch frees the GIL
         ids = self._without_controls(plain[0].ids)
         for control, encoding in zip(parts[1::2], plain[1:], strict=True):
@@ -100,6 +108,12 @@ class Tokenizer:
         if bos and self._vocabulary.adds_bos and self.bos_id is not None:
             return ids if ids[:1] == [self.bos_id] else [self.bos_id, *ids]
         return ids
+
+    @cached_property
+    def _take_no_space(self) -> tuple[str, ...]:
+        """What a text may start with and get no space before it."""
+        pairs = zip(self._vocabulary.tokens, self._vocabulary.types, strict=True)
+        return " ", SPACE, *(token for token, kind in pairs if kind == USER_DEFINED)
 
     def _without_controls(self, ids: list[int]) -> list[int]:
         """Where merges happened to build a control token from text, spell it out again."""

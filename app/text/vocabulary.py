@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from ..core.errors import ModelError
-from .splits import Split, find_split
+from .splits import SPLITS, Split, find_split
 
 T = TypeVar("T")
 
-KINDS = ("gpt2", "llama", "gemma4")  # byte-level BPE, SentencePiece, and Gemma 4's blend of them
+KINDS = ("gpt2", "llama", "gemma4")  # BPE, SentencePiece, and Gemma 4's blend of them
+_SPLIT_OF_KIND = {"llama": Split((), alphabet="sentencepiece"), "gemma4": SPLITS["gemma4"]}
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
-SPACE = "▁"  # how the last two kinds write a space
 
 # Files often declare only one of their end tokens, so llama.cpp knows the rest by their text.
 _ENDINGS = (
@@ -34,7 +34,9 @@ class Vocabulary:
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self._metadata = metadata
         self.kind = self._read_kind()
-        self.split: Split | None = find_split(self._get("pre")) if self.kind == "gpt2" else None
+        self.split = (
+            find_split(self._get("pre")) if self.kind == "gpt2" else _SPLIT_OF_KIND[self.kind]
+        )
         self.tokens = self.read_list("tokens", str)
         if not self.tokens:
             raise malformed("tokenizer.ggml.tokens is empty")
@@ -46,9 +48,10 @@ class Vocabulary:
         self.eos_id = self.read_id("eos", 2 if is_sentencepiece else None)
         self.unknown_id = self.read_id("unknown", 0 if is_sentencepiece else None)
         self.adds_space = is_sentencepiece and self._read_flag("add_space_prefix", True)
-        wants_bos = self._read_flag("add_bos_token", self.split is None or self.split.adds_bos)
-        # Gemma 4 needs its BOS, though its first files said otherwise.
-        self.adds_bos = (wants_bos or self.kind == "gemma4") and self.bos_id is not None
+        # SentencePiece's space comes after each control token too. This one only starts the text.
+        self.adds_first_space = not is_sentencepiece and self._read_prepend_scheme() == "first"
+        wants_bos = self._read_flag("add_bos_token", self.kind != "gpt2" or self.split.adds_bos)
+        self.adds_bos = (wants_bos or self.split.needs_bos) and self.bos_id is not None
 
         # gpt-oss sends several messages in one reply, and parsing it needs the marks between them.
         is_harmony = self._has("<|return|>", "<|call|>") or self._has("<|calls|>", "<|flush|>")
@@ -101,6 +104,15 @@ class Vocabulary:
                 f"The tokenizer {kind!r:.60} is not supported. Supported: {', '.join(KINDS)}."
             )
         return str(kind)
+
+    def _read_prepend_scheme(self) -> str:
+        scheme = self._get("metaspace.prepend_scheme") or "never"
+        if scheme not in ("never", "first"):
+            raise ModelError(
+                f"tokenizer.ggml.metaspace.prepend_scheme is {scheme!r:.40}, which BPE does not "
+                "support. Convert the model again."
+            )
+        return str(scheme)
 
     def _read_flag(self, key: str, default: bool) -> bool:
         flag = self._get(key)

@@ -105,5 +105,5 @@ async def chat_completions(request: web.Request, chat: Chat, body: ChatBody) -> 
         )
     prompt = await chat.prepare(engine)
     logprobs = body.top_logprobs if body.logprobs else None
-    asked = body.request(prompt, engine.settings.sampling, logprobs)
+    asked = body.request(prompt, engine.sampling, logprobs)
     return await Answer(engine, body, [asked], ChatChoice).send(request)

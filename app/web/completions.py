@@ -110,5 +110,5 @@ async def completions(
             await asyncio.sleep(0)  # a short text is tokenized on the loop, and there may be many
         tokens = await engine.encode(prompt) if isinstance(prompt, str) else prompt
         ready = Prompt(tuple(tokens), grammar)
-        asked.append(body.request(ready, engine.settings.sampling, body.logprobs, body.echo))
+        asked.append(body.request(ready, engine.sampling, body.logprobs, body.echo))
     return await Answer(engine, body, asked, CompletionChoice).send(request)

@@ -45,7 +45,7 @@ async def props(request: web.Request) -> web.Response:
         {
             "default_generation_settings": {
                 "n_ctx": properties["max_sequence_tokens"],
-                "params": asdict(engine.settings.sampling),
+                "params": asdict(engine.sampling),
             },
             "total_slots": engine.settings.parallel,
             "model_alias": engine.name,

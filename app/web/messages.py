@@ -107,7 +107,7 @@ async def messages(
     """Anthropic's Messages."""
     engine = loaded(request.app)
     prompt = await (await asyncio.to_thread(given.chat)).prepare(engine)
-    asked = options.request(prompt, engine.settings.sampling)
+    asked = options.request(prompt, engine.sampling)
     return await MessageAnswer(engine, asked).send(request, options.stream)
 
 

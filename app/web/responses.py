@@ -197,6 +197,6 @@ async def responses(
     """OpenAI's Responses, without stored state."""
     engine = loaded(request.app)
     prompt = await (await asyncio.to_thread(given.chat)).prepare(engine)
-    asked = options.request(prompt, engine.settings.sampling)
+    asked = options.request(prompt, engine.sampling)
     answer = ResponseAnswer(engine, asked, given, options.include, repeated)
     return await answer.send(request, options.stream)

@@ -34,7 +34,7 @@ class Turn:
             chat_template_kwargs=message.chat_template_kwargs,
             reasoning_effort=message.reasoning_effort,
         ).prepare(engine)
-        request = message.request(prompt, engine.settings.sampling)
+        request = message.request(prompt, engine.sampling)
         async with Generation(engine, [request]) as generation:
             self._prompt_tokens = len(prompt.tokens)
             async for arrived in generation:

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from layershift.core.errors import ModelError
-from layershift.files import cursor
+from layershift.files import part
 from layershift.files.gguf_file import GGUFFile
 from tests.files.support import array, entry, gguf_bytes, read, refused, string, tensor, text_entry
 
@@ -117,7 +117,7 @@ def test_values_survive_wherever_the_window_ends(path, texts, numbers, window):
     integers = array(Kind.INT64, len(numbers), struct.pack(f"<{len(numbers)}q", *numbers))
     path.write_bytes(with_array(array(Kind.ARRAY, 2, strings + integers)))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cursor, "WINDOW_BYTES", window)
+        patch.setattr(part, "WINDOW_BYTES", window)
         with GGUFFile.open(path) as file:
             assert file.metadata["a"] == [texts, numbers]
 

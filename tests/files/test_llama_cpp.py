@@ -1,12 +1,5 @@
 """llama.cpp opens what we convert, and computes what transformers does from the checkpoint."""
 
-import json
-import socket
-import subprocess
-import time
-from contextlib import contextmanager, suppress
-from urllib.request import Request, urlopen
-
 import numpy as np
 import pytest
 import torch
@@ -15,34 +8,9 @@ from tokenizers import Tokenizer
 
 from layershift.files.locate import DEFAULT_MODEL
 from tests.files.tiny import TEXT, VARIANTS, save_checkpoint, save_sentencepiece
+from tests.peer import llama_server
 
 pytestmark = pytest.mark.slow
-
-
-@contextmanager
-def llama_server(programs, path):
-    """Yields a function that posts JSON to a server of this model."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-
-    def post(route, **body):
-        request = Request(f"http://127.0.0.1:{port}/{route}", json.dumps(body).encode())
-        with urlopen(request, timeout=120) as reply:
-            return json.load(reply)
-
-    flags = f"--port {port} -c 256 -np 1 -t 1 -fa off -ctk f32 -ctv f32 --no-warmup".split()
-    with subprocess.Popen([programs / "llama-server", "-m", path, *flags]) as server:
-        try:
-            while server.poll() is None:
-                with suppress(OSError):
-                    post("tokenize", content="")
-                    break
-                time.sleep(0.1)
-            assert server.poll() is None, "llama.cpp did not open the file"
-            yield post
-        finally:
-            server.kill()
 
 
 def logprob_error(post, model, tokens):

@@ -1,18 +1,14 @@
 import shutil
-import socket
-import threading
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants
 
 from layershift.core.progress import silent
-from layershift.files.choice import choose, models_among
+from layershift.files.choice import choose
 from layershift.files.gguf_file import GGUFFile
 from layershift.files.reference import Remote, parse_reference
-from layershift.models.checkpoints import find_model
-from tests.files.stand_in import StandInHub
+from layershift.models.checkpoints import choose_model
 from tests.files.support import refused
 from tests.files.tiny import edit_json
 
@@ -26,31 +22,12 @@ GGUFS = [
 
 
 @pytest.fixture(autouse=True)
-def hub(tmp_path, monkeypatch):
-    server = StandInHub()
-    server.files = {name: name.encode() for name in GGUFS}
-    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    connect = socket.create_connection
-
-    def only_the_stand_in(address, *args, **kwargs):
-        if address != server.server_address:
-            pytest.fail(f"A request for {address} missed the stand-in")
-        return connect(address, *args, **kwargs)
-
-    monkeypatch.setattr(socket, "create_connection", only_the_stand_in)
-    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.chdir(tmp_path)
-    yield server
-    server.stop()
+def repository(hub):
+    hub.files = {name: name.encode() for name in GGUFS}
 
 
-def find(model, progress=silent):
-    return find_model(model, Path("cache"), progress)
+def find(model, progress=silent, as_draft=False):
+    return choose_model(model, Path("cache"), progress, as_draft).fetch()
 
 
 def publish(hub, folder):
@@ -86,12 +63,12 @@ def test_hub_addresses(typed, expected):
     ],
 )
 def test_a_tag_chooses(tag, expected):
-    assert choose(models_among(GGUFS), tag, "org/repo") == expected
+    assert find(f"org/repo:{tag or ''}").read_text() == expected
 
 
 @pytest.mark.parametrize("tag", ["Q4_K", "F16", "Q2_XS"])
 def test_a_tag_matches_whole(tag):
-    with refused(f"has no {tag}", "Q6_K, BF16, IQ2_XS, Q4_K_M"):
+    with refused(f"has no {tag}", "Q6_K, Q4_K_M, UD-Q4_K_M, Q4_K_S"):
         find(f"org/repo:{tag}")
 
 
@@ -113,6 +90,59 @@ def test_all_parts_are_downloaded_once(hub, model, capfd):
     assert (find(model), hub.requests) == (path, 0)
     path.unlink()
     assert find(model).read_text() == SPLIT[0]
+
+
+SIDE_FILES = [
+    *(
+        f"{kind}-a-{tag}.gguf"
+        for kind in ("mtp", "dflash", "eagle3", "dspark")
+        for tag in ("Q4_0", "Q8_0")
+    ),
+    *("a-mtp-Q8_0.gguf", "a-MMPROJ-Q8_0.gguf", "imatrix_unsloth.gguf", "a-imatrix-Q4_K_M.gguf"),
+]
+
+
+@pytest.mark.parametrize(
+    ("models", "tag", "expected"),
+    [
+        (["a-MXFP4.gguf"], "", "a-MXFP4.gguf"),
+        (["a-BF16.gguf", "a-Q8_0.gguf"], "", "a-Q8_0.gguf"),
+        (["a-BF16.gguf", "a.Q8_0.gguf"], "Q8_0", "a.Q8_0.gguf"),
+        (["a-UD-Q8_K_XL.gguf", "a-MTP-BF16.gguf"], "BF16", "a-MTP-BF16.gguf"),
+        (["mtp-GGUF/a-IQ3_S.gguf"], "", "mtp-GGUF/a-IQ3_S.gguf"),
+        ([], "a-imatrix-Q4_K_M", "a-imatrix-Q4_K_M.gguf"),
+    ],
+)
+def test_a_side_file_is_chosen_only_by_its_own_name(hub, models, tag, expected):
+    hub.files = {name: name.encode() for name in (*SIDE_FILES, *models)}
+    assert find(f"org/repo:{tag}").read_text() == expected
+    with refused("has no Q4_0" if models else "only side files"):
+        find("org/repo:Q4_0")
+    assert hub.downloads == [expected]
+
+
+def test_of_equals_the_hub_gives_the_first_and_says_so(hub, caplog):
+    hub.files = {name: name.encode() for name in ("b-IQ2_S.gguf", "a-Q6_K.gguf")}
+    assert find("org/repo").name == "b-IQ2_S.gguf"
+    assert "b-IQ2_S.gguf is used" in caplog.text and "IQ2_S, Q6_K" in caplog.text
+
+
+def test_a_draft_may_be_a_dflash_side_file(hub):
+    hub.files = {name: name.encode() for name in (*SIDE_FILES, "a-Q8_0.gguf")}
+    assert find("org/repo:Q8_0", as_draft=True).name == "a-Q8_0.gguf"
+    assert find("org/repo:Q4_0", as_draft=True).name == "dflash-a-Q4_0.gguf"
+
+
+def test_a_pin_of_a_side_file_heals_and_any_other_is_kept(hub):
+    hub.files = {name: name.encode() for name in ("a-MXFP4.gguf", "eagle3-a-Q8_0.gguf", "b.gguf")}
+    head, other = find("hf://org/repo/eagle3-a-Q8_0.gguf"), find("hf://org/repo/b.gguf")
+    pin = Path("cache/models/pins/org--repo-76975545d982")  # as release 229da26 names it
+    pin.write_text(str(other))
+    assert find("org/repo") == other
+    pin.write_text(str(head))
+    assert find("org/repo").name == "a-MXFP4.gguf" == Path(pin.read_text()).name
+    hub.stop()
+    assert find("hf://org/repo/eagle3-a-Q8_0.gguf") == head
 
 
 def test_a_checkpoint_is_converted_once_from_the_files_it_needs(hub, checkpoint):
@@ -156,14 +186,13 @@ def test_the_hubs_refusals(hub, monkeypatch):
         find("org/typo")
     with refused("no revision v9"):
         find("hf.co/org/repo/tree/v9")
-    with refused("vision projector"):
-        find("hf://org/repo/mmproj-m-F16.gguf")
     del hub.files[SPLIT[1]]
     with refused("lacks", SPLIT[1]):
         find("org/repo:Q6_K")
     hub.gated = True
     with refused("gated", "HF_TOKEN"):
         find("org/repo")
+    hub.gated = False
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=0))
     with refused("disk is full"):
         find("org/repo")

@@ -1,20 +1,26 @@
 """Model files, changed and written again."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import gguf
 import numpy as np
 
+from layershift.core.tensor_types import TENSOR_TYPES
 from layershift.files.gguf_file import GGUFFile
 from layershift.kernels.dequantize import dequantize, read_bytes
 from tests.models.fixtures import Fixture
 
-_KINDS = {
-    bool: gguf.GGUFValueType.BOOL,
-    int: gguf.GGUFValueType.INT64,
-    float: gguf.GGUFValueType.FLOAT64,
-    str: gguf.GGUFValueType.STRING,
-}
+_SIGNED = "token_type", "dimension_sections"  # llama.cpp insists
+
+
+def _kind(values):
+    """The type that llama.cpp's converter would write, or a wider one if that cannot hold them."""
+    kinds, first = gguf.GGUFValueType, values[0]
+    if type(first) is int:
+        return kinds.UINT32 if 0 <= min(values) <= max(values) < 2**32 else kinds.INT64
+    if type(first) is float:
+        return kinds.FLOAT32 if first == 0 or 1e-30 < abs(first) < 1e30 else kinds.FLOAT64
+    return kinds.BOOL if type(first) is bool else kinds.STRING
 
 
 @dataclass
@@ -23,6 +29,7 @@ class Draft:
     keys: dict  # those under the architecture's prefix, without it
     other_keys: dict
     tensors: dict  # as float32
+    packed: dict = field(default_factory=dict)  # (type, bytes) to write in place of some of them
 
     @classmethod
     def of(cls, model):
@@ -53,11 +60,16 @@ class Draft:
         own = {f"{self.architecture}.{key}": value for key, value in self.keys.items()}
         for key, value in (own | self.other_keys).items():
             if isinstance(value, list):
-                writer.add_key_value(key, value, gguf.GGUFValueType.ARRAY, _KINDS[type(value[0])])
+                kind = gguf.GGUFValueType.INT32 if key.endswith(_SIGNED) else _kind(value)
+                writer.add_key_value(key, value, gguf.GGUFValueType.ARRAY, kind)
             else:
-                writer.add_key_value(key, value, _KINDS[type(value)])
+                writer.add_key_value(key, value, _kind([value]))
         for name, values in self.tensors.items():
-            writer.add_tensor(name, np.ascontiguousarray(values))
+            if name in self.packed:
+                kind, data = self.packed[name]
+                writer.add_tensor(name, data.view(np.int8), values.shape, TENSOR_TYPES[kind].number)
+            else:
+                writer.add_tensor(name, np.ascontiguousarray(values))
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()

@@ -49,7 +49,7 @@ async def test_an_unknown_architecture_is_named_beside_the_known(tmp_path):
             pass
 
 
-@pytest.mark.parametrize("name", ["blk.2.attn_q.scale", "blk.6.attn_norm.weight", "two\nlines"])
+@pytest.mark.parametrize("name", ["blk.2.attn_q.lora_a", "blk.6.attn_norm.weight", "two\nlines"])
 def test_an_unclaimed_tensor(name, tmp_path):
     draft = Draft.of("llama")
     draft.tensors[name] = np.ones(1, np.float32)
@@ -90,7 +90,11 @@ def test_a_wrong_shape(name, tmp_path):
         ("block_count", 1 << 29, "llama.block_count cannot be 536870912"),
         ("context_length", "long", "llama.context_length cannot be 'long'"),
         ("rope.freq_base", math.inf, "llama.rope.freq_base cannot be inf"),
-        ("rope.scaling.type", "longrope", "'longrope'"),
+        ("rope.scaling.type", "dynamic", "'dynamic'"),
+        ("rope.scaling.type", "longrope", "rope_factors_long.weight is missing"),
+        ("rope.section_order", "xyzt", "llama.rope.section_order is 'xyzt'"),
+        ("classifier_free_guidance", True, "llama.classifier_free_guidance"),
+        ("attention.value_length", 16, "llama.attention.value_length is 16"),
         ("embedding_length", 4096, "token_embd"),
         ("attention.causal", False, "not causal"),
     ],
@@ -98,6 +102,24 @@ def test_a_wrong_shape(name, tmp_path):
 def test_a_bad_key(key, value, word, tmp_path):
     draft = Draft.of("llama")
     draft.keys[key] = value
+    with refused(word):
+        record(draft, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model", "keys", "word"),
+    [
+        (
+            "laguna",
+            {"expert_group_count": 3, "expert_group_used_count": 1},
+            "group_used_count is 1",
+        ),
+        ("qwen35", {"rope.dimension_sections": [1, 1, 1, 1]}, "rope.dimension_sections"),
+    ],
+)
+def test_a_variant_that_would_compute_otherwise(model, keys, word, tmp_path):
+    draft = Draft.of(model)
+    draft.keys |= keys
     with refused(word):
         record(draft, tmp_path)
 

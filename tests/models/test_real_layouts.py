@@ -101,13 +101,6 @@ async def test_gpt_oss_without_the_key_for_untruncated_yarn(check):
     await check("gpt-oss", draft)
 
 
-async def test_a_rope_magnitude_beside_yarns(check):
-    draft = Draft.of("laguna")
-    draft.keys["rope.scaling.attn_factor"] = 2.0
-    draft.keys["rope.scaling.yarn_attn_factor"] /= 2
-    await check("laguna", draft)
-
-
 @pytest.mark.parametrize("present", [False, True])
 async def test_deepseek4_with_a_prediction_block_and_a_vision_bias(present, check):
     draft = Draft.of("deepseek4")

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import subprocess
 from pathlib import Path
 
@@ -25,6 +26,8 @@ WORDS = """
 the Quick HTTPServer camelCase don't I'LL we've 'S x_y a/b 7 42 2024 1234567 3.14
 é Émile naïve e\u0301 ß Привет МИР αΩ ǅ ʰ ქა 𝐀 中文 かな カナ 한글 ไทยดี हिन्दी عربي
 ½ ² ٣٤ Ⅷ ７ 🙂 👩\u200d🚀 € © ± — … 。 ， ！ “ ’ ?! ... // $ + <= ^ ~ | ` ( ] { # @ \\
+IMGIMGABZ <sentinel:12> [\u200c <\u200cx a\u200db 'ſ İ ㄅㄆ ｱｲ ︰ 12345678 ²34567
+\u060c \u06d4 । 㐀 𠀀 ꩠ
 """
 FRAGMENTS = [
     *WORDS.split(),
@@ -45,9 +48,18 @@ def peer_ids(llama_cpp, path, text):
 
 @pytest.fixture(scope="module")
 def greedy():
-    tokens, merges = greedy_vocabulary([varied_text(seed) for seed in range(10)])
-    # Tokens that no merge reaches show whether whole words are looked up first.
-    return {"tokens": tokens, "merges": merges[:-1000], "token_type": [NORMAL] * len(tokens)}
+    """A vocabulary for each alphabet."""
+    texts, vocabularies = [varied_text(seed) for seed in range(10)], {}
+    for alphabet in ("bytes", "text", "sentencepiece"):
+        tokens, merges = greedy_vocabulary(texts, alphabet)
+        # Tokens that no merge reaches show whether whole words are looked up first.
+        merges = merges[:-1000] if alphabet == "bytes" else merges
+        vocabularies[alphabet] = {
+            "tokens": tokens,
+            "merges": merges,
+            "token_type": [NORMAL] * len(tokens),
+        }
+    return vocabularies
 
 
 @pytest.mark.parametrize("name", ["gpt-2", "deepseek-coder", "llama-spm", "refact"])
@@ -67,9 +79,29 @@ def test_public_vocabularies(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("pre", SPLITS)
 def test_pre_tokenizers_equal_llama_cpp(pre, greedy, llama_cpp, tmp_path):
-    metadata = metadata_of(pre=pre, add_bos_token=None, **greedy)
+    metadata = metadata_of(pre=pre, add_bos_token=None, **greedy[SPLITS[pre].alphabet])
     path, text = write_vocabulary(tmp_path / "vocabulary.gguf", metadata), varied_text(0)
+    text += " " * 37 + "x" + " " * 600
     assert Tokenizer.from_gguf(path).encode(text, bos=True) == peer_ids(llama_cpp, path, text)
+
+
+@pytest.mark.slow
+def test_every_pre_tokenizer_of_llama_cpp_is_known(llama_cpp):
+    source = llama_cpp.parents[1] / "source/src/llama-vocab.cpp"
+    if not source.exists():
+        pytest.skip("these programs did not come with their source")
+    names = set(re.findall(r'tokenizer_pre == "(.+?)"', source.read_text()))
+    assert names - {"whitespace"} == set(SPLITS)  # that one needs a tokenizer of the same name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("text", ["the weather", " the", "<think>the", "<|a|>the", ""])
+def test_a_space_before_the_text_alone(text, llama_cpp, tmp_path):
+    extra = {"<think>": USER_DEFINED, "<|a|>": CONTROL}
+    metadata = metadata_of("gemma4", extra, **{"metaspace.prepend_scheme": "first"})
+    path = write_vocabulary(tmp_path / "vocabulary.gguf", metadata)
+    ids = Tokenizer.from_gguf(path).encode(text, bos=True, special=True)
+    assert ids == peer_ids(llama_cpp, path, text)
 
 
 @pytest.mark.slow

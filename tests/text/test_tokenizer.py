@@ -41,9 +41,15 @@ def test_text_survives_a_round_trip(name, text):
 
 @pytest.mark.parametrize("pre", ONE_NAME_A_SPLIT)
 def test_no_split_loses_text_or_chokes_on_long_runs(pre):
-    tokenizer = Tokenizer(metadata_of(pre=pre))
+    kind = "llama" if SPLITS[pre].alphabet == "bytes" else "gemma4"
+    tokenizer = Tokenizer(metadata_of(kind, model="gpt2", pre=pre))
     text = "".join(run * 30_000 + "x" for run in ("a", "A", " ", "\n", "7", "!", "字", " \n"))
-    assert tokenizer.decode(tokenizer.encode(text)) == text
+    if pre == "soprano":  # it keeps neither case nor runs of spaces
+        assert tokenizer.decode(tokenizer.encode(text)) == " ".join(text.lower().split())
+    elif pre == "mmbert":  # it starts every line with a space
+        assert tokenizer.decode(tokenizer.encode(text)).split() == text.split()
+    else:
+        assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
 def test_huge_texts_are_cut_where_it_changes_no_token(monkeypatch):

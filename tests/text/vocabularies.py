@@ -43,12 +43,18 @@ def spelled(tokenizer, ids):
     return [tokenizer.piece(id, special=True).decode(errors="replace") for id in ids]
 
 
-def greedy_vocabulary(texts):
+def greedy_vocabulary(texts, alphabet):
     """Tokens and merges that ignore word boundaries, so that any wrong cut changes the ids."""
-    bpe = tokenizers.Tokenizer(tokenizers.models.BPE())
-    bpe.pre_tokenizer = ByteLevel(add_prefix_space=False, use_regex=False)
+    bpe, letters = tokenizers.Tokenizer(tokenizers.models.BPE()), ByteLevel.alphabet()
+    if alphabet == "bytes":
+        bpe.pre_tokenizer = ByteLevel(add_prefix_space=False, use_regex=False)
+    elif alphabet == "sentencepiece":
+        texts = [text.replace(" ", "▁") for text in texts]
+    else:  # a list of merges cannot hold a space
+        texts = [word for text in texts for word in (text + text.lower()).split(" ")]
+        letters.append(" ")
     trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=6000, initial_alphabet=ByteLevel.alphabet(), show_progress=False
+        vocab_size=6000, initial_alphabet=letters, show_progress=False
     )
     bpe.train_from_iterator(texts, trainer)
     model = json.loads(bpe.to_str())["model"]

@@ -88,7 +88,7 @@ def _open() -> tuple[Any, Any] | None:
     module = importlib.util.find_spec(f"{__package__}._native")
     if module is None or module.origin is None:
         return None
-    ffi = cffi.FFI()
+    ffi: Any = cffi.FFI()
     ffi.cdef((Path(__file__).parent / "native" / "interface.h").read_text())
     c = ffi.dlopen(module.origin)
     for name in CODEBOOK_TYPES:

@@ -86,7 +86,7 @@ def _group(
             high = number_at(block, lane, 66, part, 8) >> 2 * GROUP
             first, second = _byte(low, 0) | (high & 1) << 8, _byte(low, 1) | (high & 2) << 7
             codes = _signed(book, first, second, word_at(block, lane, 74 + 4 * part) >> 8 * GROUP)
-    return codes  # type: ignore[no-any-return]
+    return codes
 
 
 @triton.jit

@@ -48,14 +48,17 @@ def experts(
     scales: Sequence[Tensor | None],
     biases: Sequence[Tensor | None],
 ) -> Tensor:
+    def of_expert(vector: Tensor | None, expert: int) -> Tensor | None:
+        return None if vector is None else vector.view(len(stack), -1)[expert]
+
     chosen, weights = routing.chunk(2, 1)
     results = x.new_empty(*chosen.shape, x.shape[1])
     wanted = chosen.unique().long().tolist()
     arriving = stack.experts if isinstance(stack, Arriving) else ((e, stack[e]) for e in wanted)
     for expert, tables in arriving:
         to_gate, up, down = (
-            (table, *(None if v is None else v.view(len(stack), -1)[expert] for v in vectors))
-            for table, *vectors in zip(tables, scales, biases, strict=True)
+            (table, of_expert(scale, expert), of_expert(bias, expert))
+            for table, scale, bias in zip(tables, scales, biases, strict=True)
         )
         tokens, ranks = torch.where(chosen == expert)
         rows, at_once = x[tokens], 1 if tables[0].row_by_row else len(tokens)
