@@ -1,25 +1,12 @@
 /* Decoders of the IQ1, IQ2 and IQ3 types. A block holds indices into a codebook, whose entries give
    the levels of four or eight columns. A level and a sign bit then pick a code from a table of 16. */
 
-/* Looks up the four indices of each lane, whose low and high bytes are given apart. Each entry gives
-   one or two words of `levels`. */
-INLINE void gather_levels(enum type type, words low, words high, words *levels) {
-    uint16_t indices[2][2 * LANES]; /* the first and third of each lane; the second and fourth */
-    store(indices[0], (floats)((low & 0x00ff00ff) | (high << 8 & 0xff00ff00)));
-    store(indices[1], (floats)((low >> 8 & 0x00ff00ff) | (high & 0xff00ff00)));
-    __asm__("" : "+m"(indices)); /* loading an index is quicker than extracting it from a vector */
-    UNROLL for (int i = 0; i < 4; i++) {
-        words entry = gather(codebook_of(type)->words, indices[i % 2] + i / 2);
-        if (FORMATS[type].entry_columns == 4) levels[i] = entry;
-        else levels[2 * i] = entry & 0x0f0f0f0f, levels[2 * i + 1] = entry >> 4 & 0x0f0f0f0f;
-    }
-}
-
-INLINE void look_up_levels(enum type type, words low, words high, words *levels) {
+/* Whether codebook entries are loaded one by one. With VBMI, a permutation looks up many at once. */
+INLINE bool is_gathered(enum type type) {
 #ifdef HAS_VBMI
-    permute_levels(type, low, high, levels);
+    return false;
 #else
-    gather_levels(type, low, high, levels);
+    return FORMATS[type].entries;
 #endif
 }
 
@@ -29,10 +16,57 @@ INLINE words spread_to_bytes(words x, int bits) {
     return (x | x << (8 - bits)) & 0x01010101u * ((1 << bits) - 1);
 }
 
-/* Turns levels into codes. The second half of the table serves the columns whose sign flag is set. */
-INLINE void apply_signs(const int8_t *table, words signs, struct decoded *d) {
-    UNROLL for (int i = 0; i < 8; i++) d->codes[i] |= flags_of(signs, i, 3);
+/* The low bytes of the `n`th four indices of a block. */
+INLINE words low_index_bytes(enum type type, struct source s, int n) {
+    return word_at(s, FORMATS[type].head + n * (type == IQ2_XXS || type == IQ2_XS ? 8 : 4));
+}
+
+INLINE words high_index_bytes(enum type type, struct source s, int n) {
+    switch (type) {
+    case IQ1_S: return spread_to_bytes(number_at(s, 34, n, 16) & 0xfff, 3);
+    case IQ1_M: return spread_to_bytes(number_at(s, 32, n, 16), 4) & 0x07070707;
+    case IQ2_XS: return spread_to_bytes(word_at(s, 6 + 8 * n) >> 28, 1);
+    case IQ2_S: return spread_to_bytes(number_at(s, 66, n, 8), 2);
+    case IQ3_S: return spread_to_bytes(number_at(s, 66, n, 4), 1);
+    default: return (words){0};
+    }
+}
+
+/* Writes all of a block's indices to memory, well before `gather` loads them one by one. That is
+   quicker than extracting them from a vector, or than loading them just after the store. */
+INLINE void write_indices(enum type type, struct source s) {
+    const int count = 64 / FORMATS[type].entry_columns;
+    UNROLL_PARTS for (int n = 0; n < count; n++) {
+        words low = low_index_bytes(type, s, n), high = high_index_bytes(type, s, n);
+        store((*s.indices)[n][0], (floats)((low & 0x00ff00ff) | (high << 8 & 0xff00ff00)));
+        store((*s.indices)[n][1], (floats)((low >> 8 & 0x00ff00ff) | (high & 0xff00ff00)));
+    }
+}
+
+/* The codes of 32 columns. In `signs[g]`, bit 3 of each nibble is the sign of a column of the `g`th
+   eight, which lie as in a codebook's word. A set sign picks the second half of the table. */
+INLINE void look_up_codes(enum type type, struct source s, int part, const words *signs, const int8_t *table,
+                          struct decoded *d) {
+    const int count = 8 / FORMATS[type].entry_columns;
+#ifdef HAS_VBMI
+    UNROLL for (int i = 0, n = count * part; i < count; i++, n++)
+        permute_levels(type, low_index_bytes(type, s, n), high_index_bytes(type, s, n), d->codes + 4 * i);
+#else
+    UNROLL for (int i = 0; i < 4 * count; i++) {
+        words entry = gather(codebook_of(type)->words, (*s.indices)[count * part + i / 4][i % 2] + i % 4 / 2);
+        if (count == 2) d->codes[i] = entry;
+        else entry |= signs[i] & 0x88888888, d->codes[2 * i] = entry & 0x0f0f0f0f, d->codes[2 * i + 1] = entry >> 4 & 0x0f0f0f0f;
+    }
+#endif
+    if (count == 2 || !is_gathered(type))
+        UNROLL for (int i = 0; i < 8; i++) d->codes[i] |= signs[i / 2] >> i % 2 * 4 & 0x08080808;
     through_table(table, d);
+}
+
+/* The same, with a word of flags for signs. */
+INLINE void look_up_signed(enum type type, struct source s, int part, words flags, const int8_t *table,
+                           struct decoded *d) {
+    look_up_codes(type, s, part, (words[4]){flags << 3, flags << 2, flags << 1, flags}, table, d);
 }
 
 /* Fills the top nibble of a word of flags with each group's eighth sign, which makes its parity even. */
@@ -52,14 +86,12 @@ static const int8_t IQ2_CODES[16] = {43 + 8, 43 + 25, 43 + 43, [8] = 43 - 8, 43 
 static const int8_t IQ3_XXS_CODES[16] = {33, 37, 41, 45, 49, 53, 57, 62, 29, 25, 21, 17, 13, 9, 5, 0};
 static const int8_t IQ3_S_CODES[16] = {16, 18, 20, 22, 24, 26, 28, 30, 14, 12, 10, 8, 6, 4, 2, 0};
 
-/* Sets bit 3 of every byte if this bit of the lane is set. */
-INLINE words shared_sign(words x, int bit) { return (words)((ints)(x << (31 - bit)) >> 31) & 0x08080808; }
+/* All ones if this bit of the lane is set. */
+INLINE words shared_sign(words x, int bit) { return (words)((ints)(x << (31 - bit)) >> 31); }
 
 INLINE void decode_iq1_s(struct source s, int part, struct decoded *d) {
-    words high = number_at(s, 34, part, 16); /* four times 3 index bits, a scale, and a sign */
-    look_up_levels(IQ1_S, word_at(s, 2 + 4 * part), spread_to_bytes(high & 0xfff, 3), d->codes);
-    UNROLL for (int i = 0; i < 8; i++) d->codes[i] |= shared_sign(high, 15);
-    through_table(IQ1_CODES, d);
+    words high = number_at(s, 34, part, 16), sign = shared_sign(high, 15); /* 12 index bits, a scale, a sign */
+    look_up_codes(IQ1_S, s, part, (words[4]){sign, sign, sign, sign}, IQ1_CODES, d);
     d->scale[0] = odd_scale(s, high >> 12 & 7, 0.125f);
 }
 
@@ -70,47 +102,36 @@ INLINE floats iq1_m_scale(struct source s) {
 }
 
 INLINE void decode_iq1_m(struct source s, int part, struct decoded *d) {
-    words high = number_at(s, 32, part, 16); /* four times 3 index bits and a sign */
-    look_up_levels(IQ1_M, word_at(s, 4 * part), spread_to_bytes(high, 4) & 0x07070707, d->codes);
-    UNROLL for (int i = 0; i < 8; i++) d->codes[i] |= shared_sign(high, i / 2 * 4 + 3);
-    through_table(IQ1_CODES, d);
+    words high = number_at(s, 32, part, 16), signs[4]; /* four times 3 index bits and a sign */
+    UNROLL for (int g = 0; g < 4; g++) signs[g] = shared_sign(high, 4 * g + 3);
+    look_up_codes(IQ1_M, s, part, signs, IQ1_CODES, d);
     words scales = word_at(s, 48 + part / 4 * 4) >> (part % 4 / 2 * 16 + part % 2 * 6);
     UNROLL for (int run = 0; run < 2; run++) d->scale[run] = odd_scale(s, scales >> 3 * run & 7, 0.125f);
 }
 
 INLINE void decode_iq2_xxs(struct source s, int part, struct decoded *d) {
     words signs = word_at(s, 6 + 8 * part);
-    look_up_levels(IQ2_XXS, word_at(s, 2 + 8 * part), (words){0}, d->codes);
-    apply_signs(IQ2_CODES, with_eighth_signs(signs), d);
+    look_up_signed(IQ2_XXS, s, part, with_eighth_signs(signs), IQ2_CODES, d);
     d->scale[0] = odd_scale(s, signs >> 28, 0.125f);
 }
 
 INLINE void decode_iq2_xs(struct source s, int part, struct decoded *d) {
-    words signs = word_at(s, 6 + 8 * part);
-    look_up_levels(IQ2_XS, word_at(s, 2 + 8 * part), spread_to_bytes(signs >> 28, 1), d->codes);
-    apply_signs(IQ2_CODES, with_eighth_signs(signs), d);
+    look_up_signed(IQ2_XS, s, part, with_eighth_signs(word_at(s, 6 + 8 * part)), IQ2_CODES, d);
     UNROLL for (int run = 0; run < 2; run++) d->scale[run] = odd_scale(s, number_at(s, 66, 2 * part + run, 4), 0.125f);
 }
 
 INLINE void decode_iq2_s(struct source s, int part, struct decoded *d) {
-    look_up_levels(IQ2_S, word_at(s, 2 + 4 * part), spread_to_bytes(number_at(s, 66, part, 8), 2), d->codes);
-    apply_signs(IQ2_CODES, word_at(s, 34 + 4 * part), d);
+    look_up_signed(IQ2_S, s, part, word_at(s, 34 + 4 * part), IQ2_CODES, d);
     UNROLL for (int run = 0; run < 2; run++) d->scale[run] = odd_scale(s, number_at(s, 74, 2 * part + run, 4), 0.125f);
 }
 
 INLINE void decode_iq3_xxs(struct source s, int part, struct decoded *d) {
     words signs = word_at(s, 66 + 4 * part);
-    UNROLL for (int half = 0; half < 2; half++)
-        look_up_levels(IQ3_XXS, word_at(s, 2 + 8 * part + 4 * half), (words){0}, d->codes + 4 * half);
-    apply_signs(IQ3_XXS_CODES, with_eighth_signs(signs), d);
+    look_up_signed(IQ3_XXS, s, part, with_eighth_signs(signs), IQ3_XXS_CODES, d);
     d->scale[0] = odd_scale(s, signs >> 28, 0.5f);
 }
 
 INLINE void decode_iq3_s(struct source s, int part, struct decoded *d) {
-    UNROLL for (int half = 0; half < 2; half++) {
-        words high = spread_to_bytes(number_at(s, 66, 2 * part + half, 4), 1);
-        look_up_levels(IQ3_S, word_at(s, 2 + 8 * part + 4 * half), high, d->codes + 4 * half);
-    }
-    apply_signs(IQ3_S_CODES, word_at(s, 74 + 4 * part), d);
+    look_up_signed(IQ3_S, s, part, word_at(s, 74 + 4 * part), IQ3_S_CODES, d);
     d->scale[0] = odd_scale(s, number_at(s, 106, part, 4), 1);
 }

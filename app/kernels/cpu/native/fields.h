@@ -6,8 +6,11 @@ struct decoded {
     floats scale[2], min[2];
 };
 
-/* A block of a panel, the first of the rows to read, and those rows' scales for the whole block. */
-struct source { const uint8_t *block; int row; floats scale; };
+/* A block's codebook indices for LANES rows: [word][index % 2][lane][index / 2]. */
+typedef uint16_t block_indices[16][2][2 * LANES];
+
+/* A block of a panel, the first of the rows to read, and what `open_block` found for those rows. */
+struct source { const uint8_t *block; int row; floats scale; block_indices *indices; };
 
 INLINE words word_at(struct source s, int offset) {
     return (words)load(s.block + offset * PANEL + s.row * 4);

@@ -38,6 +38,21 @@ INLINE void prefetch_part(enum type type, const uint8_t *block, int part) {
     prefetch(block + most(AHEAD, bytes) + part * share, share);
 }
 
+/* Runs a statement for each 32 columns of a block. Eight copies of a decoder that gathers would
+   overflow the processor's cache of decoded instructions. */
+#define EACH_PART(type, statement) \
+    if (is_gathered(type)) { _Pragma("GCC unroll 1") for (int part = 0; part < 8; part++) statement; } \
+    else { UNROLL_PARTS for (int part = 0; part < parts; part++) statement; }
+
+INLINE void one_token_part(enum type type, const struct source *sources, int part, const struct rounded *x, floats *sums) {
+    prefetch_part(type, sources->block, part);
+    UNROLL_PARTS for (int v = 0; v < PANEL_VECTORS; v++) {
+        struct decoded w;
+        decode(type, sources[v], part, &w);
+        sums[v] = accumulate(type, &w, x + part, sums[v]);
+    }
+}
+
 /* One token waits for memory, which delivers more from two places at once than from one. So the two
    panels take turns, a block at a time. */
 INLINE void one_token(enum type type, const uint8_t *panel, size_t apart, const struct tile *tile,
@@ -46,19 +61,12 @@ INLINE void one_token(enum type type, const uint8_t *panel, size_t apart, const 
     const struct rounded *x = tile->rounded, *end = x + tile->columns / 32;
     for (; x < end; x += parts, panel += FORMATS[type].bytes * PANEL)
         for (int i = 0; i < panels; i++) {
-            const uint8_t *block = panel + i * apart;
             struct source sources[PANEL_VECTORS];
+            block_indices indices[PANEL_VECTORS];
             panel_sums held;
             UNROLL for (int v = 0; v < PANEL_VECTORS; v++)
-                sources[v] = open_block(type, block, v * LANES), held[v] = sums[i][0][v];
-            UNROLL_PARTS for (int part = 0; part < parts; part++) {
-                prefetch_part(type, block, part);
-                UNROLL_PARTS for (int v = 0; v < PANEL_VECTORS; v++) {
-                    struct decoded w;
-                    decode(type, sources[v], part, &w);
-                    held[v] = accumulate(type, &w, x + part, held[v]);
-                }
-            }
+                sources[v] = open_block(type, panel + i * apart, v * LANES, indices + v), held[v] = sums[i][0][v];
+            EACH_PART(type, one_token_part(type, sources, part, x, held))
             memcpy(sums[i], held, sizeof held);
         }
 }
@@ -67,13 +75,13 @@ INLINE void one_token(enum type type, const uint8_t *panel, size_t apart, const 
 #include "vnni.h"
 #else
 /* Decodes 32 columns of each panel into registers, where they meet every token. */
-INLINE void multiply_part(enum type type, const uint8_t *block, size_t apart, int part, const struct rounded *x,
-                          int tokens, panel_sums (*restrict sums)[TILE]) {
-    for (int i = 0; i < (apart ? 2 : 1); i++) {
-        prefetch_part(type, block + i * apart, part);
+INLINE void multiply_part(enum type type, struct source (*sources)[PANEL_VECTORS], int panels, int part,
+                          const struct rounded *x, int tokens, panel_sums (*restrict sums)[TILE]) {
+    for (int i = 0; i < panels; i++) {
+        prefetch_part(type, sources[i]->block, part);
         UNROLL_PARTS for (int v = 0; v < PANEL_VECTORS; v++) {
             struct decoded w;
-            decode(type, open_block(type, block + i * apart, v * LANES), part, &w);
+            decode(type, sources[i][v], part, &w);
             for (int t = 0; t < tokens; t++) sums[i][t][v] = accumulate(type, &w, x + t, sums[i][t][v]);
         }
     }
@@ -85,13 +93,12 @@ INLINE void many_tokens(enum type type, const uint8_t *block, size_t apart, cons
     const int parts = FORMATS[type].columns / 32, tokens = tile->tokens;
     const struct rounded *x = tile->rounded, *end = x + tile->columns / 32 * tokens;
     for (; x < end; x += parts * tokens, block += FORMATS[type].bytes * PANEL) {
-        if (FORMATS[type].entries) { /* eight copies of these long decoders would gain nothing */
-            _Pragma("GCC unroll 1") for (int part = 0; part < parts; part++)
-                multiply_part(type, block, apart, part, x + part * tokens, tokens, sums);
-        } else {
-            UNROLL_PARTS for (int part = 0; part < parts; part++)
-                multiply_part(type, block, apart, part, x + part * tokens, tokens, sums);
-        }
+        struct source sources[2][PANEL_VECTORS];
+        block_indices indices[2][PANEL_VECTORS];
+        UNROLL for (int i = 0; i < 2; i++)
+            UNROLL for (int v = 0; v < PANEL_VECTORS; v++)
+                sources[i][v] = open_block(type, block + i * apart, v * LANES, &indices[i][v]);
+        EACH_PART(type, multiply_part(type, sources, apart ? 2 : 1, part, x + part * tokens, tokens, sums))
     }
 }
 

@@ -23,7 +23,7 @@ INLINE words fields_to_bytes(words x, int first, int bits) {
     return (words)_mm512_multishift_epi64_epi8(_mm512_set1_epi64(both), (__m512i)x) & 0x01010101u * ((1 << bits) - 1);
 }
 
-/* As `gather_levels` in decode_iq.h. */
+/* Looks up the four indices of each lane. Each entry gives one or two words of `levels`. */
 INLINE void permute_levels(enum type type, words low, words high, words *levels) {
     words a = permute_bytes(codebook_of(type)->halves[0], FORMATS[type].entries, low, high);
     words b = permute_bytes(codebook_of(type)->halves[1], FORMATS[type].entries, low, high);

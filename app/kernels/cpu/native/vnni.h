@@ -31,12 +31,12 @@ INLINE void multiply_tokens(enum type type, const struct decoded w[2], const str
 }
 
 /* Without a second panel, the first is computed twice. */
-INLINE void multiply_part(enum type type, const uint8_t *block, size_t apart, int part, const struct rounded *x,
+INLINE void multiply_part(enum type type, struct source (*sources)[1], int panels, int part, const struct rounded *x,
                           int tokens, panel_sums (*sums)[TILE]) {
     struct decoded w[2];
     UNROLL for (int p = 0; p < 2; p++) {
-        prefetch_part(type, block + p * apart, part);
-        decode(type, open_block(type, block + p * apart, 0), part, &w[p]);
+        prefetch_part(type, sources[p]->block, part);
+        decode(type, *sources[p], part, &w[p]);
         if (is_biased(type)) UNROLL for (int i = 0; i < 8; i++)
             w[p].codes[i] = (words)_mm512_add_epi8((__m512i)w[p].codes[i], _mm512_set1_epi8(128 - FORMATS[type].zero));
     }
