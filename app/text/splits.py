@@ -196,7 +196,7 @@ def find_split(name: object) -> Split:
     if not isinstance(name, str) or name not in SPLITS:
         raise ModelError(
             f"The pre-tokenizer {name!r:.60} is not supported. "
-            f"Upgrade layershift, or use a model with one of these: {', '.join(sorted(SPLITS))}."
+            "Upgrade layershift, or use a model with another tokenizer.ggml.pre."
         )
     return SPLITS[name]
 

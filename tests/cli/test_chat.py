@@ -11,7 +11,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as StandIn
 
 from layershift.cli.talk import harmless
-from layershift.core.request import Sampling, Usage
+from layershift.core.request import Usage
 from layershift.web.access import Access
 from layershift.web.keys import Keys
 from layershift.web.usage import counts, timings
@@ -21,7 +21,7 @@ from tests.web.harness import HELLO, Gate, run_server
 
 # Makes its terminal the controlling one, so that Ctrl-C becomes a signal.
 ON_TERMINAL = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
-GREEDY = {"sampling": Sampling(temperature=0), "context": 256}
+GREEDY = {"sampling": {"temperature": 0}, "context": 256}
 
 
 async def piped(url, text, *flags):

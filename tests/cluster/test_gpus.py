@@ -36,7 +36,7 @@ async def test_a_card_on_a_node_answers_in_plain_data():
         await host.open([Device.parse("attic/cuda:0")], Settings())
         try:
             assert (await host.free_memory())["attic/cuda:0"]
-            await host.start([original], 0, loaded.capacity)
+            await host.start([original], 0, {}, loaded.capacity)
             await host.use({}, loaded.supply.usage.heat)
             for layer in layers:
                 await host.change(0, "load", layer)

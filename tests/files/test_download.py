@@ -105,7 +105,8 @@ async def test_a_plan_reads_only_headers_and_foresees_the_start(hub, kind, check
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 async def test_a_download_that_is_killed_twice_resumes(hub, how):
-    data = (DATA / "llama.gguf").read_bytes() + random.Random(0).randbytes(40 * MIB)
+    """The file is large because each kill loses what the sockets hold, which can be 10 MiB."""
+    data = (DATA / "llama.gguf").read_bytes() + random.Random(0).randbytes(MIB + 1) * 128
     hub.files, flags = {"m.gguf": data}, ("org/repo", "--device", "cpu", "--cache-dir", "cache")
     for share in 0.3, 0.7:
         hub.interruptions = [share * len(data)]

@@ -57,7 +57,7 @@ def test_a_missing_pre_tokenizer_warns(caplog):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("llama", {"pre": "novel"}, "'novel' is not supported.*llama-bpe.*qwen2"),
+        ("llama", {"pre": "novel"}, "'novel' is not supported. Upgrade"),
         ("llama", {"pre": ["a\nb"]}, "not supported"),
         ("llama", {"model": "bert"}, "'bert' is not supported.*gpt2, llama, gemma4"),
         ("llama", {"model": None}, "has no tokenizer"),

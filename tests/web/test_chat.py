@@ -4,7 +4,6 @@ import openai
 import pytest
 
 from layershift.core.errors import EngineError
-from layershift.core.request import Sampling
 from tests.web.harness import GREEDY, HELLO, run_server
 
 ROUTE = "/v1/chat/completions"
@@ -109,7 +108,7 @@ async def test_each_name_for_the_length(server, name):
 async def test_the_servers_defaults_and_template_variables(tmp_path):
     template = tmp_path / "chat.jinja"
     template.write_text("{{ greeting }}")
-    async with run_server(sampling=Sampling(temperature=0), chat_template_file=template) as server:
+    async with run_server(sampling={"temperature": 0}, chat_template_file=template) as server:
         body = {"messages": HELLO, "max_tokens": 8, "chat_template_kwargs": {"greeting": "Hi you"}}
         _, chat = await server.post(ROUTE, body)
         _, plain = await server.post(

@@ -9,7 +9,6 @@ from playwright.async_api import expect
 
 from layershift import runtime
 from layershift.core.devices import Reading
-from layershift.core.request import Sampling
 from layershift.web.access import Access
 from layershift.web.keys import Keys
 from tests.support import DATA, held_at, until
@@ -18,7 +17,7 @@ from tests.web.harness import DEVICES, GREEDY, HELLO, ask_page, button, run_serv
 pytestmark = pytest.mark.browser
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
-SETTINGS = {"sampling": Sampling(temperature=0), "context": 256}
+SETTINGS = {"sampling": {"temperature": 0}, "context": 256}
 FOUR = {"devices": DEVICES * 2, **SETTINGS}
 
 

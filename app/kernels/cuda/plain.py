@@ -120,7 +120,7 @@ def _decode_signed_iq(type: str, b: Tensor) -> Tensor:
 def _entries(type: str, indices: Tensor) -> Tensor:
     codebook = codebook_on(indices.device, type)
     assert codebook is not None
-    return torch.index_select(codebook, 0, indices.flatten().int()).view(len(indices), -1)
+    return codebook.index_select(0, indices.flatten().int()).view(len(indices), -1)
 
 
 def _numbers(packed: Tensor, size: int) -> Tensor:
