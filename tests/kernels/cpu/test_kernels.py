@@ -6,7 +6,7 @@ from layershift.core.tensor_types import FLOAT_TYPES, MATRIX_TYPES, TENSOR_TYPES
 from layershift.kernels import ops
 from layershift.kernels.cpu import library
 from layershift.kernels.cpu.weights import allocate_slots, fill_slots, load_bundle
-from layershift.kernels.dequantize import read_bytes
+from layershift.kernels.dequantize import dequantize, read_bytes
 from layershift.kernels.graph import Graph
 from layershift.kernels.parameters import Stack
 from layershift.kernels.reference.operands import Table
@@ -100,6 +100,25 @@ def test_a_product_is_exact_where_rounding_loses_nothing(kernels, kind):
     steps, capacity = make_steps(graph, [60], [1, 59])
     got = run_on_host(graph, weights, steps, capacity, kernels)
     assert relative_errors(got, run_on_host(graph, weights, steps, capacity)).max() < 1e-5
+
+
+@pytest.mark.parametrize("kind", [kind for kind in MATRIX_TYPES if kind not in FLOAT_TYPES])
+def test_the_largest_products_overflow_no_sum(kernels, kind):
+    """Blocks of one repeated byte have the extreme codes, and each token has one row's signs."""
+    weights, blocks = RandomWeights(), 256 // block_columns(kind)
+    rows = (
+        np.arange(256, dtype=np.uint8).repeat(TENSOR_TYPES[kind].nbytes * blocks).reshape(256, -1)
+    )
+    with np.errstate(all="ignore"):
+        values = dequantize(rows, kind)
+    is_sane = np.abs(values).max(axis=1) < 1e12
+    rows, signs = rows[is_sane], np.where(values[is_sane] < 0, -127, 127).astype(np.float32)
+    table = weights.add("F32", (VOCABULARY, 256), np.resize(signs[::-1], (VOCABULARY, 256)))
+    product = ops.matmul(ops.embed(table), weights.add(kind, (len(rows), 256), rows))
+    graph = Graph([ops.outputs(product)])
+    steps, capacity = make_steps(graph, [200], [1, 3, 60])
+    got, expected = (run_on_host(graph, weights, steps, capacity, k) for k in (kernels, None))
+    assert (np.abs(got - expected) <= 1e-5 * 127 * np.abs(values[is_sane]).sum(axis=1)).all()
 
 
 @pytest.mark.parametrize("kind", [kind.name for kind in gguf.quants._type_traits])

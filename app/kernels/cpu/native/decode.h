@@ -98,10 +98,9 @@ INLINE void decode_tq1_0(struct source s, int part, struct decoded *d) {
     }
 }
 
-/* Reads what all parts of a block share. `indices` is scratch memory that must outlive the result. */
+/* `indices` are those that `write_indices` gave for the same rows. */
 INLINE struct source open_block(enum type type, const uint8_t *block, int row, block_indices *indices) {
     struct source s = {block, row, .indices = indices};
-    if (is_gathered(type)) write_indices(type, s);
     if (type == MXFP4) s.scale = (floats)(load_bytes(block + row) << 23) * 0.5f;
     else if (type == IQ1_M) s.scale = iq1_m_scale(s);
     else if (type != NVFP4) s.scale = half_at(s, FORMATS[type].head ? 0 : FORMATS[type].bytes - FORMATS[type].tail);
@@ -163,12 +162,12 @@ static void read_row(const struct matrix *matrix, int row, float *out) {
         return;
     }
     block_indices indices;
-    struct source s = {0};
     for (int column = 0; column < matrix->columns; column += 32) {
+        const uint8_t *block = panel + column / format.columns * format.bytes * PANEL;
         int part = column % format.columns / 32;
-        if (!part) s = open_block(matrix->type, panel + column / format.columns * format.bytes * PANEL, first, &indices);
+        if (!part) write_indices(matrix->type, block, first, &indices);
         struct decoded d = {0};
-        decode(matrix->type, s, part, &d);
+        decode(matrix->type, open_block(matrix->type, block, first, &indices), part, &d);
         for (int i = 0; i < 32; i++) {
             int8_t code = d.codes[i / 4][lane] >> i % 4 * 8;
             int run = i >= format.run;

@@ -34,12 +34,13 @@ INLINE words high_index_bytes(enum type type, struct source s, int n) {
 
 /* Writes all of a block's indices to memory, well before `gather` loads them one by one. That is
    quicker than extracting them from a vector, or than loading them just after the store. */
-INLINE void write_indices(enum type type, struct source s) {
-    const int count = 64 / FORMATS[type].entry_columns;
+INLINE void write_indices(enum type type, const uint8_t *block, int row, block_indices *out) {
+    const int count = is_gathered(type) ? 64 / FORMATS[type].entry_columns : 0;
+    struct source s = {block, row};
     UNROLL_PARTS for (int n = 0; n < count; n++) {
         words low = low_index_bytes(type, s, n), high = high_index_bytes(type, s, n);
-        store((*s.indices)[n][0], (floats)((low & 0x00ff00ff) | (high << 8 & 0xff00ff00)));
-        store((*s.indices)[n][1], (floats)((low >> 8 & 0x00ff00ff) | (high & 0xff00ff00)));
+        store((*out)[n][0], (floats)((low & 0x00ff00ff) | (high << 8 & 0xff00ff00)));
+        store((*out)[n][1], (floats)((low >> 8 & 0x00ff00ff) | (high & 0xff00ff00)));
     }
 }
 

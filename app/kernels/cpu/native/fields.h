@@ -9,7 +9,7 @@ struct decoded {
 /* A block's codebook indices for LANES rows: [word][index % 2][lane][index / 2]. */
 typedef uint16_t block_indices[16][2][2 * LANES];
 
-/* A block of a panel, the first of the rows to read, and what `open_block` found for those rows. */
+/* A block of a panel, the first of the rows to read, and those rows' scales and indices. */
 struct source { const uint8_t *block; int row; floats scale; block_indices *indices; };
 
 INLINE words word_at(struct source s, int offset) {

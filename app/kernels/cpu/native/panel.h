@@ -38,10 +38,10 @@ INLINE void prefetch_part(enum type type, const uint8_t *block, int part) {
     prefetch(block + most(AHEAD, bytes) + part * share, share);
 }
 
-/* Runs a statement for each 32 columns of a block. Eight copies of a decoder that gathers would
-   overflow the processor's cache of decoded instructions. */
-#define EACH_PART(type, statement) \
-    if (is_gathered(type)) { _Pragma("GCC unroll 1") for (int part = 0; part < 8; part++) statement; } \
+/* Runs a statement for each 32 columns of a block. Eight copies of a long decoder would overflow the
+   processor's cache of decoded instructions. */
+#define EACH_PART(is_long, statement) \
+    if (is_long) { ROLLED for (int part = 0; part < 8; part++) statement; } \
     else { UNROLL_PARTS for (int part = 0; part < parts; part++) statement; }
 
 INLINE void one_token_part(enum type type, const struct source *sources, int part, const struct rounded *x, floats *sums) {
@@ -64,41 +64,57 @@ INLINE void one_token(enum type type, const uint8_t *panel, size_t apart, const 
             struct source sources[PANEL_VECTORS];
             block_indices indices[PANEL_VECTORS];
             panel_sums held;
-            UNROLL for (int v = 0; v < PANEL_VECTORS; v++)
+            UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
+                write_indices(type, panel + i * apart, v * LANES, indices + v);
                 sources[v] = open_block(type, panel + i * apart, v * LANES, indices + v), held[v] = sums[i][0][v];
-            EACH_PART(type, one_token_part(type, sources, part, x, held))
+            }
+            EACH_PART(is_gathered(type), one_token_part(type, sources, part, x, held))
             memcpy(sums[i], held, sizeof held);
         }
 }
 
+/* The same block of two panels. `apart` is 0 if there is only one. */
+struct pair { const uint8_t *block; size_t apart; block_indices (*indices)[PANEL_VECTORS]; };
+
+INLINE void decode_from(enum type type, struct pair pair, int panel, int vector, int part, struct decoded *w) {
+    const uint8_t *block = pair.block + panel * pair.apart;
+    if (!vector) prefetch_part(type, block, part);
+    decode(type, open_block(type, block, vector * LANES, &pair.indices[panel][vector]), part, w);
+}
+
+#if LANES == 8
+#include "maddubs.h"
+#endif
 #if LANES == 16
 #include "vnni.h"
 #else
 /* Decodes 32 columns of each panel into registers, where they meet every token. */
-INLINE void multiply_part(enum type type, struct source (*sources)[PANEL_VECTORS], int panels, int part,
-                          const struct rounded *x, int tokens, panel_sums (*restrict sums)[TILE]) {
-    for (int i = 0; i < panels; i++) {
-        prefetch_part(type, sources[i]->block, part);
+INLINE void multiply_part(enum type type, struct pair pair, int part, const struct rounded *x, int tokens,
+                          panel_sums (*restrict sums)[TILE]) {
+    for (int i = 0; i < (pair.apart ? 2 : 1); i++)
         UNROLL_PARTS for (int v = 0; v < PANEL_VECTORS; v++) {
             struct decoded w;
-            decode(type, sources[i][v], part, &w);
+            decode_from(type, pair, i, v, part, &w);
             for (int t = 0; t < tokens; t++) sums[i][t][v] = accumulate(type, &w, x + t, sums[i][t][v]);
         }
-    }
 }
 #endif
 
-INLINE void many_tokens(enum type type, const uint8_t *block, size_t apart, const struct tile *tile,
+INLINE void many_tokens(enum type type, const uint8_t *panel, size_t apart, const struct tile *tile,
                         panel_sums (*sums)[TILE]) {
     const int parts = FORMATS[type].columns / 32, tokens = tile->tokens;
     const struct rounded *x = tile->rounded, *end = x + tile->columns / 32 * tokens;
-    for (; x < end; x += parts * tokens, block += FORMATS[type].bytes * PANEL) {
-        struct source sources[2][PANEL_VECTORS];
-        block_indices indices[2][PANEL_VECTORS];
-        UNROLL for (int i = 0; i < 2; i++)
-            UNROLL for (int v = 0; v < PANEL_VECTORS; v++)
-                sources[i][v] = open_block(type, block + i * apart, v * LANES, &indices[i][v]);
-        EACH_PART(type, multiply_part(type, sources, apart ? 2 : 1, part, x + part * tokens, tokens, sums))
+    block_indices indices[2][PANEL_VECTORS];
+    for (struct pair pair = {panel, apart, indices}; x < end; x += parts * tokens) {
+        for (int i = 0; i < 2; i++)
+            for (int v = 0; v < PANEL_VECTORS; v++) write_indices(type, pair.block + i * apart, v * LANES, &indices[i][v]);
+#if LANES == 8
+        if (FORMATS[type].bits < 8 && tokens >= LEAST_STAGED_TOKENS) {
+            ROLLED for (int part = 0; part < parts; part++) multiply_staged(type, pair, part, x + part * tokens, tokens, sums);
+        } else
+#endif
+        EACH_PART(FORMATS[type].entries, multiply_part(type, pair, part, x + part * tokens, tokens, sums))
+        pair.block += FORMATS[type].bytes * PANEL;
     }
 }
 

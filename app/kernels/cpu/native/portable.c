@@ -1,6 +1,6 @@
 /* The kernels in plain C, for any processor. The compiler vectorizes what it can. */
 #define LANES 4
-#define UNROLL_PARTS _Pragma("GCC unroll 1") /* unrolled, this file takes minutes to compile */
+#define UNROLL_PARTS ROLLED /* unrolled, this file takes minutes to compile */
 #include "vector.h"
 
 INLINE floats fused(floats a, floats b, floats c) { return a * b + c; }

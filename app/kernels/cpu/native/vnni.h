@@ -31,16 +31,15 @@ INLINE void multiply_tokens(enum type type, const struct decoded w[2], const str
 }
 
 /* Without a second panel, the first is computed twice. */
-INLINE void multiply_part(enum type type, struct source (*sources)[1], int panels, int part, const struct rounded *x,
-                          int tokens, panel_sums (*sums)[TILE]) {
+INLINE void multiply_part(enum type type, struct pair pair, int part, const struct rounded *x, int tokens,
+                          panel_sums (*sums)[TILE]) {
     struct decoded w[2];
     UNROLL for (int p = 0; p < 2; p++) {
-        prefetch_part(type, sources[p]->block, part);
-        decode(type, *sources[p], part, &w[p]);
+        decode_from(type, pair, p, 0, part, &w[p]);
         if (is_biased(type)) UNROLL for (int i = 0; i < 8; i++)
             w[p].codes[i] = (words)_mm512_add_epi8((__m512i)w[p].codes[i], _mm512_set1_epi8(128 - FORMATS[type].zero));
     }
     int t = 0;
     for (; t + HELD_TOKENS <= tokens; t += HELD_TOKENS) multiply_tokens(type, w, x + t, HELD_TOKENS, sums[0] + t, sums[1] + t);
-    _Pragma("GCC unroll 1") for (; t < tokens; t++) multiply_tokens(type, w, x + t, 1, sums[0] + t, sums[1] + t);
+    ROLLED for (; t < tokens; t++) multiply_tokens(type, w, x + t, 1, sums[0] + t, sums[1] + t);
 }
