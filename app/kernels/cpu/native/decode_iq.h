@@ -26,8 +26,8 @@ INLINE words high_index_bytes(enum type type, struct source s, int n) {
     case IQ1_S: return spread_to_bytes(number_at(s, 34, n, 16) & 0xfff, 3);
     case IQ1_M: return spread_to_bytes(number_at(s, 32, n, 16), 4) & 0x07070707;
     case IQ2_XS: return spread_to_bytes(word_at(s, 6 + 8 * n) >> 28, 1);
-    case IQ2_S: return spread_to_bytes(number_at(s, 66, n, 8), 2);
-    case IQ3_S: return spread_to_bytes(number_at(s, 66, n, 4), 1);
+    case IQ2_S: return bits_at(s, 66 + n / 4 * 4, n % 4 * 2, 2);
+    case IQ3_S: return flags_of(word_at(s, 66 + n / 8 * 4), n % 8, 0);
     default: return (words){0};
     }
 }

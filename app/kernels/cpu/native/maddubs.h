@@ -7,8 +7,8 @@
 
 enum { STAGED = 2 * PANEL_VECTORS, LEAST_STAGED_TOKENS = 12 };
 
-/* 32 columns of LANES rows. Its codes are signed, and `starts[i]` begins a 16-bit sum at `codes[i]`. */
-struct staged { struct decoded weights; __m256i starts[8]; };
+/* 32 columns of LANES rows. Its codes are signed, and `starts` begin its 16-bit sums. */
+struct staged { _Alignas(64) struct decoded weights; __m256i starts[4]; };
 
 /* How many words of codes a 16-bit sum has room for. Codes lie around their `zero`, if any. */
 INLINE int words_in_sum(enum type type) {
@@ -16,17 +16,23 @@ INLINE int words_in_sum(enum type type) {
     return INT16_MAX / (2 * 127 * largest);
 }
 
+/* Which of the 16-bit sums `codes[i]` goes into. */
+INLINE int sum_index(enum type type, int i) {
+    const int words_in_run = FORMATS[type].run / 4, room = words_in_sum(type);
+    return i / words_in_run * ceil_div(words_in_run, room) + i % words_in_run / room;
+}
+
 INLINE void stage(enum type type, struct pair pair, int vector, int part, struct staged *restrict out) {
     const int words_in_run = FORMATS[type].run / 4;
     struct decoded w;
-    __m256i starts[8] = {{0}};
+    __m256i starts[4] = {{0}};
     decode_from(type, pair, vector / 2, vector % 2, part, &w);
     UNROLL for (int i = 0; i < 8; i++) {
-        int first = i - i % words_in_run % words_in_sum(type);
+        int sum = sum_index(type, i);
         __m256i centred = _mm256_sub_epi8((__m256i)w.codes[i], _mm256_set1_epi8(FORMATS[type].zero));
         out->weights.codes[i] = (words)centred;
-        out->starts[first] = starts[first] =
-            _mm256_sub_epi16(starts[first], _mm256_maddubs_epi16(_mm256_set1_epi8(-128), centred));
+        out->starts[sum] = starts[sum] =
+            _mm256_sub_epi16(starts[sum], _mm256_maddubs_epi16(_mm256_set1_epi8(-128), centred));
     }
     UNROLL for (int run = 0; run < 8 / words_in_run; run++) {
         out->weights.scale[run] = w.scale[run];
@@ -45,7 +51,7 @@ INLINE void multiply_token(enum type type, const struct staged *w, const struct 
             __m256i four = (__m256i)repeat_word(biased + 4 * i);
             UNROLL for (int v = 0; v < STAGED; v++) {
                 __m256i product = _mm256_maddubs_epi16(four, (__m256i)w[v].weights.codes[i]);
-                pairs[v] = _mm256_add_epi16(n % room ? pairs[v] : w[v].starts[i], product);
+                pairs[v] = _mm256_add_epi16(n % room ? pairs[v] : w[v].starts[sum_index(type, i)], product);
                 __asm__("" : "+x"(pairs[v])); /* add as products arrive, or they spill */
                 if (n % room == room - 1 || n == words_in_run - 1)
                     dots[v] += (ints)_mm256_madd_epi16(pairs[v], _mm256_set1_epi16(1));
@@ -56,19 +62,34 @@ INLINE void multiply_token(enum type type, const struct staged *w, const struct 
     }
 }
 
-/* As `multiply_part`. Without a second panel, the first is computed twice. */
-INLINE void multiply_staged(enum type type, struct pair pair, int part, const struct rounded *x, int tokens,
+/* One token's codes for a whole block, plus 128. */
+INLINE void add_128(enum type type, const struct rounded *x, int tokens, uint8_t (*biased)[32]) {
+    const int parts = FORMATS[type].columns / 32;
+    UNROLL for (int part = 0; part < parts; part++)
+        store(biased[part], (floats)((words)load(x[part * tokens].codes) ^ 0x80808080));
+}
+
+/* Decodes a block of both panels, which then meets each token while its sums stay in registers.
+   Without a second panel, the first is computed twice. */
+INLINE void multiply_staged(enum type type, struct pair pair, const struct rounded *x, int tokens,
                             panel_sums (*restrict sums)[TILE]) {
-    struct staged w[STAGED];
-    uint8_t biased[TILE][32];
-    for (int t = 0; t < tokens; t++) store(biased[t], (floats)((words)load(x[t].codes) ^ 0x80808080));
-    ROLLED for (int v = 0; v < STAGED; v++) stage(type, pair, v, part, w + v);
+    const int parts = FORMATS[type].columns / 32;
+    struct staged w[8 * STAGED];
+    uint8_t biased[2][8][32]; /* written a token ahead, since loading a fresh store is slow */
+    add_128(type, x, tokens, biased[0]);
+    ROLLED for (int n = 0; n < parts * STAGED; n++) stage(type, pair, n % STAGED, n / STAGED, w + n);
     for (int t = 0; t < tokens; t++) {
-        floats products[STAGED] = {{0}};
+        floats held[STAGED];
+        add_128(type, x + least(t + 1, tokens - 1), tokens, biased[~t & 1]);
         __asm__("" : "+m"(w)); /* or the compiler copies the weights to registers, and spills them */
-        __builtin_prefetch(x + tokens + t);
-        multiply_token(type, w, x + t, biased[t], products);
-        UNROLL for (int v = 0; v < STAGED; v++)
-            sums[v / 2][t][v % 2] = fused(products[v], repeat(x[t].scale), sums[v / 2][t][v % 2]);
+        UNROLL for (int v = 0; v < STAGED; v++) held[v] = sums[v / 2][t][v % 2];
+        ROLLED for (int part = 0; part < parts; part++) {
+            const struct rounded *own = x + part * tokens + t;
+            floats products[STAGED] = {{0}};
+            __builtin_prefetch(own + 4);
+            multiply_token(type, w + part * STAGED, own, biased[t & 1][part], products);
+            UNROLL for (int v = 0; v < STAGED; v++) held[v] = fused(products[v], repeat(own->scale), held[v]);
+        }
+        UNROLL for (int v = 0; v < STAGED; v++) sums[v / 2][t][v % 2] = held[v];
     }
 }

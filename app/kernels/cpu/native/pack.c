@@ -70,9 +70,9 @@ INLINE void regroup(enum type type, uint8_t *block, bool undo) {
     case Q2_0: EACH(2, 4, 4) *x = transpose_pairs(*x); break;
     case IQ2_XXS: EACH(6, 8, 8) *x = regroup_seven_signs(*x, undo); break;
     case IQ2_XS: EACH(2, 8, 8) regroup_iq2_xs(x, x + PANEL / 4, undo); break;
-    case IQ2_S: EACH(34, 4, 8) *x = transpose_flags(*x); break;
+    case IQ2_S: EACH(34, 4, 10) *x = n < 8 ? transpose_flags(*x) : transpose_pairs(*x); break;
     case IQ3_XXS: EACH(66, 4, 8) *x = regroup_seven_signs(*x, undo); break;
-    case IQ3_S: EACH(74, 4, 8) *x = transpose_flags(*x); break;
+    case IQ3_S: EACH(66, 4, 10) *x = transpose_flags(*x); break;
     default: break;
     }
 #undef EACH

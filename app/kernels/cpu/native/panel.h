@@ -109,9 +109,8 @@ INLINE void many_tokens(enum type type, const uint8_t *panel, size_t apart, cons
         for (int i = 0; i < 2; i++)
             for (int v = 0; v < PANEL_VECTORS; v++) write_indices(type, pair.block + i * apart, v * LANES, &indices[i][v]);
 #if LANES == 8
-        if (FORMATS[type].bits < 8 && tokens >= LEAST_STAGED_TOKENS) {
-            ROLLED for (int part = 0; part < parts; part++) multiply_staged(type, pair, part, x + part * tokens, tokens, sums);
-        } else
+        if (FORMATS[type].bits < 8 && tokens >= LEAST_STAGED_TOKENS) multiply_staged(type, pair, x, tokens, sums);
+        else
 #endif
         EACH_PART(FORMATS[type].entries, multiply_part(type, pair, part, x + part * tokens, tokens, sums))
         pair.block += FORMATS[type].bytes * PANEL;

@@ -1,6 +1,6 @@
 /* The left side of a product: a few tokens' rows, rounded to 8 bits for quantized weights. */
 
-enum { TILE = 64 };
+enum { TILE = LANES == 8 ? 128 : 64 }; /* AVX2 decodes slowly, so more tokens share each block */
 
 /* 32 columns of one token. */
 struct rounded {
