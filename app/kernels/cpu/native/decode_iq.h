@@ -10,15 +10,18 @@ INLINE bool is_gathered(enum type type) {
 #endif
 }
 
+/* AVX2 takes indices of one byte straight from the block. */
+INLINE bool is_read_in_place(enum type type) { return LANES == 8 && FORMATS[type].entries == 256; }
+
 /* Moves the four `bits`-bit numbers that make up each lane into a byte each. */
 INLINE words spread_to_bytes(words x, int bits) {
     x = (x | x << (16 - 2 * bits)) & 0x00010001u * ((1 << 2 * bits) - 1);
     return (x | x << (8 - bits)) & 0x01010101u * ((1 << bits) - 1);
 }
 
-/* The low bytes of the `n`th four indices of a block. */
-INLINE words low_index_bytes(enum type type, struct source s, int n) {
-    return word_at(s, FORMATS[type].head + n * (type == IQ2_XXS || type == IQ2_XS ? 8 : 4));
+/* Where the low bytes of the `n`th four indices of a block are. */
+INLINE int index_offset(enum type type, int n) {
+    return FORMATS[type].head + n * (type == IQ2_XXS || type == IQ2_XS ? 8 : 4);
 }
 
 INLINE words high_index_bytes(enum type type, struct source s, int n) {
@@ -35,13 +38,28 @@ INLINE words high_index_bytes(enum type type, struct source s, int n) {
 /* Writes all of a block's indices to memory, well before `gather` loads them one by one. That is
    quicker than extracting them from a vector, or than loading them just after the store. */
 INLINE void write_indices(enum type type, const uint8_t *block, int row, block_indices *out) {
-    const int count = is_gathered(type) ? 64 / FORMATS[type].entry_columns : 0;
+    const int count = is_gathered(type) && !is_read_in_place(type) ? 64 / FORMATS[type].entry_columns : 0;
     struct source s = {block, row};
     UNROLL_PARTS for (int n = 0; n < count; n++) {
-        words low = low_index_bytes(type, s, n), high = high_index_bytes(type, s, n);
+        words low = word_at(s, index_offset(type, n)), high = high_index_bytes(type, s, n);
         store((*out)[n][0], (floats)((low & 0x00ff00ff) | (high << 8 & 0xff00ff00)));
         store((*out)[n][1], (floats)((low >> 8 & 0x00ff00ff) | (high & 0xff00ff00)));
     }
+}
+
+/* The entries of the `n`th four indices. */
+INLINE void gather_entries(enum type type, struct source s, int n, words *entries) {
+    const uint32_t *table = codebook_of(type)->words;
+#if LANES == 8
+    if (is_read_in_place(type)) {
+        __m256i found[4];
+        UNROLL for (int i = 0; i < 4; i += 2)
+            gather_8_twice(table, s.block + index_offset(type, n) * PANEL + s.row * 4 + i, found + i);
+        UNROLL for (int i = 0; i < 4; i++) entries[i] = (words)found[i];
+        return;
+    }
+#endif
+    UNROLL for (int i = 0; i < 4; i++) entries[i] = gather(table, (*s.indices)[n][i % 2] + i / 2);
 }
 
 /* The codes of 32 columns. In `signs[g]`, bit 3 of each nibble is the sign of a column of the `g`th
@@ -51,12 +69,12 @@ INLINE void look_up_codes(enum type type, struct source s, int part, const words
     const int count = 8 / FORMATS[type].entry_columns;
 #ifdef HAS_VBMI
     UNROLL for (int i = 0, n = count * part; i < count; i++, n++)
-        permute_levels(type, low_index_bytes(type, s, n), high_index_bytes(type, s, n), d->codes + 4 * i);
+        permute_levels(type, word_at(s, index_offset(type, n)), high_index_bytes(type, s, n), d->codes + 4 * i);
 #else
-    UNROLL for (int i = 0; i < 4 * count; i++) {
-        words entry = gather(codebook_of(type)->words, (*s.indices)[count * part + i / 4][i % 2] + i % 4 / 2);
-        if (count == 2) d->codes[i] = entry;
-        else entry |= signs[i] & 0x88888888, d->codes[2 * i] = entry & 0x0f0f0f0f, d->codes[2 * i + 1] = entry >> 4 & 0x0f0f0f0f;
+    UNROLL for (int i = 0; i < count; i++) gather_entries(type, s, count * part + i, d->codes + 4 * i);
+    if (count == 1) UNROLL for (int g = 3; g >= 0; g--) {
+        words both = d->codes[g] | (signs[g] & 0x88888888);
+        d->codes[2 * g] = both & 0x0f0f0f0f, d->codes[2 * g + 1] = both >> 4 & 0x0f0f0f0f;
     }
 #endif
     if (count == 2 || !is_gathered(type))
