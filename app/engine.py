@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import logging
+import struct
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from numbers import Integral
@@ -10,7 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from . import reports, runtime
-from .core.errors import EngineError, RequestError, ShardLostError
+from .core.errors import (
+    EngineError,
+    LayershiftError,
+    RequestError,
+    ShardLostError,
+    UnavailableError,
+)
 from .core.grammar import Grammar
 from .core.layout import Layout
 from .core.progress import Progress, silent
@@ -28,6 +36,8 @@ from .text.chat import ChatTemplate
 from .text.controls import message_ends
 from .text.length import refuse_far_too_long
 from .text.tokenizer import Tokenizer, well_formed
+
+log = logging.getLogger("layershift")
 
 Json = dict[str, Any]
 
@@ -74,6 +84,7 @@ class Engine:
         loaded.pipeline.watchers.append(self._probe_after_failure)
         self._tasks.spawn(loaded.layouts.watch())
         self._tasks.spawn(loaded.transfers.shelves.watch())
+        self._tasks.spawn(self._recompute_stale_pins())
         for node in loaded.machines.nodes:
             self._tasks.spawn(node.watch())
         if loaded.machines.nodes:
@@ -130,6 +141,7 @@ class Engine:
         self, messages: Sequence[Mapping[str, Any]], **options: Any
     ) -> AsyncGenerator[Chunk, None]:
         """The reply to a conversation. Options: those of `prepare_chat`, `Request`, `Sampling`."""
+        options = _with_grammar_as_format(options)
         asked = {name: options.pop(name) for name in _CHAT_OPTIONS if name in options}
         variables = options.pop("chat_template_kwargs", None)
         prompt = await self.prepare_chat(messages, variables=variables, **asked)
@@ -143,6 +155,7 @@ class Engine:
         self, prompt: str | Sequence[int], **options: Any
     ) -> AsyncGenerator[Chunk, None]:
         """The continuation of a text, or of token ids."""
+        options = _with_grammar_as_format(options)
         if grammar := await self.compile_grammar(options.pop("response_format", None)):
             options["grammar"] = grammar
         request = make_request(await self.encode(prompt), self.sampling, options)
@@ -200,6 +213,13 @@ class Engine:
         await asyncio.to_thread(refuse_far_too_long, self.tokenizer, prompt, context)
         return await asyncio.to_thread(self.tokenizer.encode, prompt, bos=True, special=True)
 
+    def check(self, request: Request) -> int:
+        """Refuse a request that cannot run, or else give the most tokens that it may generate."""
+        loaded = self._runtime
+        if loaded.pipeline.outage:
+            raise ShardLostError(loaded.pipeline.outage)
+        return request.check(loaded.model.vocabulary, loaded.capacity.sequence_tokens)
+
     def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
         """Refuses a bad request at once; a good one runs from the first read until it is closed."""
         return self._stream(self._sequence(request))
@@ -253,10 +273,14 @@ class Engine:
     async def delete_snapshot(self, name: str) -> None:
         await self._runtime.transfers.shelves.unpin(name)
 
+    async def delete_automatic_snapshots(self) -> int:
+        """Remove this model's conversations from every tier, and count them. Pins stay."""
+        return await self._runtime.transfers.delete_automatic()
+
     @property
     def _runtime(self) -> runtime.Runtime:
         if not self._loaded:
-            raise EngineError(self._why_not_ready)
+            raise UnavailableError(self._why_not_ready)
         return self._loaded
 
     def _report(self, task: str, done: int, total: int) -> None:
@@ -265,20 +289,35 @@ class Engine:
 
     def _sequence(self, request: Request) -> TokenSequence:
         loaded, tokenizer = self._runtime, self.tokenizer
-        if loaded.pipeline.outage:
-            raise ShardLostError(loaded.pipeline.outage)
-        room = request.check(loaded.model.vocabulary, loaded.capacity.sequence_tokens)
+        room = self.check(request)
         banned = tokenizer.suppressed_ids | (tokenizer.stop_ids if request.ignore_eos else set())
         ends = message_ends(request.prompt, tokenizer._vocabulary.control_ids, tokenizer.stop_ids)
-        return TokenSequence(request, room, banned, ends)
+        return TokenSequence(request, room, banned, ends, loaded.scopes.of(request.cache_salt))
 
-    async def _pin(self, name: str, request: Request) -> Json:
+    async def _recompute_stale_pins(self) -> None:
+        """Compute again each pin that other weights, code or kernels made, under its name.
+
+        This runs once. Two differing servers on one folder would otherwise take turns for ever.
+        """
+        shelves = self._runtime.transfers.shelves
+        await shelves.wait_for_disk()
+        await shelves.refresh()
+        for pin in [each for each in shelves.kept_in(shelves.disk) if each in shelves.stale]:
+            if pin.name and pin in shelves.homes:
+                log.warning("The pin %r is out of date, and is being computed again.", pin.name)
+                tokens = struct.unpack(f"<{pin.token_count}I", pin.tokens)
+                try:
+                    await self._pin(pin.name, Request(tokens, max_tokens=1), replaces=pin)
+                except LayershiftError as error:
+                    log.warning("The pin %r is kept, but cannot be reused: %s", pin.name, error)
+
+    async def _pin(self, name: str, request: Request, replaces: Snapshot | None = None) -> Json:
         loaded = self._runtime
-        claims = loaded.pipeline.scheduler.cache.claims
+        claims, save = loaded.pipeline.scheduler.cache.claims, loaded.transfers.save
         saves: list[asyncio.Task[Snapshot]] = []
         while not saves:  # again, if it was preempted in its last step
             sequence = self._sequence(request)
-            claims[sequence] = lambda prefix: saves.append(loaded.transfers.save(prefix, name))
+            claims[sequence] = lambda prefix: saves.append(save(prefix, name, replaces))
             try:
                 async for _ in self._stream(sequence):
                     pass
@@ -298,9 +337,10 @@ class Engine:
 
     async def _detached(self, work: Coroutine[Any, Any, Json]) -> Json:
         task = self._tasks.spawn(work)
+        task.add_done_callback(_log_if_unexpected)
         await asyncio.wait([task])  # unlike awaiting it, this does not cancel it with the caller
         if task.cancelled():
-            raise EngineError("The engine was closed meanwhile.")
+            raise UnavailableError("The engine was closed meanwhile.")
         return task.result()
 
     def _probe_after_failure(self, step: Step) -> None:
@@ -317,6 +357,21 @@ class Engine:
         if self._loaded and self.problem and not self._probing:
             self._probing = True
             self._tasks.spawn(probe())
+
+
+def _with_grammar_as_format(options: Json) -> Json:
+    """`grammar` is GBNF text, as in a request."""
+    if not (grammar := options.pop("grammar", None)):
+        return options
+    if not isinstance(grammar, str) or options.get("response_format") is not None:
+        raise RequestError("`grammar` takes GBNF text, and excludes `response_format`.")
+    return options | {"response_format": {"type": "grammar", "grammar": grammar}}
+
+
+def _log_if_unexpected(task: asyncio.Task[Json]) -> None:
+    """Its caller may have left. A refusal is then of no interest, but a bug still is."""
+    if not task.cancelled() and not isinstance(error := task.exception(), LayershiftError | None):
+        log.error("An admin request failed unexpectedly.", exc_info=error)
 
 
 async def plan(model: str | Path | None, settings: Settings, progress: Progress = silent) -> Json:

@@ -173,6 +173,7 @@ async def plan(plan: Plan) -> Json:
         "largest_context": plan.first.largest_context(_PLANNED_CONTEXTS),
         "draft": _draft(plan.draft),
         "experts": _experts(plan.model, plan.arrangement),
+        "snapshots": plan.tier_budgets._asdict(),
         "boundaries": list(layout.boundaries),
         "predicted_tokens_per_second": 1 / costs.cycle(layout, ONE_STREAM),
         "predicted_throughput": MANY_STREAMS.tokens / costs.cycle(layout, MANY_STREAMS),

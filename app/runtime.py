@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import hashlib
 import logging
 from collections.abc import Callable
 from contextlib import AsyncExitStack
@@ -13,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from . import drafts, expert_stores, expert_supply
+from . import drafts, expert_stores, expert_supply, tiers
 from .core.errors import SettingError
 from .core.layout import Layout
 from .core.progress import Progress
@@ -34,21 +33,17 @@ from .scheduler.layouts import Layouts
 from .scheduler.observer import Observer
 from .scheduler.pipeline import Pipeline
 from .scheduler.scheduler import Scheduler
-from .scheduler.shelves import Shelves
 from .scheduler.speculation import Speculation
-from .scheduler.transfers import Transfers, is_required, section_names
+from .scheduler.transfers import Transfers
 from .shards import hardware
 from .shards.experts.supply import Supply
 from .shards.worker import in_thread
-from .stores.snapshots.disk import DiskStore
-from .stores.snapshots.memory import MemoryStore
 from .text.chat import ChatTemplate
 from .text.prompts import Prompts
 from .text.tokenizer import Tokenizer
 
 log = logging.getLogger("layershift")
 
-_SNAPSHOT_RAM, _SNAPSHOT_DISK = 8 << 30, 10 << 30
 _LAST_STEP_SECONDS = 5  # that closing waits for steps in flight, to save what they compute
 
 
@@ -64,6 +59,7 @@ class Plan:
     machines: Machines
     observer: Observer
     draft: drafts.Draft | None
+    tier_budgets: tiers.TierBudgets
 
 
 @dataclass(frozen=True)
@@ -83,6 +79,7 @@ class Runtime:
     draft: drafts.Draft | None
     fallbacks: list[str]
     sampling: Sampling  # the defaults for requests
+    scopes: tiers.Scopes
 
     @property
     def shards(self) -> list[AnyShard]:
@@ -125,12 +122,19 @@ async def make_plan(
         )
     model, arrangement, capacity, draft = fit
     first = arrangement.first
+    for file in files:
+        file.hash_folder = settings.hash_path
     await machines.start(model, capacity, cleanup)
     observer = Observer(machines.shards, first.budgets, machines.readings)
     if machines.nodes:  # once one is lost, it is too late to probe it
         await observer.costs()
     layout = first.given or await in_thread(partial(first.place, await observer.costs(), capacity))
-    return Plan(model, first, arrangement, capacity, layout, machines, observer, draft)
+    shards = zip(first.budgets.devices, layout.ranges, strict=True)
+    on_host = [layers for device, layers in shards if device.memory == "cpu"]
+    needed = sum(first.budgets.footprint.total_bytes(layers, capacity) for layers in on_host)
+    spare = psutil.virtual_memory().available - needed - arrangement.host_bytes
+    budgets = tiers.TierBudgets.of(settings, spare)
+    return Plan(model, first, arrangement, capacity, layout, machines, observer, draft, budgets)
 
 
 def _fit(
@@ -157,6 +161,7 @@ async def load(
     plan: Plan, settings: Settings, progress: Progress, cleanup: AsyncExitStack
 ) -> Runtime:
     model, shards, budgets = plan.model, plan.machines.shards, plan.first.budgets
+    hashing = tiers.start_hashing(model, cleanup)
 
     async def load_weights() -> Supply:
         supply = await expert_supply.open_supply(
@@ -184,7 +189,9 @@ async def load(
     if plan.draft:
         drafter = await drafts.start(plan.draft, model, pipeline, tokenizer, settings, cleanup)
         pipeline.speculation = Speculation(drafter, tokenizer.stop_ids)
-    transfers = await _open_tiers(plan, pipeline, settings, cleanup)
+    transfers = await tiers.open_tiers(
+        model, hashing, pipeline, budgets.footprint, plan.tier_budgets, settings, cleanup
+    )
     cleanup.push_async_callback(pipeline.close, _LAST_STEP_SECONDS * bool(transfers.shelves.disk))
     balancer = Balancer([str(device) for device in budgets.devices], settings.objective)
     layouts = Layouts(pipeline, budgets, plan.observer, balancer, settings.resize_timeout)
@@ -205,44 +212,8 @@ async def load(
         plan.draft,
         fallbacks,
         default_sampling(model.file.metadata, settings.sampling),
+        await in_thread(lambda: tiers.Scopes(settings)),
     )
-
-
-async def _open_tiers(
-    plan: Plan, pipeline: Pipeline, settings: Settings, cleanup: AsyncExitStack
-) -> Transfers:
-    footprint, ram, size = (
-        plan.first.budgets.footprint,
-        settings.snapshot_ram,
-        settings.snapshot_disk,
-    )
-    if ram is None:  # pools in host memory are not resident until they are used
-        on_cpu = zip(plan.first.budgets.devices, plan.layout.ranges, strict=True)
-        pools = sum(footprint.state_bytes(r, plan.capacity) for d, r in on_cpu if d.memory == "cpu")
-        ram = min(_SNAPSHOT_RAM, max(0, psutil.virtual_memory().available - pools) // 4)
-    disk = None
-    if size != 0:
-        binding = await in_thread(lambda: _binding(plan))
-        disk = DiskStore(settings.snapshot_path, int(size or _SNAPSHOT_DISK), binding)
-    shelves = Shelves(pipeline.scheduler.ledger, MemoryStore(int(ram)), disk)
-    await shelves.refresh()
-    transfers = Transfers(pipeline, footprint, shelves, settings.resize_timeout)
-    cleanup.push_async_callback(transfers.close)
-    if ram or disk:
-        pipeline.scheduler.cache.lower = transfers
-    return transfers
-
-
-def _binding(plan: Plan) -> str:
-    """All that a snapshot's bytes depend on. Stored ones are found by it, so it may not change."""
-    footprint, cache_type = plan.first.budgets.footprint, plan.capacity.cache_type
-    states = sorted(
-        f"{name} {state.unit_bytes(cache_type)} {state.pool.stride} {state.pool.window}"
-        for name, (_, state) in zip(section_names(footprint), footprint.states, strict=True)
-        if is_required(name)
-    )
-    described = "\n".join([plan.model.fingerprint, cache_type, *states, *plan.model.rope_changes])
-    return hashlib.sha256(described.encode()).hexdigest()
 
 
 async def _load_text(

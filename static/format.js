@@ -38,5 +38,6 @@ export function gain(ratio) {
 export function parseSize(typed) {
   const match = /^(\d+\.?\d*|\.\d+)\s*(?:([kmgt])i?)?b?$/.exec(typed.trim().toLowerCase());
   const size = match && Math.floor(match[1] * 1024 ** " kmgt".indexOf(match[2] ?? " "));
-  return Number.isSafeInteger(size) ? size : null;
+  const lacksUnit = size > 0 && size < 100_000 && !/[a-z]/i.test(typed);
+  return Number.isSafeInteger(size) && !lacksUnit ? size : null;
 }

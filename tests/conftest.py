@@ -68,7 +68,7 @@ def folders_of_their_own(tmp_path_factory):
         path = property(lambda settings: usual(settings) if settings.cache_dir else new(name))
         return mock.patch.object(Settings, name, path)
 
-    with unshared("snapshot_path"), unshared("heat_path"):
+    with unshared("snapshot_path"), unshared("heat_path"), unshared("hash_path"):
         yield
 
 

@@ -20,7 +20,9 @@ def bench(
         str, typer.Option(help="Any OpenAI-compatible server.")
     ] = "http://127.0.0.1:8080",
     model: Annotated[str | None, typer.Option(help="Default: the first that it lists.")] = None,
-    api_key: Annotated[str | None, typer.Option(envvar="LAYERSHIFT_API_KEY")] = None,
+    api_key: Annotated[
+        str | None, typer.Option(envvar=["LAYERSHIFT_API_KEY", "LLAMA_API_KEY"])
+    ] = None,
     prompt_tokens: Annotated[int, count("--prompt-tokens", "-p", help="For prefill.")] = 512,
     tokens: Annotated[int, count("--tokens", "-n", help="In each reply.", least=2)] = 64,
     streams: Annotated[int, count("--streams", help="Replies at once.")] = 8,

@@ -15,7 +15,7 @@ def chat(
         str | None,
         typer.Option(
             metavar="KEY",
-            envvar="LAYERSHIFT_API_KEY",
+            envvar=["LAYERSHIFT_API_KEY", "LLAMA_API_KEY"],
             help="The API key, or the admin key for /resize and /balance.",
         ),
     ] = None,

@@ -11,8 +11,8 @@ EXPERTS, SNAPSHOTS = "Experts", "Snapshots"
 SAMPLING = "Defaults for requests, in place of the model's"
 
 
-def flag(spellings: str, metavar: str, panel: str, help: str, **limits: Any) -> Any:
-    """An option that LAYERSHIFT_<FLAG> also sets, in any of its spellings."""
+def flag(spellings: str, metavar: str, panel: str, help: str, *others: str, **limits: Any) -> Any:
+    """An option that LAYERSHIFT_<FLAG> also sets, in any of its spellings, and then `others`."""
     names = spellings.split()
     variables = ["LAYERSHIFT_" + name.lstrip("-").replace("-", "_").upper() for name in names]
     return typer.Option(
@@ -20,7 +20,7 @@ def flag(spellings: str, metavar: str, panel: str, help: str, **limits: Any) -> 
         metavar=metavar,
         help=help,
         rich_help_panel=panel,
-        envvar=variables,
+        envvar=[*variables, *others],
         show_envvar=False,
         **limits,
     )
@@ -64,7 +64,18 @@ AllowedHosts = Annotated[
     list[str] | None,
     flag("--allowed-host", "NAME", NETWORK, "Another name to answer to on loopback. Repeatable."),
 ]
-ApiKey = Annotated[str | None, flag("--api-key", "KEY", NETWORK, "The key that clients send.")]
+ApiKeys = Annotated[
+    str | None,
+    flag("--api-key", "KEYS", NETWORK, "Keys for clients, separated by commas.", "LLAMA_API_KEY"),
+]
+ApiKeyFile = Annotated[
+    str | None,
+    flag("--api-key-file", "FILE", NETWORK, "More keys, one a line.", "LLAMA_ARG_API_KEY_FILE"),
+]
+CacheScope = Annotated[
+    str,
+    flag("--cache-scope", "client|shared", SNAPSHOTS, "shared lets clients reuse each other's KV."),
+]
 AdminKey = Annotated[
     str | None, flag("--admin-key", "KEY", NETWORK, "The key for /admin. Default: the API key.")
 ]

@@ -20,6 +20,7 @@ from ..core.errors import SettingError
 from ..core.layout import describe_layers
 from ..core.settings import Settings
 from .journal import journal
+from .plan import describe_tiers
 from .terminal import Terminal
 
 # Each step waits this long for the GIL, several times, while a thread works on a huge request.
@@ -33,8 +34,9 @@ class Service:
     host: str
     origins: Sequence[str]
     allowed_hosts: Sequence[str]
-    api_key: str | None = field(repr=False)
+    api_keys: Sequence[str] = field(repr=False)
     admin_key: str | None = field(repr=False)
+    shares_cache: bool
     max_queue: int
     drain_seconds: float
 
@@ -64,7 +66,7 @@ def run(model: str | None, settings: Settings, listener: socket.socket, service:
 
         loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
         admin_key = service.admin_key
-        if not (loopback or admin_key or service.api_key):
+        if (service.allowed_hosts or not loopback) and not (admin_key or service.api_keys):
             admin_key = secrets.token_urlsafe(24).replace("-", "x")  # so it never reads as a flag
             terminal.say(f"Admin key: {admin_key}")
             terminal.say("Anyone who reaches this port can generate. --api-key stops that.")
@@ -73,7 +75,8 @@ def run(model: str | None, settings: Settings, listener: socket.socket, service:
             name=service.host,
             origins=service.origins,
             hosts=service.allowed_hosts,
-            keys=Keys(service.api_key, admin_key),
+            keys=Keys(service.api_keys, admin_key),
+            shares_cache=service.shares_cache,
         )
         engine = Engine(model, settings, terminal.progress)
         async with serving(engine, listener, access, service.max_queue) as traffic:
@@ -82,9 +85,12 @@ def run(model: str | None, settings: Settings, listener: socket.socket, service:
                 await engine.start()
                 gc.freeze()  # later collections skip all that is loaded, and so stay short
                 terminal.clear_bars()
-                for shard in engine.status()["shards"]:
+                status = engine.status()
+                for shard in status["shards"]:
                     layers = describe_layers(shard["start"], shard["end"])
                     terminal.say(f"  {shard['device']}: {layers}")
+                budgets = (status["snapshots"][tier]["budget_bytes"] for tier in ("memory", "disk"))
+                terminal.say(describe_tiers(settings, *budgets))
                 terminal.say(f"Serving {engine.name} at {_url(listener)}")
                 await asyncio.Event().wait()
             finally:
@@ -105,17 +111,21 @@ def _allow_many_connections() -> None:
 
 
 def _cancel_on_signal() -> None:
-    """The first Ctrl-C or SIGTERM cancels the running task; a second exits at once."""
+    """The first signal cancels the running task. A second Ctrl-C or SIGTERM exits at once; a
+    second SIGHUP does not, since a closing terminal sends two."""
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task
 
     def stop(number: int) -> None:
-        if task.cancelling():
+        if not task.cancelling():
+            task.cancel()
+        elif number != signal.SIGHUP:
             os._exit(128 + number)
-        task.cancel()
 
     for number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(number, stop, number)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        loop.add_signal_handler(signal.SIGHUP, stop, signal.SIGHUP)
 
 
 def _url(listener: socket.socket) -> str:

@@ -11,7 +11,9 @@ from rich.table import Column, Table
 
 from ..core.layout import describe_layers
 from ..core.progress import silent
+from ..core.settings import Settings
 from ..core.sizes import show_size
+from ..core.snapshot import EXPIRY_DAYS
 from . import flags
 from .settings import model_of, settings_of
 from .shared_flags import with_shared_flags
@@ -29,10 +31,22 @@ def plan(invocation: typer.Context, as_json: flags.AsJson = False, **_: object) 
     if as_json:
         print(json.dumps(found, indent=2))
     else:
-        _show(found)
+        _show(found, settings)
 
 
-def _show(found: dict[str, Any]) -> None:
+def describe_tiers(settings: Settings, memory_bytes: int, disk_bytes: int) -> str:
+    """Where conversations are kept once they leave the KV cache."""
+    memory = f"up to {show_size(memory_bytes)} in host memory" if memory_bytes else "none in memory"
+    if not disk_bytes:
+        return f"Conversations: {memory}, and none on disk."
+    return (
+        f"Conversations: {memory}, and up to {show_size(disk_bytes)} on disk in "
+        f"{settings.snapshot_path}, unencrypted, until {EXPIRY_DAYS} days after their last use. "
+        "--snapshot-ram and --snapshot-disk change that."
+    )
+
+
+def _show(found: dict[str, Any], settings: Settings) -> None:
     table = Table(Column("Device", overflow="fold"), "Layers", box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in ("Weights", "State", "Scratch", "Total", "Budget", "A token"):
         table.add_column(heading, justify="right")
@@ -49,6 +63,7 @@ def _show(found: dict[str, Any]) -> None:
         console.print(f"Draft: {draft['name']}, {beside if draft['device'] else 'with the head'}.")
     if found["experts"]:
         console.print(_describe_experts(found["experts"], found["shards"]), soft_wrap=True)
+    console.print(describe_tiers(settings, **found["snapshots"]), soft_wrap=True)
     console.print(
         f"Boundaries: {','.join(map(str, found['boundaries']))}\n"
         f"Context: {found['context']} tokens (trained for {found['trained_context']}). "

@@ -4,7 +4,7 @@ import typer
 
 from ..core.settings import split_list
 from . import flags
-from .settings import key_of, model_of, settings_of
+from .settings import api_keys_of, is_shared, key_of, model_of, settings_of
 from .shared_flags import with_shared_flags
 
 
@@ -17,12 +17,12 @@ def serve(
     port: flags.Port = 8080,
     cors_origins: flags.CorsOrigins = None,
     allowed_hosts: flags.AllowedHosts = None,
-    api_key: flags.ApiKey = None,
+    api_keys: flags.ApiKeys = None,
+    api_key_file: flags.ApiKeyFile = None,
     admin_key: flags.AdminKey = None,
     max_queue: flags.MaxQueue = 1024,
     drain_seconds: flags.DrainSeconds = 30,
-    snapshot_ram: flags.SnapshotRam = None,
-    snapshot_disk: flags.SnapshotDisk = None,
+    cache_scope: flags.CacheScope = "client",
     temperature: flags.Temperature = None,
     top_k: flags.TopK = None,
     top_p: flags.TopP = None,
@@ -38,8 +38,9 @@ def serve(
         host=host,
         origins=split_list(cors_origins or ()),
         allowed_hosts=split_list(allowed_hosts or ()),
-        api_key=key_of("--api-key", api_key),
+        api_keys=api_keys_of(api_keys, api_key_file),
         admin_key=key_of("--admin-key", admin_key),
+        shares_cache=is_shared(cache_scope),
         max_queue=max_queue,
         drain_seconds=drain_seconds,
     )

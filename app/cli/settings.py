@@ -1,7 +1,9 @@
 """From flags as they were typed to what a command needs: a model, settings, keys and URLs."""
 
+import csv
 from collections.abc import Iterable
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import typer
@@ -49,6 +51,36 @@ def key_of(flag: str, typed: str | None) -> str | None:
     if not (typed.strip() and typed.strip().isprintable()):
         raise UsageError(f"{flag} takes one line of printable text, and not an empty one.")
     return typed.strip()
+
+
+def api_keys_of(typed: str | None, file: str | None) -> list[str]:
+    """The keys of `--api-key` and `--api-key-file`, in llama-server's forms. Either must give at
+    least one, so that a slip never opens the server."""
+    keys = []
+    if typed is not None:
+        (listed,) = csv.reader([key_of("--api-key", typed) or ""], skipinitialspace=True)
+        keys += _some_keys("--api-key", listed)
+    if file is not None:
+        try:
+            lines = Path(file).expanduser().read_text("utf-8-sig").splitlines()
+        except (OSError, UnicodeError) as error:
+            cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
+            raise UsageError(f"--api-key-file {file} cannot be read: {cause}. Check it.") from None
+        uncommented = [line for line in lines if not line.lstrip().startswith("#")]
+        keys += _some_keys("--api-key-file", uncommented)
+    return keys
+
+
+def _some_keys(flag: str, items: list[str]) -> list[str]:
+    if not (keys := [key_of(flag, item) or "" for item in items if item.strip()]):
+        raise UsageError(f"{flag} holds no key. Give one, or leave the flag out.")
+    return keys
+
+
+def is_shared(cache_scope: str) -> bool:
+    if (word := cache_scope.strip().lower()) not in ("client", "shared"):
+        raise UsageError(f"--cache-scope takes client or shared, not {cache_scope!r:.60}.")
+    return word == "shared"
 
 
 def url_of(typed: str) -> str:

@@ -41,6 +41,8 @@ def _shared(
     all_cpu_moe: flags.AllCpuMoe = False,
     draft: flags.Draft = None,
     draft_max: flags.DraftMax = Settings.draft_max,
+    snapshot_ram: flags.SnapshotRam = None,
+    snapshot_disk: flags.SnapshotDisk = None,
 ) -> None:
     """Only its signature counts. `model_of` and `settings_of` read the values."""
 

@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..core.errors import ModelError
-from ..core.settings import default_cache_dir
-from ..files.fingerprint import fingerprint
+from ..core.settings import Settings, default_cache_dir
+from ..files.fingerprint import content_hash, describe
 from ..files.gguf_file import GGUFFile
+from ..files.hashes import Stamp
 from ..files.header import Header
 from ..files.part import Part
 
@@ -23,7 +24,8 @@ class Original:
 
     path: Path
     home: Path  # the server's
-    fingerprint: str
+    description: bytes
+    content_hash: str
     sizes: list[int]  # of each part
     headers: list[Header]  # without the vocabulary, which is large and of no use to a shard
 
@@ -32,14 +34,17 @@ class Original:
         """Blocks."""
         headers = [replace(header, metadata=dict(_settings(header))) for header in file.headers]
         sizes = [part.size for part in file.parts]
-        return cls(file.path.absolute(), Path.home(), fingerprint(file), sizes, headers)
+        return cls(
+            file.path.absolute(), Path.home(), describe(file), content_hash(file), sizes, headers
+        )
 
     def open(self) -> GGUFFile:
         """On the node. Blocks."""
         for path in self._likely_paths():
             with suppress(ModelError, OSError), ExitStack() as if_different:
                 file = if_different.enter_context(GGUFFile.open(path))
-                if fingerprint(file) == self.fingerprint:
+                file.hash_folder = Settings().hash_path
+                if describe(file) == self.description and content_hash(file) == self.content_hash:
                     if_different.pop_all()
                     return file
         return GGUFFile([Received(self.path, size) for size in self.sizes], self.headers)
@@ -78,8 +83,8 @@ class Received(Part):
         os.close(self._writer)
         super().close()
 
-    def _stamp(self) -> tuple[int, int]:
-        return self._size, 0  # it grows fuller, but what has been read never changes
+    def _stamp(self) -> Stamp:
+        return Stamp(0, self._size, 0, 0)  # it grows fuller, but what has been read never changes
 
     def _unwritable(self, error: OSError) -> ModelError:
         return ModelError(

@@ -17,6 +17,25 @@ class RequestError(LayershiftError):
     """A request is wrong, and would be wrong again."""
 
 
+class ContextOverflowError(RequestError):
+    """The prompt does not fit in a sequence.
+
+    Agents compact their history when they see this, and each knows it by its own provider's words.
+    So the message has Anthropic's (Claude Code) and OpenAI's (LiteLLM, Cline): do not reword it.
+    """
+
+    code = "context_length_exceeded"
+
+    def __init__(self, prompt_tokens: int, context: int, is_estimate: bool = False) -> None:
+        super().__init__(
+            f"prompt is too long: {prompt_tokens} tokens > {context} maximum"
+            f"{', by an estimate' * is_estimate}. This model's maximum context length is {context} "
+            f"tokens, reply included ({self.code}). Shorten the prompt or, if the model was "
+            "trained for more, start with a larger -c."
+        )
+        self.prompt_tokens, self.context = prompt_tokens, context
+
+
 class LayoutError(RequestError):
     """Boundaries that describe no layout."""
 
@@ -26,10 +45,14 @@ class ConflictError(LayershiftError):
 
 
 class EngineError(LayershiftError):
-    """A step or a move failed while it ran, or the engine is closed."""
+    """A step or a move failed while it ran."""
 
 
-class ShardLostError(EngineError):
+class UnavailableError(EngineError):
+    """The model is loading, broken or closed, so the request may work later."""
+
+
+class ShardLostError(UnavailableError):
     """A shard's node has died or gone silent, and its state has gone with it."""
 
 

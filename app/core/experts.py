@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import NamedTuple, Protocol
 
+READ_DEADLINE = 60.0  # seconds, unless --expert-option deadline says otherwise
+
 
 class ExpertKey(NamedTuple):
     layer: int

@@ -8,14 +8,15 @@ from dataclasses import dataclass, field, fields, replace
 from itertools import groupby
 from typing import Any, Literal, Protocol
 
-from .errors import RequestError
+import msgspec
+
+from .errors import ContextOverflowError, RequestError
 from .grammar import Grammar
 
 MAX_LOGPROBS = 1000
 MAX_STOPS = 256
 MAX_STOP_CHARACTERS = 8192  # of all together, which is what each token may cost
 NO_TOKEN = -1  # what a sampler gives for logits that are not numbers
-SHORTEN = "Shorten it or, if the model was trained for more, start with a larger -c."
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -68,8 +69,10 @@ class Parser(Protocol):
 
     def push(self, token: int) -> list[Chunk]: ...
 
-    def flush(self) -> list[Chunk]:
-        """End the reply, and give what was held back."""
+    def flush(self, is_cut: bool) -> list[Chunk]:
+        """End the reply, and give what was held back. `is_cut`: the model would have gone on."""
+
+    def has_unfinished_call(self) -> bool: ...
 
 
 class Reader(Protocol):
@@ -97,10 +100,14 @@ class Request:
     logprobs: int | None = None  # alternatives to report beside each token's own logprob
     echo: bool = False  # the reply starts with the prompt, scored if `logprobs` is set
     cache_prompt: bool = True  # reuse what earlier requests computed, and keep this for later ones
+    cache_salt: str = ""  # only requests with the same salt share KV
+    choice: int = 0  # among the replies to one prompt. It is added to the seed
     grammar: Grammar | None = None
     reader: Reader | None = None  # None: the whole reply is text
 
     def __post_init__(self) -> None:
+        if not isinstance(self.cache_salt, str):
+            raise RequestError("cache_salt must be a string.")
         if self.grammar and self.ignore_eos:
             raise RequestError("A constrained reply must be able to end. Leave `ignore_eos` out.")
         if self.max_tokens is not None:
@@ -120,10 +127,7 @@ class Request:
             raise RequestError("The prompt is empty. Send at least one token.")
         room = context - len(self.prompt)
         if room < 0 or (room == 0 and self.max_tokens != 0):
-            raise RequestError(
-                f"The prompt has {len(self.prompt)} tokens, but a sequence holds {context}, "
-                f"reply included. {SHORTEN}"
-            )
+            raise ContextOverflowError(len(self.prompt), context)
         for name, ids in ("prompt", self.prompt), ("logit_bias", self.sampling.logit_bias):
             for id in ids:
                 if not (isinstance(id, int) and 0 <= id < vocabulary):
@@ -137,6 +141,8 @@ def make_request(prompt: Iterable[int], defaults: Sampling, options: Mapping[str
     """From the fields of `Request` and `Sampling` in one flat mapping. None means the default."""
     given = {name: value for name, value in options.items() if value is not None}
     sampling = {f.name: given.pop(f.name) for f in fields(Sampling) if f.name in given}
+    if unknown := given.keys() - {f.name for f in fields(Request)}:
+        raise RequestError(f"There is no option `{min(unknown)}`. Leave it out.")
     stop = given.pop("stop", ())
     stops = (stop,) if isinstance(stop, str) else tuple(stop)
     return Request(tuple(prompt), replace(defaults, **sampling), stop=stops, **given)
@@ -169,6 +175,15 @@ class ToolCall:
     id: str | None = None
     name: str | None = None
     arguments: str = ""  # a piece of JSON text
+
+
+def are_whole_arguments(text: str) -> bool:
+    """Whether a call's arguments are a JSON object. Only then is the call finished."""
+    try:
+        msgspec.json.decode(text, type=dict)
+    except (msgspec.DecodeError, RecursionError):
+        return False
+    return True
 
 
 @dataclass(frozen=True, slots=True)

@@ -35,7 +35,9 @@ class Sequence:
         max_tokens: int,
         banned: Iterable[int] = (),
         message_ends: Iterable[int] = (),
+        scope: str = "",
     ) -> None:
+        self.scope = scope  # it shares KV only with sequences of the same scope, and with pins
         self.id = next(_numbers)
         self.arrived = time.monotonic()
         self.request, self.max_tokens = request, max_tokens
@@ -61,7 +63,7 @@ class Sequence:
         self.guess_masks: list[bytes | None] = []  # what the matcher lets follow each
         self.undo: Undo | None = None
         seed = request.sampling.seed
-        self._seed = secrets.randbits(64) if seed in (None, -1) else seed
+        self._seed = secrets.randbits(64) if seed is None or seed == -1 else seed + request.choice
         self._bias = {**request.sampling.logit_bias, **dict.fromkeys(banned, float("-inf"))}
         self._counts: Counter[int] = Counter()
 
@@ -85,6 +87,10 @@ class Sequence:
     @property
     def is_held_up(self) -> bool:
         return self.is_guessing or (self.matcher is not None and self.allowed is None)
+
+    def lends_to(self, scope: str) -> bool:
+        """Whether a sequence of that scope may reuse its KV."""
+        return self.request.cache_prompt and self.scope == scope
 
     def accept(self, token: int) -> None:
         """Take the answer for the next position."""

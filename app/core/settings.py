@@ -11,7 +11,7 @@ from typing import Any
 
 from .devices import Device
 from .errors import LayoutError, SettingError
-from .sizes import parse_size
+from .sizes import parse_size, refuse_commas
 
 CACHE_TYPES = ("f16", "f32", "q8_0")
 KERNELS = ("auto", "reference")
@@ -98,7 +98,8 @@ class Settings:
                 raise SettingError(f"{flag} must be one of {', '.join(choices)}, not {choice!r}.")
             object.__setattr__(self, name, choice)
         for name in ("snapshot_ram", "snapshot_disk", "expert_cache"):
-            object.__setattr__(self, name, _budget(name, getattr(self, name)))
+            if (typed := getattr(self, name)) is not None:
+                object.__setattr__(self, name, parse_size("--" + name.replace("_", "-"), typed))
         if self.cpu_moe is not None and self.cpu_moe < 0:
             raise SettingError(f"--n-cpu-moe must be at least 0, not {self.cpu_moe}.")
         store = (self.expert_store or "").strip() or "auto"
@@ -115,17 +116,12 @@ class Settings:
         return self.cache_path / "experts"
 
     @property
+    def hash_path(self) -> Path:
+        return self.cache_path / "hashes"
+
+    @property
     def snapshot_path(self) -> Path:
         return self.cache_path / "snapshots"
-
-
-def _budget(name: str, typed: object) -> int | None:
-    if typed is None:
-        return None
-    if (nbytes := parse_size(str(typed))) is None:
-        flag = "--" + name.replace("_", "-")
-        raise SettingError(f"{flag} takes a size such as 2G, or 0 for none; got {typed!r:.60}.")
-    return nbytes
 
 
 def split_list(typed: str | Iterable[str]) -> list[str]:
@@ -153,17 +149,22 @@ def parse_shares(typed: str | Sequence[float]) -> list[float]:
 def parse_device_sizes(
     flag: str, typed: str | Mapping[str, int | str] | None, devices: Sequence[Device]
 ) -> dict[Device, int]:
-    """From "cuda:0=20G,cpu=8G". A size without a device is for each GPU, or else each CPU."""
+    """From "cuda:0=20G,cpu=8G". A size without a device is for each other GPU, or else each CPU."""
     if isinstance(typed, Mapping):
-        typed = ",".join(f"{device}={size}" for device, size in typed.items())
-    sizes = {}
-    joined = re.sub(r"\s*=\s*", "=", re.sub(r"(?i)(\d)\s+([kmgt]i?b?|b)\b", r"\1\2", typed or ""))
-    for item in split_list(joined):
-        name, _, size = item.rpartition("=")
-        if (nbytes := parse_size(size)) is None:
-            raise SettingError(f"{flag} takes sizes such as cuda:0=20G,cpu=512M; got {item!r:.60}.")
-        gpus = [device for device in devices if device.kind != "cpu"]
-        cpus = [Device("cpu", node=device.node) for device in devices]
-        for device in [Device.parse(name, flag)] if name else gpus or cpus:
-            sizes[device] = nbytes
-    return sizes
+        items: list[tuple[str, object]] = list(typed.items())
+    else:
+        refuse_commas(flag, text := typed or "")
+        joined = re.sub(r"\s*=\s*", "=", re.sub(r"(?i)(\d)\s+([kmgt]i?b?|b)\b", r"\1\2", text))
+        items = [item.rpartition("=")[::2] for item in split_list(joined)]
+    sizes: dict[Device | None, int] = {}
+    for name, size in items:
+        device, nbytes = Device.parse(name, flag) if name else None, parse_size(flag, size)
+        if sizes.setdefault(device, nbytes) != nbytes:
+            raise SettingError(
+                f"{flag} has two sizes for {device or 'every device'}. "
+                "Name each device once, as in cuda:0=20G,cuda:1=8G."
+            )
+    gpus = [device for device in devices if device.kind != "cpu"]
+    cpus = [Device("cpu", node=device.node) for device in devices]
+    unnamed = dict.fromkeys(gpus or cpus, sizes[None]) if None in sizes else {}
+    return unnamed | {device: nbytes for device, nbytes in sizes.items() if device}

@@ -16,6 +16,10 @@ class Shard(Protocol):
     committing a move is the scheduler's own business, and cannot half succeed."""
 
     @property
+    def kernels(self) -> str:
+        """Their name: "reference", or that of tuned ones."""
+
+    @property
     def link(self) -> Link | None:
         """As measured lately. None on this machine."""
 

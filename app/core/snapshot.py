@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
+EXPIRY_DAYS = 30  # without use, after which an automatic snapshot leaves the disk
+
 
 @dataclass(frozen=True, eq=False)
 class Snapshot:
@@ -19,6 +21,7 @@ class Snapshot:
     sections: Mapping[str, int]  # bytes, by name. A reader ignores names that it does not know
     created: float  # seconds since the epoch
     name: str | None = None  # it is pinned under this
+    scope: str = ""  # only sequences of this scope reuse it, unless it is pinned
 
     @property
     def token_count(self) -> int:
@@ -39,6 +42,9 @@ class SnapshotStore(Protocol):
 
     def snapshots(self) -> Sequence[Snapshot]:
         """All that it has now, the least recently written or read first."""
+
+    def is_reusable(self, snapshot: Snapshot) -> bool:
+        """Whether the weights and the code now in use would compute the same state."""
 
     def write(self, snapshot: Snapshot, sections: Mapping[str, memoryview]) -> None:
         """All or nothing. It may keep the views, and may drop unpinned snapshots for room."""

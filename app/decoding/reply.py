@@ -24,8 +24,11 @@ class _PlainText:
     def push(self, token: int) -> list[Chunk]:
         return [Chunk(self._detokenizer.push(token))]
 
-    def flush(self) -> list[Chunk]:
+    def flush(self, is_cut: bool) -> list[Chunk]:
         return [Chunk(self._detokenizer.flush())]
+
+    def has_unfinished_call(self) -> bool:
+        return False
 
 
 class Reply:
@@ -80,8 +83,11 @@ class Reply:
             self._echo()
         parts = [last]
         if not self._stops.found:
-            parts += [*self._before_stop(self._parser.flush()), Chunk(self._stops.flush())]
-        if self._stops.found:
+            held = self._parser.flush(is_cut=reason == "length")
+            parts += [*self._before_stop(held), Chunk(self._stops.flush())]
+        if self._has_called and self._parser.has_unfinished_call():
+            reason = "length"  # the one reason by which clients know not to run a call
+        elif self._stops.found:
             reason = "stop"
         elif reason == "stop" and self._has_called:
             reason = "tool_calls"

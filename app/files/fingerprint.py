@@ -1,6 +1,6 @@
-"""A model's identity: quick on a huge file, yet it tells two fine-tunes apart.
+"""Two digests of a model: a hash of all its bytes, and a quick fingerprint of samples of them.
 
-Stored snapshots are bound to it. Any change here, to a constant too, orphans them all.
+Stored files are found by these. Any change here, to a constant too, orphans them all.
 """
 
 import hashlib
@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from ..core.weights import Weight, WeightReader
 from .gguf_file import GGUFFile
+from .part import pieces_of
 
 SAMPLE_BYTES = 32 << 20
 SMALL_BYTES = 64 << 10  # such a tensor is read whole
@@ -19,14 +20,36 @@ MAX_EXPERT_WINDOWS = 8192  # with more experts than this, a window in each would
 LEAST_WINDOW_BYTES = 512
 
 
-def fingerprint(file: GGUFFile, reader: WeightReader | None = None) -> str:
-    """Of what the model computes, however it is named or split. `reader` may supply the bytes."""
-    weights = [file.weights[name] for name in sorted(file.weights)]
+def content_hash(file: GGUFFile) -> str:
+    """Of the settings and every tensor byte, however the model is named or split. The first call
+    for a file reads all of it."""
+    digest = hashlib.sha256(describe(file))
+    digests = [part.digests(file.hash_folder) for part in file.parts]
+    for _, weight in sorted(file.weights.items()):
+        for piece in pieces_of(weight):
+            digest.update(digests[weight.part][piece])
+    return digest.hexdigest()
+
+
+def describe(file: GGUFFile) -> bytes:
+    """What the header says about the computation."""
     prefix = f"{file.architecture}."
     settings = {key: value for key, value in file.metadata.items() if key.startswith(prefix)}
-    tensors = [(weight.name, weight.type, weight.shape) for weight in weights]
-    described = json.dumps([file.architecture, settings, tensors], sort_keys=True)
-    digest = hashlib.sha256(described.encode())
+    tensors = [(name, w.type, w.shape) for name, w in sorted(file.weights.items())]
+    return json.dumps([file.architecture, settings, tensors], sort_keys=True).encode()
+
+
+def is_sampled(file: GGUFFile) -> bool:
+    """Whether `fingerprint` leaves some bytes out."""
+    weights = list(file.weights.values())
+    return sum(w.nbytes for w in _windows(weights)) < sum(w.nbytes for w in weights)
+
+
+def fingerprint(file: GGUFFile, reader: WeightReader | None = None) -> str:
+    """It tells fine-tunes apart, but may miss an edit of a few rows: never trust state by it alone.
+    `reader` may supply the bytes."""
+    weights = [file.weights[name] for name in sorted(file.weights)]
+    digest = hashlib.sha256(describe(file))
     for window in _windows(weights):
         out = memoryview(bytearray(window.nbytes))
         (reader or file).read_into(window, out)

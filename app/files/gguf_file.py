@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any, Self
 
 from ..core.errors import ModelError
@@ -23,6 +24,7 @@ class GGUFFile:
         self.parts, self.headers = parts, headers
         self.path = parts[0].path
         self.has_weights = True  # False for the preview of a model that is not downloaded
+        self.hash_folder: Path | None = None  # where the hashes of its parts are remembered
         self.metadata: Mapping[str, Any] = headers[0].metadata
         self.weights = _join_weights(parts, headers)
         if companion := describe_companion(self.metadata):

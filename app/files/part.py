@@ -1,12 +1,19 @@
 """One open file of a model, read by position from any thread."""
 
 import errno
+import hashlib
 import os
 import stat
+import threading
+from bisect import bisect_left
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from ..core.errors import ModelError
+from ..core.weights import Weight
+from . import hashes
+from .hashes import PIECE_BYTES, Stamp
 from .header import Header, read_header
 
 WINDOW_BYTES = 1 << 20  # of a header, read at a time
@@ -15,7 +22,11 @@ _ADVICE_BYTES = 128 << 10  # Linux cuts a longer request to the disk's read-ahea
 
 
 class Part:
-    """It stays open, so layers can still move after it is renamed or deleted."""
+    """It stays open, so layers can still move after it is renamed or deleted.
+
+    A read never gives other bytes than the file had when it was opened. Once its stamp has changed,
+    each piece is checked against its hash before it is used, so a mere `touch` does no harm.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -30,7 +41,11 @@ class Part:
         except OSError as error:
             raise self._unreadable(error) from None
         self._opened_as = self._stamp()
-        self.size = self._opened_as[0]
+        self.size = self._opened_as.size
+        self._pieces: list[range] = []  # of its tensors, in the file's order
+        self._digests: dict[range, bytes] = {}
+        self._checked_as: dict[range, Stamp] = {}
+        self._hashing = threading.Lock()
         self.tells_cached = bool(_NO_WAIT)  # until the file system refuses `read_cached`
 
     def header(self, index: int) -> Header:
@@ -38,42 +53,56 @@ class Part:
             return os.pread(self._file.fileno(), max(count, WINDOW_BYTES), offset)
 
         try:
-            return read_header(read, self.size, str(self.path), index)
+            header = read_header(read, self.size, str(self.path), index)
         except OSError as error:
             raise self._unreadable(error) from None
+        pieces = {piece for weight in header.weights.values() for piece in pieces_of(weight)}
+        self._pieces = sorted(pieces, key=lambda piece: (piece.start, piece.stop))
+        return header
+
+    @property
+    def changed_at(self) -> float:
+        """The last time before it was opened at which it may have changed."""
+        return max(self._opened_as.mtime_ns, self._opened_as.ctime_ns) / 1e9
 
     def read_into(self, offset: int, out: memoryview) -> None:
-        self._require_open()
-        try:
-            # One call returns at most 2 GiB.
-            while out and (count := os.preadv(self._file.fileno(), [out], offset)):
-                out, offset = out[count:], offset + count
-            changed = bool(out) or not self.is_unchanged()
-        except OSError as error:
-            raise self._unreadable(error) from None
-        if changed:
-            raise self._changed()
+        self._read(offset, out)
+        stamp = self._stamp()
+        for piece in self._unchecked(offset, len(out), stamp):
+            if piece not in self._digests or self._digest(piece) != self._digests[piece]:
+                raise self._changed()
+            self._checked_as[piece] = stamp
 
     def read_cached(self, offset: int, out: memoryview) -> bool:
         """As `read_into`, but gives up rather than wait for the disk."""
         self._require_open()
         try:
             count = os.preadv(self._file.fileno(), [out], offset, _NO_WAIT)
-            changed = not self.is_unchanged()
         except (OSError, NotImplementedError) as error:  # `read_into` will report a real fault
             if getattr(error, "errno", None) != errno.EAGAIN:
                 self.tells_cached = False
             return False
-        if changed:
-            raise self._changed()
-        return count == len(out)
+        return count == len(out) and self.is_unchanged([(offset, count)])
 
     def fileno(self) -> int:
         self._require_open()
         return self._file.fileno()
 
-    def is_unchanged(self) -> bool:
-        return self._stamp() == self._opened_as
+    def is_unchanged(self, spans: Iterable[tuple[int, int]]) -> bool:
+        """Whether each (offset, length) is known to be as it was, without hashing anything."""
+        stamp = self._stamp()
+        return stamp == self._opened_as or not any(self._unchecked(*each, stamp) for each in spans)
+
+    def digests(self, folder: Path | None) -> dict[range, bytes]:
+        """The SHA-256 of each piece. They are computed once, and remembered in `folder`."""
+        with self._hashing:
+            if len(self._digests) < len(self._pieces):
+                known = hashes.recall(folder, self._opened_as) if folder else []
+                if len(known) == len(self._pieces):
+                    self._digests = dict(zip(self._pieces, known, strict=True))
+                else:
+                    self._hash_all(folder)
+            return self._digests
 
     def will_need(self, offset: int, nbytes: int) -> None:
         """Have the system start reading these bytes into its page cache, if it can."""
@@ -86,6 +115,52 @@ class Part:
     def close(self) -> None:
         self._file.close()
 
+    def _read(self, offset: int, out: memoryview) -> None:
+        try:
+            # One call returns at most 2 GiB.
+            while out and (count := os.preadv(self.fileno(), [out], offset)):
+                out, offset = out[count:], offset + count
+        except OSError as error:
+            raise self._unreadable(error) from None
+        if out:
+            raise self._changed()
+
+    def _digest(self, piece: range) -> bytes:
+        digest, buffer = hashlib.sha256(), memoryview(bytearray(min(len(piece), WINDOW_BYTES)))
+        for start in range(piece.start, piece.stop, WINDOW_BYTES):
+            self._read(start, window := buffer[: piece.stop - start])
+            digest.update(window)
+        return digest.digest()
+
+    def _hash_all(self, folder: Path | None) -> None:
+        is_settled = self._opened_as.is_settled()
+        for piece in self._pieces:
+            digest = self._digest(piece)
+            if not self._has_same_mtime(self._stamp()):
+                raise self._changed()
+            self._digests[piece] = digest
+        if folder and is_settled and self._stamp() == self._opened_as:
+            hashes.remember(folder, self._opened_as, list(self._digests.values()))
+
+    def _unchecked(self, offset: int, nbytes: int, stamp: Stamp) -> list[range]:
+        """The pieces of that span that may have changed. Until a piece has been hashed, the
+        modification time must do: the change time also moves when the file is renamed."""
+        if stamp == self._opened_as:
+            return []
+        first, end = (
+            bisect_left(self._pieces, at, key=lambda piece: piece.start)
+            for at in (offset + 1, offset + nbytes)
+        )
+        return [
+            piece
+            for piece in self._pieces[max(0, first - 1) : end]
+            if self._checked_as.get(piece) != stamp
+            and (piece in self._digests or not self._has_same_mtime(stamp))
+        ]
+
+    def _has_same_mtime(self, stamp: Stamp) -> bool:
+        return (stamp.size, stamp.mtime_ns) == (self.size, self._opened_as.mtime_ns)
+
     def _require_open(self) -> None:
         if self._file.closed:
             raise ModelError(f"{self.path} has been closed. Open it again.")
@@ -93,11 +168,17 @@ class Part:
     def _changed(self) -> ModelError:
         return ModelError(f"{self.path} has changed since it was opened. Restart to load it.")
 
-    def _stamp(self) -> tuple[int, int]:
-        status = os.fstat(self._file.fileno())
-        return status.st_size, status.st_mtime_ns
+    def _stamp(self) -> Stamp:
+        return Stamp.of(self.fileno())
 
     def _unreadable(self, error: OSError) -> ModelError:
         return ModelError(
             f"{self.path} cannot be read: {error.strerror}. Check its permissions and its disk."
         )
+
+
+def pieces_of(weight: Weight) -> list[range]:
+    """Its bytes in the file, as they are hashed. No piece spans two tensors, so a model's hash does
+    not depend on how it is split."""
+    end = weight.offset + weight.nbytes
+    return [range(at, min(at + PIECE_BYTES, end)) for at in range(weight.offset, end, PIECE_BYTES)]

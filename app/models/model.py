@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ from ..core.errors import ModelError
 from ..core.weights import Weight
 from ..files.fingerprint import fingerprint
 from ..files.gguf_file import GGUFFile
+from ..kernels.digest import graph_digest
 from ..kernels.graph import Graph, parameters_of
 from ..kernels.parameters import weights_of
 from ..kernels.values import Op, Value, require
@@ -33,6 +33,7 @@ class Model:
     graph: Graph
     trained_context: int
     overrides: Mapping[str, Any]  # keys that are read in place of the file's
+    main_pass: list[object]  # what flows out of each layer, without any draft's operations
     guesses: int = 0  # that a step can check
     dflash: GGUFFile | None = None
     block: tuple[int, int] | None = None  # its size, and its mask token
@@ -56,18 +57,9 @@ class Model:
         """The trained length, unless flags stretch the rope beyond it."""
         return max(self.trained_context, int(self.overrides.get(rotary.LONGEST_SEQUENCE, 0)))
 
-    @property
-    def rope_changes(self) -> list[str]:
-        """How its rope differs from what the file's keys alone say. Its KV differs with it."""
-        config = Config(self.file.metadata, self.file.architecture)
-        keys = sorted(self.overrides.keys() - {rotary.LONGEST_SEQUENCE})
-        changes = [f"{key} {self.overrides[key]}" for key in keys]
-        if rotary.scaling_type(config) == "yarn":
-            used = rotary.yarn_magnitude(config)
-            stated = config.get("rope.scaling.yarn_attn_factor", used)
-            if isinstance(stated, float) and not math.isclose(stated, used, rel_tol=1e-6):
-                changes.append("rope.scaling.yarn_attn_factor ignored")
-        return changes
+    def arithmetic(self) -> str:
+        """A digest of what it computes from its weights, with or without a draft."""
+        return graph_digest(Graph(self.main_pass))
 
     @property
     def vocabulary(self) -> int:
@@ -101,7 +93,8 @@ def record_model(
             carries, logits = _record(architecture)
             graph = Graph([*carries[1:-1], logits], guesses)
         _check_tensors(file, architecture, graph)
-        model = Model(file, graph, config.count("context_length"), overrides or {}, guesses)
+        trained, results = config.count("context_length"), [*carries[1:-1], logits]
+        model = Model(file, graph, trained, overrides or {}, results, guesses)
     except ModelError as error:
         raise ModelError(
             f"{file.path} is not a {file.architecture} model that layershift can run: {error}. "

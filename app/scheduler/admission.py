@@ -39,7 +39,7 @@ class Admission:
                 break
             if sequence.last_step > ended_step:  # it was preempted, and has a token on its way
                 continue
-            reuses = sequence.request.cache_prompt or sequence.was_preempted
+            reuses = sequence.request.cache_prompt
             if reuses and self._is_behind_twin(sequence):
                 continue
             offer = self.cache.offer(sequence, self.running.values()) if reuses else Offer()
@@ -140,7 +140,7 @@ class Admission:
         self._twins.pop(sequence, None)
         best = offer.point.position + _WORTH_WAITING - 1
         for other in self.running.values():
-            if other.request.cache_prompt and other.planned < len(other.request.prompt):
+            if other.lends_to(sequence.scope) and other.planned < len(other.request.prompt):
                 common = common_length(sequence.packed, other.packed)
                 common = min(common, sequence.answered, len(other.request.prompt) - 1)
                 if common > best and common >= other.planned:
@@ -202,13 +202,15 @@ class Admission:
         return True
 
     def _preempt(self, needy: Sequence, in_step: Container[int]) -> bool:
-        """The youngest leaves a snapshot, and resumes from it when there is room again."""
+        """The youngest leaves a snapshot, and resumes from it when there is room again. Without
+        `cache_prompt` it leaves nothing, and is computed again."""
         youngest = next(reversed(self.running.values()))
         is_being_restored = youngest in self.restoring and not self.restoring[youngest]
         if youngest is needy or youngest.id in in_step or is_being_restored:
             return False
         if youngest.planned:
-            self.cache.keep(youngest, all_essential=True)
             youngest.was_preempted = True
+            if youngest.request.cache_prompt:
+                self.cache.keep(youngest, all_essential=True)
         self._requeue(youngest)
         return True

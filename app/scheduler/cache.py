@@ -22,8 +22,8 @@ class Lower(Protocol):
     def is_freeing(self) -> bool:
         """Whether pages will come free soon."""
 
-    def near(self, tokens: Tokens) -> Iterator[tuple[int, Snapshot]]:
-        """As `Index.near`."""
+    def near(self, tokens: Tokens, scope: str) -> Iterator[tuple[int, Snapshot]]:
+        """As `Index.near`, but pins are in every scope."""
 
     def touch(self, snapshot: Snapshot) -> None: ...
 
@@ -55,14 +55,14 @@ class PrefixCache:
 
     def offer(self, sequence: Sequence, running: Iterable[Sequence]) -> Offer:
         pools, limit, offer = self._ledger, sequence.answered, Offer()
-        longest = None
-        for common, prefix in self._near(sequence.packed[: 4 * limit], running):
+        longest, scope = None, sequence.scope
+        for common, prefix in self._near(sequence.packed[: 4 * limit], scope, running):
             if common > offer.fork:
                 offer.fork, longest = common, prefix
             if (point := resume(pools, prefix.checkpoints, common)).position > offer.shared:
                 offer.point, offer.prefix, offer.shared = point, prefix, point.position
         on_device, history = offer.shared, offer.fork
-        for common, snapshot in self.lower.near(sequence.packed) if self.lower else ():
+        for common, snapshot in self.lower.near(sequence.packed, scope) if self.lower else ():
             if (common := min(common, limit)) <= offer.point.position:
                 break
             offer.fork, point = max(offer.fork, common), resume(pools, snapshot.checkpoints, common)
@@ -84,7 +84,7 @@ class PrefixCache:
         prefix = self._hold(view(sequence, has_left=True))
         if all_essential:
             prefix.essential = max(prefix.checkpoints)
-        for common, old in list(self._index.near(prefix.tokens)):
+        for common, old in list(self._index.near(prefix.tokens, prefix.scope)):
             if common == old.token_count and covers(self._ledger, prefix, old):
                 self.discard(old)
         self.prefixes[prefix] = None
@@ -103,7 +103,8 @@ class PrefixCache:
         return True
 
     def is_covered(self, prefix: Prefix, running: Iterable[Sequence] = ()) -> bool:
-        others = (other for _, other in self._near(prefix.tokens, running) if other is not prefix)
+        near = self._near(prefix.tokens, prefix.scope, running)
+        others = (other for _, other in near if other is not prefix)
         return any(covers(self._ledger, other, prefix) for other in others)
 
     def take(self, prefix: Prefix) -> Prefix:
@@ -116,12 +117,16 @@ class PrefixCache:
         for prefix in [prefix for prefix in self.prefixes if prefix.last_step >= since_step]:
             self.discard(prefix)
 
+    def forget_scope(self, scope: str) -> None:
+        for prefix in [prefix for prefix in self.prefixes if prefix.scope == scope]:
+            self.discard(prefix)
+
     def _near(
-        self, tokens: bytes | bytearray, running: Iterable[Sequence]
+        self, tokens: Tokens, scope: str, running: Iterable[Sequence]
     ) -> Iterator[tuple[int, Prefix]]:
-        yield from self._index.near(tokens)
+        yield from self._index.near(tokens, scope)
         for other in running:
-            if other.planned and other.request.cache_prompt:
+            if other.planned and other.lends_to(scope):
                 yield min(other.planned, common_length(tokens, other.packed)), view(other)
 
     def _hold(self, prefix: Prefix) -> Prefix:

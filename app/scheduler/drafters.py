@@ -47,7 +47,7 @@ class SmallModel:
         self._read[sequence] = wanted
         behind = end - (read.stop if read.start == wanted.start else wanted.start)
         if behind <= _MOST_BEHIND:
-            return await self._generate(sequence.tokens[wanted.start :], count)
+            return await self._generate(sequence, wanted, count)
         self._reading[sequence] = asyncio.create_task(self._catch_up(sequence, wanted))
         return []
 
@@ -55,18 +55,21 @@ class SmallModel:
         self._read.pop(sequence, None)
         if task := self._reading.pop(sequence, None):
             task.cancel()
+        if not sequence.request.cache_prompt:
+            self._pipeline.scheduler.cache.forget_scope(_scope_of(sequence))
 
     async def _catch_up(self, sequence: Sequence, tokens: range) -> None:
         with suppress(LayershiftError):  # the next guess reports it
-            await self._generate(sequence.tokens[tokens.start : tokens.stop], 1)
+            await self._generate(sequence, tokens, 1)
         del self._reading[sequence]
 
-    async def _generate(self, prompt: list[int], count: int) -> list[int]:
+    async def _generate(self, target: Sequence, tokens: range, count: int) -> list[int]:
+        prompt = target.tokens[tokens.start : tokens.stop]
         if max(prompt) >= self._vocabulary:  # padding that only the target has
             return []
         request, guesses = Request(tuple(prompt), _GREEDY, logprobs=0), []
         banned = range(len(self._tokenizer), self._vocabulary)
-        sequence = Sequence(request, count, banned)
+        sequence = Sequence(request, count, banned, scope=_scope_of(target))
         async with aclosing(
             self._pipeline.stream(sequence, Reply(request, self._tokenizer))
         ) as reply:
@@ -75,6 +78,11 @@ class SmallModel:
                 if any((token.logprob or 0) < _UNSURE for token in chunk.tokens):
                     break
         return guesses
+
+
+def _scope_of(target: Sequence) -> str:
+    """A private sequence's draft needs the prefix cache too, so it gets a scope of its own."""
+    return target.scope if target.request.cache_prompt else f"private-{target.id}"
 
 
 class Block:

@@ -103,7 +103,7 @@ def view(sequence: Sequence, has_left: bool = False) -> Prefix:
         kept[end] = _windows(sequence, end) | {SLOTS: sequence.tables[SLOTS]}
     history = {p: table[: p.pages(end)] for p, table in sequence.tables.items() if p.keeps_all}
     tokens, essential = bytes(sequence.packed[: 4 * end]), min(end, checkpoints.essential(sequence))
-    return Prefix(tokens, history, kept, essential or end, sequence.last_step)
+    return Prefix(tokens, history, kept, essential or end, sequence.last_step, sequence.scope)
 
 
 def release(ledger: Ledger, sequence: Sequence) -> None:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from ..core.sequence import Sequence
 
 _QUICK_SECONDS = 0.001
+_THREADS = ThreadPoolExecutor(thread_name_prefix="masks")  # never behind a new request's work
 
 
 class Masks:
@@ -37,7 +39,7 @@ class Masks:
 
     async def _in_thread(self, sequence: Sequence) -> None:
         try:
-            sequence.allowed = await asyncio.to_thread(self._compute, sequence)
+            sequence.allowed = await asyncio.wrap_future(_THREADS.submit(self._compute, sequence))
         except Exception as error:
             self._fail(sequence, error)
         self._ready()

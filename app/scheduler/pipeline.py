@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, M
 from contextlib import asynccontextmanager
 from typing import Any
 
-from ..core.errors import EngineError, LayershiftError, ShardLostError
+from ..core.errors import EngineError, LayershiftError, ShardLostError, UnavailableError
 from ..core.layout import Layout
 from ..core.request import NO_TOKEN, Chunk, Token
 from ..core.sequence import Sequence
@@ -58,7 +58,7 @@ class Pipeline:
 
     def submit(self, sequence: Sequence, reply: Reply) -> None:
         if self._is_closed:
-            raise EngineError("The engine is closed.")
+            raise UnavailableError("The engine is closed.")
         if self.outage:
             raise ShardLostError(self.outage)
         if sequence.is_complete:
@@ -117,7 +117,9 @@ class Pipeline:
         """Steps in flight get `patience` seconds to end, and so leave their state fit to save."""
         self._is_closed = True
         for sequence in list(self.scheduler.sequences.values()):
-            self._fail(sequence, "The engine was closed before this reply ended.")
+            self._refuse(
+                sequence, UnavailableError("The engine was closed before this reply ended.")
+            )
         if patience and self._in_flight:
             await asyncio.wait(self._in_flight.values(), timeout=patience)
         for step, task in self._in_flight.items():

@@ -30,6 +30,7 @@ class Prefix:
     checkpoints: dict[int, Held]  # of the others, by position
     essential: int  # as in `Snapshot`
     last_step: int
+    scope: str
     created: float = field(default_factory=time.time)
     is_lost: bool = False  # a step that it comes from has failed
 
@@ -83,25 +84,28 @@ def covers(pools: Collection[Pool], new: Prefix | Snapshot, old: Prefix | Snapsh
 
 
 class Index(Generic[Source]):
-    """Sorted by tokens, so those that share most with a prompt lie on either side of it."""
+    """Sorted by scope and then by tokens, so those that share most with a prompt lie around it."""
 
     def __init__(self) -> None:
-        self._sorted: list[Source] = []
+        self._scopes: dict[str, list[Source]] = {}
 
     def add(self, source: Source) -> None:
-        bisect.insort(self._sorted, source, key=_tokens_of)
+        bisect.insort(self._scopes.setdefault(source.scope, []), source, key=_tokens_of)
 
     def remove(self, source: Source) -> None:
-        first = bisect.bisect_left(self._sorted, _tokens_of(source), key=_tokens_of)
-        del self._sorted[self._sorted.index(source, first)]
+        own = self._scopes[source.scope]
+        del own[own.index(source, bisect.bisect_left(own, _tokens_of(source), key=_tokens_of))]
+        if not own:
+            del self._scopes[source.scope]
 
-    def near(self, tokens: Tokens) -> Iterator[tuple[int, Source]]:
-        """(tokens in common, source), the most first."""
-        middle = bisect.bisect(self._sorted, tokens, key=_tokens_of)
-        before = self._sorted[max(0, middle - _MOST_CANDIDATES) : middle]
+    def near(self, tokens: Tokens, scope: str) -> Iterator[tuple[int, Source]]:
+        """(tokens in common, source) within the scope, the most first."""
+        own = self._scopes.get(scope, [])
+        middle = bisect.bisect(own, tokens, key=_tokens_of)
+        before = own[max(0, middle - _MOST_CANDIDATES) : middle]
         sides = (
             ((common_length(tokens, source.tokens), source) for source in side)
-            for side in (reversed(before), self._sorted[middle : middle + _MOST_CANDIDATES])
+            for side in (reversed(before), own[middle : middle + _MOST_CANDIDATES])
         )
         return islice(heapq.merge(*sides, key=lambda pair: -pair[0]), _MOST_CANDIDATES)
 

@@ -24,7 +24,7 @@ from .cache import Offer
 from .copier import PIECE_BYTES, Copier, pieces
 from .pipeline import Pipeline
 from .prefixes import Prefix, Tokens
-from .shelves import Sections, Shelves
+from .shelves import Sections, Shelves, in_io_thread
 
 log = logging.getLogger("layershift")
 
@@ -101,10 +101,12 @@ class Transfers:
         }
         key, checkpoints = secrets.token_hex(8), tuple(sorted(prefix.checkpoints))
         essential = prefix.token_count if name else prefix.essential
-        return Snapshot(key, prefix.tokens, checkpoints, essential, sections, prefix.created, name)
+        return Snapshot(
+            key, prefix.tokens, checkpoints, essential, sections, prefix.created, name, prefix.scope
+        )
 
-    def near(self, tokens: Tokens) -> Iterator[tuple[int, Snapshot]]:
-        found = self.shelves.index.near(tokens), self.shelves.pins.near(tokens)
+    def near(self, tokens: Tokens, scope: str) -> Iterator[tuple[int, Snapshot]]:
+        found = self.shelves.index.near(tokens, scope), self.shelves.pins.near(tokens, "")
         return heapq.merge(*found, key=lambda pair: -pair[0])
 
     def touch(self, snapshot: Snapshot) -> None:
@@ -124,11 +126,13 @@ class Transfers:
         self.shelves.expect(snapshot := self.describe(prefix))
         self._arrivals[snapshot] = self.tasks.spawn(spill())
 
-    def save(self, prefix: Prefix, name: str | None = None) -> asyncio.Task[Snapshot]:
-        """As `spill`, but straight to the disk."""
+    def save(
+        self, prefix: Prefix, name: str | None = None, replaces: Snapshot | None = None
+    ) -> asyncio.Task[Snapshot]:
+        """As `spill`, but straight to the disk. See `Shelves.save`."""
 
         async def save() -> Snapshot:
-            await self.shelves.save(snapshot, await self._read(prefix, snapshot))
+            await self.shelves.save(snapshot, await self._read(prefix, snapshot), replaces)
             return snapshot
 
         self._leaving.add(prefix)
@@ -146,6 +150,15 @@ class Transfers:
         held = self._ledger.share({run.pool: run.pages for run in runs})
         self.tasks.spawn(self._restore(sequence, snapshot, point.position, runs, held))
 
+    async def delete_automatic(self) -> int:
+        """Remove every snapshot but the pins from every tier, and count them."""
+        cache = self._pipeline.scheduler.cache
+        count = len(cache.prefixes)
+        cache.forget()
+        if self._arrivals:
+            await asyncio.wait(self._arrivals.values())
+        return count + await self.shelves.delete_automatic()
+
     async def close(self) -> None:
         """Save the most recent conversations. No step is in flight any more."""
         try:
@@ -160,6 +173,9 @@ class Transfers:
         while covered := next(filter(cache.is_covered, list(cache.prefixes)[-256:]), None):
             cache.discard(covered)
         recent: list[Prefix | Snapshot] = [*self.shelves.memory.snapshots(), *cache.prefixes]
+        if recent and not await self.shelves.wait_for_disk(_CLOSING_SECONDS):
+            log.warning("No conversation is saved, since the model has not been hashed yet.")
+            return
         pins = (each for each in self.shelves.kept_in(disk) if each.name)
         room, saved = disk.budget - sum(map(_file_bytes, pins)), []
         for source in recent[::-1][:_CLOSING_COUNT]:
@@ -213,7 +229,7 @@ class Transfers:
         states, held = self._states[run.pool], {run.pool: run.pages}
         for piece in pieces(self._footprint, self._cache_type, states, held):
             data = await self._copier.read(piece)
-            await asyncio.to_thread(fill, [(s, d) for (s, _), d in zip(piece, data, strict=True)])
+            await in_io_thread(fill, [(s, d) for (s, _), d in zip(piece, data, strict=True)])
 
     def _runs(self, prefix: Prefix) -> Iterator[_Run]:
         """Each pool in turn, and the newest pages first, as those are the least likely shared."""

@@ -5,19 +5,22 @@ from __future__ import annotations
 import asyncio
 import logging
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from ..core.errors import RequestError, SettingError
-from .dialect import Dialect
+from .dialect import Dialect, format_of
 from .disguise import Disguise, brackets_of
 from .formats.base import Start
 from .length import refuse_far_too_long
-from .messages import Json, read_messages, read_variables, with_arguments_as_text
+from .messages import Json, read_messages, read_variables
+from .probes import probe
 from .renderer import Renderer, TemplateError
-from .template_source import embedded_source, read_source
+from .repairs import REPAIRS, Repair, those_that_change
+from .template_source import embedded_sources, read_sources
 from .tokenizer import Tokenizer, well_formed
 from .tools import read_tools
 
@@ -29,6 +32,7 @@ _COMPLAINTS = {
     "failure": "The model's chat template failed on these messages: {}.",
     "halt": "The model's chat template was stopped: {}.",
 }
+_REPAIRABLE = ("refusal", "failure")
 _TOKEN_VARIABLES = {"pad_token": "padding", "unk_token": "unknown", "mask_token": "mask"}
 # Put after a message that is to be continued, to show where the template's closing begins.
 _CUT = f"cut{secrets.token_hex(16)}"
@@ -49,13 +53,8 @@ class ChatTemplate:
     ) -> None:
         self._tokenizer = tokenizer
         self._file = file
-        self.source = embedded_source(metadata) if file is None else read_source(file)
-        # A few models carry a second template, for conversations with tools.
-        for_tools = None if file else metadata.get("tokenizer.chat_template.tool_use")
-        self._tool_source = for_tools if isinstance(for_tools, str) and for_tools else self.source
-        self._dialects = {
-            source: Dialect(source, tokenizer) for source in (self.source, self._tool_source)
-        }
+        self.source, self._tool_source = read_sources(file) if file else embedded_sources(metadata)
+        self._dialects: dict[str, Dialect] = {}  # by source, once it has been probed
         self._brackets = brackets_of(tokenizer._controls)
         self._renderer = Renderer()
 
@@ -90,9 +89,7 @@ class ChatTemplate:
         variables: object = None,
     ) -> str:
         """The prompt as text, in which a user's control tokens look like the template's."""
-        context = await asyncio.to_thread(
-            self._context, messages, tools, add_generation_prompt, variables
-        )
+        context = await self._context(messages, tools, add_generation_prompt, variables)
         return await self._render(context)
 
     async def encode(
@@ -105,9 +102,7 @@ class ChatTemplate:
         room: int | None = None,
     ) -> list[int]:
         """The prompt as tokens. Control tokens from a user or a tool stay text."""
-        context = await asyncio.to_thread(
-            self._context, messages, tools, add_generation_prompt, variables
-        )
+        context = await self._context(messages, tools, add_generation_prompt, variables)
         return (await self._encode(context, room))[0]
 
     async def prepare(
@@ -120,9 +115,7 @@ class ChatTemplate:
         room: int | None,
     ) -> Encoded:
         """As `encode`, with what is needed to read the reply."""
-        context = await asyncio.to_thread(
-            self._context, messages, tools, not continue_final_message, variables
-        )
+        context = await self._context(messages, tools, not continue_final_message, variables)
         begun, last = None, context["messages"][-1]
         if continue_final_message:
             if last["role"] != "assistant" or "tool_calls" in last:
@@ -140,41 +133,82 @@ class ChatTemplate:
         twin = prompt if disguised == context else await self._render(disguised)
         return await asyncio.to_thread(self._tokenize, prompt, twin, disguise), prompt
 
-    def _context(self, messages: object, tools: object, prompt: bool, variables: object) -> Json:
-        tools = read_tools(tools)
-        dialect = self._dialects[self._source_for(tools)]
-        return {
-            "documents": None,
-            **read_variables(variables),
-            "messages": read_messages(messages, knows_developer=dialect.knows_developer),
-            "tools": tools,
-            "add_generation_prompt": prompt,
-        }
+    async def _context(
+        self, messages: object, tools: object, prompt: bool, variables: object
+    ) -> Json:
+        offered = await asyncio.to_thread(read_tools, tools)
+        dialect = await self._dialect(self._source_for(offered))
+        return await asyncio.to_thread(
+            lambda: {
+                "documents": None,
+                **read_variables(variables),
+                "messages": read_messages(messages, knows_developer=dialect.knows_developer),
+                "tools": offered,
+                "add_generation_prompt": prompt,
+            }
+        )
+
+    async def _dialect(self, source: str) -> Dialect:
+        async def render(messages: list[Json], tools: list[Json] | None) -> str:
+            context = {"messages": messages, "tools": tools, "documents": None} | self._tokens
+            context["add_generation_prompt"] = True
+            try:
+                return await self._render_repaired(source, context, REPAIRS)
+            except TemplateError as error:
+                if error.cause in _REPAIRABLE:
+                    return ""
+                raise _complaint(error) from None
+
+        if source not in self._dialects:
+            capabilities = await probe(render, format_of(source), self._tokenizer)
+            self._dialects[source] = Dialect(source, self._tokenizer, capabilities)
+        return self._dialects[source]
 
     def _source_for(self, tools: object) -> str:
         return self._tool_source if tools else self.source
 
     async def _render(self, context: Json) -> str:
         source = self._source_for(context["tools"])
+        dialect = self._dialects[source]
         is_continued = context["messages"][-1]["content"].endswith(_CUT)
         # Only now, so that what moves into a trusted message is already in its disguise.
-        context = await asyncio.to_thread(self._dialects[source].adapt, context) | self._tokens
+        context = await asyncio.to_thread(dialect.adapt, context) | self._tokens
         try:
-            try:
-                text = await self._renderer.render(source, context)
-            except TemplateError as error:
-                messages = context["messages"]
-                if error.cause != "failure" or not any("tool_calls" in each for each in messages):
-                    raise
-                messages = await asyncio.to_thread(with_arguments_as_text, messages)
-                text = await self._renderer.render(source, context | {"messages": messages})
+            text = await self._render_repaired(source, context, dialect.repairs)
         except TemplateError as error:
-            raise RequestError(_COMPLAINTS[error.cause].format(error)) from None
+            raise _complaint(error) from None
         if is_continued:
             text, found, _ = text.partition(_CUT)
             if not found:
                 raise RequestError("The model's chat template drops the message to be continued.")
         return well_formed(text)
+
+    async def _render_repaired(self, source: str, context: Json, repairs: Sequence[Repair]) -> str:
+        """Render it with the fewest repairs that the template needs, or raise its first error."""
+
+        async def render(chosen: Sequence[Repair]) -> str | TemplateError:
+            repaired = await asyncio.to_thread(reduce, lambda c, repair: repair(c), chosen, context)
+            try:
+                return await self._renderer.render(source, repaired)
+            except TemplateError as error:
+                if error.cause not in _REPAIRABLE:
+                    raise
+                return error
+
+        if isinstance(first := await render(()), str):
+            return first
+        useful = await asyncio.to_thread(those_that_change, context, repairs)
+        for count in range(1, len(useful) + 1):
+            if isinstance(text := await render(useful[:count]), str):
+                break
+        else:
+            raise first
+        needed = useful[:count]
+        for repair in useful[: count - 1]:
+            fewer = [each for each in needed if each is not repair]
+            if isinstance(without := await render(fewer), str):
+                needed, text = fewer, without
+        return text
 
     def _disguise(self, prompt: str, context: Json) -> tuple[Disguise, Json]:
         disguise = Disguise(self._brackets, prompt)
@@ -192,3 +226,7 @@ class ChatTemplate:
         while ids[:2] == [self._tokenizer.bos_id] * 2:
             del ids[0]
         return ids
+
+
+def _complaint(error: TemplateError) -> RequestError:
+    return RequestError(_COMPLAINTS[error.cause].format(error))

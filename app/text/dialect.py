@@ -1,9 +1,10 @@
-"""What a chat template's text tells of its model, and conversations changed to suit it."""
+"""What a chat template tells of its model, and conversations changed to suit it."""
 
 from __future__ import annotations
 
 import json
 import re
+from typing import NamedTuple
 
 from .formats.base import Format, Start, Thinking
 from .formats.gemma import Gemma
@@ -12,6 +13,7 @@ from .formats.json_calls import Granite, Hermes, Listed, Llama
 from .formats.mistral import MistralListed, MistralNamed
 from .formats.tagged import Dsml, Laguna, QwenXml
 from .messages import Json
+from .repairs import REPAIRS, Repair, one_system_message, system_as_user, translation_parts
 from .tokenizer import Tokenizer
 
 INSTRUCTION = """You can call these functions, each described in JSON:
@@ -30,32 +32,69 @@ _THINKING = (
     Thinking(wrapper=("<response>", "</response>")),
     Thinking(),
 )
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+
+
+class Capabilities(NamedTuple):
+    """What of a conversation a template writes into the prompt. `probes.py` finds that out."""
+
+    shows_system: bool
+    shows_later_system: bool  # one that is not the first message
+    shows_developer: bool
+    shows_tools: bool
+    shows_calls: bool
+    shows_results: bool
+    writes_format: bool  # the parser that its marks suggest can read its calls
 
 
 class Dialect:
-    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
-        own = _format_of(source)
-        self.format = own or Hermes()
-        self.knows_developer = re.search(r"""['"]developer['"]""", source) is not None
-        self._offers_tools = own is not None and re.search(r"\btools\b", source) is not None
-        self._writes_calls = "tool_calls" in source
+    def __init__(self, source: str, tokenizer: Tokenizer, capabilities: Capabilities) -> None:
+        own, self._can = format_of(source), capabilities
+        self._offers_tools = capabilities.writes_format and capabilities.shows_tools
+        self.format = own if own and self._offers_tools else Hermes()  # as the instruction asks
+        self.efforts = [effort for effort in EFFORTS if _quotes(source, effort)]
+        self.knows_developer = _quotes(source, "developer") and capabilities.shows_developer
+        self.repairs: list[Repair] = [self.known_effort, *REPAIRS]
+        if "source_lang_code" in source:
+            self.repairs.append(translation_parts)
         self.thinking = next((form for form in _THINKING if _shows(source, form)), None)
         if not self.thinking and "</think>" in tokenizer._vocabulary.ids:
             self.thinking = Thinking()
 
     def adapt(self, context: Json) -> Json:
-        """Write into the messages whatever the template would not show of tools and calls."""
+        """Write into the messages whatever the template would not show."""
+        if not self._can.shows_system:
+            context = system_as_user(context)
+        elif not self._can.shows_later_system:
+            context = one_system_message(context)
+        if (effort := context.get("reasoning_effort")) in EFFORTS[
+            -2:
+        ] and effort not in self.efforts:
+            # Few models were trained on these two, and a template may print them unchecked.
+            higher = [each for each in self.efforts if each in EFFORTS[-2:]]
+            context = context | {"reasoning_effort": higher[0] if higher else "high"}
         messages, tools = context["messages"], context["tools"]
-        is_generic = not self._offers_tools and (tools or not self._writes_calls)
-        if isinstance(self.format, Hermes | Listed) and (is_generic or not self._writes_calls):
+        is_generic = not self._offers_tools and (tools or not self._can.shows_calls)
+        if isinstance(self.format, Hermes | Listed) and (is_generic or not self._can.shows_calls):
             messages = [_with_calls_as_text(message, self.format) for message in messages]
-        if is_generic:
+        if is_generic or not self._can.shows_results:
             messages = _with_results_as_text(messages)
         if is_generic and tools:
             messages, tools = _with_instruction(messages, tools), None
         if not self.format.several:
             messages = _with_one_call_each(messages)
         return context | {"messages": self.format.for_template(messages), "tools": tools}
+
+    def known_effort(self, context: Json) -> Json:
+        """A repair: the nearest effort that the template names, or else its default."""
+        effort = context.get("reasoning_effort")
+        if effort is None or effort in self.efforts:
+            return context
+        if effort not in EFFORTS or not self.efforts:
+            return {name: value for name, value in context.items() if name != "reasoning_effort"}
+        rank = EFFORTS.index
+        nearest = min(reversed(self.efforts), key=lambda each: abs(rank(each) - rank(effort)))
+        return context | {"reasoning_effort": nearest}
 
     def start_after(self, prompt: str, begun: str | None) -> Start:
         """`begun` is the text of the message that the reply continues, if it does."""
@@ -69,7 +108,9 @@ class Dialect:
         return "answer" if end.endswith(thinking.closer) else "fresh"
 
 
-def _format_of(source: str) -> Format | None:
+def format_of(source: str) -> Format | None:
+    """The format that the marks in its text suggest."""
+
     def has(*marks: str) -> bool:
         return all(mark in source for mark in marks)
 
@@ -92,6 +133,10 @@ def _format_of(source: str) -> Format | None:
     if has("ipython", '"parameters": '):
         return Llama()
     return None
+
+
+def _quotes(source: str, word: str) -> bool:
+    return re.search(f"""['"]{word}['"]""", source) is not None
 
 
 def _shows(source: str, thinking: Thinking) -> bool:

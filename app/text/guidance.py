@@ -9,7 +9,7 @@ from __future__ import annotations
 import ctypes
 import weakref
 from collections.abc import Sequence
-from ctypes import c_bool, c_char_p, c_int32, c_size_t, c_uint32, c_void_p
+from ctypes import c_bool, c_char_p, c_int32, c_size_t, c_uint32, c_uint64, c_void_p
 from functools import cache
 
 from llguidance import _lib
@@ -18,7 +18,14 @@ from ..core.errors import RequestError
 from .tokenizer import Tokenizer
 
 _SPECIAL = b"\xff"  # begins the bytes of a token that no text matches
-_SETTINGS_WORDS = 128  # several times the size of a struct whose fields only the library touches
+# The library's own limits on a step end a reply in its middle, at about 500 optional properties.
+# These leave room for any schema that compiles, and still bound an ambiguous GBNF grammar.
+_STEP_LIMITS = {
+    "max_items_in_row": 200_000,
+    "step_lexer_fuel": 100_000_000,
+    "step_max_items": 50_000_000,
+    "max_lexer_states": 1_000_000,
+}
 _SIGNATURES = {
     "llg_new_tokenizer_v2": (c_void_p, c_void_p, c_char_p, c_size_t),
     "llg_free_tokenizer": (None, c_void_p),
@@ -50,6 +57,22 @@ class _TokenizerInit(ctypes.Structure):
         ("slices", c_void_p),
         ("tok_eos_extra", ctypes.POINTER(c_uint32)),
         ("tok_eos_extra_count", c_uint32),
+    )
+
+
+class _ConstraintInit(ctypes.Structure):
+    """The library's LlgConstraintInit, with its LlgParserLimits."""
+
+    _fields_ = (
+        ("tokenizer", c_void_p),
+        ("log_levels", c_uint32 * 2),
+        ("capabilities", c_bool * 2),
+        ("max_items_in_row", c_size_t),
+        ("initial_lexer_fuel", c_uint64),
+        ("step_lexer_fuel", c_uint64),
+        ("step_max_items", c_size_t),
+        ("max_lexer_states", c_size_t),
+        ("others", c_uint64 * 120),  # with room for fields that later versions add
     )
 
 
@@ -86,8 +109,10 @@ class Index:
         self._mask_words = -(-len(tokenizer) // 32)
 
     def compile(self, source: str) -> State:
-        settings = (ctypes.c_uint64 * _SETTINGS_WORDS)()
-        _library().llg_constraint_init_set_defaults(settings, self._handle)
+        init = _ConstraintInit()
+        _library().llg_constraint_init_set_defaults(settings := ctypes.byref(init), self._handle)
+        for name, limit in _STEP_LIMITS.items():
+            setattr(init, name, limit)
         handle = _library().llg_new_matcher(settings, b"llguidance", source.encode())
         return State(handle, self._mask_words)
 

@@ -6,9 +6,11 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from ..core.errors import RequestError
+from .closed_schemas import closed
 from .messages import plain
 from .schemas import MAX_SCHEMA_CHARACTERS, check_schema
 from .tokenizer import Tokenizer
@@ -75,7 +77,7 @@ class Lark:
 
     def json(self, schema: Any) -> str:
         schema = {"allOf": [schema]} if not isinstance(schema, dict) else schema
-        return self.rule(f"%json {json.dumps(schema | _JSON_OPTIONS)}")
+        return self.rule(f"%json {json.dumps(closed(schema) | _JSON_OPTIONS)}")
 
     def response(self, response_format: object) -> str | None:
         """What OpenAI's `response_format` allows; None for any text."""
@@ -93,6 +95,10 @@ class Lark:
             case {"type": "grammar", "grammar": str(grammar)}:
                 self._others.append({"name": "given", "lark_grammar": _from_gbnf(grammar)})
                 return self.rule("@given")
+            case {"type": "regex", "regex": str(regex)} if len(regex) <= MAX_SCHEMA_CHARACTERS:
+                return self.rule(f"/{regex_to_lark(regex)}/")
+            case {"type": "choice", "choice": [*choices]} if {*map(type, choices)} == {str}:
+                return self.either(map(self.text, choices))
         raise RequestError(
             'response_format must be {"type": "text"}, {"type": "json_object"} or '
             '{"type": "json_schema", "json_schema": {"schema": {...}}}.'

@@ -1,7 +1,6 @@
 """Refusing a prompt that is far too long, for the price of tokenizing its start."""
 
-from ..core.errors import RequestError
-from ..core.request import SHORTEN
+from ..core.errors import ContextOverflowError
 from .tokenizer import Tokenizer
 
 _PIECE = 1 << 15  # characters
@@ -16,7 +15,4 @@ def refuse_far_too_long(tokenizer: Tokenizer, text: str, context: int) -> None:
     for end in range(_PIECE, len(text), _PIECE):
         count += len(tokenizer.encode(text[end - _PIECE : end], special=True))
         if count > 2 * context:
-            raise RequestError(
-                f"The prompt has about {count * len(text) // end} tokens, but a sequence holds "
-                f"{context}, reply included. {SHORTEN}"
-            )
+            raise ContextOverflowError(count * len(text) // end, context, is_estimate=True)

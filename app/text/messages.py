@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from ..core.errors import RequestError
@@ -37,16 +38,6 @@ def read_variables(variables: object) -> Json:
     return variables or {}
 
 
-def with_arguments_as_text(messages: list[Json]) -> list[Json]:
-    """For the few templates that paste a call's arguments in, and fail on an object."""
-    copies: list[Json] = json.loads(json.dumps(messages))
-    for message in copies:
-        for call in message.get("tool_calls", ()):
-            function = call["function"]
-            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
-    return copies
-
-
 def _read_message(given: object, where: str) -> Json:
     if not isinstance(given, dict):
         raise RequestError(f"{where} must be an object with a role and content.")
@@ -60,7 +51,7 @@ def _read_message(given: object, where: str) -> Json:
         )
     if "content" not in given and role != "assistant":
         raise RequestError(f"{where} has no content.")
-    message["content"] = _read_content(message.get("content", ""), f"{where}.content")
+    message["content"] = _read_content(message.get("content", ""), f"{where}.content", role)
 
     for key in ("name", "tool_call_id", *_REASONING):
         if not isinstance(message.get(key, ""), str):
@@ -82,15 +73,15 @@ def _read_message(given: object, where: str) -> Json:
     return message
 
 
-def _read_content(content: object, where: str) -> str:
+def _read_content(content: object, where: str, role: str) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
         raise RequestError(f"{where} must be a string or a list of text parts.")
-    return "".join(_read_part(part, f"{where}[{index}]") for index, part in enumerate(content))
+    return "".join(_read_part(part, f"{where}[{n}]", role) for n, part in enumerate(content))
 
 
-def _read_part(part: object, where: str) -> str:
+def _read_part(part: object, where: str, role: str) -> str:
     if isinstance(part, str):
         return part
     if isinstance(part, dict) and isinstance(kind := part.get("type", "text"), str):
@@ -98,6 +89,8 @@ def _read_part(part: object, where: str) -> str:
         if kind in _TEXT_PARTS and isinstance(text, str):
             return text
         if any(medium in kind for medium in _MEDIA):
+            if role == "tool":
+                return media_note(kind)
             raise RequestError(
                 f"{where} is of type {kind!r:.40}, but only text is supported: "
                 "send no images, audio or files."
@@ -114,15 +107,27 @@ def _read_call(call: object, where: str) -> Json:
     where += ".function.arguments"
     arguments = function.get("arguments")
     if isinstance(arguments, str):
-        try:
-            arguments = plain(json.loads(arguments.strip() or "{}"), where)
-        except (ValueError, RecursionError) as error:
-            raise RequestError(f"{where} is not valid JSON: {error}.") from None
+        arguments = _parse_arguments(arguments, where)
     if not isinstance(arguments, dict | None):
         raise RequestError(f"{where} must be a JSON object.")
     call = {key: value for key, value in call.items() if value is not None}
     call.setdefault("type", "function")
     return {**call, "function": {**function, "arguments": arguments or {}}}
+
+
+def _parse_arguments(text: str, where: str) -> Json | None:
+    """Clients send an unfinished call back as they got it, so any text must do."""
+    with suppress(ValueError, RecursionError, RequestError):
+        if isinstance(arguments := plain(json.loads(text.strip() or "{}"), where), dict | None):
+            return arguments
+    return {"unfinished_arguments": text}
+
+
+def media_note(kind: str) -> str:
+    """What stands in a tool's result for a part that is not text. The user cannot take that part
+    out of the history, so a refusal would end the conversation."""
+    medium = next((medium for medium in _MEDIA if medium in kind), "content")
+    return f"[The tool's {medium} is left out here, since this model reads only text.]"
 
 
 def plain(value: object, where: str, depth: int = 0) -> Any:

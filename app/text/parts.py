@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable
 
-from ..core.request import Chunk, ToolCall
+from ..core.request import Chunk, ToolCall, are_whole_arguments
 from .scanner import without_codes
 
 
@@ -22,6 +22,7 @@ class Parts:
         self._calls = 0
         self._ends_in_text = False
         self.found: list[Chunk] = []
+        self._arguments: list[list[str]] = []  # of each call
         self.is_reasoning = False
 
     def text(self, text: str) -> None:
@@ -46,14 +47,19 @@ class Parts:
         self._ends_in_text = False
         self.found.append(Chunk("", tool_calls=(ToolCall(self._calls, self._new_id(), name),)))
         self._calls += 1
+        self._arguments.append([])
 
     def arguments(self, text: str) -> None:
-        if text := without_codes(text):
+        if text:
+            self._arguments[-1].append(text)
             self.found.append(Chunk("", tool_calls=(ToolCall(self._calls - 1, arguments=text),)))
 
     def string(self, text: str) -> None:
         """A piece of the inside of a string among the arguments."""
         self.arguments(quoted(text)[1:-1])
+
+    def has_unfinished_call(self) -> bool:
+        return not all(are_whole_arguments("".join(pieces)) for pieces in self._arguments)
 
     def end_call(self) -> None:
         if not self._may_call_again:
@@ -65,7 +71,7 @@ class Parts:
 
 
 def quoted(text: str) -> str:
-    return json.dumps(without_codes(text), ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False)
 
 
 class _Trimmer:

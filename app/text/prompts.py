@@ -46,7 +46,7 @@ class Prompts:
         format = encoded.dialect.format
         expected = Expected(chosen, encoded.dialect.thinking, encoded.start)
         source = None
-        if response_format is not None or chosen.required or chosen.strict:
+        if response_format is not None or chosen.enforced:
             expected, source = await asyncio.to_thread(
                 self._constrain, format, expected, response_format
             )
@@ -74,11 +74,13 @@ class Prompts:
     ) -> tuple[Expected, str | None]:
         lark, tools = Lark(self._tokenizer), expected.tools
         answer = lark.response(response_format)
-        if not (answer or tools.required or tools.strict):
+        if answer:
+            tools = replace(tools, enforced=frozenset(tools.schemas))
+        elif not tools.enforced:
             return expected, None
-        for name, schema in tools.schemas.items():
-            check_schema(schema, f"The schema of {name}")
-        expected = replace(expected, has_format=bool(answer))
+        for name in sorted(tools.enforced):
+            check_schema(tools.schemas[name], f"The schema of {name}")
+        expected = replace(expected, tools=tools, has_format=bool(answer))
         return expected, lark.source(format.reply_rule(lark, expected, answer))
 
 

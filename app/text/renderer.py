@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal
 
-from ..core.errors import EngineError
+from ..core.errors import EngineError, UnavailableError
 
 RENDER_SECONDS = 5.0
 START_SECONDS = 60.0  # generous: a machine that is loading a model may be swapping
@@ -125,4 +125,4 @@ class Renderer:
 
     def _check_open(self) -> None:
         if self._closed:
-            raise EngineError("The engine is closed.")
+            raise UnavailableError("The engine is closed.")

@@ -45,13 +45,16 @@ class ReplyParser:
         self.reasoning_tokens += was_reasoning or self._parts.is_reasoning
         return found
 
-    def flush(self) -> list[Chunk]:
-        self._scanner.has_ended = True
+    def has_unfinished_call(self) -> bool:
+        return self._parts.has_unfinished_call()
+
+    def flush(self, is_cut: bool = False) -> list[Chunk]:
+        self._scanner.has_ended, self._scanner.is_cut = True, is_cut
         return self._advance(self._detokenizer.flush())
 
     def _advance(self, text: str) -> list[Chunk]:
         if not self.is_done:
-            self._scanner.unread += text
+            self._scanner.feed(text)
             try:
                 next(self._reading)
             except (StopIteration, LastCall):

@@ -17,10 +17,8 @@ Reading = Generator[None, None, T]
 Sink = Callable[[str], None]
 
 _CODES = re.compile("[\ud800-\udfff]")
+_CODE = re.compile("([\ud800-\udbff])([\udc00-\udfff])")
 _SPACE = re.compile(r"\s*")
-_IN_STRING = re.compile(r'[^"\\]*')
-_SCALAR = re.compile(r"[\w.+-]*")
-_BETWEEN = re.compile(r"[\w\s.+,:-]*")
 
 
 class Malformed(Exception):
@@ -46,25 +44,66 @@ class Scanner:
         self._tokenizer = tokenizer
         self._spellings: dict[str, str] = {}
         self._kept: list[str] = []
+        self._tape: list[str] | None = None  # all from where `look_ahead` began
         self.unread = ""
         self.has_ended = False
+        self.is_cut = False  # it was ended by a limit, and not by the model
+
+    def feed(self, text: str) -> None:
+        self.unread += text
+        if self._tape is not None:
+            self._tape.append(text)
+
+    def as_text(self, text: str) -> str:
+        """With each control token spelled out."""
+
+        def spell(code: re.Match[str]) -> str:
+            token = (ord(code[1]) - 0xD800 << 10) + ord(code[2]) - 0xDC00
+            return self._tokenizer.piece(token, special=True).decode(errors="replace")
+
+        return text if text.isascii() else _CODE.sub(spell, text)
+
+    def keep(self, text: str) -> None:
+        self._kept.append(text)
+
+    def put_back(self) -> None:
+        """Make what was kept unread again."""
+        self.unread = self.settle() + self.unread
+
+    def look_ahead(self, reading: Reading[T]) -> Reading[T | None]:
+        """What a reading would give, or None if it finds the text malformed. Nothing is read."""
+        kept, outer = self._kept, self._tape
+        self._kept, self._tape = [], [self.unread]
+        try:
+            return (yield from reading)
+        except Malformed:
+            return None
+        finally:
+            tape, self._kept, self._tape = self._tape, kept, outer
+            self.unread = "".join(tape)
+            if outer is not None:
+                outer += tape[1:]
+
+    def is_finished(self) -> Reading[bool]:
+        """Whether the model has ended its reply here."""
+        return not (yield from self.peek()) and not self.is_cut
 
     def settle(self) -> str:
         """Hand over what was kept."""
         kept, self._kept = self._kept, []
         return "".join(kept)
 
-    def peek(self) -> Reading[str]:
-        """The next character, or nothing at the end."""
-        while not self.unread and not self.has_ended:
+    def peek(self, count: int = 1) -> Reading[str]:
+        """The next characters; fewer at the end."""
+        while len(self.unread) < count and not self.has_ended:
             yield
-        return self.unread[:1]
+        return self.unread[:count]
 
     def run(self, characters: re.Pattern[str], sink: Sink | None = None) -> Reading[str]:
         """Read as far as a pattern of the form `[...]*` goes."""
         start = len(self._kept)
         while (yield from self.peek()) and (match := characters.match(self.unread)) and match[0]:
-            self._read(match.end(), sink)
+            self.read(match.end(), sink)
         return "".join(self._kept[start:])
 
     def space(self) -> Reading[str]:
@@ -80,7 +119,7 @@ class Scanner:
                     break
                 yield
             if self.unread.startswith(spelled):
-                self._read(len(spelled))
+                self.read(len(spelled))
                 return mark
         return None
 
@@ -101,7 +140,7 @@ class Scanner:
                 return None
             if mark := (yield from self.take(*marks)):
                 return mark
-            self._read(1, sink)
+            self.read(1, sink)
 
     def before(self, mark: str) -> Reading[str]:
         """The text up to a mark, which must come. Both are kept."""
@@ -110,42 +149,12 @@ class Scanner:
             raise Malformed
         return "".join(self._kept[start:-1])
 
-    def json(self, sink: Sink | None = None) -> Reading[str]:
-        """A JSON value's text. Only its strings and brackets are checked."""
-        start, depth = len(self._kept), 0
-        while True:
-            match (yield from self.peek()):
-                case '"':
-                    yield from self._string(sink)
-                case "{" | "[":
-                    depth += 1
-                    self._read(1, sink)
-                case "}" | "]" if depth:
-                    depth -= 1
-                    self._read(1, sink)
-                case other:
-                    pattern = _BETWEEN if depth else _SCALAR
-                    if not other or not pattern.fullmatch(other):
-                        raise Malformed
-                    yield from self.run(pattern, sink)
-            if not depth:
-                return "".join(self._kept[start:])
-
-    def _string(self, sink: Sink | None) -> Reading[None]:
-        self._read(1, sink)
-        while True:
-            yield from self.run(_IN_STRING, sink)
-            if not (last := self.unread[:1]):
-                raise Malformed
-            self._read(1, sink)
-            if last == '"':
-                return
-            yield from self.peek()
-            self._read(1, sink)
-
-    def _read(self, count: int, sink: Sink | None = None) -> None:
+    def read(self, count: int = 1, sink: Sink | None = None) -> str:
+        """Read characters that have arrived. A control token's two are never parted."""
+        count += "\ud800" <= self.unread[count - 1 : count] < "\udc00"
         text, self.unread = self.unread[:count], self.unread[count:]
         (sink or self._kept.append)(text)
+        return text
 
     def _spell(self, mark: str) -> str:
         if mark not in self._spellings:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -13,8 +14,8 @@ MAX_SCHEMA_CHARACTERS = 256 << 10
 MAX_SCHEMA_DEPTH = 64
 MAX_REFERENCES = 1000
 
-_HOPS = 8  # references and unions followed to learn a value's type
-_NOTES = {
+HOPS = 8  # references and unions followed to learn a value's type
+NOTES = {
     *("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"),
     *("$schema", "$id", "$comment", "$defs", "definitions", "nullable", "strict"),
 }
@@ -58,17 +59,15 @@ class Schema:
 
     def __init__(self, root: Json, path: tuple[str, ...] = ()) -> None:
         self._root = root
-        for _ in range(_HOPS):
-            self._path, self._node = path, _find(root, path)
+        for _ in range(HOPS):
+            self._path, self._node = path, find(root, path)
             self.rules: Json = {}  # the keywords that constrain
             if isinstance(self._node, dict):
-                self.rules = {key: value for key, value in self._node.items() if key not in _NOTES}
+                self.rules = {key: value for key, value in self._node.items() if key not in NOTES}
             target = self.rules.get("$ref")
             if len(self.rules) > 1 or not (isinstance(target, str) and target.startswith("#/")):
                 break
-            steps = unquote(target).split("/")[1:]
-            inner = tuple(step.replace("~1", "/").replace("~0", "~") for step in steps)
-            if _find(root, inner) is None:
+            if find(root, inner := path_of(target)) is None:
                 break
             path = inner
 
@@ -144,6 +143,10 @@ class Schema:
         names = [name for name in names if name in needed or listed[name] is not False]
         return [(name, self.property(name), name in needed) for name in names]
 
+    def property_names(self) -> set[str]:
+        listed = self.rules.get("properties")
+        return set(listed) if isinstance(listed, dict) else set()
+
     def property(self, name: str) -> Schema:
         listed = self.rules.get("properties")
         if isinstance(listed, dict) and name in listed:
@@ -154,20 +157,34 @@ class Schema:
         return ", ".join(sorted(set(self.rules) - _OF_OBJECTS)) or "type, properties or required"
 
 
-def as_arguments(schema: Json) -> Json:
-    """An object, and with no keys but the listed ones unless it asks for more."""
-    is_listed = "properties" in schema and set(schema) <= _OF_OBJECTS | _NOTES
-    properties = Schema(schema).properties() if is_listed else None
-    if properties is not None and all(name in schema["properties"] for name, *_ in properties):
-        schema = {"additionalProperties": False} | schema
-    return schema if "$ref" in schema else {"type": "object"} | schema
+def as_arguments(schema: Json | None) -> Json:
+    """A call's arguments are an object. With no schema, they are any object."""
+    return schema if schema and "$ref" in schema else {"type": "object"} | (schema or {})
+
+
+def path_of(reference: str) -> tuple[str, ...]:
+    steps = unquote(reference).split("/")[1:]
+    return tuple(step.replace("~1", "/").replace("~0", "~") for step in steps)
+
+
+def map_inner(schema: Json, change: Callable[[Any], Any]) -> Json:
+    """With `change` applied to each schema directly within it."""
+
+    def changed(key: str, value: Any) -> Any:
+        if key in _DATA:
+            return value
+        if key in _BY_NAME and isinstance(value, dict):
+            return {name: change(inner) for name, inner in value.items()}
+        return list(map(change, value)) if isinstance(value, list) else change(value)
+
+    return {key: changed(key, value) for key, value in schema.items()}
 
 
 def _children(node: object) -> Any:
     return node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
 
 
-def _find(node: Any, path: tuple[str, ...]) -> Any:
+def find(node: Any, path: tuple[str, ...]) -> Any:
     for step in path:
         if isinstance(node, list) and step.isdecimal() and len(step) < 9 and int(step) < len(node):
             node = node[int(step)]
@@ -176,15 +193,11 @@ def _find(node: Any, path: tuple[str, ...]) -> Any:
     return node
 
 
-def _moved(node: Any, has_names: bool = False) -> Any:
+def _moved(node: Any) -> Any:
     """With its references pointing where they should once it lies at $defs/all."""
-    if isinstance(node, list):
-        return [_moved(item) for item in node]
     if not isinstance(node, dict):
         return node
-    if has_names:
-        return {name: _moved(value) for name, value in node.items()}
-    moved = {k: v if k in _DATA else _moved(v, k in _BY_NAME) for k, v in node.items()}
+    moved = map_inner(node, _moved)
     if isinstance(target := node.get("$ref"), str):
         moved["$ref"] = "#/$defs/all" + target[1:]
     return moved

@@ -6,7 +6,6 @@ The cuts are llama.cpp's, also where those differ a little from the model's own 
 from __future__ import annotations
 
 import logging
-import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -15,8 +14,6 @@ from ..core.errors import ModelError
 log = logging.getLogger(__name__)
 
 SPACE = "▁"  # how SentencePiece, and the vocabularies that come from it, write a space
-MAX_PORTION = 1_000_000
-_AFTER_WORD = re.compile(r"(?<=\w) (?=\w)")
 
 
 @dataclass(frozen=True)
@@ -199,17 +196,3 @@ def find_split(name: object) -> Split:
             "Upgrade layershift, or use a model with another tokenizer.ggml.pre."
         )
     return SPLITS[name]
-
-
-def portions(text: str) -> list[str]:
-    """Huge texts in parts, cut after a word if one ends nearby.
-
-    Oniguruma panics when a match backtracks ten million times, as in a run of that many spaces.
-    """
-    parts, start = [], 0
-    while (limit := start + MAX_PORTION) < len(text):
-        gap = _AFTER_WORD.search(text, limit - 1000, limit)
-        end = gap.start() if gap else limit
-        parts.append(text[start:end])
-        start = end
-    return [*parts, text[start:]]

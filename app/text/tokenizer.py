@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,9 @@ from typing import Any
 from ..files.gguf_file import GGUFFile
 from .bpe import build_bpe
 from .controls import control_pattern
-from .splits import SPACE, portions
+from .splits import SPACE
 from .vocabulary import BYTE, NORMAL, UNUSED, USER_DEFINED, Vocabulary
+from .windows import WINDOW, encode_in_windows
 
 __all__ = ["Tokenizer"]
 
@@ -91,23 +92,43 @@ class Tokenizer:
 
     def _encode_parts(self, parts: Sequence[str], bos: bool) -> list[int]:
         """Encode plain texts that alternate with control tokens, as `re.split` gives them."""
-        texts, vocabulary = list(map(well_formed, parts[::2])), self._vocabulary
-        if (
-            vocabulary.adds_first_space
-            and texts[0]
-            and not texts[0].startswith(self._take_no_space)
-        ):
-            texts[0] = SPACE + texts[0]
-        is_cut = vocabulary.split.alphabet != "sentencepiece"  # or else words span whole lines
-        batch = [portions(text) if is_cut else [text] for text in texts]
-        plain = self._bpe.encode_batch_fast(batch, is_pretokenized=True)  # a batch frees the GIL
-        ids = self._without_controls(plain[0].ids)
-        for control, encoding in zip(parts[1::2], plain[1:], strict=True):
-            ids.append(self._controls[control])
-            ids += self._without_controls(encoding.ids)
-        if bos and self._vocabulary.adds_bos and self.bos_id is not None:
-            return ids if ids[:1] == [self.bos_id] else [self.bos_id, *ids]
+        ids: list[int] = []
+        for run in self._encode_runs(parts, bos):
+            ids += map(self._shared_ints.__getitem__, run) if len(ids) > WINDOW else run
         return ids
+
+    def _encode_runs(self, parts: Sequence[str], bos: bool) -> Iterator[list[int]]:
+        """The same tokens, a bounded run at a time."""
+        vocabulary = self._vocabulary
+        bos_id = self.bos_id if bos and vocabulary.adds_bos else None
+        for index, part in enumerate(parts):
+            is_first = index == 0 and part
+            if (
+                is_first
+                and vocabulary.adds_first_space
+                and not part.startswith(self._take_no_space)
+            ):
+                part = SPACE + part
+            if index % 2:
+                runs: Iterable[list[int]] = [[self._controls[part]]]
+            else:
+                runs = encode_in_windows(self._encode_plain, well_formed(part))
+            for run in filter(None, runs):
+                yield run if bos_id is None or run[0] == bos_id else [bos_id, *run]
+                bos_id = None
+        if bos_id is not None:
+            yield [bos_id]
+
+    def _encode_plain(self, text: str) -> list[int]:
+        if not text:
+            return []
+        (encoding,) = self._bpe.encode_batch_fast([text])  # a batch frees the GIL
+        return self._without_controls(encoding.ids)
+
+    @cached_property
+    def _shared_ints(self) -> list[int]:
+        """A long list of these takes a fifth of the memory of one with an object for each token."""
+        return list(range(len(self)))
 
     @cached_property
     def _take_no_space(self) -> tuple[str, ...]:

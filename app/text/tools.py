@@ -22,7 +22,7 @@ class Tools:
     schemas: Mapping[str, Json] = field(default_factory=dict)  # of the arguments, by name
     required: bool = False
     parallel: bool = True
-    strict: bool = False  # a call is optional, but must follow its schema
+    enforced: frozenset[str] = frozenset()  # those whose calls must follow their schemas
 
 
 def is_name(name: object) -> bool:
@@ -69,7 +69,9 @@ def choose_tools(offered: list[Json] | None, choice: object, parallel: bool) -> 
         if name not in functions:
             raise RequestError(f"tool_choice names {name!r:.60}, which is not among the tools.")
     schemas = {name: functions[name]["parameters"] for name in names}
-    strict = any(functions[name].get("strict") for name in names)
+    strict = frozenset(
+        name for name in names if mode == "required" or functions[name].get("strict")
+    )
     return Tools(schemas, mode == "required", parallel is not False, strict)
 
 

@@ -49,10 +49,11 @@ class Access:
         origins: Iterable[str] = (),
         hosts: Iterable[str] = (),
         keys: Keys | None = None,
+        shares_cache: bool = False,
     ) -> None:
         """`name` is what it listens on. Unlike `hosts`, it makes no page on port 80 our own."""
         self._loopback, self._name = loopback, _host_name(name)
-        self._keys = keys or Keys()
+        self._keys, self._shares_cache = keys or Keys(), shares_cache
         self._origins = {_as_browsers_send(origin) for origin in origins}
         self._hosts = {_host_name(host) for host in hosts} - {""}
 
@@ -71,7 +72,7 @@ class Access:
                 )
             if request.method == "OPTIONS":  # browsers send no key with it
                 return _preflight(request)
-        request[CALLER] = caller = Caller(self._keys, request)
+        CALLER.set(caller := Caller(self._keys, request, self._shares_cache))
         route = route_of(request)
         if route not in OPEN_ROUTES and route not in SOCKET_RIGHTS:
             is_admin = route.startswith("/admin")

@@ -9,7 +9,7 @@ from typing import Literal
 import msgspec
 from aiohttp import web
 
-from ..core.request import Chunk, Request, Usage
+from ..core.request import Chunk, Request, Usage, are_whole_arguments
 from ..engine import Engine
 from . import events
 from .generation import Generation
@@ -32,12 +32,13 @@ class Block:
         return "".join(self.pieces)
 
     @property
+    def is_finished(self) -> bool:
+        return are_whole_arguments(self.text) if self.kind == "call" else not self.is_cut
+
+    @property
     def arguments(self) -> Json:
-        """A call's, or none if it was cut short."""
-        try:
-            return msgspec.json.decode(self.text, type=Json)
-        except (msgspec.DecodeError, RecursionError):
-            return {}
+        """A call's, or none if it is unfinished."""
+        return msgspec.json.decode(self.text, type=Json) if self.is_finished else {}
 
 
 class BlockAnswer(ABC):
@@ -58,6 +59,15 @@ class BlockAnswer(ABC):
         for _ in self._take(reply):
             pass
         return json_response(self._whole())
+
+    async def stream_failure(self, request: web.Request, error: Exception) -> web.StreamResponse:
+        """Send a stream that begins, and then fails at once."""
+
+        async def failing() -> AsyncGenerator[bytes, None]:
+            yield self._spell(self._begun())
+            raise error
+
+        return await events.stream(request, failing(), self._failure)
 
     @abstractmethod
     def _whole(self) -> Json:

@@ -1,6 +1,7 @@
 """`/v1/completions`."""
 
 import asyncio
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from aiohttp import web
@@ -104,11 +105,11 @@ async def completions(
             "choices. Send them in several requests."
         )
     grammar = await engine.compile_grammar(format.constraint) if format.constraint else None
+    shared = body.request(Prompt((), grammar), engine.sampling, body.logprobs, body.echo)
     asked: list[Request] = []
     for prompt in prompts:
         if asked:
             await asyncio.sleep(0)  # a short text is tokenized on the loop, and there may be many
         tokens = await engine.encode(prompt) if isinstance(prompt, str) else prompt
-        ready = Prompt(tuple(tokens), grammar)
-        asked.append(body.request(ready, engine.sampling, body.logprobs, body.echo))
+        asked.append(replace(shared, prompt=tuple(tokens)))
     return await Answer(engine, body, asked, CompletionChoice).send(request)

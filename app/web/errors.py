@@ -7,11 +7,12 @@ from aiohttp.typedefs import Handler
 
 from ..core.errors import (
     ConflictError,
+    ContextOverflowError,
     LayershiftError,
     NotFoundError,
     RequestError,
-    ShardLostError,
     SnapshotError,
+    UnavailableError,
 )
 from .traffic import VISIT
 from .wire import MAX_BODY, Json, json_response
@@ -23,17 +24,12 @@ class ForbiddenError(LayershiftError):
     """The caller may not talk to this server."""
 
 
-class UnavailableError(LayershiftError):
-    """The model is loading, broken or closed."""
-
-
 STATUSES: dict[type[LayershiftError], int] = {  # the first that fits
     NotFoundError: 404,
     RequestError: 400,
     ForbiddenError: 403,
     ConflictError: 409,
     UnavailableError: 503,
-    ShardLostError: 503,
     SnapshotError: 507,
     LayershiftError: 500,
 }
@@ -55,6 +51,9 @@ def describe(error: Exception) -> Json:
     """What the client is told. A bug's details go to the log instead."""
     if isinstance(error, web.HTTPError):
         return _error(error.status, error.text or error.reason)
+    if isinstance(error, ContextOverflowError):  # with llama-server's fields
+        counts = {"n_prompt_tokens": error.prompt_tokens, "n_ctx": error.context}
+        return _error(400, str(error)) | counts
     for kind, status in STATUSES.items():
         if isinstance(error, kind):
             return _error(status, str(error))

@@ -1,12 +1,13 @@
 """The one way from requests to chunks, which every route and the chat socket take."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import Sequence
 from contextlib import aclosing
 from typing import Self
 
 from ..core.errors import RequestError
 from ..core.request import Chunk, Request
+from ..core.tasks import Tasks
 from ..engine import Engine
 from .tally import Tally
 from .traffic import VISIT
@@ -20,6 +21,8 @@ class Generation:
     Entering checks every request, so a route can still refuse before its first byte. Iterating
     gives what has arrived since the last look, as one chunk per request's index: a reader that
     lags gets fewer and larger pieces.
+
+    The engine gets no more of them than it runs at once, since each holds a copy of its prompt.
     """
 
     def __init__(self, engine: Engine, requests: Sequence[Request]) -> None:
@@ -33,19 +36,17 @@ class Generation:
     async def __aenter__(self) -> Self:
         self._visit = VISIT.get()
         self._visit.occupy(len(self._requests))
-        replies: list[AsyncGenerator[Chunk, None]] = []
-        for request in self._requests:
-            if replies:
-                await asyncio.sleep(0)  # checking a thousand long prompts in one go would stall
-            replies.append(self._engine.generate(request))
-        self._tasks = [
-            asyncio.create_task(self._collect(index, reply)) for index, reply in enumerate(replies)
-        ]
+        for index, request in enumerate(self._requests):
+            if not request.choice:  # a prompt's other choices differ only in their seed
+                if index:
+                    await asyncio.sleep(0)  # checking a thousand long prompts in one go would stall
+                self._engine.check(request)
+        self._tasks = Tasks()
+        self._tasks.spawn(self._submit_all())
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        if running := [task for task in self._tasks if task.cancel()]:
-            await asyncio.wait(running)
+        await self._tasks.close()
 
     def __aiter__(self) -> Self:
         return self
@@ -73,11 +74,18 @@ class Generation:
         await self._changed.wait()
         return True
 
-    async def _collect(self, index: int, reply: AsyncGenerator[Chunk, None]) -> None:
+    async def _submit_all(self) -> None:
+        room = asyncio.Semaphore(self._engine.settings.parallel)
+        for index in range(len(self._requests)):
+            await room.acquire()
+            self._tasks.spawn(self._collect(index)).add_done_callback(lambda _: room.release())
+            await asyncio.sleep(0)
+
+    async def _collect(self, index: int) -> None:
         request = self._requests[index]
         tally = Tally(self._visit, request)
         try:
-            async with aclosing(reply):
+            async with aclosing(self._engine.generate(request)) as reply:
                 async for chunk in reply:
                     tally.count(chunk)
                     self._unsent += len(chunk.tokens) * (1 + (request.logprobs or 0))

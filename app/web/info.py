@@ -6,9 +6,8 @@ from importlib.metadata import version
 
 from aiohttp import web
 
-from ..core.errors import NotFoundError
+from ..core.errors import NotFoundError, UnavailableError
 from ..engine import Engine
-from .errors import UnavailableError
 from .keys import CALLER, Rights
 from .state import ENGINE, loaded
 from .wire import Json, json_response
@@ -25,7 +24,7 @@ async def health(request: web.Request) -> web.Response:
     """Whether a request would work now."""
     engine = request.app[ENGINE]
     if problem := engine.problem:
-        is_private = engine.ready and not request[CALLER].may(Rights.API)
+        is_private = engine.ready and not CALLER.get().may(Rights.API)
         raise UnavailableError("Requests would fail; the log says why." if is_private else problem)
     return json_response({"status": "ok"})
 

@@ -1,7 +1,9 @@
 """Anthropic's `/v1/messages`."""
 
 import asyncio
+import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 import msgspec
 from aiohttp import web
@@ -23,6 +25,12 @@ DELTAS = {
     "call": ("input_json_delta", "partial_json"),
 }
 SIGNATURE = "unsigned"  # some clients drop a thinking block whose signature is empty
+# Claude Code puts the session into its user id, but its sessions should share their system prompt.
+_SESSION = re.compile(r'_session_[0-9a-f-]+$|"session_id": ?"[^"]*"')
+
+
+class Metadata(msgspec.Struct):
+    user_id: str | None = None
 
 
 class MessagesOptions(Options, kw_only=True):
@@ -30,6 +38,10 @@ class MessagesOptions(Options, kw_only=True):
 
     stop: str | list[str] = msgspec.field(default_factory=list, name="stop_sequences")
     stream: bool = False
+    metadata: Metadata = msgspec.field(default_factory=Metadata)
+
+    def _end_user(self) -> str:
+        return self.user or _SESSION.sub("", self.metadata.user_id or "")
 
 
 class MessageAnswer(BlockAnswer):
@@ -39,7 +51,7 @@ class MessageAnswer(BlockAnswer):
             "type": "message",
             "role": "assistant",
             "model": self._engine.name,
-            "content": [_content(block, SIGNATURE) for block in self._blocks],
+            "content": [_content(self._as_whole(block), SIGNATURE) for block in self._blocks],
             **self._stop(),
             "usage": self._counts(),
         }
@@ -70,6 +82,13 @@ class MessageAnswer(BlockAnswer):
     def _failed(self, error: Json) -> Iterator[Json]:
         yield anthropic_error(error)
 
+    def _as_whole(self, block: Block) -> Block:
+        """A broken call becomes text, since agents would run a `tool_use` with no input. One that
+        `max_tokens` cut short stays a call, as it does in Anthropic's own API."""
+        is_at_limit = block.is_cut and self._usage.completion_tokens == self._request.max_tokens
+        is_broken = block.kind == "call" and not (block.is_finished or is_at_limit)
+        return replace(block, kind="text") if is_broken else block
+
     def _stop(self) -> Json:
         reason = STOP_REASONS.get(self._last.finish_reason or "")
         if reason == "end_turn" and self._last.stop:
@@ -92,7 +111,8 @@ def _content(block: Block, signature: str) -> Json:
         return {"type": "text", "text": block.text}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": signature}
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": block.arguments}
+    arguments = msgspec.Raw(block.text) if block.is_finished else {}  # numbers keep their digits
+    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 
 
 def _delta(block: Block, delta: Json) -> Json:

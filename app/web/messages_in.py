@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from ..core.errors import RequestError
+from ..text.messages import media_note
 from .bodies import Fields
 from .prompts import Chat, schema_format
 from .transcript import Transcript, built_in, function_tool, named_choice, not_text
@@ -14,7 +15,7 @@ from .wire import Json
 # Claude Code starts its system prompt with this line. It varies, which would end all reuse.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
-_EFFORTS = {"xhigh": "high", "max": "high"}
+_TEXT_PARTS = ("text", "tool_reference")
 
 
 class ResultPart(msgspec.Struct):
@@ -96,7 +97,7 @@ class MessagesInput(Fields, kw_only=True):
             response_format=schema_format(output.schema) if output else {},
             continue_final_message=messages[-1]["role"] == "assistant",
             chat_template_kwargs=thinks | self.chat_template_kwargs,
-            reasoning_effort=effort and _EFFORTS.get(effort, effort),
+            reasoning_effort=effort,
         )
 
     def _messages(self) -> list[Json]:
@@ -163,7 +164,8 @@ def _result(content: str | list[ResultPart] | Json) -> str:
         raise RequestError("A tool_result's `content` is a string or a list of text blocks.")
     if isinstance(content, str):
         return content
-    for part in content:
-        if part.type not in ("text", "tool_reference"):
-            raise not_text(part.type)
-    return "\n\n".join(part.text or part.tool_name or "" for part in content)
+    texts = (
+        part.text or part.tool_name or "" if part.type in _TEXT_PARTS else media_note(part.type)
+        for part in content
+    )
+    return "\n\n".join(texts)

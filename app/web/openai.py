@@ -47,14 +47,6 @@ class Choice(Protocol):
     def streamed(self, chunk: Chunk) -> list[Json]: ...
 
 
-def reseed(request: Request, offset: int) -> Request:
-    """With one seed, all of a prompt's choices would be the same."""
-    seed = request.sampling.seed
-    if seed is None or seed == -1:
-        return request
-    return replace(request, sampling=replace(request.sampling, seed=seed + offset))
-
-
 def _failed(error: Json) -> bytes:
     return events.event({"error": error})
 
@@ -65,7 +57,7 @@ class Answer:
     def __init__(
         self, engine: Engine, body: Body, prompts: Sequence[Request], choice: type[Choice]
     ) -> None:
-        requests = [reseed(request, offset) for request in prompts for offset in range(body.n)]
+        requests = [replace(request, choice=n) for request in prompts for n in range(body.n)]
         self._body = body
         self._generation = Generation(engine, requests)
         self._choices = [

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from ..core.request import Prompt, Request, Sampling
 from .bodies import Fields
+from .keys import CALLER
 
 SAMPLING_FIELDS = tuple(field.name for field in fields(Sampling))
 BANNED = -1e9  # a bias that no logit makes up for
@@ -23,6 +24,18 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "response_format": ({}, {"type": "text"}),
     "grammar": ("",),
     "json_schema": (),
+    "structured_outputs": ({},),
+    "guided_json": (),
+    "guided_regex": (),
+    "guided_choice": (),
+    "guided_grammar": ("",),
+    "guided_whitespace_pattern": (),
+    "structural_tag": (),
+    "regex": (),
+    "ebnf": (),
+    "bad_words": ([],),
+    "banned_strings": ([],),
+    "allowed_token_ids": (),
     "suffix": ("",),
     "best_of": (1,),
     "modalities": (["text"],),
@@ -46,6 +59,7 @@ SYNONYMS = {
     "max_completion_tokens": "max_tokens",
     "n_predict": "max_tokens",
     "repetition_penalty": "repeat_penalty",
+    "safety_identifier": "user",
 }
 
 
@@ -69,6 +83,8 @@ class Options(Fields, kw_only=True):
     stop: str | list[str] = []
     ignore_eos: bool = False
     cache_prompt: bool = True
+    cache_salt: str = ""
+    user: str = ""
 
     def request(
         self,
@@ -87,9 +103,13 @@ class Options(Fields, kw_only=True):
             logprobs=logprobs,
             echo=echo,
             cache_prompt=self.cache_prompt,
+            cache_salt=CALLER.get().cache_salt(self._end_user(), self.cache_salt),
             grammar=prompt.grammar,
             reader=prompt.reader,
         )
+
+    def _end_user(self) -> str:
+        return self.user
 
     def _sampling(self, defaults: Sampling) -> Sampling:
         given: dict[str, Any] = {

@@ -50,23 +50,56 @@ def schema_format(schema: Json) -> Json:
     return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
 
 
+class StructuredOutputs(msgspec.Struct, forbid_unknown_fields=True):
+    """vLLM's. At most one is given."""
+
+    json: Json | str | None = None
+    regex: str | None = None
+    choice: Annotated[list[str], msgspec.Meta(min_length=1)] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+
+    def formats(self) -> list[Json]:
+        """Each as a `response_format`."""
+        given = {"regex": self.regex, "choice": self.choice, "grammar": self.grammar or None}
+        found = [{"type": kind, kind: value} for kind, value in given.items() if value is not None]
+        if self.json is not None:
+            found.append(schema_format(_as_schema(self.json)))
+        return found + [{"type": "json_object"}] * bool(self.json_object)
+
+
+def _as_schema(given: Json | str) -> Json:
+    try:
+        return msgspec.json.decode(given, type=Json) if isinstance(given, str) else given
+    except (msgspec.DecodeError, RecursionError):
+        raise RequestError("A schema that is sent as a string must hold a JSON object.") from None
+
+
 class Format(Fields, kw_only=True):
-    """At most one of these constrains the reply. `grammar` is GBNF."""
+    """At most one of these constrains the reply. A grammar is GBNF."""
 
     response_format: Json = {}
     json_schema: Json | None = None
     grammar: str = ""
+    structured_outputs: StructuredOutputs = msgspec.field(default_factory=StructuredOutputs)
+    guided_json: Json | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Annotated[list[str], msgspec.Meta(min_length=1)] | None = None
+    guided_grammar: str | None = None
 
     @property
     def constraint(self) -> Json | None:
         """As a `response_format`."""
         given = [] if self.response_format in ({}, {"type": "text"}) else [self.response_format]
-        if self.json_schema is not None:
-            given.append(schema_format(self.json_schema))
-        if self.grammar:
-            given.append({"type": "grammar", "grammar": self.grammar})
+        guided = self.guided_json, self.guided_regex, self.guided_choice, self.guided_grammar
+        own = StructuredOutputs(self.json_schema, grammar=self.grammar)
+        for each in own, StructuredOutputs(*guided), self.structured_outputs:
+            given += each.formats()
         if len(given) > 1:
-            raise RequestError("Send only one of `response_format`, `json_schema` and `grammar`.")
+            raise RequestError(
+                "Send only one of `response_format`, `json_schema`, `grammar`, "
+                "`structured_outputs` and the `guided_` fields."
+            )
         return given[0] if given else None
 
 

@@ -9,8 +9,8 @@ from typing import Annotated, Self
 import msgspec
 from aiohttp import web
 
-from ..core.errors import RequestError
-from ..core.request import Request
+from ..core.errors import ContextOverflowError, RequestError
+from ..core.request import Prompt, Request
 from ..engine import Engine
 from .blocks import Block, BlockAnswer
 from .bodies import Fields, with_body
@@ -146,7 +146,8 @@ class ResponseAnswer(BlockAnswer):
 
     def _failed(self, error: Json) -> Iterator[Json]:
         # The SDKs raise at the first of these, and agents read the second.
-        cause = {"code": "server_error", "message": error["message"]}
+        code = ContextOverflowError.code if "n_ctx" in error else "server_error"
+        cause = {"code": code, "message": error["message"]}
         yield {"type": "error", **cause, "error": error}
         failed = self._envelope | {"status": "failed", "error": cause}
         yield {"type": "response.failed", "response": failed}
@@ -165,7 +166,7 @@ class ResponseAnswer(BlockAnswer):
 
     def _item(self, block: Block) -> Json:
         kind, text = self._type(block), block.text
-        status = "incomplete" if block.is_cut else "completed"
+        status = "completed" if block.is_finished else "incomplete"
         item: Json = {"id": self._item_id(block), "type": kind, "status": status}
         if kind == "message":
             part = {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
@@ -196,7 +197,16 @@ async def responses(
 ) -> web.StreamResponse:
     """OpenAI's Responses, without stored state."""
     engine = loaded(request.app)
-    prompt = await (await asyncio.to_thread(given.chat)).prepare(engine)
-    asked = options.request(prompt, engine.sampling)
-    answer = ResponseAnswer(engine, asked, given, options.include, repeated)
-    return await answer.send(request, options.stream)
+
+    def answer(prompt: Prompt) -> ResponseAnswer:
+        asked = options.request(prompt, engine.sampling)
+        return ResponseAnswer(engine, asked, given, options.include, repeated)
+
+    try:
+        prompt = await (await asyncio.to_thread(given.chat)).prepare(engine)
+        return await answer(prompt).send(request, options.stream)
+    except ContextOverflowError as overflow:
+        if not options.stream:
+            raise
+        # Codex knows an overflow only from a `response.failed` event, and not from a status.
+        return await answer(Prompt(())).stream_failure(request, overflow)

@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 
 from ..core.errors import RequestError
+from ..text.messages import media_note
 from .bodies import Fields
 from .prompts import Chat, schema_format
 from .transcript import Transcript, built_in, function_tool, named_choice, not_text
@@ -170,7 +171,7 @@ def _add(transcript: Transcript, item: InputItem) -> None:
         case InputItem(type="custom_tool_call", call_id=str(id), name=str(name)):
             transcript.call(id, _qualified(item.namespace, name), {"input": item.input or ""})
         case InputItem(type="function_call_output" | "custom_tool_call_output", call_id=str(id)):
-            transcript.result(id, "\n\n".join(_texts(item.output)))
+            transcript.result(id, "\n\n".join(_texts(item.output, is_result=True)))
         case InputItem(type="item_reference"):
             raise RequestError(
                 "This server stores no items to refer to. Send them whole, with `store: false`."
@@ -183,10 +184,13 @@ def _add(transcript: Transcript, item: InputItem) -> None:
             )
 
 
-def _texts(content: str | list[ItemPart] | None) -> list[str]:
+def _texts(content: str | list[ItemPart] | None, is_result: bool = False) -> list[str]:
     if not isinstance(content, list):
         return [content or ""]
     for part in content:
-        if part.type not in _TEXT_PARTS:
+        if part.type not in _TEXT_PARTS and not is_result:
             raise not_text(part.type)
-    return [part.text or part.refusal or "" for part in content]
+    return [
+        part.text or part.refusal or "" if part.type in _TEXT_PARTS else media_note(part.type)
+        for part in content
+    ]

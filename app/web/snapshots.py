@@ -1,4 +1,4 @@
-"""`/admin/snapshots`: list them, pin a prefix under a name, and delete it."""
+"""`/admin/snapshots`: list them, pin a prefix under a name, and delete them."""
 
 from urllib.parse import unquote
 
@@ -44,6 +44,12 @@ async def pin(request: web.Request, body: PinBody) -> web.Response:
             body.messages, body.tools or None, variables, add_generation_prompt=False
         )
     return json_response(await engine.pin_snapshot(body.name, tokens))
+
+
+@routes.delete("/admin/snapshots")
+async def delete_automatic(request: web.Request) -> web.Response:
+    """Delete this model's automatic snapshots from every tier."""
+    return json_response({"deleted": await loaded(request.app).delete_automatic_snapshots()})
 
 
 @routes.delete("/admin/snapshots/{name:(?s:.+)}")

@@ -57,7 +57,7 @@ async def accept(
     request: web.Request, work: Callable[[Socket], Awaitable[None]]
 ) -> web.StreamResponse:
     """Open the socket, and do `work` on it if the client shows the key that it needs."""
-    socket, visit = Socket(request[CALLER]), VISIT.get()
+    socket, visit = Socket(CALLER.get()), VISIT.get()
     if not socket.response.can_prepare(request):
         raise RequestError(f"{request.path} is a WebSocket. Connect with a WebSocket client.")
     await socket.response.prepare(request)

@@ -2,8 +2,8 @@
 
 from aiohttp import web
 
+from ..core.errors import UnavailableError
 from ..engine import Engine
-from .errors import UnavailableError
 
 ENGINE = web.AppKey("engine", Engine)
 

@@ -1,19 +1,25 @@
 """llama-server's `/tokenize`, `/detokenize` and `/apply-template`."""
 
 import asyncio
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from aiohttp import web
 
 from ..core.errors import RequestError
 from ..text.tokenizer import Tokenizer
 from .bodies import Fields, with_body
-from .prompts import Chat, check_countable
+from .prompts import MAX_CHARACTERS, Chat, check_countable
 from .state import loaded
 from .wire import encode, json_response
 
 routes = web.RouteTableDef()
 
 _PORTION = 8192  # tokens; writing JSON holds the GIL, so a thread does a little at a time
+_BUFFER_BYTES = 1 << 20
+# Calls take turns on one thread. So any number of them take one core, and one window's memory.
+_THREAD = ThreadPoolExecutor(1, "tokenize")
 
 
 class TokenizeBody(Fields):
@@ -33,17 +39,28 @@ class TemplateBody(Fields):
 
 @routes.post("/tokenize")
 @with_body
-async def tokenize(request: web.Request, body: TokenizeBody) -> web.Response:
+async def tokenize(request: web.Request, body: TokenizeBody) -> web.StreamResponse:
     """The tokens of a text."""
-    tokens = await asyncio.to_thread(_tokenize, loaded(request.app).tokenizer, body)
-    return web.Response(body=b'{"tokens":[%b]}' % tokens, content_type="application/json")
+    loop = asyncio.get_running_loop()
+    buffers = _tokenize(loaded(request.app).tokenizer, body)
+    data = await loop.run_in_executor(_THREAD, next, buffers)
+    if len(data) < _BUFFER_BYTES:
+        return web.Response(body=data, content_type="application/json")
+    response = web.StreamResponse(headers={"Content-Type": "application/json"})
+    with suppress(ConnectionError):
+        await response.prepare(request)
+        while data:
+            await response.write(data)
+            data = await loop.run_in_executor(_THREAD, next, buffers, b"")
+    return response
 
 
 @routes.post("/detokenize")
 @with_body
 async def detokenize(request: web.Request, body: DetokenizeBody) -> web.Response:
     """The text of tokens, control tokens included."""
-    text = await asyncio.to_thread(_detokenize, loaded(request.app).tokenizer, body.tokens)
+    tokenizer, loop = loaded(request.app).tokenizer, asyncio.get_running_loop()
+    text = await loop.run_in_executor(_THREAD, _detokenize, tokenizer, body.tokens)
     return json_response({"content": text})
 
 
@@ -57,20 +74,35 @@ async def apply_template(request: web.Request, chat: Chat, body: TemplateBody) -
     return json_response({"prompt": prompt})
 
 
-def _tokenize(tokenizer: Tokenizer, body: TokenizeBody) -> bytes:
-    """The items of a JSON list."""
+def _tokenize(tokenizer: Tokenizer, body: TokenizeBody) -> Iterator[bytes]:
+    """The answer's JSON. Each buffer but the last is full."""
+    buffer, comma = bytearray(b'{"tokens":['), b""
+    shown: dict[int, object] = {}
+    for ids in _runs(tokenizer, body):
+        for id in set(ids).difference(shown):
+            shown[id] = _with_piece(tokenizer, id) if body.with_pieces else id
+        for start in range(0, len(ids), _PORTION):
+            buffer += comma + encode([shown[id] for id in ids[start : start + _PORTION]])[1:-1]
+            comma = b","
+            if len(buffer) >= _BUFFER_BYTES:
+                yield bytes(buffer)
+                buffer.clear()
+    yield bytes(buffer + b"]}")
+
+
+def _runs(tokenizer: Tokenizer, body: TokenizeBody) -> Iterator[list[int]]:
+    """Any refusal comes before the first run."""
     parts = [body.content] if isinstance(body.content, str) else body.content
     check_countable(sum(len(part) for part in parts if isinstance(part, str)))
-    ids: list[int] = []
+    for part in parts:
+        if isinstance(part, int):
+            _checked(tokenizer, part)
     for index, part in enumerate(parts):
-        if isinstance(part, str):
-            bos = body.add_special and index == 0
-            ids += tokenizer.encode(part, bos=bos, special=body.parse_special)
+        if isinstance(part, int):
+            yield [part]
         else:
-            ids.append(_checked(tokenizer, part))
-    shown = {id: _with_piece(tokenizer, id) if body.with_pieces else id for id in set(ids)}
-    portions = (ids[start : start + _PORTION] for start in range(0, len(ids), _PORTION))
-    return b",".join(encode([shown[id] for id in portion])[1:-1] for portion in portions)
+            split = tokenizer._control_pattern.split(part) if body.parse_special else [part]
+            yield from tokenizer._encode_runs(split, bos=body.add_special and index == 0)
 
 
 def _with_piece(tokenizer: Tokenizer, id: int) -> object:
@@ -84,6 +116,10 @@ def _with_piece(tokenizer: Tokenizer, id: int) -> object:
 def _detokenize(tokenizer: Tokenizer, ids: list[int]) -> str:
     """Unlike `Tokenizer.decode`, it keeps a leading space: the tokens may be a text's middle."""
     pieces = [tokenizer.piece(_checked(tokenizer, id), special=True) for id in ids]
+    if sum(map(len, pieces)) > 4 * MAX_CHARACTERS:
+        raise RequestError(
+            f"The text is over {MAX_CHARACTERS >> 18} MiB. Send the tokens in parts."
+        )
     return b"".join(pieces).decode(errors="replace")
 
 

@@ -16,7 +16,7 @@ MODEL = DATA / "llama.gguf"
 
 def environment(**extra):
     """Ours, without the developer's own flags, and with output as a pipe gets it."""
-    noise = ("LAYERSHIFT_", "FORCE_COLOR", "GITHUB_ACTIONS")
+    noise = ("LAYERSHIFT_", "LLAMA_", "FORCE_COLOR", "GITHUB_ACTIONS")
     return {name: value for name, value in os.environ.items() if not name.startswith(noise)} | extra
 
 

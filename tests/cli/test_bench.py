@@ -30,7 +30,7 @@ async def test_it_prints_a_table_or_json_and_passes_on_a_refusal():
     assert "3 streams together" in table.stdout
     assert len(found["rounds"]) == 2
     assert min(found["prefill"], found["concurrent"], found["first_token_ms"]) > 0
-    assert "a sequence holds 4096" in failure(refused, 1)
+    assert "> 4096 maximum" in failure(refused, 1)
 
 
 def test_a_server_that_is_not_there_is_one_line():

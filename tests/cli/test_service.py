@@ -39,8 +39,11 @@ async def test_keys_come_from_flags_and_variables_and_are_never_shown():
     assert (b"secret" in log, errors) == (False, b"")
 
 
-def test_an_empty_key_does_not_open_the_server():
-    assert "--api-key" in failure(run("serve", MODEL, "--api-key", " "), 2)
+@pytest.mark.parametrize(
+    "flag", ["--api-key= ", "--api-key=,", "--api-key-file=/dev/null", "--api-key-file=missing"]
+)
+def test_an_empty_key_does_not_open_the_server(flag):
+    assert "--api-key" in failure(run("serve", MODEL, flag), 2)
 
 
 async def test_beyond_loopback_it_makes_an_admin_key(monkeypatch):
@@ -50,6 +53,19 @@ async def test_beyond_loopback_it_makes_an_admin_key(monkeypatch):
         assert await status_of(f"{url}/v1/models") == 200
         assert await status_of(f"{url}/admin/shards") == 401
         assert await status_of(f"{url}/admin/shards", key) == 200
+
+
+async def test_an_allowed_host_gets_an_admin_key():
+    async with serve(MODEL, "--allowed-host", "llm.example.org") as process:
+        await printed(process, "Admin key: |Serving")
+        assert await status_of(f"{await printed(process)}/admin/shards") == 401
+
+
+async def test_llama_servers_key_variables_are_read(tmp_path):
+    (file := tmp_path / "keys").write_text("# staff\r\n third \r\n\r\nfo,urth", "utf-8-sig")
+    async with serve(MODEL, LLAMA_API_KEY="first, second", LLAMA_ARG_API_KEY_FILE=file) as process:
+        url, keys = await printed(process), [None, "# staff", "first", "second", "third", "fo,urth"]
+        assert [await status_of(f"{url}/v1/models", key) for key in keys] == [401] * 2 + [200] * 4
 
 
 async def begin_request(url):
@@ -64,11 +80,14 @@ async def begin_request(url):
     return reader, writer, body
 
 
-async def test_a_signal_lets_requests_finish_and_then_saves_them(tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+async def test_a_signal_lets_requests_finish_and_then_saves_them(tmp_path, number):
     async with serve(MODEL, "--drain-timeout", 600, "--cache-dir", tmp_path) as process:
+        told = await printed(process, "Conversations: .*")
+        assert "in host memory" in told and f"on disk in {tmp_path / 'snapshots'}" in told
         url = await printed(process)
         reader, writer, body = await begin_request(url)
-        process.terminate()
+        process.send_signal(number)
         await printed(process, "Stopping: 1 in progress")
         assert await status_of(f"{url}/health") == await status_of(f"{url}/props") == 503
         writer.write(body)

@@ -11,7 +11,7 @@ import re
 import sys
 
 from layershift.text import parts, scanner, schemas
-from layershift.text.dialect import Dialect
+from layershift.text.dialect import Capabilities, Dialect
 from layershift.text.formats import base, gemma, harmony, json_calls, mistral, tagged
 from layershift.text.formats.base import Expected
 from layershift.text.replies import ReplyReader
@@ -44,17 +44,19 @@ class Fuzzer:
         self.family = FAMILIES[name]
         calls = [{"id": "a" * 9, "function": {"name": n, "arguments": a}} for n, a in BOTH_CALLS]
         self.samples = []
+        self.can = Capabilities(*[True] * 3, *[name != "generic"] * 4)
+        self.can = self.can._replace(shows_calls=name not in ("generic", "granite3"))
         for content, count in ("", 1), ("So.", 1 + self.family.several), ("So.", 0):
             message = {"role": "assistant", "content": content, "tool_calls": calls[:count]}
             message |= dict.fromkeys(("thinking", "reasoning_content"), "Hm.")
-            dialect = Dialect(self.family.source, vocabulary_with("")[0])
+            dialect = Dialect(self.family.source, vocabulary_with("")[0], self.can)
             context = dialect.adapt({"messages": [message], "tools": None})
             text = render(self.family.source, context).removesuffix("<|im_end|>")
             self.samples.append(re.findall(r"<[^<>]*>|\[[A-Z_/]+\]|\w+|(?s:.)", text)[3:])
 
     def round(self, rng):
         tokenizer = vocabulary_with(rng.choice(["", self.family.marks]))[0]
-        dialect = Dialect(self.family.source, tokenizer)
+        dialect = Dialect(self.family.source, tokenizer, self.can)
         offered = rng.choice([{}, *[{"plan": PLAN}] * 5, *({"plan": s} for s in ODD_SCHEMAS)])
         start = rng.choice(["fresh"] * 5 + ["reasoning", "answer", "text"])
         tools = Tools(offered, parallel=rng.random() < 0.8)
@@ -68,7 +70,10 @@ class Fuzzer:
             result = outcome(reader, ids, **options)
             assert result == outcome(reader, bytewise(tokenizer, ids), **options)
             shown = json.dumps(result, ensure_ascii=False).encode()  # so no surrogate is left
-            assert b"<bos>" not in shown
+            assert "<bos>" not in result[0] + result[1]
+            assert result[3] != "tool_calls" or {type(json.loads(a)) for _, a in result[2]} == {
+                dict
+            }
             assert offered or not result[2]
             assert result[2] or not any(each in result[1] for each in stop)
             # Ids, recipients and the names of keys are all that a well-formed call drops.

@@ -9,7 +9,7 @@ from functools import partial
 
 from layershift.core.errors import SnapshotError
 from layershift.core.snapshot import Snapshot
-from layershift.stores.snapshots.disk import DiskStore
+from layershift.stores.snapshots.disk import DiskStore, Origin
 from tests.support import one_line
 
 BINDING, OTHER_BINDING = "ab" * 32, "cd" * 32
@@ -23,7 +23,9 @@ def made_up(seed, name=None, sizes=None):
 
 
 def store_in(folder, budget=1 << 30, binding=BINDING):
-    return DiskStore(folder, budget, binding)
+    store = DiskStore(folder, budget, binding)
+    store.origin = Origin("ef" * 32, 0)
+    return store
 
 
 def put(store, seed, name=None, sizes=None):
@@ -66,7 +68,7 @@ def truncate(path):
 
 def make_newer(path):
     raw = path.read_bytes()
-    path.write_bytes(raw[:8] + (2).to_bytes(4, "little") + raw[12:])
+    path.write_bytes(raw[:8] + (3).to_bytes(4, "little") + raw[12:])
 
 
 def disk_full(*_):

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import pytest
 
-from layershift.stores.snapshots import folder
 from tests.stores.support import (
     BINDING,
     contents,
@@ -60,7 +59,7 @@ def writer(*arguments):
         (truncate, "bytes instead of"),
         (lambda path: path.write_bytes(b""), "truncated"),
         (lambda path: flip(path, 40), "checksum"),
-        (make_newer, "format 2"),
+        (make_newer, "format 3"),
     ],
 )
 def test_a_bad_file_is_skipped_with_one_line(harm, cause, name, tmp_path, caplog):
@@ -149,18 +148,16 @@ def test_a_file_in_the_folders_place_is_one_line_and_an_error(below, tmp_path, c
     assert (tmp_path / "file").read_text() == "mine"
 
 
-def test_a_live_draft_stays_and_a_dead_one_goes(tmp_path, monkeypatch):
+def test_a_live_draft_stays_and_a_dead_one_goes(tmp_path):
     put(store := store_in(tmp_path), 1)
     with writer(tmp_path, 2, "stop before the rename") as child:
         os.waitpid(child.pid, os.WUNTRACED)
         (draft,) = tmp_path.glob("*.partial")
         assert intact(store) == [1]
-        with refused("locked"), monkeypatch.context() as patch:
-            patch.setattr(folder, "LOCK_SECONDS", 0)
-            put(store, 3)
+        put(store, 3)  # the suspended writer holds up nobody
         assert draft.exists()
-    put(store, 3)
-    assert (draft.exists(), intact(store)) == (False, [1, 3])
+    put(store, 5)
+    assert (draft.exists(), intact(store)) == (False, [1, 3, 5])
 
 
 @pytest.mark.parametrize("kills", [4, pytest.param(60, marks=pytest.mark.slow)])

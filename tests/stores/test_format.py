@@ -71,7 +71,7 @@ def test_a_file_made_from_the_description_opens_and_unknown_fields_are_passed_ov
 
 def test_every_flipped_byte_and_every_other_length_is_noticed():
     snapshot, sections = made_up(1, "pin", {"a": 40, "empty": 0, "b": 9})
-    raw = encode(BINDING, snapshot, sections) + b"".join(sections.values())
+    raw = encode(BINDING, "origin", snapshot, sections) + b"".join(sections.values())
     assert opened(raw)[1] == sections
     harmed = [raw + b"\0", *(raw[:length] for length in range(len(raw)))]
     for mask in (0x01, 0x80, 0xFF):

@@ -6,7 +6,7 @@ from layershift.text.chat import ChatTemplate
 from layershift.text.prompts import Prompts
 from layershift.text.renderer import Renderer
 from layershift.text.tokenizer import Tokenizer
-from tests.text.families import vocabulary_with
+from tests.text.families import FAMILIES, QUESTION, TOOLS, bytewise, outcome, vocabulary_with
 from tests.text.vocabularies import metadata_of
 
 
@@ -41,3 +41,16 @@ def chat_of():
 
     yield make
     renderer._shut_down()
+
+
+@pytest.fixture
+def read(chat_of):
+    async def read(name, text, ends=True, stop=(), **options):
+        chat = chat_of(FAMILIES[name].source, FAMILIES[name].marks)
+        reader = (await chat.prepare(QUESTION, **({"tools": TOOLS} | options))).reader
+        ids = reader.tokenizer.encode(text, special=True)
+        result = outcome(reader, ids, ends=ends, stop=stop)
+        assert result == outcome(reader, bytewise(reader.tokenizer, ids), ends=ends, stop=stop)
+        return result
+
+    return read

@@ -74,8 +74,8 @@ async def test_a_refusal_is_passed_on(make_chat):
 )
 @pytest.mark.parametrize("role", ["user", "tool"])
 async def test_control_tokens_from_outside_stay_text(make_chat, role, expression, text):
-    source = "{# tool_calls #}{% set text = messages[0].content %}"
-    chat = make_chat(f"{source}{{{{ {expression} }}}}<|im_end|>")
+    source = "{% set text = messages[0].content %}{% if messages[1:] %}{{ messages }}{% else %}"
+    chat = make_chat(f"{source}{{{{ {expression} }}}}<|im_end|>{{% endif %}}")
     messages = [{"role": role, "content": text}]
     written = (await chat.render(messages)).removesuffix("<|im_end|>")
     assert "<|im_end|>" in written
@@ -119,7 +119,9 @@ async def test_developer_is_system_unless_the_template_knows_it(make_chat, sourc
 @pytest.mark.parametrize("expression", ["arguments | tojson", "'' + arguments"])
 async def test_arguments_come_in_the_form_that_the_template_takes(make_chat, expression):
     chat = make_chat(
-        f"{{% set arguments = messages[0].tool_calls[0].function.arguments %}}{{{{{expression}}}}}"
+        "{% for m in messages %}{{ m.content }}{% for call in m.tool_calls %}"
+        f"{{% set arguments = call.function.arguments %}}{{{{{expression}}}}}"
+        "{% endfor %}{% endfor %}"
     )
     for arguments in ({"a": "<é"}, json.dumps({"a": "<é"})):
         assert tokenizer_of().decode(await chat.encode([call_with(arguments)])) == '{"a": "<é"}'
@@ -160,7 +162,7 @@ async def test_template_files_from_any_editor(make_chat, tmp_path, encoding):
         (None, "No such file"),
         (b" \n", "empty"),
         (b"\xff\x00", "not UTF-8"),
-        (b"a" * 2**21, "too large"),
+        (b"a" * 2**24, "too large"),
         (b"\n{% for %}", "line 2"),
     ],
     ids=["missing", "empty", "binary", "huge", "broken"],
@@ -171,3 +173,20 @@ async def test_a_bad_template_file_stops_start_up(make_chat, tmp_path, content, 
         file.write_bytes(content)
     with pytest.raises(SettingError, match=f"--chat-template-file .*bad.jinja.*{message}"):
         await make_chat(file=file).start()
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        {"chat_template": "{{ 'usual' }}"},
+        {"bos_token": "<s>", "chat_template": [{"name": "default", "template": "{{ 'usual' }}"}]},
+        "{{ 'usual' }}",
+    ],
+)
+async def test_a_template_file_may_be_json(make_chat, tmp_path, saved):
+    (file := tmp_path / "chat_template.json").write_text(json.dumps(saved, indent=2), "utf-8-sig")
+    assert await make_chat(file=file).render(HELLO) == "usual"
+    for text in '{"bos_token": "<s>"}', '{"chat_template": "{{ 1 }}",}':
+        file.write_text(text)
+        with pytest.raises(SettingError, match="JSON"):
+            make_chat(file=file)

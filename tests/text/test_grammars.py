@@ -1,6 +1,7 @@
 import asyncio
 import json
 import random
+import re
 import socket
 
 import jsonschema
@@ -238,3 +239,59 @@ async def test_the_latest_grammars_are_kept(chat_of):
         await chat.grammar(formatted({"const": n}))
         assert await chat.grammar(formatted({"const": "a"})) is first
     assert await chat.grammar(formatted({"const": "b"})) is not second
+
+
+INTEGER = {"type": "integer"}
+HAS_A, HAS_B = ({"type": "object", "properties": {key: INTEGER}} for key in "ab")
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        (HAS_A, {"a": 1}, {"a": 1, "x": 1}),
+        (HAS_A | {"required": ["b"]}, {"a": 1, "b": 1}, {"b": 1, "x": 1}),
+        (HAS_A | {"additionalProperties": INTEGER}, {"a": 1, "x": 1}, {"x": ""}),
+        ({"type": "object"}, {"x": 1}, []),
+        ({"items": {"$ref": "#/$defs/a"}, "$defs": {"a": HAS_A}}, [{"a": 1}], [{"x": 1}]),
+        ({"anyOf": [HAS_A, HAS_B]}, {"b": 1}, {"a": 1, "b": 1}),
+        (HAS_A | {"anyOf": [HAS_B, {"required": ["a"]}]}, {"a": 1, "b": 1}, {"a": 1, "x": 1}),
+        (
+            {"allOf": [{"$ref": "#/$defs/a"}, HAS_B], "$defs": {"a": HAS_A}},
+            {"a": 1, "b": 1},
+            {"a": 1, "b": 1, "x": 1},
+        ),
+        ({"properties": {"properties": {"const": HAS_A}}}, {"properties": HAS_A}, {"x": 1}),
+    ],
+)
+async def test_listed_properties_are_all_that_is_allowed(chat_of, schema, good, bad):
+    chat = chat_of(FAMILIES["generic"].source)
+    prompt = await chat.prepare(QUESTION, response_format=formatted(schema))
+    assert [accepts(prompt, json.dumps(value)) for value in (good, bad)] == [True, False]
+
+
+@every_family
+async def test_a_strict_tool_binds_only_itself(chat_of, name):
+    chat = chat_of(FAMILIES[name].source, FAMILIES[name].marks)
+    loose = {"name": "loose", "parameters": HAS_A | {"uniqueItems": True, "required": ["a"]}}
+    strict = {"name": "strict", "parameters": HAS_A, "strict": True}
+    prompt = await chat.prepare(QUESTION, tools=[{"function": loose}, {"function": strict}])
+    for tool, arguments, is_accepted in [
+        ("strict", {"a": 1}, True),
+        ("strict", {"x": "y"}, False),
+        ("loose", {"x": "y", "z": [1]}, True),
+        ("loose", {}, True),
+    ]:
+        text = re.sub(r', "id": "\w+"', "", await written(chat, turn([(tool, arguments)])))
+        assert accepts(prompt, text) == is_accepted, tool
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen-xml", "gemma4"])
+async def test_a_wide_schema_does_not_die_in_mid_reply(chat_of, name):
+    chat = chat_of(FAMILIES[name].source, FAMILIES[name].marks)
+    wide = {"type": "object", "properties": {f"p{n:04}": INTEGER for n in range(700)}}
+    tools = [{"function": {"name": "wide", "parameters": wide}}]
+    prompt = await chat.prepare(QUESTION, tools=tools, tool_choice="required")
+    text = await written(chat, turn([("wide", {"p0001": 1, "p0600": 2})]))
+    ids, matcher = prompt.reader.tokenizer.encode(text, special=True), prompt.grammar.start()
+    for count, id in enumerate(ids):
+        assert is_allowed(matcher.allowed(max(count - 1, 0), ids[:count][-1:]), id)

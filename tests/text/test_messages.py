@@ -33,6 +33,14 @@ def test_arguments_become_an_object(given, parsed):
     assert call == {"type": "function", "function": {"name": "f", "arguments": parsed}}
 
 
+@pytest.mark.parametrize(
+    "text", ['{"a":', "[]", "[" * 100_000, '{"a":' * 200 + "1" + "}" * 200], ids=len
+)
+def test_unfinished_arguments_are_accepted_back(text):
+    (call,) = read(calling(name="f", arguments=text))["tool_calls"]
+    assert call["function"]["arguments"] == {"unfinished_arguments": text}
+
+
 @pytest.mark.parametrize("key", ["reasoning", "thinking", "reasoning_content"])
 def test_reasoning_is_offered_under_the_names_that_templates_read(key):
     message = read({"role": "assistant", key: "Hm."})
@@ -55,9 +63,7 @@ def test_reasoning_is_offered_under_the_names_that_templates_read(key):
         ({"role": "assistant", "tool_calls": {}}, "tool_calls must be a list"),
         ({"role": "assistant", "tool_calls": [7]}, "with a function"),
         (calling(), "name must be a string"),
-        (calling(name="f", arguments='{"a":'), "not valid JSON"),
-        (calling(name="f", arguments="[" * 100_000), "not valid JSON"),
-        (calling(name="f", arguments="[]"), "must be a JSON object"),
+        (calling(name="f", arguments=[]), "must be a JSON object"),
     ],
 )
 def test_a_bad_message_is_named(message, complaint):

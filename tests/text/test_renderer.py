@@ -8,7 +8,7 @@ import psutil
 import pytest
 import uvloop
 
-from layershift.core.errors import EngineError
+from layershift.core.errors import EngineError, UnavailableError
 from layershift.text import renderer as renderer_module
 from layershift.text.renderer import Renderer, TemplateError
 
@@ -87,7 +87,7 @@ async def test_closing_ends_the_helper_and_every_waiting_call(renderer):
     calls = asyncio.gather(*(renderer.render(FOREVER, {}) for _ in "abc"), return_exceptions=True)
     await asyncio.sleep(0)
     await renderer.close()
-    assert [type(error) for error in await calls] == [EngineError] * 3
+    assert [type(error) for error in await calls] == [UnavailableError] * 3
     assert process.poll() is not None
     with pytest.raises(EngineError, match="closed"):
         await renderer.render("", {})

@@ -36,19 +36,6 @@ async def written(chat, message, **options):
     return whole.removeprefix(prompt).removesuffix("<|im_end|>")
 
 
-@pytest.fixture
-def read(chat_of):
-    async def read(name, text, ends=True, stop=(), **options):
-        chat = chat_of(FAMILIES[name].source, FAMILIES[name].marks)
-        reader = (await chat.prepare(QUESTION, **({"tools": TOOLS} | options))).reader
-        ids = reader.tokenizer.encode(text, special=True)
-        result = outcome(reader, ids, ends=ends, stop=stop)
-        assert result == outcome(reader, bytewise(reader.tokenizer, ids), ends=ends, stop=stop)
-        return result
-
-    return read
-
-
 @every_family
 @both_vocabularies
 async def test_what_a_template_writes_is_read_back(chat_of, name, controls):

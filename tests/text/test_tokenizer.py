@@ -1,9 +1,11 @@
+import random
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from layershift.text import splits
+from layershift.text import windows
 from layershift.text.controls import control_pattern
 from layershift.text.detokenizer import Detokenizer
 from layershift.text.splits import SPLITS
@@ -52,12 +54,14 @@ def test_no_split_loses_text_or_chokes_on_long_runs(pre):
         assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
-def test_huge_texts_are_cut_where_it_changes_no_token(monkeypatch):
-    text = "the weather, there.\n" * 1000
-    whole = tokenizer_of().encode(text)
-    monkeypatch.setattr(splits, "MAX_PORTION", 1234)
-    assert tokenizer_of().encode(text) == whole
-    assert list(map(len, splits.portions(" " * 3000))) == [1234, 1234, 532]
+@each_kind
+def test_huge_texts_are_cut_where_it_changes_no_token(name, monkeypatch):
+    rng, tokenizer = random.Random(0), tokenizer_of(name)
+    words = ["the", " weather", ",", " there", "\n", "  ", "天气", "😀", "12345", "'s", "<bos>"]
+    texts = ["".join(rng.choices(some, k=4000)) for some in (words, words[:1] + words[6:8])]
+    wholes = [tokenizer.encode(text, bos=True) for text in texts]
+    monkeypatch.setattr(windows, "WINDOW", 1501)
+    assert [tokenizer.encode(text, bos=True) for text in texts] == wholes
 
 
 @each_kind

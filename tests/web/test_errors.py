@@ -45,7 +45,10 @@ WRONG_FIELDS = [
 
 def message_of(answer, status):
     got, body = answer
-    assert (got, set(body["error"])) == (status, {"message", "type", "code"}), body
+    assert (got, set(body["error"]) - {"n_ctx", "n_prompt_tokens"}) == (
+        status,
+        {"message", "type", "code"},
+    ), body
     assert body["error"]["code"] == status
     return body["error"]["message"]
 

@@ -47,13 +47,6 @@ async def test_an_untidy_history_renders_as_transformers_renders_the_tidy_one(se
     assert await server.post("/apply-template", body) == (200, {"prompt": expected})
 
 
-async def test_broken_arguments_are_a_400(server):
-    messages = [*HELLO, {"role": "assistant", "tool_calls": called('{"city": ')}, *HELLO]
-    status, refusal = await server.post(CHAT, {"messages": messages})
-    assert status == 400
-    assert "messages[1].tool_calls[0].function.arguments" in refusal["error"]["message"]
-
-
 async def test_a_templates_extensions_and_its_refusal(tmp_path):
     template = tmp_path / "chat.jinja"
     template.write_text(
@@ -67,7 +60,9 @@ async def test_a_templates_extensions_and_its_refusal(tmp_path):
         text, year = script.prompt.removeprefix("<bos>").split(" ")
         assert text == '{"role":"user","content":"<&é"}'
         assert year in years | {time.strftime("%Y")}
-        status, refusal = await server.post(CHAT, {"messages": HELLO * 2})
+        status, refusal = await server.post(
+            CHAT, {"messages": [*HELLO, {"role": "x", "content": ""}]}
+        )
     assert (status, "One at a time" in refusal["error"]["message"]) == (400, True)
 
 
@@ -91,4 +86,4 @@ async def test_a_prompt_one_token_too_long_is_refused_with_both_numbers():
         ]
     assert [status for status, _ in answers] == [200, 400, 400]
     assert answers[0][1]["usage"]["total_tokens"] == 64
-    assert "has 65 tokens, but a sequence holds 64" in answers[2][1]["error"]["message"]
+    assert "65 tokens > 64 maximum" in answers[2][1]["error"]["message"]

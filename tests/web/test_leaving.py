@@ -17,11 +17,11 @@ async def test_leaving_frees_running_and_queued_sequences(stream):
     async with run_server(parallel=2) as server:
         gate = Gate(server.engine)
         body = {**ENDLESS, "n": 40, "stream": stream}
-        call = asyncio.create_task(server.post("/v1/chat/completions", body))
-        await until(lambda: server.engine.status()["sequences"]["running"])
-        assert server.engine.status()["sequences"]["waiting"] > 0
-        call.cancel()
-        await until(lambda: gate.abandoned == 40 and server.sequences() == 0)
+        calls = [asyncio.create_task(server.post("/v1/chat/completions", body)) for _ in range(3)]
+        await until(lambda: server.engine.status()["sequences"] == {"running": 2, "waiting": 4})
+        for call in calls:
+            call.cancel()
+        await until(lambda: gate.abandoned == 6 and server.sequences() == 0)
         assert gate.finished == 0
 
 

@@ -106,7 +106,7 @@ async def test_a_prompt_far_too_long_is_refused_from_its_start(server):
     body = {"prompt": text, "messages": [{"role": "user", "content": text}]}
     with mock.patch.object(tokenizer, "_encode_parts", wraps=tokenizer._encode_parts) as encode:
         for route in CHAT, COMPLETIONS:
-            about, held = re.findall(r"\d+", await refused(server, 400, route, body))
+            about, held, _ = re.findall(r"\d+", await refused(server, 400, route, body))
             assert (int(about), held) == (pytest.approx(exact, rel=0.01), "4096")
     assert 0 < sum(len("".join(call.args[0])) for call in encode.mock_calls) < len(text) / 20
 

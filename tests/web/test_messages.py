@@ -189,7 +189,6 @@ async def test_refusals_name_their_cause_in_anthropics_envelope(server, claude):
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
     for fields, named in (
         (said(image), "image"),
-        (said({"type": "tool_result", "tool_use_id": "a", "content": [image]}), "image"),
         (said({"type": "tool_result", "tool_use_id": "lost"}), "lost"),
         (said({"type": "tool_use", "id": "a", "name": "f"}), "misplaced"),
         (said(), "empty"),

@@ -120,7 +120,8 @@ def _decode_signed_iq(type: str, b: Tensor) -> Tensor:
 def _entries(type: str, indices: Tensor) -> Tensor:
     codebook = codebook_on(indices.device, type)
     assert codebook is not None
-    return codebook.index_select(0, indices.flatten().int()).view(len(indices), -1)
+    entries: Tensor = codebook.index_select(0, indices.flatten().int())
+    return entries.view(len(indices), -1)
 
 
 def _numbers(packed: Tensor, size: int) -> Tensor:

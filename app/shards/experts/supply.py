@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Generator, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 
 from ...core.errors import ExpertStoreError, LayershiftError
-from ...core.experts import ExpertKey, ExpertStore
+from ...core.experts import READ_DEADLINE, ExpertKey, ExpertStore
 from ...kernels.parameters import Stack
 from .usage import Counts, Usage
 
 _READ_BYTES = 8 << 20
+_GRACE_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Supply:
     slots: Mapping[int, int] = field(default_factory=dict)  # of each layer that uses the store
     store: ExpertStore | None = None
     name: str = "resident"
+    deadline: float = READ_DEADLINE  # seconds
 
     def heat_rows(self) -> dict[Stack, Counts]:
         return {stack: self.usage.heat[i, : stack.count] for i, stack in self.stacks.items()}
@@ -47,6 +49,12 @@ class Supply:
 
     def bytes_of(self, layer: int, read: Future[memoryview]) -> memoryview:
         """Waits. Kernels trust sizes, and a store may be anyone's code."""
+        # A store that keeps the deadline itself gets a moment to say why it failed.
+        if not (read.done() or wait([read], self.deadline + _GRACE_SECONDS).done):
+            raise ExpertStoreError(
+                f"The expert store {self.name} gave no answer within {self.deadline:g} seconds. "
+                "Check it, or raise --expert-option deadline=SECONDS."
+            )
         try:
             data = memoryview(read.result()).cast("B")
         except LayershiftError:

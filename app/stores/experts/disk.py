@@ -51,8 +51,11 @@ class DiskStore(ReadingStore):
         if may_wait and not self._was_quick:
             return False
         places = [(self._parts[part].fileno(), offset) for part, offset, _ in ranges]
-        if not (read(places, may_wait) and all(part.is_unchanged() for part in parts)):
+        if not read(places, may_wait):
             return False
+        for part in parts:
+            if not part.is_unchanged(span[1:] for span in ranges if self._parts[span.part] is part):
+                return False
         self._timed(start, nbytes := sum(span.nbytes for span in ranges))
         self._count(len(keys), nbytes)
         return True

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ...core.errors import ExpertStoreError, ModelError
 from ...core.experts import ExpertKey
 from ...core.weights import Weight, cut_expert
-from ...files.fingerprint import fingerprint
+from ...files.fingerprint import content_hash
 from ...files.gguf_file import GGUFFile
 
 
@@ -44,8 +44,8 @@ class ExpertModel:
         return [part.path for part in self.file.parts]
 
     def fingerprint(self) -> str:
-        """Tells this model from any other, whatever its name. It reads up to 32 MiB or so."""
-        return fingerprint(self.file)
+        """Tells this model from any other, whatever its name. It hashes a new file whole."""
+        return content_hash(self.file)
 
     def keys(self) -> list[ExpertKey]:
         """All that a store may be asked for."""

@@ -7,11 +7,13 @@ import threading
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from functools import partial
 from typing import ClassVar
 
 from ...core.errors import ExpertStoreError, SettingError
-from ...core.experts import ExpertKey, StoreStatistics
+from ...core.experts import READ_DEADLINE, ExpertKey, StoreStatistics
+from .daemon import DaemonPool
 from .model import ExpertModel
 
 Bytes = bytes | bytearray | memoryview
@@ -23,7 +25,7 @@ class ReadingStore(ABC):
     defaults: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, model: ExpertModel, options: Mapping[str, str]) -> None:
-        known = {"threads": "4", **self.defaults}
+        known = {"threads": "4", "deadline": str(READ_DEADLINE), **self.defaults}
         if unknown := sorted(options.keys() - known.keys()):
             raise SettingError(
                 f"This expert store has no option {unknown[0]!r:.60}. "
@@ -32,7 +34,8 @@ class ReadingStore(ABC):
         self.model, self.options = model, known | dict(options)
         # It starts a thread only when there is work for one. The private names are mangled, as
         # subclasses are other people's code.
-        self.__pool = ThreadPoolExecutor(int(self._number("threads", 1, 256)), "expert-store")
+        threads, deadline = self._number("threads", 1, 256), self._number("deadline", 0.01, 3600)
+        self.__pool = DaemonPool(int(threads), "expert-store", deadline)
         self.__lock = threading.Lock()
         self.__reads: dict[ExpertKey, Future[memoryview]] = {}
         self.__holders: Counter[ExpertKey] = Counter()
@@ -76,7 +79,7 @@ class ReadingStore(ABC):
         return self.__statistics
 
     def close(self) -> None:
-        """Waits for the reads that have begun, and fails the others."""
+        """Waits for the reads that have begun, until their deadline, and fails the others."""
         self.__is_closed = True
         self.__pool.shutdown()
 
@@ -108,7 +111,7 @@ class ReadingStore(ABC):
         try:
             self.__require_open()
             if (data := self._read_at_once(key)) is None:
-                self.__pool.submit(self.__run, key, read)
+                self.__pool.submit(partial(self.__run, key, read))
             else:
                 self.__finish(read, data)
         except Exception as error:

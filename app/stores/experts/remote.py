@@ -15,19 +15,12 @@ from fsspec.implementations.http import HTTPFileSystem
 from .address import is_http
 from .daemon import in_daemon
 
-# What fsspec's back ends call the things that change with a file.
-_VALIDATORS = {"etag", "generation", "blob_id", "mtime", "lastmodified", "last_modified", "created"}
 _CHECK_ACCESS = "Check the URL and its credentials."
-
-
-class Version(NamedTuple):
-    size: int | None
-    validator: str  # empty if the server gives none
 
 
 class Piece(NamedTuple):
     data: bytes
-    version: Version
+    file_size: int | None  # if the server tells
 
 
 class Refusal(Exception):
@@ -91,16 +84,15 @@ async def _receive(response: aiohttp.ClientResponse, offset: int, nbytes: int) -
         raise Refusal(f"answers HTTP {status}. {_CHECK_ACCESS}")
     found = re.fullmatch(r"bytes (?:(\d+)-(\d+)|\*)/(?:(\d+)|\*)", headers.get("Content-Range", ""))
     size = int(found[3]) if found and found[3] else None
-    version = Version(size, (headers.get("ETag", "") + headers.get("Last-Modified", "")))
     if status == 416:
-        return Piece(b"", version)
+        return Piece(b"", size)
     end = min(offset + nbytes, size or offset + nbytes)
     if not found or (found[1], found[2]) != (str(offset), str(end - 1)):
         raise Refusal("sends other ranges than those asked for. Use another server.")
     data = await response.content.readexactly(end - offset)
     if await response.content.read(1):
         raise Refusal("sends more than the range asked for. Use another server.")
-    return Piece(data, version)
+    return Piece(data, size)
 
 
 class _Object:
@@ -123,13 +115,10 @@ class _Object:
 
     def _fetch(self, offset: int, nbytes: int) -> Piece:
         data = self._system.cat_file(self._path, start=offset, end=offset + nbytes)
-        # Asked afterwards, so that a change just before the read shows.
         self._system.invalidate_cache(self._path)
-        info = self._system.info(self._path)
-        marks = [f"{value}" for key, value in info.items() if value and key.lower() in _VALIDATORS]
-        size = info.get("size")
+        size = self._system.info(self._path).get("size")
         if len(data) > nbytes:
             raise Refusal("ignores range requests. Use a server that supports them.")
         if len(data) < nbytes and offset + nbytes <= (size or 0):
             raise OSError("the answer was cut short")
-        return Piece(data, Version(size, " ".join(sorted(marks))))
+        return Piece(data, size)

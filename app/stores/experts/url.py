@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import json
-import threading
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, ClassVar
 
@@ -15,23 +14,21 @@ from .address import part_urls, public_name
 from .fetcher import Fetcher, Patience
 from .model import ByteRange, ExpertModel
 from .reading import ReadingStore
-from .remote import Piece, Version
+from .remote import Piece
 
 WHOLE_BYTES = 8 << 20  # tensors that take no more than this in a file are compared whole
 SAMPLES, SAMPLE_BYTES = 32, 64 << 10
 _PROBE_BYTES = 16
-_CHANGED = "has changed, and is no longer"
 
 
 class UrlStore(ReadingStore):
-    """Only the version of a file that was checked at the start is trusted. Bytes of any other,
-    or from a server that names no versions, must match the local file."""
+    """Every range must match the local file, which is read once for its checksum. Samples at the
+    start only make most wrong files fail early: they would miss an edit of a few experts."""
 
     defaults: ClassVar[Mapping[str, str]] = {
         "threads": "8",
         "timeout": "10",
         "retries": "4",
-        "deadline": "60",
         "storage": "{}",
     }
 
@@ -50,43 +47,25 @@ class UrlStore(ReadingStore):
         )
         self._fetcher = Fetcher(urls, _storage_settings(self.options["storage"]), patience)
         self._sums: dict[ByteRange, int] = {}  # of the local file, so that it is read only once
-        self._rechecking = threading.Lock()
         with ExitStack() as on_failure:
             on_failure.callback(self.close)
-            self._checked = [self._check(part, "is not") for part in range(len(urls))]
+            for part in range(len(urls)):
+                self._fetch([ByteRange(part, 0, _PROBE_BYTES)])  # it settles most failures
+                self._fetch(list(self._samples(part)))
             on_failure.pop_all()
-        self._trusted = [
-            {version for version in seen if version.validator and len(seen) == 1}
-            for seen in self._checked
-        ]
 
     def read(self, key: ExpertKey) -> bytes:
-        ranges = self.model.ranges(key)
-        pieces = self._fetcher.fetch(ranges)
-        for span, piece in zip(ranges, pieces, strict=True):
-            if piece.version not in self._trusted[span.part] or len(piece.data) != span.nbytes:
-                self._compare(span, piece, _CHANGED)
-                self._recheck(span.part, piece.version)
-        return b"".join(piece.data for piece in pieces)
+        return b"".join(piece.data for piece in self._fetch(self.model.ranges(key)))
 
     def close(self) -> None:
         self._fetcher.close()
         super().close()
 
-    def _recheck(self, part: int, version: Version) -> None:
-        """A new version may be the same file again: put back, touched, or on another mirror."""
-        with self._rechecking:
-            if version not in self._checked[part]:
-                self._checked[part] |= {version, *self._check(part, _CHANGED)}
-
-    def _check(self, part: int, verdict: str) -> set[Version]:
-        seen = set()
-        # One small request goes first: it settles most failures.
-        for ranges in ([ByteRange(part, 0, _PROBE_BYTES)], list(self._samples(part))):
-            for span, piece in zip(ranges, self._fetcher.fetch(ranges), strict=True):
-                self._compare(span, piece, verdict)
-                seen.add(piece.version)
-        return seen
+    def _fetch(self, ranges: Sequence[ByteRange]) -> list[Piece]:
+        pieces = self._fetcher.fetch(ranges)
+        for span, piece in zip(ranges, pieces, strict=True):
+            self._compare(span, piece)
+        return pieces
 
     def _samples(self, part: int) -> Iterator[ByteRange]:
         """The header, and stretches from the first tensor to the end of the last."""
@@ -100,8 +79,8 @@ class UrlStore(ReadingStore):
             offset = start + index * (size - start - SAMPLE_BYTES) // (SAMPLES - 1)
             yield ByteRange(part, offset, SAMPLE_BYTES)
 
-    def _compare(self, span: ByteRange, piece: Piece, verdict: str) -> None:
-        local, size = self._parts[span.part], piece.version.size
+    def _compare(self, span: ByteRange, piece: Piece) -> None:
+        local, size = self._parts[span.part], piece.file_size
         if size not in (None, local.size):
             difference = f"it has {size:,} bytes instead of {local.size:,}"
         elif len(piece.data) != span.nbytes or zlib.crc32(piece.data) != self._local_sum(span):
@@ -109,7 +88,7 @@ class UrlStore(ReadingStore):
         else:
             return
         raise ExpertStoreError(
-            f"The expert store {self._fetcher.names[span.part]} {verdict} the same file as "
+            f"The expert store {self._fetcher.names[span.part]} is not the same file as "
             f"{local.path.name}: {difference}. Put a copy of that file there."
         )
 

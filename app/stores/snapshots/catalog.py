@@ -15,6 +15,7 @@ from .format import DamagedError, ForeignError, Index, read_index
 log = logging.getLogger("layershift")
 
 SETTLED_NS = 2_500_000_000  # some file systems stamp two changes within 2 s alike
+_RESCAN_SECONDS = 3600  # even if nothing changes, since snapshots expire
 
 
 @dataclass
@@ -29,7 +30,7 @@ class Catalog:
     def __init__(self, folder: Folder, binding: str) -> None:
         self._folder, self._binding = folder, binding
         self._lock = threading.Lock()
-        self._stamp: tuple[int, int] | None = None
+        self._stamp: tuple[int, int, float] | None = None
         self._complaint: str | None = None
         self.entries: dict[str, Entry] = {}  # by file name; replaced whole, so it needs no lock
         self._written: WeakValueDictionary[str, Snapshot] = WeakValueDictionary()
@@ -39,10 +40,11 @@ class Catalog:
         with self._lock:
             try:
                 status = self._folder.path.stat()
-                if force or (status.st_ino, status.st_ctime_ns) != self._stamp:
+                stamp = status.st_ino, status.st_ctime_ns, time.time() // _RESCAN_SECONDS
+                if force or stamp != self._stamp:
                     settled = abs(time.time_ns() - status.st_ctime_ns) > SETTLED_NS
                     self._scan()
-                    self._stamp = (status.st_ino, status.st_ctime_ns) if settled else None
+                    self._stamp = stamp if settled else None
                 self._complaint = None
             except OSError as error:
                 self.entries, self._stamp = {}, None

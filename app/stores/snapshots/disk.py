@@ -2,21 +2,31 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from ...core.errors import SnapshotError
 from ...core.snapshot import Snapshot
-from ...files.atomic import drafting, is_disk_full, sync_folder
+from ...files.atomic import is_disk_full, sync_folder
 from .catalog import Catalog
 from .folder import Folder, file_name
 from .format import DamagedError, encode, read_range
 from .sections import as_bytes, check_range
 
 
+class Origin(NamedTuple):
+    """What computes a snapshot's state: the weights, the graph and the kernels."""
+
+    digest: str
+    format_1_since: float  # a format 1 file, which has no origin, is trusted if made after this
+
+
 class DiskStore:
-    """`binding` is a hex digest of all that a snapshot depends on: only those alike are listed."""
+    """`binding` is a hex digest of the model's kind and the state's shape: only snapshots with the
+    same are listed. None is written or reused until `origin` has been set."""
 
     def __init__(self, folder: Path, budget: int, binding: str) -> None:
         self.budget = budget
+        self.origin: Origin | None = None
         self._binding = binding
         self._folder = Folder(folder)
         self._catalog = Catalog(self._folder, binding)
@@ -29,19 +39,33 @@ class DiskStore:
         newest = {pin.name: pin for pin in pins}
         return [snapshot for snapshot in found if newest.get(snapshot.name, snapshot) is snapshot]
 
+    def is_reusable(self, snapshot: Snapshot) -> bool:
+        entry = self._catalog.entries.get(file_name(self._binding, snapshot))
+        if not (self.origin and entry and entry.index):
+            return False
+        if entry.index.origin:
+            return entry.index.origin == self.origin.digest
+        return snapshot.created > self.origin.format_1_since
+
     def write(self, snapshot: Snapshot, sections: Mapping[str, memoryview]) -> None:
+        if not self.origin:
+            raise SnapshotError("The model could not be hashed. Restart to save snapshots.")
         name, views = file_name(self._binding, snapshot), as_bytes(snapshot, sections)
-        parts = [memoryview(encode(self._binding, snapshot, views)), *views.values()]
+        index = encode(self._binding, self.origin.digest, snapshot, views)
+        parts = [memoryview(index), *views.values()]
         try:
-            with self._folder.writing():
-                older = self._namesakes(snapshot).keys() - {name}
-                self._folder.make_room(name, sum(map(len, parts)), self.budget, {name, *older})
+            replaced, nbytes = self._namesakes(snapshot), sum(map(len, parts))
+            with self._folder.writing(name, nbytes, self.budget, {name, *replaced}) as file:
                 self._catalog.expect(name, snapshot)
-                path = self._folder.path / name
-                with drafting(path, mode=0o600) as draft, draft.open("r+b") as file:
-                    file.writelines(parts)
-                self._folder.touch(name)
-                self._unlink(older)
+                file.writelines(parts)
+                # Of several pins with one name the newest counts, so none may be newer than this.
+                self._unlink(n for n, old in replaced.items() if _birth(old) > _birth(snapshot))
+            self._folder.touch(name)
+            namesakes = self._namesakes(snapshot)
+            self._unlink(sorted(namesakes, key=lambda each: _birth(namesakes[each]))[:-1])
+        except FileNotFoundError as error:
+            if snapshot.name is not None:  # or else another writer has evicted the draft
+                raise self._failure("write a snapshot to", error) from error
         except OSError as error:
             raise self._failure("write a snapshot to", error) from error
 

@@ -1,4 +1,4 @@
-"""Format 1 of a snapshot file. docs/snapshots.md describes it.
+"""Formats 1 and 2 of a snapshot file. docs/snapshots.md describes them.
 
 A section's checksums are running ones, so any run of its blocks is verified in a single call,
 which releases the GIL once.
@@ -20,7 +20,7 @@ from ...core.errors import SnapshotError
 from ...core.snapshot import Snapshot
 
 MAGIC = b"LSHFSNAP"
-VERSION = 1
+VERSION = 2
 BLOCK = 256 << 10
 MAX_INDEX = 64 << 20  # header, tokens and checksums; ten million tokens fit
 
@@ -47,6 +47,8 @@ class Header(msgspec.Struct):
     essential: Count
     created: float
     sections: list[tuple[str, Count]]  # in the file's order
+    origin: str = ""  # format 1 lacks these two
+    scope: str = ""
 
 
 @dataclass(frozen=True)
@@ -54,18 +56,22 @@ class Index:
     """All of a file but its sections."""
 
     binding: str
+    origin: str
     snapshot: Snapshot
     places: Mapping[str, tuple[int, int]]  # of each section: its offset, and its first checksum
     checksums: bytes
     file_bytes: int
 
 
-def encode(binding: str, snapshot: Snapshot, sections: Mapping[str, memoryview]) -> bytes:
+def encode(
+    binding: str, origin: str, snapshot: Snapshot, sections: Mapping[str, memoryview]
+) -> bytes:
     """What comes before the sections, which follow in the order of `snapshot.sections`."""
     fields = snapshot.key, snapshot.name, snapshot.checkpoints, snapshot.essential, snapshot.created
     sums = [crc for name in snapshot.sections for crc in _running_checksums(sections[name])]
     try:
-        header = msgspec.json.encode(Header(binding, *fields, list(snapshot.sections.items())))
+        sizes = list(snapshot.sections.items())
+        header = msgspec.json.encode(Header(binding, *fields, sizes, origin, snapshot.scope))
         parts = header, snapshot.tokens, struct.pack(f"<{len(sums)}I", *sums)
         _check_index_size(sum(map(len, parts)))
         _decode(*parts)  # never write what would not open
@@ -138,8 +144,9 @@ def _decode(raw_header: bytes, tokens: bytes, checksums: bytes) -> Index:
         sections=dict(header.sections),
         created=header.created,
         name=header.name,
+        scope=header.scope,
     )
-    return Index(header.binding, snapshot, places, checksums, offset)
+    return Index(header.binding, header.origin, snapshot, places, checksums, offset)
 
 
 def _check_index_size(nbytes: int) -> None:

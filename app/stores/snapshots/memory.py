@@ -21,6 +21,9 @@ class MemoryStore:
         with self._lock:
             return [snapshot for snapshot, _ in self._kept.values()]
 
+    def is_reusable(self, snapshot: Snapshot) -> bool:
+        return True
+
     def write(self, snapshot: Snapshot, sections: Mapping[str, memoryview]) -> None:
         views = as_bytes(snapshot, sections)
         with self._lock:

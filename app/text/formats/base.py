@@ -40,6 +40,7 @@ class Format(ABC):
     aliases: tuple[str, ...] = ()  # what models write in its place
     gap = ""  # between two blocks
     bare: tuple[str, ...] = ()  # how a reply may begin that is calls with no opener
+    inner_opener = ""  # begins a call within a block, but models may write it alone
     several = True  # a message may hold more than one call
 
     @abstractmethod
@@ -47,7 +48,8 @@ class Format(ABC):
         """Read a block, from after its opener."""
 
     @abstractmethod
-    def call_rule(self, lark: Lark, name: str, schema: Json) -> str: ...
+    def call_rule(self, lark: Lark, name: str, schema: Json | None) -> str:
+        """With no schema, any arguments will do."""
 
     def calls_rule(self, lark: Lark, call: str, several: bool) -> str:
         """All of a reply's calls, from after the first opener."""
@@ -61,9 +63,10 @@ class Format(ABC):
         return messages
 
     def read_reply(self, scanner: Scanner, parts: Parts, expected: Expected) -> Reading[None]:
-        closers = yield from _read_reasoning(scanner, parts, expected)
         tools = expected.tools
-        openers = (self.opener, *self.aliases) if tools.schemas else ()
+        openers = tuple(filter(None, (self.opener, *self.aliases, self.inner_opener)))
+        openers = openers if tools.schemas else ()
+        closers = yield from self._read_reasoning(scanner, parts, expected, openers)
         mark = None
         if openers and expected.start != "text":
             yield from scanner.space()
@@ -76,7 +79,7 @@ class Format(ABC):
         while True:
             if mark in openers:
                 with suppress(Malformed):
-                    yield from self.read_calls(scanner, parts, tools)
+                    yield from self._read_block(scanner, parts, tools, mark)
             elif mark:
                 scanner.settle()
             parts.text(scanner.settle())
@@ -84,6 +87,7 @@ class Format(ABC):
                 return
 
     def read_bare_calls(self, scanner: Scanner, parts: Parts, tools: Tools) -> Reading[None]:
+        """Read what may be a call without its opener, or just text."""
         return self.read_calls(scanner, parts, tools)
 
     def reply_rule(self, lark: Lark, expected: Expected, answer: str | None) -> str:
@@ -112,8 +116,59 @@ class Format(ABC):
         return f"{reasoning if expected.start == 'reasoning' else gap} {rest}"
 
     def all_calls_rule(self, lark: Lark, tools: Tools) -> str:
-        call = lark.either(self.call_rule(lark, *tool) for tool in tools.schemas.items())
+        call = lark.either(
+            self.call_rule(lark, name, schema if name in tools.enforced else None)
+            for name, schema in tools.schemas.items()
+        )
         return lark.rule(self.calls_rule(lark, call, self.several and tools.parallel))
+
+    def _read_block(
+        self, scanner: Scanner, parts: Parts, tools: Tools, opener: str | None
+    ) -> Reading[None]:
+        read = self.read_bare_calls if opener == self.inner_opener else self.read_calls
+        return read(scanner, parts, tools)
+
+    def _read_reasoning(
+        self, scanner: Scanner, parts: Parts, expected: Expected, openers: tuple[str, ...]
+    ) -> Reading[tuple[str, ...]]:
+        """Returns the marks to drop from the text that follows."""
+        thinking, start = expected.thinking or Thinking(), expected.start
+        if start == "fresh" and (expected.thinking or not expected.has_format):
+            yield from scanner.space()
+            if (yield from scanner.take(thinking.opener)):
+                start = "reasoning"
+                scanner.settle()
+        if start == "reasoning":
+            parts.is_reasoning = True
+            marks = thinking.closer, *openers
+            while (mark := (yield from scanner.until(*marks, sink=parts.reasoning))) in openers:
+                if (yield from scanner.look_ahead(self._ends_in_calls(scanner, expected, mark))):
+                    scanner.put_back()
+                    break
+                parts.reasoning(scanner.settle())
+            scanner.settle()
+        if start in ("reasoning", "answer"):
+            parts.end_reasoning()
+            if thinking.wrapper and not expected.has_format:
+                yield from close(scanner, thinking.wrapper[0])
+                return thinking.wrapper[1:]
+        return ()
+
+    def _ends_in_calls(
+        self, scanner: Scanner, expected: Expected, opener: str | None
+    ) -> Reading[bool]:
+        """Whether the rest of the reply is whole calls to tools on offer, and nothing else. Models
+        sometimes forget to close their reasoning first. Anything less is a mere mention."""
+        found = Parts(self.new_id, True, True)
+        while opener:
+            yield from self._read_block(scanner, found, expected.tools, opener)
+            yield from scanner.space()
+            opener = yield from scanner.take(
+                self.opener, *self.aliases, self.inner_opener or opener
+            )
+        names = {call.name for chunk in found.found for call in chunk.tool_calls if call.name}
+        are_whole = names <= expected.tools.schemas.keys() and not found.has_unfinished_call()
+        return are_whole and (yield from scanner.is_finished())
 
 
 def read_name(scanner: Scanner) -> Reading[str]:
@@ -129,23 +184,3 @@ def close(scanner: Scanner, *marks: str) -> Reading[None]:
     yield from scanner.space()
     if (yield from scanner.take(*marks, cut=True)):
         scanner.settle()
-
-
-def _read_reasoning(scanner: Scanner, parts: Parts, expected: Expected) -> Reading[tuple[str, ...]]:
-    """Returns the marks to drop from the text that follows."""
-    thinking, start = expected.thinking or Thinking(), expected.start
-    if start == "fresh" and (expected.thinking or not expected.has_format):
-        yield from scanner.space()
-        if (yield from scanner.take(thinking.opener)):
-            start = "reasoning"
-            scanner.settle()
-    if start == "reasoning":
-        parts.is_reasoning = True
-        yield from scanner.until(thinking.closer, sink=parts.reasoning)
-        scanner.settle()
-    if start in ("reasoning", "answer"):
-        parts.end_reasoning()
-        if thinking.wrapper and not expected.has_format:
-            yield from close(scanner, thinking.wrapper[0])
-            return thinking.wrapper[1:]
-    return ()

@@ -12,6 +12,7 @@ from ..scanner import Malformed, Reading, Scanner
 from ..schemas import Schema, as_arguments
 from ..tools import Tools
 from .base import Format, close, read_name
+from .json_values import read_json
 
 QUOTE = '<|"|>'
 _KEY = re.compile(r"[\w$@./ -]*")
@@ -33,8 +34,12 @@ class Gemma(Format):
         parts.end_call()
         yield from close(scanner, self.closer)
 
-    def call_rule(self, lark: Lark, name: str, schema: Json) -> str:
-        arguments = _value_rule(lark, Schema(as_arguments(schema)), _OWN_LEVELS)
+    def call_rule(self, lark: Lark, name: str, schema: Json | None) -> str:
+        if schema is None:  # anything in braces, with strings in marks
+            plain, string = r"/[^<]+/", f"{lark.mark(QUOTE)} {lark.until(QUOTE)}"
+            arguments = lark.rule(f'"{{" ({plain} | {string})+')
+        else:
+            arguments = _value_rule(lark, Schema(as_arguments(schema)), _OWN_LEVELS)
         return f"{lark.text('call:' + name)} {arguments} {lark.mark(self.closer)}"
 
 
@@ -47,12 +52,13 @@ def _read_value(scanner: Scanner, parts: Parts, depth: int) -> Reading[None]:
 
     yield from scanner.space()
     if not (mark := (yield from scanner.take(QUOTE, "{", "["))):
-        value = yield from scanner.json()
-        value = "null" if value == "None" else value  # as the template prints it
+        value = yield from read_json(scanner)
         write(value if value.startswith('"') or _SCALAR.fullmatch(value) else quoted(value))
     elif mark == QUOTE:
         write('"')
-        if not (yield from scanner.until(QUOTE, sink=parts.string)):
+        if not (
+            yield from scanner.until(QUOTE, sink=lambda text: parts.string(scanner.as_text(text)))
+        ):
             raise Malformed
         write('"')
     elif depth > _DEEPEST:
@@ -67,16 +73,18 @@ def _read_value(scanner: Scanner, parts: Parts, depth: int) -> Reading[None]:
                 write((yield from _read_key(scanner)) + ": ")
             yield from _read_value(scanner, parts, depth + 1)
             if has_more := (yield from scanner.expect(",", closer)) == ",":
-                write(", ")
+                yield from scanner.space()
+                if has_more := not (yield from scanner.take(closer)):  # a trailing comma is dropped
+                    write(", ")
         write(closer)
 
 
 def _read_key(scanner: Scanner) -> Reading[str]:
     yield from scanner.space()
     if (yield from scanner.take(QUOTE)):
-        key = quoted((yield from scanner.before(QUOTE)))
+        key = quoted(scanner.as_text((yield from scanner.before(QUOTE))))
     elif (yield from scanner.peek()) == '"':
-        key = yield from scanner.json()
+        key = yield from read_json(scanner)
     else:
         key = quoted((yield from scanner.run(_KEY)).strip())
     yield from scanner.expect(":")
@@ -99,12 +107,24 @@ def _value_rule(lark: Lark, schema: Schema, levels: int) -> str:
         item = _value_rule(lark, schema.inner("items"), levels - 1)
         return lark.rule(f'"[" ({item} ("," {item})*)? "]"')
     if levels and rules.get("type") == "object" and (properties := schema.properties()):
-        # From the last key back: what may follow a member, and what may come first.
-        rest, first = '""', '""'
-        for key, value, is_required in sorted(properties, key=lambda each: each[0], reverse=True):
+        members = []
+        for key, value, is_required in sorted(properties, key=lambda each: each[0]):
             name = key if _KEY.fullmatch(key) and key == key.strip() else json.dumps(key)
-            member = f"{lark.text(name + ':')} {_value_rule(lark, value, levels - 1)}"
-            first = lark.rule(f"{member} {rest}" + ("" if is_required else f" | {first}"))
-            rest = lark.rule(f'("," {member}){"" if is_required else "?"} {rest}')
-        return lark.rule(f'"{{" {first} "}}"')
+            rule = f"{lark.text(name + ':')} {_value_rule(lark, value, levels - 1)}"
+            members.append((rule, is_required))
+        first, _, is_required = _members_rule(lark, members)
+        return lark.rule(f'"{{" {first}{"" if is_required else "?"} "}}"')
     return lark.json(schema.alone())
+
+
+def _members_rule(lark: Lark, members: list[tuple[str, bool]]) -> tuple[str, str, bool]:
+    """Rules for these members when they come first, and when they follow another; and whether any
+    is required. It works by halves, since a long chain would overflow the compiler's stack."""
+    if len(members) == 1:
+        ((rule, is_required),) = members
+        return lark.rule(rule), lark.rule(f'("," {rule}){"" if is_required else "?"}'), is_required
+    half = len(members) // 2
+    first, later, is_required = _members_rule(lark, members[:half])
+    next_first, next_later, is_next_required = _members_rule(lark, members[half:])
+    either = f"{first} {next_later}" + ("" if is_required else f" | {next_first}")
+    return lark.rule(either), lark.rule(f"{later} {next_later}"), is_required or is_next_required

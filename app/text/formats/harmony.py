@@ -58,7 +58,7 @@ class Harmony(Format):
         yield from scanner.until(_END, sink=parts.reasoning if parts.is_reasoning else parts.text)
         parts.is_reasoning = False
 
-    def call_rule(self, lark: Lark, name: str, schema: Json) -> str:
+    def call_rule(self, lark: Lark, name: str, schema: Json | None) -> str:
         recipient = lark.text(f" to=functions.{name}")
         channel = lark.mark("<|channel|>commentary")
         header = f"({channel} {recipient} | {recipient} {channel})"

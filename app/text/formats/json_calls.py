@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 
+from ...core.request import are_whole_arguments
 from ..lark import Lark
 from ..messages import Json
 from ..parts import Parts
-from ..scanner import Malformed, Reading, Scanner, without_codes
+from ..scanner import Malformed, Reading, Scanner
 from ..schemas import as_arguments
 from ..tokenizer import well_formed
 from ..tools import Tools, is_name
 from .base import Format, close
+from .json_values import read_json
 
 _ARGUMENTS = ("arguments", "parameters")
 
@@ -43,7 +46,7 @@ class JsonCalls(Format):
     def read_bare_calls(self, scanner: Scanner, parts: Parts, tools: Tools) -> Reading[None]:
         return self.read_calls(scanner, parts, tools, is_sure=False)
 
-    def call_rule(self, lark: Lark, name: str, schema: Json) -> str:
+    def call_rule(self, lark: Lark, name: str, schema: Json | None) -> str:
         head = lark.text(f'{{"name": "{name}", "{self.key}": ')
         return f'{head} {lark.json(as_arguments(schema))} "}}"'
 
@@ -56,7 +59,7 @@ class JsonCalls(Format):
 class Hermes(JsonCalls):
     opener, closer, gap = "<tool_call>", "</tool_call>", "\n"
 
-    def call_rule(self, lark: Lark, name: str, schema: Json) -> str:
+    def call_rule(self, lark: Lark, name: str, schema: Json | None) -> str:
         call, end = super().call_rule(lark, name, schema), lark.mark("\n" + self.closer)
         return rf'"\n" {call} {end}'
 
@@ -90,9 +93,9 @@ def read_arguments(scanner: Scanner, parts: Parts) -> Reading[None]:
     yield from scanner.space()
     scanner.settle()
     if (yield from scanner.peek()) == "{":
-        yield from scanner.json(parts.arguments)
+        yield from read_json(scanner, parts.arguments)
     else:
-        parts.arguments(_as_object((yield from scanner.json())))
+        parts.arguments(_as_object((yield from read_json(scanner))))
         scanner.settle()
 
 
@@ -113,7 +116,7 @@ def _read_call(scanner: Scanner, parts: Parts, tools: Tools, is_sure: bool) -> R
             parts.call(name)
             yield from read_arguments(scanner, parts)
         elif key in _ARGUMENTS and not name and arguments is None:
-            arguments = _as_object((yield from scanner.json()))
+            arguments = _as_object((yield from read_json(scanner)))
         elif key in ("id", "type"):
             yield from _read_string(scanner)
         else:
@@ -133,16 +136,22 @@ def _read_string(scanner: Scanner) -> Reading[str]:
     yield from scanner.space()
     if (yield from scanner.peek()) != '"':
         raise Malformed
-    return _unquoted((yield from scanner.json()))
+    return _unquoted((yield from read_json(scanner)))
 
 
 def _as_object(text: str) -> str:
     """Some models put the arguments in a string, as the API does."""
-    return _unquoted(text) if text.startswith('"') else "{}" if text == "null" else text
+    text = _unquoted(text) if text.startswith('"') else text
+    if text.strip() in ("", "null"):
+        return "{}"
+    if not are_whole_arguments(text):
+        with suppress(ValueError, RecursionError):  # it may have raw newlines in its strings
+            return well_formed(json.dumps(json.loads(text, strict=False), ensure_ascii=False))
+    return text
 
 
 def _unquoted(text: str) -> str:
     try:
-        return well_formed(json.loads(without_codes(text)))
+        return well_formed(json.loads(text))
     except ValueError:
         raise Malformed from None

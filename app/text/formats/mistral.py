@@ -52,7 +52,7 @@ class MistralNamed(_NineCharacterIds):
         yield from read_arguments(scanner, parts)
         parts.end_call()
 
-    def call_rule(self, lark: Lark, name: str, schema: Json) -> str:
+    def call_rule(self, lark: Lark, name: str, schema: Json | None) -> str:
         id = f"({lark.mark('[CALL_ID]')} /{_ID}/)?" if self._writes_ids else ""
         return f"{lark.text(name)} {id} {lark.mark('[ARGS]')} {lark.json(as_arguments(schema))}"
 

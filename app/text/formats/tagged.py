@@ -5,34 +5,52 @@ A string stands there as it is and anything else as JSON, so the tool's schema m
 
 from __future__ import annotations
 
+import ast
 import json
 import re
 from abc import abstractmethod
+from collections.abc import Callable, Container
+from contextlib import suppress
 from typing import NoReturn
 
 from ...core.errors import RequestError
 from ..lark import Lark
 from ..messages import Json
 from ..parts import Parts, quoted
-from ..scanner import Malformed, Reading, Scanner, without_codes
+from ..scanner import Malformed, Reading, Scanner, Sink
 from ..schemas import Schema, type_of
+from ..tokenizer import well_formed
 from ..tools import Tools
 from .base import Format, close, read_name
+from .json_values import PYTHON_WORDS
 
 _KEY = re.compile(r'[^<>"\n\ud800-\udfff]*')
-_PYTHON = {"True": "true", "False": "false", "None": "null"}  # as some templates print them
+_ANY_KEY = r'/[^<>"\n]+/'
 
 
 class Tagged(Format):
+    argument_opener: str  # comes before a key
     value_closer: str
+    call_closers: tuple[str, ...]
+    line = "\n"  # between two tags
     padding = ""  # on both sides of a value
     tells_type = False  # the tag says whether a value is a string
+
+    @abstractmethod
+    def read_key(self, scanner: Scanner) -> Reading[tuple[str, bool | None]]:
+        """Read up to the value. Also tells whether that is a string, if the tag does."""
+
+    @abstractmethod
+    def any_head_rule(self, lark: Lark) -> str:
+        """As `head_rule`, for any key."""
 
     @abstractmethod
     def head_rule(self, lark: Lark, key: str, is_text: bool) -> str:
         """What comes before an argument's value."""
 
-    def arguments_rule(self, lark: Lark, tool: str, root: Json) -> str:
+    def arguments_rule(self, lark: Lark, tool: str, root: Json | None) -> str:
+        if root is None:
+            return f"({self.any_head_rule(lark)} {lark.until(self.value_closer)})*"
         schema = Schema(root)
         if (properties := schema.properties()) is None:
             raise RequestError(
@@ -60,44 +78,130 @@ class Tagged(Format):
             value = lark.either([value, '"True"', '"False"'])
         return f"{self.head_rule(lark, key, False)} {value} {end}"
 
-    def read_argument(
-        self, scanner: Scanner, parts: Parts, head: str, schema: Schema | None
-    ) -> Reading[None]:
-        """Read a value and its closer. `schema` is None for what is known to be a string."""
-        yield from scanner.take(self.padding)
-        if schema is None or (schema.is_any_text() and schema.types() == {"string"}):
-            scanner.settle()
-            parts.arguments(head + '"')
-            closers = (self.padding + self.value_closer, self.value_closer)
-            if not (yield from scanner.until(*closers, sink=parts.string)):
-                raise Malformed
-            parts.arguments('"')
-        else:
-            text = yield from scanner.before(self.value_closer)
-            while not schema.is_any_text() and _ends_inside_a_string(text):
-                text += self.value_closer + (yield from scanner.before(self.value_closer))
-            parts.arguments(head + _typed(without_codes(text).removesuffix(self.padding), schema))
+    def read_call(self, scanner: Scanner, parts: Parts, tools: Tools, name: str) -> Reading[str]:
+        """Read a call from after its name, and give the mark that closed it, if any did."""
+        marks, schema = (
+            (self.argument_opener, *self.call_closers),
+            Schema(tools.schemas.get(name, {})),
+        )
+        mark, comma = (yield from scanner.expect(*marks)), ""
         scanner.settle()
+        parts.call(name)
+        parts.arguments("{")
+        unseen = None if name in tools.enforced else schema.property_names()
+        while mark == self.argument_opener:
+            key, is_text = yield from self.read_key(scanner)
+            head, comma = f"{comma}{quoted(key)}: ", ", "
+            unseen = unseen and unseen - {key}
+            value = schema.property(key) if is_text is None else None if is_text else Schema({})
+            yield from self._read_argument(scanner, parts, head, value, unseen)
+            yield from scanner.space()
+            mark = "" if (yield from scanner.is_finished()) else (yield from scanner.expect(*marks))
+        scanner.settle()
+        parts.arguments("}")
+        parts.end_call()
+        return mark
+
+    def _read_argument(
+        self,
+        scanner: Scanner,
+        parts: Parts,
+        head: str,
+        schema: Schema | None,
+        unseen: set[str] | None,
+    ) -> Reading[None]:
+        """`schema` is None for a string. `unseen` is None under a grammar, which writes a string as
+        JSON if it has a pattern or a length to keep."""
+        yield from scanner.take(self.padding)
+        scanner.settle()
+        is_json = unseen is None and schema and not schema.is_any_text()
+        if schema is None or (schema.types() == {"string"} and not is_json):
+            parts.arguments(head + '"')
+            yield from self._read_value(scanner, lambda t: parts.string(scanner.as_text(t)), unseen)
+            return parts.arguments('"')
+        pieces: list[str] = []
+        try:
+            yield from self._read_value(scanner, pieces.append, unseen)
+            while is_json and _ends_inside_a_string("".join(pieces)):
+                pieces.append(self.value_closer)
+                yield from self._read_value(scanner, pieces.append, unseen)
+        except Malformed:
+            scanner.keep("".join(pieces))
+            raise
+        return parts.arguments(head + _typed(scanner.as_text("".join(pieces)), schema))
+
+    def _read_value(
+        self, scanner: Scanner, sink: Sink, unseen: Container[str] | None
+    ) -> Reading[None]:
+        """Read a value and its closer. Nothing in it is escaped, so unless a grammar holds, only
+        what follows a tag tells whether it is markup. A closer that is missing is not needed where
+        the call ends, or where another of the tool's parameters begins."""
+        closers = self.padding + self.value_closer, self.value_closer
+        ends = [line + mark for mark in self.call_closers for line in (self.line, "")]
+        others = () if unseen is None else (*ends, self.line + self.argument_opener)
+        while mark := (yield from scanner.until(*closers, *others, sink=sink)):
+            if mark in closers:
+                if unseen is None or (yield from scanner.look_ahead(self._is_at_tag(scanner))):
+                    scanner.settle()
+                    return
+            else:
+                is_markup = (
+                    self._is_at_end(scanner) if mark in ends else self._is_among(scanner, unseen)
+                )
+                if (yield from scanner.look_ahead(is_markup)):
+                    return scanner.put_back()
+            sink(scanner.settle())
+        raise Malformed
+
+    def _is_at_tag(self, scanner: Scanner) -> Reading[bool]:
+        yield from scanner.space()
+        if not (yield from scanner.peek()):
+            return True
+        return bool((yield from scanner.take(self.argument_opener, *self.call_closers, cut=True)))
+
+    def _is_at_end(self, scanner: Scanner) -> Reading[bool]:
+        """Whether only closing tags come before the next call, or before the reply's end."""
+        yield from scanner.space()
+        while (yield from scanner.take(*self.call_closers)):
+            yield from scanner.space()
+        is_next = yield from scanner.take(self.opener, self.inner_opener or self.opener)
+        return bool(is_next) or (yield from scanner.is_finished())
+
+    def _is_among(self, scanner: Scanner, keys: Container[str] | None) -> Reading[bool]:
+        key, _ = yield from self.read_key(scanner)
+        return key in (keys or ())
 
 
 class QwenXml(Tagged):
-    opener, gap, value_closer, padding = "<tool_call>", "\n", "</parameter>", "\n"
+    opener, inner_opener, gap, padding = "<tool_call>", "<function=", "\n", "\n"
+    argument_opener, value_closer = "<parameter=", "</parameter>"
+    call_closers = "</function>", "</tool_call>"
 
     def read_calls(self, scanner: Scanner, parts: Parts, tools: Tools) -> Reading[None]:
-        yield from scanner.expect("<function=")
+        yield from scanner.expect(self.inner_opener)
+        yield from self._read_function(scanner, parts, tools, (yield from read_name(scanner)))
+
+    def read_bare_calls(self, scanner: Scanner, parts: Parts, tools: Tools) -> Reading[None]:
+        """A grammar takes such a call for text, so it could break a strict tool's schema."""
         name = yield from read_name(scanner)
+        if name not in tools.schemas or name in tools.enforced:
+            raise Malformed
+        yield from self._read_function(scanner, parts, tools, name)
+
+    def _read_function(
+        self, scanner: Scanner, parts: Parts, tools: Tools, name: str
+    ) -> Reading[None]:
         yield from scanner.expect(">")
-        schema, comma = _begin(scanner, parts, tools, name), ""
-        marks = ("<parameter=", "</function>", "</tool_call>")
-        while (mark := (yield from scanner.expect(*marks))) == "<parameter=":
-            key = yield from _read_key(scanner, ">")
-            head, comma = f"{comma}{quoted(key)}: ", ", "
-            yield from self.read_argument(scanner, parts, head, schema.property(key))
-        _end(scanner, parts)
-        if mark == "</function>":
+        if (yield from self.read_call(scanner, parts, tools, name)) == "</function>":
             yield from close(scanner, "</tool_call>")
 
-    def call_rule(self, lark: Lark, name: str, schema: Json) -> str:
+    def read_key(self, scanner: Scanner) -> Reading[tuple[str, bool | None]]:
+        return (yield from _read_key(scanner, ">")), None
+
+    def any_head_rule(self, lark: Lark) -> str:
+        return f"{lark.text(self.line + self.argument_opener)} {_ANY_KEY} {lark.text('>')}"
+
+    def call_rule(self, lark: Lark, name: str, schema: Json | None) -> str:
         head, end = lark.text(f"\n<function={name}>"), lark.mark("\n</function>\n</tool_call>")
         return f"{head} {self.arguments_rule(lark, name, schema)} {end}"
 
@@ -106,60 +210,69 @@ class QwenXml(Tagged):
 
 
 class Laguna(Tagged):
-    opener, value_closer = "<tool_call>", "</arg_value>"
+    opener, call_closers = "<tool_call>", ("</tool_call>",)
+    argument_opener, value_closer = "<arg_key>", "</arg_value>"
 
     def __init__(self, gap: str) -> None:
-        self.gap = gap  # between any two tags
+        self.gap = self.line = gap
 
     def read_calls(self, scanner: Scanner, parts: Parts, tools: Tools) -> Reading[None]:
-        name = yield from read_name(scanner)
-        mark = yield from scanner.expect("<arg_key>", "</tool_call>")
-        schema, comma = _begin(scanner, parts, tools, name), ""
-        while mark == "<arg_key>":
-            key = yield from _read_key(scanner, "</arg_key>")
-            yield from scanner.expect("<arg_value>")
-            head, comma = f"{comma}{quoted(key)}: ", ", "
-            yield from self.read_argument(scanner, parts, head, schema.property(key))
-            mark = yield from scanner.expect("<arg_key>", "</tool_call>")
-        _end(scanner, parts)
+        yield from self.read_call(scanner, parts, tools, (yield from read_name(scanner)))
 
-    def call_rule(self, lark: Lark, name: str, schema: Json) -> str:
+    def read_key(self, scanner: Scanner) -> Reading[tuple[str, bool | None]]:
+        key = yield from _read_key(scanner, "</arg_key>")
+        yield from scanner.expect("<arg_value>")
+        return key, None
+
+    def any_head_rule(self, lark: Lark) -> str:
+        return self._head_rule(lark, _ANY_KEY)
+
+    def call_rule(self, lark: Lark, name: str, schema: Json | None) -> str:
         end = lark.mark(self.gap + "</tool_call>")
         return f"{lark.text(name)} {self.arguments_rule(lark, name, schema)} {end}"
 
     def head_rule(self, lark: Lark, key: str, is_text: bool) -> str:
+        return self._head_rule(lark, lark.text(key))
+
+    def _head_rule(self, lark: Lark, key: str) -> str:
         before, after = f"{self.gap}<arg_key>", f"</arg_key>{self.gap}<arg_value>"
-        return f"{lark.mark(before)} {lark.text(key)} {lark.mark(after)}"
+        return f"{lark.mark(before)} {key} {lark.mark(after)}"
 
 
 class Dsml(Tagged):
-    value_closer, tells_type = "</｜DSML｜parameter>", True
-    _CALL, _END_CALL = '<｜DSML｜invoke name="', "</｜DSML｜invoke>"
-    _ARGUMENT = '<｜DSML｜parameter name="'
+    argument_opener, value_closer = '<｜DSML｜parameter name="', "</｜DSML｜parameter>"
+    inner_opener, tells_type = '<｜DSML｜invoke name="', True
 
     def __init__(self, block: str) -> None:
-        self.opener, self._closer = f"<｜DSML｜{block}>", f"</｜DSML｜{block}>"
+        self.opener = f"<｜DSML｜{block}>"
+        self.call_closers = self._end_call, self._closer = (
+            "</｜DSML｜invoke>",
+            f"</｜DSML｜{block}>",
+        )
 
     def read_calls(self, scanner: Scanner, parts: Parts, tools: Tools) -> Reading[None]:
-        yield from scanner.expect(self._CALL)
+        yield from scanner.expect(self.inner_opener)
+        yield from self.read_bare_calls(scanner, parts, tools)
+
+    def read_bare_calls(self, scanner: Scanner, parts: Parts, tools: Tools) -> Reading[None]:
         while True:
             name = yield from read_name(scanner)
             yield from scanner.expect('">')
-            _begin(scanner, parts, tools, name)
-            comma = ""
-            while (yield from scanner.expect(self._ARGUMENT, self._END_CALL)) == self._ARGUMENT:
-                key = yield from _read_key(scanner, '"')
-                kind = yield from scanner.expect('string="true">', 'string="false">')
-                head, comma = f"{comma}{quoted(key)}: ", ", "
-                schema = None if "true" in kind else Schema({})
-                yield from self.read_argument(scanner, parts, head, schema)
-            _end(scanner, parts)
+            yield from self.read_call(scanner, parts, tools, name)
             yield from scanner.space()
-            if not (yield from scanner.take(self._CALL)):
+            if not (yield from scanner.take(self.inner_opener)):
                 return (yield from close(scanner, self._closer))
 
-    def call_rule(self, lark: Lark, name: str, schema: Json) -> str:
-        head, end = lark.mark("\n" + self._CALL), lark.mark("\n" + self._END_CALL)
+    def read_key(self, scanner: Scanner) -> Reading[tuple[str, bool | None]]:
+        key = yield from _read_key(scanner, '"')
+        return key, "true" in (yield from scanner.expect('string="true">', 'string="false">'))
+
+    def any_head_rule(self, lark: Lark) -> str:
+        head = lark.mark(self.line + self.argument_opener)
+        return f'{head} {_ANY_KEY} /" string="(true|false)">/'
+
+    def call_rule(self, lark: Lark, name: str, schema: Json | None) -> str:
+        head, end = lark.mark("\n" + self.inner_opener), lark.mark("\n" + self._end_call)
         named = lark.text(name + '">')
         return rf'{head} {named} {self.arguments_rule(lark, name, schema)} "\n"? {end}'
 
@@ -168,21 +281,8 @@ class Dsml(Tagged):
         return f"{call}{'+' * several} {end}"
 
     def head_rule(self, lark: Lark, key: str, is_text: bool) -> str:
-        head = lark.mark("\n" + self._ARGUMENT)
+        head = lark.mark("\n" + self.argument_opener)
         return head + " " + lark.text(f'{key}" string="{json.dumps(is_text)}">')
-
-
-def _begin(scanner: Scanner, parts: Parts, tools: Tools, name: str) -> Schema:
-    scanner.settle()
-    parts.call(name)
-    parts.arguments("{")
-    return Schema(tools.schemas.get(name, {}))
-
-
-def _end(scanner: Scanner, parts: Parts) -> None:
-    scanner.settle()
-    parts.arguments("}")
-    parts.end_call()
 
 
 def _read_key(scanner: Scanner, closer: str) -> Reading[str]:
@@ -197,14 +297,31 @@ def _is_simple(word: str) -> bool:
 
 def _typed(text: str, schema: Schema) -> str:
     """As JSON. What is not JSON of a type that the schema wants is a string."""
-    written = _PYTHON.get(text.strip(), text.strip())
+    written, types = PYTHON_WORDS.get(text.strip(), text.strip()), schema.types()
+    if types and "string" not in types:
+        written = _mended(written)
     try:
         kind = type_of(json.loads(written, parse_constant=_refuse))
     except (ValueError, RecursionError):
         return quoted(text)
-    types = schema.types()
     is_text = schema.is_any_text() if kind == "string" else "string" in types and kind not in types
     return quoted(text) if is_text else written
+
+
+def _mended(text: str) -> str:
+    """JSON for a list or an object with raw newlines in its strings, or in Python's notation."""
+    with suppress(ValueError, RecursionError):
+        json.loads(text)
+        return text
+    parsers: list[Callable[[str], object]] = [
+        json.JSONDecoder(strict=False).decode,
+        ast.literal_eval,
+    ]
+    for parse in parsers:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            if isinstance(value := parse(text), list | dict):
+                return well_formed(json.dumps(value, ensure_ascii=False))
+    return text
 
 
 def _ends_inside_a_string(text: str) -> bool:

@@ -82,7 +82,7 @@ def test_a_closed_store_fails_its_leases(store, model):
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        ({"treads": "2"}, "'treads'.*takes: threads"),
+        ({"treads": "2"}, "'treads'.*takes: deadline, threads"),
         ({"threads": "0"}, "threads takes a number from 1"),
         ({"threads": "many"}, "'many'"),
         ({"threads": "nan"}, "'nan'"),

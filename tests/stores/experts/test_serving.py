@@ -25,7 +25,11 @@ async def test_the_logits_are_the_same_through_dropped_connections(files):
 
 @pytest.mark.parametrize(
     ("fault", "said"),
-    [("ignore ranges", "ignores range"), ("change", "has changed"), ("drop", "after 5 attempts")],
+    [
+        ("ignore ranges", "ignores range"),
+        ("change", "is not the same file"),
+        ("drop", "after 5 attempts"),
+    ],
 )
 async def test_a_fault_ends_requests_clearly_and_the_server_serves_on(files, fault, said):
     url, whole = files.url(login="alice:hunter2@") + "?sig=sesame", GRANITE.read_bytes()

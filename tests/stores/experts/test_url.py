@@ -41,13 +41,14 @@ def sampled(monkeypatch):
     monkeypatch.setattr(url_store, "SAMPLE_BYTES", 64)
 
 
-def test_a_checked_file_costs_three_requests_and_no_local_read(
+def test_an_expert_costs_three_requests_and_one_local_read_ever(
     store, files, model, key, monkeypatch
 ):
-    expected = model.read(key)
+    expected = fetch(store, key)
+    assert expected == model.read(key)
     monkeypatch.setattr(model.file.parts[0], "read_into", None)
     assert fetch(store, key) == expected
-    assert len(files.requests) == 3
+    assert len(files.requests) == 6
 
 
 @pytest.mark.parametrize("fault", ["drop", "hang up", 500, 503, 429])
@@ -130,16 +131,21 @@ def test_one_changed_byte_never_gets_through(files, model, key, validator):
     with closing(open_store(files.url(), model)) as store:
         for changed in flipped(WHOLE, model.ranges(key)[2].offset + 1), WHOLE[:1000]:
             files.files[GRANITE.name] = changed
-            with pytest.raises(ExpertStoreError, match="has changed"):
+            with pytest.raises(ExpertStoreError, match="is not the same file"):
                 fetch(store, key)
         files.files[GRANITE.name], files.edition = WHOLE, 1  # put back, with a new date
         assert fetch(store, other) == model.read(other)
         assert fetch(store, key) == model.read(key)
 
 
-def test_a_change_elsewhere_in_the_file_is_noticed(store, files, key):
-    files.files[GRANITE.name] = flipped(WHOLE, 500)
-    with pytest.raises(ExpertStoreError, match="has changed"):
+def test_an_edit_that_the_samples_miss_never_gets_through(files, model, key, monkeypatch):
+    monkeypatch.setattr("layershift.stores.experts.url.WHOLE_BYTES", 1 << 16)
+    monkeypatch.setattr("layershift.stores.experts.url.SAMPLES", 2)
+    files.files[GRANITE.name] = flipped(WHOLE, model.ranges(key)[2].offset + 1)
+    with (
+        closing(open_store(files.url(GRANITE.name), model)) as store,
+        pytest.raises(ExpertStoreError, match="is not the same file"),
+    ):
         fetch(store, key)
 
 
@@ -217,7 +223,7 @@ def test_an_object_store_is_watched_for_changes_too(bucket, model, key):
     with closing(open_store(f"bucket://{bucket}", model)) as store:
         bucket.write_bytes(flipped(WHOLE, model.ranges(key)[0].offset))
         os.utime(bucket, (1, 1))
-        with pytest.raises(ExpertStoreError, match="has changed"):
+        with pytest.raises(ExpertStoreError, match="is not the same file"):
             fetch(store, key)
         bucket.unlink()
         with pytest.raises(ExpertStoreError, match="is no file"):

@@ -1,0 +1,54 @@
+"""A change to what an architecture computes must be a choice, since it outdates users' snapshots.
+
+If a digest changes because of a fix, record the new one, and add the affected models to
+`models/format_1.py`. If it changes because of a refactoring, make `kernels/digest.py` ignore that.
+"""
+
+import pytest
+
+from layershift.files.gguf_file import GGUFFile
+from layershift.models.format_1 import is_unchanged_since_format_1
+from layershift.models.model import record_model
+from tests.models.edits import Draft
+from tests.support import DATA
+
+DIGESTS = {
+    "llama": "26e88440f31c",
+    "granitemoe": "002d17da8cb7",
+    "qwen2": "4ec2a3dce777",
+    "qwen3": "4234d7f2eebb",
+    "qwen3moe": "0619b20b4768",
+    "qwen35": "945fa40e6088",
+    "qwen35moe": "d15405f8cddb",
+    "gemma3": "8db436488b3b",
+    "gemma4": "d7853cdbde8b",
+    "gemma4-moe": "4797d98f398c",
+    "laguna": "88ffdb63b9ce",
+    "gpt-oss": "ff500cb64c78",
+    "deepseek4": "f57c27e2afb5",
+}
+
+
+@pytest.mark.parametrize("name", DIGESTS)
+def test_it_is_as_recorded_with_or_without_drafts(name):
+    with GGUFFile.open(DATA / f"{name}.gguf") as file:
+        assert {record_model(file, n).arithmetic()[:12] for n in (0, 3)} == {DIGESTS[name]}
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "is_unchanged"),
+    [
+        ("llama", {}, True),
+        ("gpt-oss", {}, True),
+        ("deepseek4", {}, True),
+        ("laguna", {"rope.scaling.yarn_attn_factor": 1.0}, False),
+        ("granitemoe", {"rope.scaling.finetuned": False}, False),
+        ("gemma3", {"rope.scaling.attn_factor": 2.0}, False),
+        ("gpt-oss", {"rope.freq_base_swa": 50.0}, False),
+    ],
+)
+def test_format_1_is_not_adopted_where_a_fix_applies(name, keys, is_unchanged, tmp_path):
+    draft = Draft.of(name)
+    draft.keys |= keys
+    with GGUFFile.open(draft.write(tmp_path / "model.gguf")) as file:
+        assert is_unchanged_since_format_1(record_model(file)) == is_unchanged
