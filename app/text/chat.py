@@ -150,8 +150,8 @@ class ChatTemplate:
 
     async def _dialect(self, source: str) -> Dialect:
         async def render(messages: list[Json], tools: list[Json] | None) -> str:
-            context = {"messages": messages, "tools": tools, "documents": None} | self._tokens
-            context["add_generation_prompt"] = True
+            context: Json = {"messages": messages, "tools": tools, **self._tokens}
+            context |= {"documents": None, "add_generation_prompt": True}
             try:
                 return await self._render_repaired(source, context, REPAIRS)
             except TemplateError as error:

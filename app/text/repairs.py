@@ -9,7 +9,6 @@ import json
 from collections.abc import Callable, Iterable
 from datetime import datetime
 from itertools import takewhile
-from typing import Any
 
 from .messages import Json
 from .schemas import Schema
@@ -112,26 +111,24 @@ def plain_schemas(context: Json) -> Json:
 
     def simplified(tool: Json) -> Json:
         root = tool["function"]["parameters"]
-        parameters = {"properties": {}} | _plain(root, Schema(root), levels=6)
+        parameters: Json = {"properties": {}, **_plain(root, Schema(root))}
         return tool | {"function": tool["function"] | {"parameters": parameters}}
 
     return context | {"tools": context["tools"] and list(map(simplified, context["tools"]))}
 
 
-def _plain(node: Any, schema: Schema, levels: int) -> Json:
-    node = node if isinstance(node, dict) else {}
-    rules, types = schema.rules, sorted(schema.types() - {"null"}, key=_PREFERRED.find)
-    kind = types[0] if types else "object" if "properties" in rules else "string"
-    result = {"description": ""} | node | rules | {"type": kind}
-    result.pop("$ref", None)
-    if isinstance(listed := rules.get("properties"), dict):
-        inner = listed.items() if levels else ()
-        result["properties"] = {n: _plain(v, schema.property(n), levels - 1) for n, v in inner}
+def _plain(node: object, schema: Schema) -> Json:
+    """A reference gives only its type, since it may lead to itself."""
+    given: Json = node if isinstance(node, dict) else {}
+    types = sorted(schema.types() - {"null"}, key=_PREFERRED.find)
+    kind = types[0] if types else "object" if "properties" in schema.rules else "string"
+    result: Json = {"description": "", **given, "type": kind}
+    if isinstance(listed := given.get("properties"), dict):
+        result["properties"] = {n: _plain(v, schema.property(n)) for n, v in listed.items()}
         result.setdefault("required", [])
     if kind == "array":
-        items = schema.inner("items") if levels else Schema({})
-        result["items"] = _plain(rules.get("items") if levels else {}, items, max(0, levels - 1))
-    if kind == "object" and not isinstance(rules.get("additionalProperties", {}), dict):
+        result["items"] = _plain(given.get("items"), schema.inner("items") if given else Schema({}))
+    if not isinstance(given.get("additionalProperties", {}), dict):
         del result["additionalProperties"]
     return result
 

@@ -120,14 +120,13 @@ def _decode_signed_iq(type: str, b: Tensor) -> Tensor:
 def _entries(type: str, indices: Tensor) -> Tensor:
     codebook = codebook_on(indices.device, type)
     assert codebook is not None
-    entries: Tensor = codebook.index_select(0, indices.flatten().int())
-    return entries.view(len(indices), -1)
+    return codebook.index_select(0, indices.flatten().int()).view(len(indices), -1)
 
 
 def _numbers(packed: Tensor, size: int) -> Tensor:
     """Little-endian numbers of `size` bytes."""
     shifts = torch.arange(0, 8 * size, 8, device=packed.device)
-    return (packed.unflatten(1, (-1, size)).long() << shifts).sum(2)
+    return (packed.reshape(len(packed), -1, size).long() << shifts).sum(2)
 
 
 def _split(numbers: Tensor, bits: int, count: int) -> Tensor:
