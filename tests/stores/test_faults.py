@@ -169,5 +169,6 @@ def test_a_writer_killed_at_random_leaves_only_whole_snapshots(kills, tmp_path, 
             time.sleep(rng.uniform(0, 0.05))
         (pin,) = [seed for seed in intact(store_in(tmp_path)) if seed % 2 == 0]
         assert pin >= acknowledged
-        assert not list(tmp_path.glob("*.partial"))
+        # An empty one may be a live writer's, just before it locks it. Those go after an hour.
+        assert not [draft for draft in tmp_path.glob("*.partial") if draft.stat().st_size]
     assert caplog.messages == []

@@ -95,6 +95,7 @@ async def test_marks_alone_do_not_choose_a_format_that_would_drop_calls(chat_of,
 @pytest.mark.slow
 async def test_each_of_llama_cpps_templates_renders_what_its_server_does(chat_of, llama_cpp):
     files = sorted((llama_cpp.parents[1] / "source/models/templates").glob("*.jinja"))
+    files = [file for file in files if not file.stem.endswith("-tts")]  # those are not for chats
     assert len(files) > 50
     for file in files:
         template = chat_of(file.read_text())._template

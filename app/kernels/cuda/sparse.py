@@ -20,6 +20,7 @@ from .rope import PAGE_ROWS
 
 _MOST_RANKS = 8 << 20  # held at a time; a long prompt's tokens take turns
 _INDEX_PROGRAMS = 512
+_REGISTERS = 255  # left alone, the assembler spills a little to fit one more program
 _RANKS = tl.constexpr(1024)  # read at a time
 
 
@@ -37,7 +38,7 @@ def select(batch: TorchBatch, q: Tensor, weights: Tensor, history: Paged, count:
             history.pages, table, table.stride(0), batch.spans, stride, count, heads, size,
             widest(size), head_tile, keys, num_warps=warps, num_stages=1,
         )  # fmt: skip
-        launch(_choose, (some,), *shared, out, stride, count, num_warps=8)
+        launch(_choose, (some,), *shared, out, stride, count, num_warps=8, maxnreg=_REGISTERS)
     return out
 
 
@@ -61,8 +62,7 @@ def sparse_attention(
         recent.pages, tables[recent.table], far.pages, tables[far.table], tables.stride(1),
         batch.spans, batch.positions, chosen, 0 if chosen is None else chosen.stride(0),
         recent.pool.window, far.pool.stride, most_distant, heads, size, widest(size), head_tile,
-        keys, num_warps=warps, num_stages=1,
-        maxnreg=255,  # left alone, the assembler spills a little to fit one more program
+        keys, num_warps=warps, num_stages=1, maxnreg=_REGISTERS,
     )  # fmt: skip
     return combine(parts, masses, splits, size)
 
