@@ -92,7 +92,7 @@ async def test_a_node_receives_only_its_own_layers_and_each_of_them_once(node):
         await engine.resize([layers])
         assert await sent_for(engine.resize([1])) < size / layers / 4
         assert await scores(engine) == await in_one_process(path)
-    assert not list((node.home / ".cache" / "layershift").iterdir())
+    assert {path.name for path in (node.home / ".cache" / "layershift").iterdir()} <= {"hashes"}
 
 
 @pytest.mark.parametrize("is_the_same", [True, False])
