@@ -6,6 +6,7 @@ All of it goes to standard output. Standard error is left to warnings, and to a 
 import logging
 import sys
 import threading
+from contextlib import suppress
 from typing import Self
 
 from rich import progress as bars
@@ -17,7 +18,8 @@ LINES_PER_TASK = 4
 class Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # `sys.stderr` is looked up late: while bars show, rich replaces it to print above them.
-        print(f"{record.levelname.lower()}: {self.format(record)}", file=sys.stderr)
+        with suppress(OSError):  # the terminal has closed, and the server is saving
+            print(f"{record.levelname.lower()}: {self.format(record)}", file=sys.stderr)
 
 
 class Terminal:

@@ -30,7 +30,7 @@ _SESSION = re.compile(r'_session_[0-9a-f-]+$|"session_id": ?"[^"]*"')
 
 
 class Metadata(msgspec.Struct):
-    user_id: str | None = None
+    user_id: str | int | None = None
 
 
 class MessagesOptions(Options, kw_only=True):
@@ -41,7 +41,7 @@ class MessagesOptions(Options, kw_only=True):
     metadata: Metadata = msgspec.field(default_factory=Metadata)
 
     def _end_user(self) -> str:
-        return self.user or _SESSION.sub("", self.metadata.user_id or "")
+        return super()._end_user() or _SESSION.sub("", str(self.metadata.user_id or ""))
 
 
 class MessageAnswer(BlockAnswer):

@@ -84,7 +84,7 @@ class Options(Fields, kw_only=True):
     ignore_eos: bool = False
     cache_prompt: bool = True
     cache_salt: str = ""
-    user: str = ""
+    user: Any = ""  # some gateways send a number or an object
 
     def request(
         self,
@@ -109,7 +109,7 @@ class Options(Fields, kw_only=True):
         )
 
     def _end_user(self) -> str:
-        return self.user
+        return str(self.user)
 
     def _sampling(self, defaults: Sampling) -> Sampling:
         given: dict[str, Any] = {

@@ -46,3 +46,9 @@ def test_the_largest_context_fits_and_one_more_does_not():
     line = failure(run(*flags, "-c", largest + 1), 1)
     assert "cpu needs" in line
     assert f"-c {largest}." in line
+
+
+def test_it_shows_the_snapshot_tiers(tmp_path):
+    flags = "--snapshot-ram", "2G", "--cache-dir", tmp_path
+    shown = run("plan", MODEL, *flags).stdout
+    assert f"2,048.0 MiB in host memory, and up to 10,240.0 MiB on disk in {tmp_path}" in shown

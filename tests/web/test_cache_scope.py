@@ -40,7 +40,7 @@ CLIENTS = [
     sending("X-Real-IP", "10.0.0.3"),
     sending("Forwarded", "for=10.0.0.4"),
     {"user": "a"},
-    {"user": "b"},
+    {"user": {"id": 7}},
     {"cache_salt": "a"},
 ]
 
