@@ -84,7 +84,7 @@ class Options(Fields, kw_only=True):
     ignore_eos: bool = False
     cache_prompt: bool = True
     cache_salt: str = ""
-    user: Any = ""  # some gateways send a number or an object
+    user: str | int | dict[str, Any] = ""  # some gateways send a number or an object
 
     def request(
         self,
