@@ -337,8 +337,11 @@ class Engine:
 
     async def _detached(self, work: Coroutine[Any, Any, Json]) -> Json:
         task = self._tasks.spawn(work)
-        task.add_done_callback(_log_if_unexpected)
-        await asyncio.wait([task])  # unlike awaiting it, this does not cancel it with the caller
+        try:
+            await asyncio.wait([task])  # unlike awaiting it, this does not cancel it too
+        except asyncio.CancelledError:
+            task.add_done_callback(_log_if_unexpected)
+            raise
         if task.cancelled():
             raise UnavailableError("The engine was closed meanwhile.")
         return task.result()
@@ -369,7 +372,7 @@ def _with_grammar_as_format(options: Json) -> Json:
 
 
 def _log_if_unexpected(task: asyncio.Task[Json]) -> None:
-    """Its caller may have left. A refusal is then of no interest, but a bug still is."""
+    """Its caller has left. A refusal is then of no interest, but a bug still is."""
     if not task.cancelled() and not isinstance(error := task.exception(), LayershiftError | None):
         log.error("An admin request failed unexpectedly.", exc_info=error)
 

@@ -15,7 +15,7 @@ from ..files.gguf_file import GGUFFile
 from ..kernels.digest import graph_digest
 from ..kernels.graph import Graph, parameters_of
 from ..kernels.parameters import weights_of
-from ..kernels.values import Op, Value, require
+from ..kernels.values import Op, require
 from . import rotary
 from .architecture import Architecture
 from .dflash import DFlash
@@ -86,15 +86,15 @@ def record_model(
     try:
         refuse_unsupported_keys(config)
         architecture = kind(config, Weights(file.weights))
-        carries, logits = _record(architecture)
-        graph = Graph([*carries[1:-1], logits], guesses)
+        carries, main_pass = _record(architecture)
+        graph = Graph(main_pass, guesses)
         if scaled := _scaled_weights(file.weights, graph):
             architecture = kind(config, Weights(file.weights | scaled))
-            carries, logits = _record(architecture)
-            graph = Graph([*carries[1:-1], logits], guesses)
+            carries, main_pass = _record(architecture)
+            graph = Graph(main_pass, guesses)
         _check_tensors(file, architecture, graph)
-        trained, results = config.count("context_length"), [*carries[1:-1], logits]
-        model = Model(file, graph, trained, overrides or {}, results, guesses)
+        trained = config.count("context_length")
+        model = Model(file, graph, trained, overrides or {}, main_pass, guesses)
     except ModelError as error:
         raise ModelError(
             f"{file.path} is not a {file.architecture} model that layershift can run: {error}. "
@@ -107,7 +107,7 @@ def record_model(
         own = {n: replace(w, part=w.part + len(file.parts)) for n, w in dflash.weights.items()}
         draft = DFlash(Config(dflash.metadata, "dflash"), Weights(own), architecture)
         context = draft.context(carries, owner=f"draft-{fingerprint(dflash)[:16]}")
-        graph = Graph([*carries[1:-1], logits], guesses, context, draft.block(context))
+        graph = Graph(main_pass, guesses, context, draft.block(context))
         used = {w for op in (*graph.ops, *graph.block_ops) for w in _weights_in(op)}
         left = [name for name, weight in own.items() if weight not in used]
         require(not left, f"it has a tensor {(left or [''])[0]!r:.80}, which DFlash has no use for")
@@ -145,8 +145,8 @@ def _scaled_weights(weights: Mapping[str, Weight], graph: Graph) -> dict[str, We
     }
 
 
-def _record(architecture: Architecture[Any]) -> tuple[list[object], Value]:
-    """What flows into each layer and out of the last, and the logits."""
+def _record(architecture: Architecture[Any]) -> tuple[list[object], list[object]]:
+    """What flows into each layer and out of the last; and each layer's result, as `Graph` wants."""
     require(architecture.layers > 0, "it has no layers")
     carries = [architecture.embed()]
     for index in range(architecture.layers):
@@ -156,7 +156,7 @@ def _record(architecture: Architecture[Any]) -> tuple[list[object], Value]:
         carries.append(architecture.layer(index, w, carries[-1]))
     logits = architecture.head(carries[-1])
     require(logits.op.per_output and logits.width == logits.op.width, "its head skips ops.outputs")
-    return carries, logits
+    return carries, [*carries[1:-1], logits]
 
 
 def _check_tensors(file: GGUFFile, architecture: Architecture[Any], graph: Graph) -> None:
