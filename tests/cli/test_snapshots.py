@@ -110,7 +110,8 @@ async def test_a_server_killed_while_it_saves_gives_no_wrong_token(kills, tmp_pa
         async with running(RECURRENT, tmp_path, *(ONE, TWO)[kill % 2]) as (process, http):
             names = [e["name"] for e in (await listing(http))["snapshots"] if e["pinned"]]
             assert answered <= set(map(int, names)) and len(names) == len(set(names))
-            assert not list(tmp_path.glob("snapshots/*.partial"))
+            # An empty one may be a live writer's that is not locked yet, so it stays for an hour.
+            assert not any(path.stat().st_size for path in tmp_path.glob("snapshots/*.partial"))
             for seed in answered:
                 assert await reused(http, prompt=[*tokens(seed), 5]) == 75
             pinning = [asyncio.create_task(keep_pinning(http, 3 * kill + n)) for n in range(3)]
