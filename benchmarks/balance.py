@@ -20,9 +20,8 @@ from typing import Any
 
 import uvloop
 
+from benchmarks.models import model_file
 from layershift import Engine
-
-from .models import model_file
 
 BOTH, STREAMS = "cpu:0,cpu:1", 16
 RIVAL = "import os; os.sched_setaffinity(0, {1})\nwhile True: pass"
@@ -107,7 +106,7 @@ async def prompt_rate(engine: Engine) -> float:
     return 1024 / (time.perf_counter() - started)
 
 
-async def pipeline(model: Path) -> None:
+async def loop(model: Path) -> None:
     # Each would take the other for a rival, so the balancer is off.
     async with open_engine(model, balance=False) as two, open_engine(model, "cpu:0") as one:
         for name, work in ("16 streams", streams_rate), ("A prompt of 1,024 tokens", prompt_rate):
@@ -169,7 +168,7 @@ async def move(model: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (pipeline, rival, steady, move)}
+    parts = {part.__name__: part for part in (loop, rival, steady, move)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), metavar="|".join(parts))
     parser.add_argument("--model", default="smollm2-360m:Q8_0")

@@ -15,11 +15,18 @@ from statistics import median
 
 import uvloop
 
+from benchmarks import hosts
+from benchmarks.balance import (
+    BOTH,
+    ends,
+    generate,
+    open_engine,
+    prompt_rate,
+    report_ratio,
+    streams_rate,
+)
+from benchmarks.models import model_file
 from layershift import Engine
-
-from . import hosts
-from .balance import BOTH, ends, generate, open_engine, prompt_rate, report_ratio, streams_rate
-from .models import model_file
 
 ACROSS = f"cpu:0,{hosts.NODE}/cpu:1"
 ROUNDS = 5
@@ -31,7 +38,7 @@ async def hop(model: Path, node: hosts.Node) -> None:
         """The milliseconds of each token in which neither shard computed."""
         chunks = engine.complete([5, 6], max_tokens=101, ignore_eos=True, logprobs=0)
         gaps = [b - a for a, b in pairwise([time.perf_counter() async for _ in chunks])][:100]
-        timings = (shard.meter.latest(len(gaps)) for shard in engine._runtime.shards)
+        timings = (shard.meter.latest(len(gaps)) for shard in engine._loaded.shards)
         steps = zip(gaps, *timings, strict=True)
         return [1000 * (gap - sum(timing.seconds for _, timing in own)) for gap, *own in steps]
 

@@ -13,7 +13,7 @@ from collections import Counter
 import aiohttp
 from playwright.async_api import Page, async_playwright
 
-from .servers import OURS, Server, start
+from benchmarks.servers import OURS, Server, start
 
 ROUNDS, SECONDS = 3, 8
 LOOKS, MINUTES, FRAMES_A_MINUTE = 10, 180, 120  # the heap takes hours of frames to level off

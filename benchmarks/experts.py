@@ -25,9 +25,9 @@ from statistics import median
 import aiohttp
 import psutil
 
-from .footprint import peak_mb
-from .models import model_file
-from .servers import OURS, build_peer, start
+from benchmarks.footprint import peak_mb
+from benchmarks.models import model_file
+from benchmarks.servers import OURS, build_peer, start
 
 WARM_UP = "Plan a weekend in Lisbon for two people who like old bookshops."
 PROMPTS = (

@@ -11,10 +11,9 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-from layershift.cli.stopwatch import connect
-
-from .models import model_file
-from .servers import OURS, build_peer, start
+from benchmarks.models import model_file
+from benchmarks.servers import OURS, build_peer, start
+from layershift.cli.bench import connect
 
 PROMPT, TOKENS, IDLE_SECONDS = 512, 32, 20
 

@@ -28,14 +28,13 @@ from typing import Any, NamedTuple
 
 import uvloop
 
+from benchmarks.random_model import write_random_model
+from benchmarks.shapes import SHAPES
 from layershift import Engine, LayershiftError
 from layershift.core.devices import Device
 from layershift.core.request import Chunk, Usage
-from layershift.shards.checkup import survey, try_kernels
-from layershift.shards.hardware import find_devices, peer_links
-
-from .random_model import write_random_model
-from .shapes import SHAPES
+from layershift.shards.devices import find_devices, peer_links
+from layershift.shards.selftest import check_kernels, survey
 
 Json = dict[str, Any]
 Part = Callable[[], AsyncGenerator[Json, None]]
@@ -59,12 +58,12 @@ TINY = Load("llama-tiny", 32, 8, 1, 1 << 24)
 
 async def check_device(device: Device, load: Load) -> AsyncGenerator[Json, None]:
     async with survey([device]) as found:
-        lane = found.lanes[0]
+        backend = found.backends[0]
         yield {"reading": asdict(found.readings[0]), "nvml": found.nvml}
-        yield {"kernels": lane.kernels, "warnings": found.warnings}
+        yield {"kernels": backend.kernels, "warnings": found.warnings}
         yield {"bytes_per_second": memory_bandwidth(device, load.probe_bytes)}
         agree, differ = 0, []
-        async for trial in try_kernels(lane):
+        async for trial in check_kernels(backend):
             if trial.passed:
                 agree += 1
             else:

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import aiohttp
 
-from .models import model_file
-from .servers import OURS, Server, start
+from benchmarks.models import model_file
+from benchmarks.servers import OURS, Server, start
 
 CONTEXT, WATCHED_SECONDS = 110_000, 12  # a request that takes longer is then abandoned
 

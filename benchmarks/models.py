@@ -5,11 +5,10 @@ import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from layershift.core.settings import default_cache_dir
-from layershift.files.atomic import atomically
-from layershift.models.checkpoints import convert
-
-from .random_model import write_random_model
+from benchmarks.random_model import write_random_model
+from layershift.core.config import default_cache_dir
+from layershift.model_io.atomic import atomically
+from layershift.model_io.resolve import convert
 
 REPOSITORIES = {
     "smollm2-135m": "HuggingFaceTB/SmolLM2-135M-Instruct",

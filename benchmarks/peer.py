@@ -13,35 +13,34 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from statistics import median
 
-from layershift.cli.stopwatch import Stopwatch, connect
-from layershift.files.gguf_file import GGUFFile
-from layershift.models.model import record_model
-
-from .models import model_file
-from .servers import OURS, build_peer, start
+from benchmarks.models import model_file
+from benchmarks.servers import OURS, build_peer, start
+from layershift.cli.bench import Benchmark, connect
+from layershift.model_io.gguf_reader import GGUFFile
+from layershift.models.loader import trace_model
 
 Figures = dict[str, float | None]
 STREAMS, TOKENS = 8, 64
 
 
-async def decode(server: Stopwatch) -> Figures:
+async def decode(server: Benchmark) -> Figures:
     return {"Decode": (await server.complete(8, 2 * TOKENS)).decode}
 
 
-async def prefill(server: Stopwatch) -> Figures:
+async def prefill(server: Benchmark) -> Figures:
     return {"Prefill of 512": (await server.complete(512, 1)).prefill}
 
 
-async def streams(server: Stopwatch) -> Figures:
+async def streams(server: Benchmark) -> Figures:
     return {"Eight streams": await server.concurrent(STREAMS, TOKENS)}
 
 
-async def long(server: Stopwatch) -> Figures:
+async def long(server: Benchmark) -> Figures:
     timed = await server.complete(4096, TOKENS)
     return {"Prefill of 4,096": timed.prefill, "Decode at 4,096": timed.decode}
 
 
-Test = Callable[[Stopwatch], Awaitable[Figures]]
+Test = Callable[[Benchmark], Awaitable[Figures]]
 TESTS: dict[str, Test] = {test.__name__: test for test in (decode, prefill, streams, long)}
 USUAL = ["decode", "prefill", "streams"]
 SMALL_TYPES = [
@@ -67,7 +66,7 @@ def memory_bandwidth(threads: int) -> float:
 
 def bytes_per_token(path: Path) -> float:
     with GGUFFile.open(path) as file:
-        work = record_model(file).graph.footprint().work
+        work = trace_model(file).graph.footprint().work
     return sum(w.step_bytes + w.output_bytes + w.expert_bytes * w.expert_share for w in work)
 
 

@@ -13,11 +13,10 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from statistics import mean
 
+from benchmarks.models import model_file
+from benchmarks.peer import SUITE
+from benchmarks.servers import build_peer
 from layershift import Engine
-
-from .models import model_file
-from .peer import SUITE
-from .servers import build_peer
 
 CHUNK = 512
 TEXT = " ".join(" ".join(topics[name] for name in ("execmodel", "objects", "types")).split())

@@ -16,13 +16,12 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from tokenizers.pre_tokenizers import ByteLevel
 
+from benchmarks.shapes import SHAPES, Tensor
 from layershift import LayershiftError
-from layershift.core.sizes import show_size
-from layershift.files.atomic import atomically
-from layershift.files.writer import write_in_chunks
+from layershift.core.config import show_size
 from layershift.kernels.dequantize import Bytes
-
-from .shapes import SHAPES, Tensor
+from layershift.model_io.atomic import atomically
+from layershift.model_io.convert.converter import write_in_chunks
 
 _POOL_BLOCKS = 8192
 _CHUNK_BLOCKS = 1 << 16

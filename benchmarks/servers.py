@@ -13,7 +13,7 @@ from pathlib import Path
 import aiohttp
 import psutil
 
-SERVE = [sys.executable, "-m", "layershift.cli", "serve"]
+SERVE = [sys.executable, "-m", "layershift.cli.main", "serve"]
 # The developer's own snapshots are neither used nor evicted.
 OURS = [*SERVE, "--device", "cpu", "--snapshot-disk", "0"]
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import gguf
 from gguf import GGMLQuantizationType as Type
 
-from layershift.files.writer import VALUE_TYPES
+from layershift.model_io.convert.converter import VALUE_TYPES
 
 _CONVOLUTION_TAPS = 4
 

@@ -25,8 +25,8 @@ from typing import Any
 
 import aiohttp
 
-from .models import model_file
-from .servers import OURS, start
+from benchmarks.models import model_file
+from benchmarks.servers import OURS, start
 
 Json = dict[str, Any]
 Figures = dict[str, list[float]]

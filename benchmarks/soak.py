@@ -16,10 +16,9 @@ import aiohttp
 import uvloop
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.crowd import COMPLETIONS, Crowd, check_status, make_cases
+from benchmarks.servers import SERVE, Server, start
 from layershift import Engine
-
-from .crowd import COMPLETIONS, Crowd, check_status, make_cases
-from .servers import SERVE, Server, start
 
 MODEL = Path(__file__).parents[1] / "tests/data/llama.gguf"
 CONTEXT = 4096  # its trained length, so one sequence can ask for every page

@@ -11,12 +11,11 @@ from statistics import median
 
 import uvloop
 
+from benchmarks.models import model_file
 from layershift import Engine
 from layershift.core.request import Usage
-from layershift.decoding.drafter import Ngram
-from layershift.scheduler.speculation import Speculation
-
-from .models import model_file
+from layershift.scheduler.speculative.controller import SpeculativeController
+from layershift.scheduler.speculative.proposers import NgramProposer
 
 CODE = """def summarize(orders):
     total = 0
@@ -47,15 +46,17 @@ async def measure(given: argparse.Namespace) -> None:
     settings = {"devices": given.device, "tensor_split": "1,1", "snapshot_disk": 0, "context": 2048}
     model, draft = map(model_file, (given.model, given.draft))
     async with Engine.open(model, draft=draft, **settings) as engine:
-        pipeline = engine._runtime.pipeline
-        ngram = Speculation(Ngram(engine.settings.draft_max), engine.tokenizer.stop_ids)
-        ways = {PLAIN: None, given.draft: pipeline.speculation, "ngram": ngram}
+        loop = engine._loaded.loop
+        ngram = SpeculativeController(
+            NgramProposer(engine.settings.draft_max), engine.tokenizer.stop_ids
+        )
+        ways = {PLAIN: None, given.draft: loop._speculation, "ngram": ngram}
         print("| Task | Draft | Tokens/s | Of plain | Rounds | Accepted of guessed |")
         print("|---|---|---:|---:|---|---:|")
         for name, task in TASKS.items():
             found, texts = defaultdict(list), set()
             for _ in range(given.rounds):
-                for way, pipeline.speculation in ways.items():
+                for way, loop._speculation in ways.items():
                     text, usage = await run(engine, task, given.tokens)
                     found[way].append(usage)
                     texts.add(text)
@@ -67,7 +68,7 @@ async def measure(given: argparse.Namespace) -> None:
                 speed = median(1000 * (u.completion_tokens - 1) / u.completion_ms for u in usages)
                 right, guessed = (
                     sum(getattr(u, f"{kind}_tokens") for u in usages)
-                    for kind in ("accepted", "guessed")
+                    for kind in ("accepted", "drafted")
                 )
                 print(
                     f"| {name} | {way} | {speed:.1f} | {median(ratios):.2f} | "

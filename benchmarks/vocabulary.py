@@ -15,8 +15,7 @@ from pathlib import Path
 import gguf
 from tokenizers.pre_tokenizers import ByteLevel
 
-from layershift.text.detokenizer import Detokenizer
-from layershift.text.tokenizer import Tokenizer
+from layershift.text.tokenizer import Detokenizer, Tokenizer
 
 TOKENS = 250_000
 LETTERS = "etaoinshrdlucmfwypvbgkqjxz"

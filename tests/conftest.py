@@ -12,9 +12,9 @@ from hypothesis import settings
 from benchmarks import hosts
 from benchmarks.servers import build_peer
 from layershift.core import sequence
-from layershift.core.settings import Settings
+from layershift.core.config import Settings
 from layershift.shards import monitor
-from layershift.text.chat import ChatTemplate
+from layershift.text.chat_template import ChatTemplate
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported
@@ -51,7 +51,7 @@ def caplog(caplog):
 @pytest.fixture
 def lazy_templates(monkeypatch):
     """For tests that open many engines: the process for templates starts only if one chats."""
-    monkeypatch.setattr(ChatTemplate, "start", mock.AsyncMock())
+    monkeypatch.setattr(ChatTemplate, "start", mock.Mock())
 
 
 def pytest_configure(config):
@@ -83,8 +83,8 @@ def llama_cpp():
 @pytest.fixture(scope="session")
 def smollm():
     """The default model, downloaded and converted once."""
-    from layershift.core.progress import silent
-    from layershift.core.settings import default_cache_dir
-    from layershift.models.checkpoints import choose_model
+    from layershift.core.config import default_cache_dir
+    from layershift.core.protocols import silent
+    from layershift.model_io.resolve import choose_model
 
     return choose_model(None, default_cache_dir(), silent).fetch()

@@ -4,9 +4,9 @@ import numpy as np
 
 from layershift import Engine
 from layershift.core.request import Request, Sampling
-from layershift.files.gguf_file import GGUFFile
-from layershift.scheduler import speculation
-from tests.logits import errors, tap_lanes
+from layershift.model_io.gguf_reader import GGUFFile
+from layershift.scheduler.speculative import controller
+from tests.logits import errors, tap_backends
 from tests.models.edits import Draft
 from tests.models.fixtures import Fixture
 from tests.support import DATA
@@ -14,21 +14,21 @@ from tests.support import DATA
 DFLASH, QWEN3 = DATA / "dflash.gguf", Fixture("qwen3")
 
 
-def always_guess(monkeypatch, count=5):
+def always_draft(monkeypatch, count=5):
     """Whether it pays or not, which on a tiny model is the clock's whim."""
-    monkeypatch.setattr(speculation, "best_count", lambda chance, most, *_: min(most, count))
+    monkeypatch.setattr(controller, "best_draft_length", lambda chance, most, *_: min(most, count))
 
 
 class Scripted:
     """Knows the replies, and misses at each position in turn, or at none."""
 
-    most = 15
+    max_tokens = 15
 
     def __init__(self, engine, texts):
         self.texts, self.turn = texts, 0
-        engine._runtime.pipeline.speculation.drafter = self
+        engine._loaded.speculation.proposer = self
 
-    async def guess(self, sequence, count):
+    async def propose(self, sequence, count, run_stage):
         known = len(sequence.tokens)
         text = next(text for text in self.texts if text[:known] == sequence.tokens)
         guesses, self.turn = text[known : known + count], self.turn + 1
@@ -36,7 +36,7 @@ class Scripted:
             guesses[miss] = 10 + (guesses[miss] + 1) % 400
         return guesses
 
-    def forget(self, sequence):
+    def remove(self, sequence):
         pass
 
 
@@ -54,11 +54,11 @@ def ids(tokens):
 
 async def first_block(monkeypatch, draft, boundaries, **settings):
     """The draft's logits after the fixture's tokens."""
-    always_guess(monkeypatch, 7)
+    always_draft(monkeypatch, 7)
     rows, expected = [], np.load(DATA / "dflash.npz")
     settings = {"devices": "cpu,cpu,cpu", "boundaries": boundaries, "cache_type": "f32"} | settings
     async with Engine.open(QWEN3.path, draft=draft, step_tokens=40, **settings) as engine:
-        with tap_lanes(lambda pick, row: rows.append(np.array(row))):
+        with tap_backends(lambda meta, row: rows.append(np.array(row))):
             tokens, _ = await reply(engine, expected["tokens"].tolist(), 3)
     assert tokens[0].id == expected["block"][0]
     return errors(np.stack(rows[1:8]), expected["logits"][1:])

@@ -9,8 +9,9 @@ import numpy as np
 
 from layershift import Engine
 from layershift.core.request import Request, Sampling
-from layershift.shards import cpu_lane
-from layershift.shards.cuda import flight
+from layershift.scheduler.scheduler import SchedulerOutput
+from layershift.shards import cpu
+from layershift.shards.cuda import step
 
 
 def errors(got, expected):
@@ -27,30 +28,30 @@ def assert_same_bits(got, expected):
 
 
 @contextmanager
-def tap_lanes(keep):
+def tap_backends(keep):
     """Calls `keep(pick, row)` for each row of logits that a lane samples from.
 
     It patches modules, so two taps may nest but must not otherwise overlap.
     """
-    choose, start_choosing = cpu_lane.choose, flight.start_choosing
+    choose, start_choosing = cpu.sample, step.start_sampling
 
-    def tapped(row, pick):
-        keep(pick, row)
-        return choose(row, pick)
+    def tapped(row, meta):
+        keep(meta, row)
+        return choose(row, meta)
 
-    def tapped_on_gpu(logits, picks, transfers):
-        rows, finish = transfers.download(logits), start_choosing(logits, picks, transfers)
+    def tapped_on_gpu(logits, metadata, transfers):
+        rows, finish = transfers.download(logits), start_choosing(logits, metadata, transfers)
 
         def tapped_finish():
-            for pick, row in zip(picks, rows, strict=True):
-                keep(pick, row)
+            for meta, row in zip(metadata, rows, strict=True):
+                keep(meta, row)
             return finish()
 
         return tapped_finish
 
     with (
-        mock.patch.object(cpu_lane, "choose", tapped),
-        mock.patch.object(flight, "start_choosing", tapped_on_gpu),
+        mock.patch.object(cpu, "sample", tapped),
+        mock.patch.object(step, "start_sampling", tapped_on_gpu),
     ):
         yield
 
@@ -83,15 +84,15 @@ async def run_together(engine, prompts, generate=1, scored=True, **options):
     rows = {id(request.sampling): {} for request in requests}
     picked = {}
 
-    def keep(pick, row):
-        if id(pick.sampling) in rows:
-            picked[id(pick)] = np.array(row)
+    def keep(meta, row):
+        if id(meta.params) in rows:
+            picked[id(meta)] = np.array(row)
 
     def place(step):
-        for span in step.spans:
-            for position, pick in enumerate(span.picks, span.end - len(span.picks)):
-                if id(pick) in picked:
-                    rows[id(pick.sampling)][position] = picked.pop(id(pick))
+        for chunk in step.chunks:
+            for position, meta in enumerate(chunk.sampling, chunk.end - len(chunk.sampling)):
+                if id(meta) in picked:
+                    rows[id(meta.params)][position] = picked.pop(id(meta))
 
     async def run(request):
         chunks = [chunk async for chunk in engine.generate(request)]
@@ -102,7 +103,7 @@ async def run_together(engine, prompts, generate=1, scored=True, **options):
         logits = np.stack([own[position] for position in range(first, len(tokens) - 1)])
         return Run(tokens, logits, chunks[-1].usage.cached_tokens)
 
-    with tap_lanes(keep), watching(engine, place):
+    with tap_backends(keep), watching(engine, place):
         return await asyncio.gather(*map(run, requests))
 
 
@@ -118,19 +119,27 @@ async def logits_of(model, prompt, **settings):
         return (await run_alone(engine, prompt)).logits
 
 
-def pipeline_of(engine):
-    return engine._runtime.pipeline
+def loop_of(engine):
+    return engine._loaded.loop
 
 
 @contextmanager
 def watching(engine, watcher):
     """Calls `watcher(step)` as each step ends."""
-    watchers = pipeline_of(engine).watchers
-    watchers.append(watcher)
-    try:
+    with watching_loop(loop_of(engine), watcher):
         yield
-    finally:
-        watchers.remove(watcher)
+
+
+def watching_loop(loop, watcher):
+    execute = loop.executor.execute
+
+    async def watched(batch):
+        try:
+            return await execute(batch)
+        finally:
+            watcher(batch)
+
+    return mock.patch.object(loop.executor, "execute", watched)
 
 
 async def run_moving(engine, prompt, generate, layouts, steps_each=4):
@@ -139,33 +148,33 @@ async def run_moving(engine, prompt, generate, layouts, steps_each=4):
     A tiny model would finish before the first move did, so steps are rationed: `steps_each`
     before the first move, and as many alongside each. Once all are made, the rest run freely.
     """
-    pipeline, spent = pipeline_of(engine), asyncio.Event()
-    plan, ration = pipeline.scheduler.plan, 0
+    loop, spent = loop_of(engine), asyncio.Event()
+    plan, ration = loop.scheduler.schedule, 0
 
-    def rationed(depth):
+    def rationed(*given):
         nonlocal ration
-        step = plan(depth) if ration else None
-        ration -= bool(step)
+        output = plan(*given) if ration else SchedulerOutput()
+        ration -= bool(output.batch)
         if not ration:
             spent.set()
-        return step
+        return output
 
     async def allow_steps():
         nonlocal ration
         ration = steps_each
         spent.clear()
-        pipeline.dispatch()
+        loop.dispatch()
         await spent.wait()
 
     async def move():
         try:
-            with mock.patch.object(pipeline.scheduler, "plan", rationed):
+            with mock.patch.object(loop.scheduler, "schedule", rationed):
                 await asyncio.wait_for(allow_steps(), 60)
                 for layout in layouts:
                     await asyncio.gather(engine.resize(layout), asyncio.wait_for(allow_steps(), 60))
-                    assert pipeline.scheduler.running, "the reply ended before the moves did"
+                    assert loop.scheduler.running, "the reply ended before the moves did"
         finally:
-            pipeline.dispatch()
+            loop.dispatch()
 
     _, run = await asyncio.gather(move(), run_alone(engine, prompt, generate))
     return run

@@ -9,9 +9,10 @@ from unittest import mock
 
 import pytest
 
-from layershift.files.gguf_file import GGUFFile
-from layershift.kernels.cpu.recording import Recording
-from layershift.models.model import record_model
+from layershift.kernels.cpu.runner import CpuRunner
+from layershift.model_io.gguf_reader import GGUFFile
+from layershift.models.loader import trace_model
+from layershift.scheduler.scheduler import SchedulerOutput
 
 DATA = Path(__file__).parent / "data"
 
@@ -31,17 +32,17 @@ def ends(status):
 
 
 def fail_in_the_last_shard(monkeypatch):
-    def replay(recording, *given, really=Recording.replay):
-        if recording.stage.has_head:
+    def replay(runner, *given, really=CpuRunner.replay):
+        if runner.stage.has_head:
             raise MemoryError("no room")
-        return really(recording, *given)
+        return really(runner, *given)
 
-    monkeypatch.setattr(Recording, "replay", replay)
+    monkeypatch.setattr(CpuRunner, "replay", replay)
 
 
 def stacks_of(path):
     with GGUFFile.open(path) as file:
-        return record_model(file).graph.stacks
+        return trace_model(file).graph.stacks
 
 
 def lay_out_package(folder, pyproject, code):
@@ -74,17 +75,17 @@ def skip_ahead(seconds):
 @contextmanager
 def held_at(engine, generated):
     """No step begins once a reply has so many tokens, so it outlasts whatever the block does."""
-    pipeline = engine._runtime.pipeline
-    plan, running = pipeline.scheduler.plan, pipeline.scheduler.running
+    loop = engine._loaded.loop
+    plan, running = loop.scheduler.schedule, loop.scheduler.running
 
-    def held(depth):
-        return None if any(s.generated >= generated for s in running.values()) else plan(depth)
+    def held(*given):
+        return SchedulerOutput() if any(s.generated >= generated for s in running) else plan(*given)
 
     try:
-        with mock.patch.object(pipeline.scheduler, "plan", held):
+        with mock.patch.object(loop.scheduler, "schedule", held):
             yield
     finally:
-        pipeline.dispatch()
+        loop.dispatch()
 
 
 async def reply_ids(engine, prompt, max_tokens=24, **options):
@@ -96,23 +97,29 @@ async def reply_ids(engine, prompt, max_tokens=24, **options):
 
 async def spill_all(engine):
     """Off the devices, as if their pages were needed."""
-    loaded = engine._runtime
-    while loaded.pipeline.scheduler.cache.evict(()):
-        await asyncio.gather(*loaded.transfers._arrivals.values())
+    loop = engine._loaded.loop
+    while loop.scheduler._evict_prefix():
+        loop.dispatch()
+        await transfers_ended(engine)
+
+
+def tiered_store(engine):
+    return engine._loaded.snapshots._store
 
 
 async def transfers_ended(engine):
     """Snapshots on their way hold pages, and may do so beyond the last reply."""
-    await engine._runtime.transfers.tasks.wait()
+    await engine._loaded.loop._kv_jobs.wait()
+    await tiered_store(engine).wait_for_arrivals()
 
 
 def pages_in_use(engine):
     """Other than by what is cached. A page that was held once too often counts too."""
-    scheduler = engine._runtime.pipeline.scheduler
+    scheduler = engine._loaded.loop.scheduler
     holds = Counter()
-    for pool, pages in scheduler.ledger.items():
-        holds.update({(pool, page): count for page, count in pages._holders.items()})
+    for pool, pages in scheduler.blocks.pools.items():
+        holds.update({(pool, page): count for page, count in pages.refcounts.items()})
     for prefix in scheduler.cache.prefixes:
-        for held in (prefix.history, *prefix.checkpoints.values()):
+        for held in (prefix.pages, *prefix.checkpoints.values()):
             holds.subtract((pool, page) for pool, pages in held.items() for page in pages)
     return sum(map(bool, holds.values()))

@@ -12,7 +12,7 @@ from benchmarks.gpu import run_apart
 from benchmarks.random_model import write_random_model
 from benchmarks.shapes import SHAPES
 from layershift import Engine
-from layershift.kernels.trials.cases import CASES
+from layershift.kernels.selftest import CASES
 from tests.peer import assert_agrees_with_llama_cpp
 from tests.support import DATA, reply_ids
 

@@ -10,7 +10,7 @@ from layershift import Engine
 from layershift.core.errors import ConflictError, EngineError, RequestError, SettingError
 from layershift.core.request import Request
 from layershift.kernels.cpu import library
-from layershift.kernels.cpu.recording import Recording
+from layershift.kernels.cpu.runner import CpuRunner
 from tests.support import (
     DATA,
     ends,
@@ -77,7 +77,7 @@ async def test_ids_that_the_model_lacks_are_refused(engine, prompt):
 
 
 async def test_a_move_frees_the_old_copy(engine):
-    first = engine._runtime.shards[0]
+    first = engine._loaded.shards[0]
     arrays = [*first._states.values()]
     arrays += [
         getattr(p, "weight", None) and p.data for b in first._bundles.values() for p in b.values()
@@ -104,7 +104,7 @@ async def test_a_failed_move_leaves_the_old_layout_serving(engine, monkeypatch, 
         raise MemoryError("no room")
 
     expected = await reply_ids(engine, PROMPT, 200)
-    shards = engine._runtime.shards
+    shards = engine._loaded.shards
     held = [set(shard._bundles) for shard in shards]
     reply = asyncio.create_task(reply_ids(engine, PROMPT, 200))
     said = "no room" if fault == "raises" else "did not answer"
@@ -123,11 +123,11 @@ async def test_a_failed_move_leaves_the_old_layout_serving(engine, monkeypatch, 
 
 
 async def test_a_step_that_hangs_fails_the_resize_only(engine, monkeypatch):
-    expected, release, replay = await reply_ids(engine, PROMPT), threading.Event(), Recording.replay
-    monkeypatch.setattr(Recording, "replay", lambda *given: release.wait() and replay(*given))
+    expected, release, replay = await reply_ids(engine, PROMPT), threading.Event(), CpuRunner.replay
+    monkeypatch.setattr(CpuRunner, "replay", lambda *given: release.wait() and replay(*given))
     reply = asyncio.create_task(reply_ids(engine, PROMPT))
     resize = asyncio.create_task(engine.resize([5]))
-    while not (engine._runtime.pipeline._paused or resize.done()):
+    while not (engine._loaded.loop._is_paused or resize.done()):
         await asyncio.sleep(0.005)
     skip_ahead(TIMEOUT)
     with pytest.raises(EngineError, match="did not answer"):

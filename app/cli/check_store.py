@@ -5,14 +5,14 @@ from typing import Annotated
 import typer
 
 from ..core.errors import LayershiftError
-from . import flags
-from .settings import expert_options_of
+from . import args
+from .args import expert_options_of
 
 
 def check_store(
     store: Annotated[str, typer.Argument(metavar="STORE", help="A store's name, or a URL.")],
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A GGUF file with experts.")],
-    expert_options: flags.ExpertOptions = None,
+    expert_options: args.ExpertOptions = None,
     timeout: Annotated[float, typer.Option(metavar="SECONDS", help="For each rule.", min=0)] = 120,
 ) -> None:
     """Check that an expert store keeps the rules that the engine relies on."""

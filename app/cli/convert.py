@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from .habits import UsageError
+from .llama_cpp_flags import UsageError
 
 TYPES = ("f16", "bf16", "q8_0")
 
@@ -30,13 +30,13 @@ def convert(
     if weight_type.lower() not in TYPES:
         raise UsageError(f"--type must be one of {', '.join(TYPES)}, not {weight_type!r}.")
 
-    from ..models import checkpoints
+    from ..model_io import resolve
     from .terminal import Terminal
 
     # SIGTERM unwinds as Ctrl-C does, so that the half-written file is removed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     output = output.expanduser()
     with Terminal() as terminal:
-        checkpoints.convert(source, output, type=weight_type.lower(), progress=terminal.progress)
+        resolve.convert(source, output, type=weight_type.lower(), progress=terminal.progress)
         terminal.clear_bars()
         terminal.say(f"Wrote {output} ({output.stat().st_size / 2**20:,.1f} MiB)")

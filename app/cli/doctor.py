@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 from rich.console import Console
 from rich.table import Table
 
-from ..core.devices import Device, Reading
+from ..core.devices import Device, DeviceReading
 from ..core.errors import LayershiftError
-from .flags import PLACEMENT, flag
+from .args import PLACEMENT, flag
 
 if TYPE_CHECKING:
-    from ..shards.checkup import Survey, Trial
-    from ..shards.lane import Lane
+    from ..shards.backend import Backend
+    from ..shards.selftest import CaseResult, DeviceSurvey
 
 UNKNOWN = "-"
 
@@ -26,7 +26,7 @@ def doctor(
     ] = None,
 ) -> None:
     """Show the devices, and check each one's kernels against the reference."""
-    from ..shards.hardware import find_devices
+    from ..shards.devices import find_devices
 
     devices = list(dict.fromkeys(find_devices(device)))
     console = Console(markup=False, highlight=False, emoji=False)
@@ -40,19 +40,21 @@ def doctor(
 
 async def _examine(devices: list[Device], console: Console) -> list[str]:
     """Print the findings as they come, and return the devices that failed."""
-    from ..shards.checkup import survey
+    from ..shards.selftest import survey
 
     async with survey(devices) as found:
         _show_survey(found, console)
-        return [str(lane.device) for lane in found.lanes if not await _check(lane, console)]
+        return [
+            str(backend.device) for backend in found.backends if not await _check(backend, console)
+        ]
 
 
-def _show_survey(found: Survey, console: Console) -> None:
+def _show_survey(found: DeviceSurvey, console: Console) -> None:
     table = Table("Device", "Name", box=None, pad_edge=False)
     for title in ("Load", "Free GiB", "Heat", "Watts", "Throttled", "Kernels"):
         table.add_column(title, no_wrap=True)
-    for lane, reading in zip(found.lanes, found.readings, strict=True):
-        table.add_row(str(lane.device), *_cells(reading), lane.kernels)
+    for backend, reading in zip(found.backends, found.readings, strict=True):
+        table.add_row(str(backend.device), *_cells(reading), backend.kernels)
     console.print(table)
     console.print()
     console.print(f"NVML: {found.nvml}", soft_wrap=True)
@@ -64,7 +66,7 @@ def _show_survey(found: Survey, console: Console) -> None:
     console.print()
 
 
-def _cells(r: Reading) -> list[str]:
+def _cells(r: DeviceReading) -> list[str]:
     def show(form: str, *values: float | None, unit: int = 1) -> str:
         known = [form.format(value / unit) for value in values if value is not None]
         return UNKNOWN if values[0] is None else "/".join(known)
@@ -79,20 +81,20 @@ def _cells(r: Reading) -> list[str]:
     ]
 
 
-async def _check(lane: Lane, console: Console) -> bool:
-    from ..shards.checkup import try_kernels
+async def _check(backend: Backend, console: Console) -> bool:
+    from ..shards.selftest import check_kernels
 
-    trials: list[Trial] = []
-    with console.status(f"Checking {lane.device}") as status:
-        async for trial in try_kernels(lane):
+    trials: list[CaseResult] = []
+    with console.status(f"Checking {backend.device}") as status:
+        async for trial in check_kernels(backend):
             trials.append(trial)
-            status.update(f"Checking {lane.device}: {trial.case}")
+            status.update(f"Checking {backend.device}: {trial.case}")
     failed = [trial for trial in trials if not trial.passed]
     verdict = f"{len(trials) - len(failed)} of {len(trials)} trials agree with the reference."
-    console.print(f"{lane.device}: {verdict}", style="red" if failed else "green")
+    console.print(f"{backend.device}: {verdict}", style="red" if failed else "green")
     for trial in failed:
         console.print(f"  {trial}", soft_wrap=True)
     gaps = sorted({gap for trial in trials for gap in trial.gaps})
-    if gaps and lane.kernels != "reference":
+    if gaps and backend.kernels != "reference":
         console.print(f"  No tuned kernel, so run in torch: {', '.join(gaps)}.", soft_wrap=True)
     return not failed

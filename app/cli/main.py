@@ -11,7 +11,7 @@ from .chat import chat
 from .check_store import check_store
 from .convert import convert
 from .doctor import doctor
-from .habits import LlamaCppHabits
+from .llama_cpp_flags import LlamaCppCommand
 from .plan import plan
 from .serve import serve
 
@@ -21,11 +21,11 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command(
-    cls=LlamaCppHabits,
+    cls=LlamaCppCommand,
     epilog="Each flag can also be set in the environment: --cache-dir as LAYERSHIFT_CACHE_DIR.",
 )(serve)
 app.command()(chat)
-app.command(cls=LlamaCppHabits)(plan)
+app.command(cls=LlamaCppCommand)(plan)
 app.command()(convert)
 app.command()(bench)
 app.command()(doctor)
@@ -62,3 +62,7 @@ def main() -> NoReturn:
     except (LayershiftError, OSError) as error:
         _fail(str(error), 1)
     sys.exit(status)
+
+
+if __name__ == "__main__":
+    main()

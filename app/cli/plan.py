@@ -9,19 +9,16 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from ..core.config import Settings, show_size
 from ..core.layout import describe_layers
-from ..core.progress import silent
-from ..core.settings import Settings
-from ..core.sizes import show_size
-from ..core.snapshot import EXPIRY_DAYS
-from . import flags
-from .settings import model_of, settings_of
-from .shared_flags import with_shared_flags
+from ..core.protocols import EXPIRY_DAYS, silent
+from . import args
+from .args import model_of, settings_of, with_shared_flags
 from .terminal import Terminal
 
 
 @with_shared_flags
-def plan(invocation: typer.Context, as_json: flags.AsJson = False, **_: object) -> None:
+def plan(invocation: typer.Context, as_json: args.AsJson = False, **_: object) -> None:
     """Show what would go where, and the largest context that fits, from the header alone."""
     from .. import engine
 

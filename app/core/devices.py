@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .errors import SettingError
 
@@ -44,7 +45,7 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Reading:
+class DeviceReading:
     """A device's state at one moment, whoever is using it. What is unknown is None."""
 
     name: str | None = None
@@ -55,3 +56,18 @@ class Reading:
     power_watts: float | None = None
     power_limit_watts: float | None = None
     throttled: tuple[str, ...] | None = None  # what holds its clock down: "power", "heat", ...
+
+
+@dataclass(frozen=True)
+class DeviceSpeed:
+    bytes_per_second: float
+    products_per_second: float
+    op_seconds: float  # what any operation costs, however small
+    hop_seconds: float  # to hand it a step and to hear back
+
+
+class LinkCost(NamedTuple):
+    """What a call to a node costs, there and back, beyond the work that it asks for."""
+
+    seconds: float
+    byte_seconds: float

@@ -2,13 +2,31 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from typing import NamedTuple
 
 from .errors import LayoutError
-from .speed import Work
-from .state import Capacity, State
+from .kv_spec import Capacity, PagedKV, StateSpec
+
+
+class LayerWork(NamedTuple):
+    """What one layer reads and multiplies. A product is one multiplication and its addition."""
+
+    ops: float = 0
+    step_bytes: float = 0  # of weights that every step reads
+    token_products: float = 0
+    output_bytes: float = 0  # of the head, which only steps with outputs read
+    output_products: float = 0
+    expert_bytes: float = 0
+    expert_share: float = 0  # of those, for one token
+    miss_seconds: float = 0  # to get all of those that are not cached
+    slot_bytes: float = 0  # for each sequence
+    history_bytes: float = 0  # for each sequence, and each position in sight
+    history_products: float = 0  # for each token, and each position in sight
+    window: float = float("inf")
 
 
 @dataclass(frozen=True)
@@ -62,12 +80,12 @@ class Footprint:
 
     layers: int
     weights: Sequence[tuple[frozenset[int], int]]  # in bytes
-    states: Sequence[tuple[frozenset[int], State]]  # shards know a state by its index here
+    states: Sequence[tuple[frozenset[int], StateSpec]]  # shards know a state by its index here
     token_bytes: int  # a shard's scratch, for each token of a step
     output_bytes: int  # and for each row of logits
-    work: Sequence[Work] = ()  # of each layer
+    work: Sequence[LayerWork] = ()  # of each layer
     stacks: Mapping[int, tuple[int, int]] = field(default_factory=dict)  # experts, and bytes each
-    carry_bytes: Sequence[int] = ()  # of a token, at each boundary from 0 to `layers`
+    hidden_bytes: Sequence[int] = ()  # of a token, at each boundary from 0 to `layers`
 
     def storing(self, slots: Mapping[int, int], miss_speed: float) -> Footprint:
         """If these layers hold only so many experts each, and misses come at this many bytes a
@@ -108,3 +126,22 @@ class Footprint:
 
 def describe_layers(start: int, end: int) -> str:
     return {0: "empty", 1: f"layer {start}"}.get(end - start, f"layers {start}-{end - 1}")
+
+
+def section_names(footprint: Footprint) -> list[str]:
+    """A state is known by its layer and its place there, whichever shard has it."""
+    seen: Counter[str] = Counter()
+    names = []
+    for users, state in footprint.states:
+        if isinstance(state, PagedKV):
+            owner = state.owner or f"layer.{min(users)}"
+        else:
+            owner = "log" if state.is_log else f"layer.{min(users)}"
+        names.append(f"{owner}.{seen[owner]}")
+        seen[owner] += 1
+    return names
+
+
+def is_required(section: str) -> bool:
+    """A draft's state is optional: without it, guesses are only worse."""
+    return section.startswith("layer.")

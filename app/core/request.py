@@ -1,9 +1,12 @@
-"""What a caller asks for, and what comes back."""
+"""What the decode loop needs of a grammar.
+
+What a caller asks for, and what comes back.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from itertools import groupby
 from typing import Any, Literal, Protocol
@@ -11,14 +14,30 @@ from typing import Any, Literal, Protocol
 import msgspec
 
 from .errors import ContextOverflowError, RequestError
-from .grammar import Grammar
 
 MAX_LOGPROBS = 1000
 MAX_STOPS = 256
 MAX_STOP_CHARACTERS = 8192  # of all together, which is what each token may cost
 NO_TOKEN = -1  # what a sampler gives for logits that are not numbers
 
+Json = dict[str, Any]
 FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+class Matcher(Protocol):
+    """Follows one reply. It is used by one thread at a time."""
+
+    def allowed(self, kept: int, tokens: Sequence[int]) -> bytes:
+        """What may follow the first `kept` tokens that it has been given, and then `tokens`.
+
+        Token i is bit i % 8 of byte i // 8; tokens past the end are not allowed. Where the text
+        may end, the stop tokens are. It frees the GIL, and raises `RequestError` at a dead end.
+        """
+
+
+class Grammar(Protocol):
+    def start(self) -> Matcher:
+        """Quick, as the event loop calls it."""
 
 
 def check_number(
@@ -75,7 +94,7 @@ class Parser(Protocol):
     def has_unfinished_call(self) -> bool: ...
 
 
-class Reader(Protocol):
+class ParserFactory(Protocol):
     """How to tell a reply's text from its reasoning and its calls. Replies may share one."""
 
     def start(self) -> Parser: ...
@@ -87,7 +106,7 @@ class Prompt:
 
     tokens: tuple[int, ...]
     grammar: Grammar | None = None
-    reader: Reader | None = None
+    reader: ParserFactory | None = None
 
 
 @dataclass(frozen=True)
@@ -103,7 +122,7 @@ class Request:
     cache_salt: str = ""  # only requests with the same salt share KV
     choice: int = 0  # among the replies to one prompt. It is added to the seed
     grammar: Grammar | None = None
-    reader: Reader | None = None  # None: the whole reply is text
+    reader: ParserFactory | None = None  # None: the whole reply is text
 
     def __post_init__(self) -> None:
         if not isinstance(self.cache_salt, str):
@@ -137,15 +156,22 @@ class Request:
         return room if self.max_tokens is None else min(room, self.max_tokens)
 
 
-def make_request(prompt: Iterable[int], defaults: Sampling, options: Mapping[str, Any]) -> Request:
-    """From the fields of `Request` and `Sampling` in one flat mapping. None means the default."""
+_OPTIONS = {f.name for f in fields(Request)} - {"prompt", "sampling", "grammar", "reader"}
+
+
+def make_request(prompt: Prompt, defaults: Sampling, options: Mapping[str, Any]) -> Request:
+    """Build a request from one flat mapping of `Request` and `Sampling` fields. None is the default.
+
+    Every API and `Engine` come through here.
+    """
     given = {name: value for name, value in options.items() if value is not None}
     sampling = {f.name: given.pop(f.name) for f in fields(Sampling) if f.name in given}
-    if unknown := given.keys() - {f.name for f in fields(Request)}:
+    if unknown := given.keys() - _OPTIONS:
         raise RequestError(f"There is no option `{min(unknown)}`. Leave it out.")
     stop = given.pop("stop", ())
-    stops = (stop,) if isinstance(stop, str) else tuple(stop)
-    return Request(tuple(prompt), replace(defaults, **sampling), stop=stops, **given)
+    given["stop"] = (stop,) if isinstance(stop, str) else tuple(stop)
+    given |= {"grammar": prompt.grammar, "reader": prompt.reader}
+    return Request(prompt.tokens, replace(defaults, **sampling), **given)
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,7 +189,7 @@ class Usage:
     prompt_ms: float  # from admission to the first token
     completion_ms: float  # from the first token to the last
     reasoning_tokens: int = 0  # among the completion's
-    guessed_tokens: int = 0  # by a draft
+    drafted_tokens: int = 0  # by a draft
     accepted_tokens: int = 0  # among those
 
 

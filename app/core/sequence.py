@@ -1,4 +1,4 @@
-"""A request in progress."""
+"""A request in progress: its tokens, its status, and how its next token is sampled."""
 
 from __future__ import annotations
 
@@ -8,26 +8,36 @@ import struct
 import time
 from collections import Counter
 from collections.abc import Iterable
+from enum import Enum
 from typing import NamedTuple
 
+from .batch import SamplingMetadata
 from .request import Request
-from .state import Held, Pool
-from .step import Pick
 
 _MASK = (1 << 64) - 1
-_numbers = itertools.count()
+_ids = itertools.count()
 
 
-class Undo(NamedTuple):
-    """A way back, while a slot may have taken in wrong guesses."""
+class CacheKey(NamedTuple):
+    """What the prefix cache looks KV up by. Keys in different namespaces never match."""
 
-    start: int
-    held: Held  # a checkpoint there
-    end: int  # where the slot is
+    namespace: str  # the client's scope; empty for the local caller and for pins
+    tokens: bytes | bytearray  # little-endian uint32
+
+
+class SequenceStatus(Enum):
+    WAITING = "waiting"  # in the queue: new, or preempted
+    RESTORING = "restoring"  # admitted, while its prefix loads from host memory or disk
+    RUNNING = "running"
+    FINISHED = "finished"
 
 
 class Sequence:
-    """Only the scheduler changes one."""
+    """One request's tokens, and how far they have been computed. Only the scheduler changes it.
+
+    Its pages belong to `BlockManager`, its grammar state to `GrammarMasks`, and its draft tokens
+    to `SpeculativeController`.
+    """
 
     def __init__(
         self,
@@ -35,33 +45,22 @@ class Sequence:
         max_tokens: int,
         banned: Iterable[int] = (),
         message_ends: Iterable[int] = (),
-        scope: str = "",
+        namespace: str = "",
     ) -> None:
-        self.scope = scope  # it shares KV only with sequences of the same scope, and with pins
-        self.id = next(_numbers)
-        self.arrived = time.monotonic()
+        self.id, self.arrived = next(_ids), time.monotonic()
         self.request, self.max_tokens = request, max_tokens
+        self.status = SequenceStatus.WAITING
         self.tokens = list(request.prompt)
-        self.packed = bytearray(struct.pack(f"<{len(self.tokens)}I", *self.tokens))
+        self._packed = bytearray(struct.pack(f"<{len(self.tokens)}I", *self.tokens))
+        self.cache_key = CacheKey(namespace, self._packed)  # it grows with the tokens
         self.message_ends = [end for end in message_ends if end < len(self.tokens)]
-        scored = request.echo and request.logprobs is not None
-        self.answered = 0 if scored else len(self.tokens) - 1  # the next position to want logits
-        self.planned = 0  # tokens that are computed, or in a step in flight
-        self.last_step = -1  # the latest that its state comes from
-        self.cached = 0  # tokens of the prompt that were found, not computed
+        scores_prompt = request.echo and request.logprobs is not None
+        self.next_logits = 0 if scores_prompt else len(self.tokens) - 1  # the position wanted next
+        self.scheduled = 0  # tokens whose KV is computed, or is in a batch in flight
+        self.cached = 0  # prompt tokens that came from the prefix cache
+        self.last_step = -1  # the latest step that its KV depends on
+        self.reused_step = -1  # the latest step whose KV it took from the prefix cache
         self.was_preempted = False
-        self.tables: dict[Pool, list[int]] = {}  # while it runs
-        self.borrowed_at = -1  # the latest step that it has reused the work of
-        self.is_borrowing = False  # the pages that it writes next may still be someone else's
-        self.checkpoints: dict[int, Held] = {}  # by position
-        self.marks: set[int] = set()  # where it wants more
-        self.matcher = request.grammar.start() if request.grammar else None
-        self.allowed: bytes | None = None  # what the matcher lets come next, once that is known
-        self.has_quick_grammar = False
-        self.is_guessing = False  # its next step waits for a drafter
-        self.guesses: list[int] = []  # for that step
-        self.guess_masks: list[bytes | None] = []  # what the matcher lets follow each
-        self.undo: Undo | None = None
         seed = request.sampling.seed
         self._seed = secrets.randbits(64) if seed is None or seed == -1 else seed + request.choice
         self._bias = {**request.sampling.logit_bias, **dict.fromkeys(banned, float("-inf"))}
@@ -72,59 +71,61 @@ class Sequence:
         return len(self.tokens) - len(self.request.prompt)
 
     @property
-    def unplanned(self) -> int:
-        """Nothing follows the last token of a reply, so that one is never computed."""
-        return len(self.tokens) - (self.generated == self.max_tokens) - self.planned
+    def unscheduled(self) -> int:
+        """Tokens that still need a forward pass. A reply's last token never gets one."""
+        return len(self.tokens) - (self.generated == self.max_tokens) - self.scheduled
 
     @property
     def is_decoding(self) -> bool:
-        return self.generated > 0 and self.unplanned <= 1
+        """False during prefill, which includes the recomputation after a preemption."""
+        return self.generated > 0 and self.unscheduled <= 1
 
     @property
     def is_complete(self) -> bool:
-        return self.answered == len(self.request.prompt) + self.max_tokens - 1
+        return self.next_logits == len(self.request.prompt) + self.max_tokens - 1
 
-    @property
-    def is_held_up(self) -> bool:
-        return self.is_guessing or (self.matcher is not None and self.allowed is None)
-
-    def lends_to(self, scope: str) -> bool:
-        """Whether a sequence of that scope may reuse its KV."""
-        return self.request.cache_prompt and self.scope == scope
+    def shares_kv_with(self, namespace: str) -> bool:
+        return self.request.cache_prompt and self.cache_key.namespace == namespace
 
     def accept(self, token: int) -> None:
-        """Take the answer for the next position."""
-        self.answered += 1
-        if self.answered == len(self.tokens):
+        """Take the result for `next_logits`. Past the prompt, that appends the token."""
+        self.next_logits += 1
+        if self.next_logits == len(self.tokens):
             self.tokens.append(token)
-            self.packed += token.to_bytes(4, "little")
+            self._packed += token.to_bytes(4, "little")
             self._counts[token] += 1
-            self.allowed = None
 
-    def pick(self, position: int) -> Pick:
-        """Past its last token, the pick is the one that it would get if its guesses were right."""
-        sampling, logprobs = self.request.sampling, self.request.logprobs
+    def sampling_metadata(
+        self, position: int, drafted: list[int], allowed: bytes | None
+    ) -> SamplingMetadata:
+        """How to sample from the logits at `position`, or to score the prompt's next token.
+
+        `drafted` are the draft tokens up to that position. They count as if they were accepted, so
+        that the result is the one that plain decoding would give.
+        """
+        params, logprobs = self.request.sampling, self.request.logprobs
         if position + 1 < len(self.tokens):
-            return Pick(sampling, logprobs=logprobs, given=self.tokens[position + 1])
-        ahead = self.guesses[: position + 1 - len(self.tokens)]
+            return SamplingMetadata(params, logprobs=logprobs, given=self.tokens[position + 1])
         offsets, recent = self._bias, []
-        if sampling.presence_penalty or sampling.frequency_penalty:
+        if params.presence_penalty or params.frequency_penalty:
+            counts = self._counts + Counter(drafted) if drafted else self._counts
+            presence, frequency = params.presence_penalty, params.frequency_penalty
             offsets = offsets | {
-                token: offsets.get(token, 0)
-                - sampling.presence_penalty
-                - n * sampling.frequency_penalty
-                for token, n in (self._counts + Counter(ahead) if ahead else self._counts).items()
+                token: offsets.get(token, 0) - presence - n * frequency
+                for token, n in counts.items()
             }
-        if sampling.repeat_penalty != 1 and sampling.repeat_last_n:
-            last = -max(0, sampling.repeat_last_n)
-            recent = (self.tokens[last:] + ahead)[last:]
-        draw = _draw(self._seed, self.generated + len(ahead))
-        allowed = self.guess_masks[len(ahead) - 1] if ahead and self.matcher else self.allowed
-        return Pick(sampling, draw, logprobs, None, recent, offsets, allowed)
+        if params.repeat_penalty != 1 and params.repeat_last_n:
+            last = -max(0, params.repeat_last_n)
+            recent = (self.tokens[last:] + drafted)[last:]
+        draw = _draw(self._seed, self.generated + len(drafted))
+        return SamplingMetadata(params, draw, logprobs, None, recent, offsets, allowed)
 
 
 def _draw(seed: int, index: int) -> float:
-    """SplitMix64. With no generator's state to keep, a token can be drawn again, anywhere."""
+    """The random number for a reply's token, by SplitMix64.
+
+    It keeps no generator state, so any device can draw the same token again.
+    """
     x = (seed + (index + 1) * 0x9E3779B97F4A7C15) & _MASK
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK
     x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK

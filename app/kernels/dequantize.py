@@ -9,9 +9,8 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.tensor_types import TENSOR_TYPES
-from ..core.weights import Weight, WeightReader
-from .parameters import Vector
+from ..core.weights import TENSOR_TYPES, Weight, WeightReader
+from ..ir.values import Vector
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]

@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 
 from ..core.errors import ModelError
-from ..kernels import ops
-from ..kernels.ops import Activation, Rope, Scoring
-from ..kernels.parameters import Stack
-from ..kernels.values import Value
-from .source import Config, Weights
+from ..ir import ops
+from ..ir.ops import Activation, Rope, Scoring
+from ..ir.values import Stack, Value
+from .config import Config, Weights
 
 _SCORINGS: dict[int, Scoring] = {1: "softmax", 2: "sigmoid", 4: "sqrt_softplus"}
 

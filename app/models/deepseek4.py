@@ -6,12 +6,12 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..core.state import Pool
-from ..kernels import ops, sparse_ops
-from ..kernels.values import Value, require
+from ..core.kv_spec import KVPool
+from ..ir import ops
+from ..ir.values import Value, require
 from . import blocks, rotary
-from .architecture import Architecture
-from .source import Config, Weights
+from .base import Architecture
+from .config import Config, Weights
 
 _MOST_ROWS = 1 << 13  # each token gathers this many, whether or not they exist yet
 
@@ -63,9 +63,7 @@ class DeepSeek4(Architecture[Value]):
         """One stream drawn from all, and the logits of every weight of this connection."""
         logits = blocks.linear(ops.norm(streams, None, self.eps), w, f"{name}_fn")
         scale, base = w[f"{name}_scale"], w[f"{name}_base"]
-        return sparse_ops.collapse(
-            streams, logits[: self.streams], scale, base, self.stream_eps
-        ), logits
+        return ops.collapse(streams, logits[: self.streams], scale, base, self.stream_eps), logits
 
     def connect(
         self, streams: Value, w: Weights, name: str, block: Callable[[Value], Value]
@@ -76,7 +74,7 @@ class DeepSeek4(Architecture[Value]):
         scale, base = w[f"hc_{name}_scale"], w[f"hc_{name}_base"]
         rounds = self.config.count("hyper_connection.sinkhorn_iterations", most=256)
         mixing = logits[self.streams :]
-        return sparse_ops.expand(streams, update, mixing, scale, base, self.stream_eps, rounds)
+        return ops.expand(streams, update, mixing, scale, base, self.stream_eps, rounds)
 
     def attention(self, index: int, x: Value, w: Weights) -> Value:
         ratio, size = self.ratio(index), self.size
@@ -86,19 +84,19 @@ class DeepSeek4(Architecture[Value]):
         q = ops.norm(blocks.linear(latent, w, "attn_q_b"), None, self.eps, size)
         kv = turn(self.norm(kv, w, "attn_kv_a_norm"), angles.query, size)
         window = self.config.count("attention.sliding_window", most=_MOST_ROWS)
-        recent = sparse_ops.append(kv, Pool(window=window))
+        recent = ops.append(kv, KVPool(window=window))
         distant = self.compress(x, w, "attn_compressor", ratio, size) if ratio else None
         chosen = self.index(x, latent, w, ratio) if "indexer.proj" in w else None
         q = turn(q, angles.query, size)
-        mixed = sparse_ops.sparse_attention(q, recent, distant, chosen, w["attn_sinks"])
+        mixed = ops.sparse_attention(q, recent, distant, chosen, w["attn_sinks"])
         return self.output(turn(mixed, angles.undo, size), w)
 
     def compress(self, x: Value, w: Weights, name: str, ratio: int, size: int) -> Value:
         """A history with one row for every `ratio` tokens."""
         require(w[f"{name}_ape"].rows == ratio, f"{name}_ape does not have {ratio} rows")
         both = blocks.linear(x, w, f"{name}_kv", f"{name}_gate")
-        row = self.norm(sparse_ops.compress(both, w[f"{name}_ape"], size), w, f"{name}_norm")
-        return sparse_ops.append(turn(row, self.angles[ratio].group, size), Pool(stride=ratio))
+        row = self.norm(ops.compress(both, w[f"{name}_ape"], size), w, f"{name}_norm")
+        return ops.append(turn(row, self.angles[ratio].group, size), KVPool(stride=ratio))
 
     def index(self, x: Value, latent: Value, w: Weights, ratio: int) -> Value:
         """The compressed rows that each token attends to."""
@@ -106,7 +104,7 @@ class DeepSeek4(Architecture[Value]):
         keys = self.compress(x, w, "indexer_compressor", ratio, size)
         q = turn(blocks.linear(latent, w, "indexer.attn_q_b"), self.angles[ratio].query, size)
         count = self.config.count("attention.indexer.top_k", most=_MOST_ROWS)
-        return sparse_ops.select(q, blocks.linear(x, w, "indexer.proj"), keys, count)
+        return ops.select(q, blocks.linear(x, w, "indexer.proj"), keys, count)
 
     def output(self, x: Value, w: Weights) -> Value:
         """Each group of heads goes through its own rows of the first matrix."""

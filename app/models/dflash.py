@@ -7,22 +7,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..kernels import ops
-from ..kernels.values import Value, find, require
+from ..ir import ops
+from ..ir.values import Value, find, require
+from ..model_io.convert.recipes import VARIANTS
 from . import blocks, rotary
-from .architecture import Architecture
-from .source import Config, Weights
-
-# What only variants have, by a part of a tensor's or a setting's name.
-VARIANTS = {
-    "markov": "DSpark heads",
-    "conf_": "DSpark heads",
-    "joint_proj": "DSpark heads",
-    "selector": "DFlash2",
-    "conv_": "DFlash2",
-    "d2t": "a reduced vocabulary",
-    "draft_vocab": "a reduced vocabulary",
-}
+from .base import Architecture
+from .config import Config, Weights
 
 
 class DFlash:
@@ -43,10 +33,10 @@ class DFlash:
         count = config.count("block_count", most=len(weights.tensors))
         self._layers = [weights.of_layer(index) for index in range(count)]
 
-    def context(self, carries: Sequence[object], owner: str) -> list[Value]:
+    def context(self, hidden_states: Sequence[object], owner: str) -> list[Value]:
         """Each layer's history, from what flows into the target's layers."""
         w, rope = self._weights, self._rope()
-        tapped = ops.concat(*(next(find(Value, carries[tap])) for tap in self.taps))
+        tapped = ops.concat(*(next(find(Value, hidden_states[tap])) for tap in self.taps))
         x = ops.norm(blocks.linear(tapped, w, "fc"), w["enc.output_norm"], self._eps)
         histories = []
         for own in self._layers:

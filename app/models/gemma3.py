@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
-from ..kernels import ops
-from ..kernels.values import Value
+from ..ir import ops
+from ..ir.values import Value
 from . import blocks, rotary
-from .architecture import Architecture
-from .source import Config, Weights
+from .base import Architecture
+from .config import Config, Weights
 
 
 class Gemma3(Architecture[Value]):

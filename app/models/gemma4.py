@@ -7,20 +7,20 @@ import re
 from typing import NamedTuple
 
 from ..core.weights import Weight
-from ..kernels import ops
-from ..kernels.values import Value, require
+from ..ir import ops
+from ..ir.values import Value, require
 from . import blocks, rotary
-from .architecture import Architecture
-from .source import Config, Weights
+from .base import Architecture
+from .config import Config, Weights
 
 
-class Carry(NamedTuple):
+class Gemma4Hidden(NamedTuple):
     x: Value
     per_layer: Value | None  # an input for each layer, side by side
     histories: dict[int | None, Value]  # by window: the latest layer's of that kind
 
 
-class Gemma4(Architecture[Carry]):
+class Gemma4(Architecture[Gemma4Hidden]):
     def __init__(self, config: Config, weights: Weights) -> None:
         super().__init__(config, weights)
         size = self.head_size()
@@ -30,18 +30,18 @@ class Gemma4(Architecture[Carry]):
         self.first_shared = self.layers - config.count("attention.shared_kv_layers", 0)
         self.input_width = config.count("embedding_length_per_layer_input", 0)
 
-    def embed(self) -> Carry:
+    def embed(self) -> Gemma4Hidden:
         w = self.weights
         x = ops.embed(w["token_embd"]) * math.sqrt(self.width)
         if not self.input_width:
-            return Carry(x, None, {})
+            return Gemma4Hidden(x, None, {})
         projected = blocks.linear(x, w, "per_layer_model_proj") * self.width**-0.5
         projected = ops.norm(projected, w["per_layer_proj_norm"], self.eps, self.input_width)
         looked_up = ops.embed(w["per_layer_token_embd"]) * math.sqrt(self.input_width)
-        return Carry(x, (projected + looked_up) * math.sqrt(0.5), {})
+        return Gemma4Hidden(x, (projected + looked_up) * math.sqrt(0.5), {})
 
-    def layer(self, index: int, w: Weights, carry: Carry) -> Carry:
-        x, per_layer, histories = carry
+    def layer(self, index: int, w: Weights, hidden: Gemma4Hidden) -> Gemma4Hidden:
+        x, per_layer, histories = hidden
         window = self.window(index, period=6)
         h, history = self.attention(index, self.norm(x, w, "attn_norm"), w, window, histories)
         x = x + self.norm(h, w, "post_attention_norm")
@@ -52,7 +52,7 @@ class Gemma4(Architecture[Carry]):
             x = x + self.norm(blocks.linear(h, w, "proj"), w, "post_norm")
         if scale := w.get("layer_output_scale"):
             x = x * scale
-        return Carry(x, per_layer, histories | {window: history})
+        return Gemma4Hidden(x, per_layer, histories | {window: history})
 
     def attention(
         self,
@@ -94,8 +94,8 @@ class Gemma4(Architecture[Carry]):
         sparse = blocks.experts(self.norm(x, w, "pre_ffw_norm_2"), routing, w, "gelu")
         return self.norm(dense, w, "post_ffw_norm_1") + self.norm(sparse, w, "post_ffw_norm_2")
 
-    def head(self, carry: Carry) -> Value:
-        return self.logits(ops.outputs(carry.x))
+    def head(self, hidden: Gemma4Hidden) -> Value:
+        return self.logits(ops.outputs(hidden.x))
 
     def is_unused(self, tensor: str) -> bool:
         """Some files keep the K and V weights of layers that share another's KV."""

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ..kernels import ops
-from ..kernels.values import Value
+from ..ir import ops
+from ..ir.values import Value
 from . import blocks, rotary
+from .config import Config, Weights
 from .qwen import Qwen2
-from .source import Config, Weights
 
 _LIMIT = 7.0  # no key holds it
 _OWN_WHEN_SLIDING = "rope.freq_base", "rope.dimension_count"

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ..kernels import ops
-from ..kernels.values import Value
+from ..ir import ops
+from ..ir.values import Value
 from . import blocks
+from .config import Config, Weights
 from .llama import Llama
-from .source import Config, Weights
 
 
 class Granite(Llama):

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ..kernels import ops
-from ..kernels.values import Value
+from ..ir import ops
+from ..ir.values import Value
 from . import blocks, rotary
+from .config import Config, Weights
 from .qwen import Qwen3
-from .source import Config, Weights
 
 
 class Laguna(Qwen3):

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ..kernels import ops
-from ..kernels.values import Value
+from ..ir import ops
+from ..ir.values import Value
 from . import blocks, rotary
-from .architecture import Architecture
-from .source import Config, Weights
+from .base import Architecture
+from .config import Config, Weights
 
 
 class Llama(Architecture[Value]):

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ..kernels import ops
-from ..kernels.values import Value, require
+from ..ir import ops
+from ..ir.values import Value, require
 from . import blocks
+from .config import Config, Weights
 from .qwen import Qwen3
-from .source import Config, Weights
 
 
 class Qwen35(Qwen3):

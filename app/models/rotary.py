@@ -1,14 +1,19 @@
-"""Rotary frequencies, and the ways in which files stretch them over a longer context."""
+"""Rotary frequencies, and the ways in which files stretch them over a longer context.
+
+Turns `--rope-scaling` and its companions into keys that override those of the file.
+"""
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
-from ..core.errors import ModelError
+from ..core.config import Settings
+from ..core.errors import ModelError, SettingError
 from ..core.weights import Weight
-from ..kernels import ops
-from ..kernels.values import Value, require
-from .source import Config, Weights
+from ..ir import ops
+from ..ir.values import Value, require
+from .config import Config, Weights
 
 ORIGINAL_CONTEXT = "rope.scaling.original_context_length"
 # No file has these two keys: `rope_overrides` sets them.
@@ -93,3 +98,35 @@ def sliding_angles(config: Config, head_size: int, default_base: float = 10_000)
     usual = min(config.count("rope.dimension_count", head_size), head_size)
     turned = frequencies(base, config.count("rope.dimension_count_swa", usual))
     return ops.angles(turned, None, config.number("rope.scaling.attn_factor", 1))
+
+
+def rope_overrides(config: Config, settings: Settings) -> dict[str, Any]:
+    """The keys, without their prefix. There are none if the file is read as it stands."""
+    asked = {
+        "rope.scaling.type": settings.rope_scaling,
+        "rope.scaling.factor": settings.rope_scale,
+        "rope.freq_base": settings.rope_freq_base,
+        ORIGINAL_CONTEXT: settings.yarn_orig_ctx,
+    }
+    overrides = {key: value for key, value in asked.items() if value is not None}
+    if scaling_type(config) == "longrope":
+        if settings.rope_scaling:
+            raise SettingError("This model has LongRoPE factors. Leave --rope-scaling out.")
+        # As in llama.cpp, the short factors serve if no sequence can pass the original length.
+        longest = settings.context or config.count("context_length")
+        if longest <= original_context(config.overriding(overrides)):
+            overrides[SHORT_FACTORS] = True
+    if settings.rope_scale and scaling_type(config.overriding(overrides)) == "none":
+        raise SettingError("--rope-scale needs --rope-scaling linear or yarn, and it is none here.")
+    if stretched := _stretched_length(config, settings):
+        overrides[LONGEST_SEQUENCE] = stretched
+    return overrides
+
+
+def _stretched_length(config: Config, settings: Settings) -> int | None:
+    """How long a sequence the flags prepare the rope for."""
+    if not settings.rope_scale:
+        return settings.context if settings.rope_freq_base else None  # a base implies no length
+    unscaled = max(1, int(config.count("context_length") / scaling_factor(config)))
+    original = settings.yarn_orig_ctx or config.count(ORIGINAL_CONTEXT, unscaled)
+    return min(int(original * settings.rope_scale), 1 << 30)

@@ -1,8 +1,12 @@
-"""What each shard's device is doing, for all programs together: from NVML, or from psutil."""
+"""What each shard's device is doing, for all programs together: from NVML, or from psutil.
+
+GPUs as NVIDIA's management library sees them. Its calls can block, so keep them off the loop.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import os
 import platform
 import re
 import threading
@@ -11,12 +15,13 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import psutil
+import pynvml
 
-from ..core.devices import Device, Reading
-from .nvml import Card, Identity, Nvml
-from .worker import Worker
+from ..core.concurrency import ThreadPool
+from ..core.devices import Device, DeviceReading
 
 _FIRST_SAMPLE_SECONDS = 0.1  # a core's load is the difference of two looks at its clocks
 _CLOSE_SECONDS = 2.0  # a driver that has lost a card may never answer
@@ -26,6 +31,10 @@ _CGROUP_FILES = {
     "": ("memory.max", "memory.current"),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes"),
 }
+Identity = tuple[str | None, str | None, str | None]  # UUID, PCI bus id, name
+
+# The other bits say that a card is idle, or that its owner chose the clock.
+_THROTTLE_BITS = {"power": 0x4, "heat": 0x20 | 0x40, "hardware": 0x8 | 0x80}
 
 
 class Monitor:
@@ -33,42 +42,44 @@ class Monitor:
         self,
         devices: Sequence[Device],
         interval: float = 0.5,
-        identify: Callable[[Device], Identity] | None = None,  # default: hardware.gpu_identity
+        identify: Callable[[Device], Identity] | None = None,  # default: ask CUDA
     ) -> None:
-        self.readings = [Reading()] * len(devices)  # one per shard; each poll makes a new list
+        self.readings = [DeviceReading()] * len(
+            devices
+        )  # one per shard; each poll makes a new list
         self.nvml = "not started"  # then "driver 580.65", or "unavailable: " and why
         self._devices, self._interval, self._identify = list(devices), interval, identify
         self._cores: dict[Device, Cores] = {}
-        self._cards: dict[Device, Card] = {}
+        self._gpus: dict[Device, NvmlGpu] = {}
         self._library: Nvml | None = None
-        self._worker: Worker | None = None
+        self._worker: ThreadPool | None = None
         self._closing = threading.Event()
 
     async def start(self) -> None:
         """Take a first reading, and go on in the background."""
-        self._worker = worker = Worker("monitor")
-        await worker.submit(self._open)
-        worker.submit(self._watch)
+        if self._worker:
+            return
+        self._worker = worker = ThreadPool("monitor")
+        await worker.run(self._open)
+        worker.run(self._watch)
 
     async def close(self) -> None:
         self._closing.set()
         if worker := self._worker:
             self._worker = None
-            closed = worker.submit(lambda: self._library.close() if self._library else None)
-            worker.stop()
+            closed = worker.run(lambda: self._library.close() if self._library else None)
+            worker.shutdown()
             await asyncio.wait([closed], timeout=_CLOSE_SECONDS)
 
     def _open(self) -> None:
-        from . import hardware  # late, so that it may ask this module for the host's memory
-
         self._library = Nvml()
         self.nvml = self._library.status
         for device in dict.fromkeys(self._devices):
             if device.kind == "cpu":
-                self._cores[device] = Cores(device.numbers or hardware.usable_cores())
+                self._cores[device] = Cores(device.numbers or usable_cores())
             else:
-                identify = self._identify or hardware.gpu_identity
-                self._cards[device] = self._library.card(identify(device))
+                identify = self._identify or _gpu_identity
+                self._gpus[device] = self._library.gpu(identify(device))
         if self._cores:
             self._poll()
             time.sleep(_FIRST_SAMPLE_SECONDS)
@@ -79,11 +90,13 @@ class Monitor:
             self._poll()
 
     def _poll(self) -> None:
-        found = {device: card.read() for device, card in self._cards.items()}
+        found = {device: gpu.read() for device, gpu in self._gpus.items()}
         if self._cores:
             clocks, (free, total) = _core_clocks(), host_memory()
             for device, cores in self._cores.items():
-                found[device] = Reading(_processor_name(), cores.utilization(clocks), free, total)
+                found[device] = DeviceReading(
+                    _processor_name(), cores.utilization(clocks), free, total
+                )
         self.readings = [found[device] for device in self._devices]
 
 
@@ -104,6 +117,18 @@ class Cores:
             self._share = min(1.0, max(0.0, 1 - resting))
         self._before = idle, total
         return self._share
+
+
+def usable_cores() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def _gpu_identity(device: Device) -> Identity:
+    from .cuda import runtime  # it imports torch
+
+    return runtime.gpu_identity(device.numbers[0])
 
 
 def _core_clocks() -> list[tuple[float, float]]:
@@ -163,3 +188,79 @@ def _page_cache(folder: Path) -> int:
         return 0
     kinds = ("active_file", "inactive_file")
     return sum(int(stat.get(f"total_{kind}", stat.get(kind, 0))) for kind in kinds)
+
+
+class Nvml:
+    """Without the library, it still gives cards: they know nothing but their names."""
+
+    def __init__(self) -> None:
+        try:
+            pynvml.nvmlInit()
+        except pynvml.NVMLError as error:
+            self._is_open, self.status = False, f"unavailable: {error}"
+        else:
+            version = _ask("nvmlSystemGetDriverVersion") or "of unknown version"
+            self._is_open, self.status = True, f"driver {version}"
+
+    def gpu(self, identity: Identity) -> NvmlGpu:
+        uuid, pci_bus_id, name = identity
+        handle = _find(uuid, pci_bus_id) if self._is_open else None
+        return NvmlGpu(handle, name or (_ask("nvmlDeviceGetName", handle) if handle else None))
+
+    def close(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            _ask("nvmlShutdown")
+
+
+class NvmlGpu:
+    def __init__(self, handle: Any, name: str | None) -> None:
+        self._handle, self._name = handle, name
+
+    def read(self) -> DeviceReading:
+        """Field by field, since MIG, WSL and laptops each lack others. A lost card lacks all."""
+        if not self._handle:
+            return DeviceReading(self._name)
+        rates, memory = self._get("UtilizationRates"), self._get("MemoryInfo")
+        reasons = self._get("CurrentClocksEventReasons", "CurrentClocksThrottleReasons")
+        return DeviceReading(
+            name=self._name,
+            utilization=None if rates is None else min(1.0, rates.gpu / 100),
+            memory_free=None if memory is None else memory.free,
+            memory_total=None if memory is None else memory.total,
+            temperature=self._get("TemperatureV", "Temperature", of=(pynvml.NVML_TEMPERATURE_GPU,)),
+            power_watts=_watts(self._get("PowerUsage")),
+            power_limit_watts=_watts(self._get("EnforcedPowerLimit")),
+            throttled=None if reasons is None else _causes(reasons),
+        )
+
+    def _get(self, *fields: str, of: tuple[int, ...] = ()) -> Any:
+        """The first answer. Drivers know a field by its new name, its old one, or both."""
+        answers = (_ask(f"nvmlDeviceGet{field}", self._handle, *of) for field in fields)
+        return next((answer for answer in answers if answer is not None), None)
+
+
+def _ask(call: str, *arguments: object) -> Any:
+    """None if the card, the driver or this release of `pynvml` has no answer."""
+    if function := getattr(pynvml, call, None):
+        with suppress(pynvml.NVMLError):
+            return function(*arguments)
+    return None
+
+
+def _find(uuid: str | None, pci_bus_id: str | None) -> Any:
+    """Never by index: NVML counts in another order than CUDA, and sees hidden cards too."""
+    # CUDA gives a UUID without the prefix that NVML wants.
+    bare = (uuid or "").removeprefix("GPU-").removeprefix("MIG-")
+    for prefix in ("GPU-", "MIG-") if bare else ():
+        if handle := _ask("nvmlDeviceGetHandleByUUID", prefix + bare):
+            return handle
+    return _ask("nvmlDeviceGetHandleByPciBusId", pci_bus_id) if pci_bus_id else None
+
+
+def _watts(milliwatts: int | None) -> float | None:
+    return None if milliwatts is None else milliwatts / 1000
+
+
+def _causes(reasons: int) -> tuple[str, ...]:
+    return tuple(cause for cause, bits in _THROTTLE_BITS.items() if reasons & bits)

@@ -5,17 +5,15 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass
 
+from ..core.batch import Batch, SamplingMetadata, ScheduledChunk
+from ..core.devices import DeviceSpeed
+from ..core.kv_spec import Capacity
 from ..core.request import Sampling
-from ..core.speed import Speed
-from ..core.state import Capacity
-from ..core.step import Pick, Span, Step
-from ..core.tensor_types import TENSOR_TYPES
-from ..core.weights import Weight
-from ..kernels import ops
-from ..kernels.graph import Graph
-from ..kernels.values import Value
-from ..kernels.work import work_of
-from .lane import Lane
+from ..core.weights import TENSOR_TYPES, Weight
+from ..ir import ops
+from ..ir.graph import Graph, work_of
+from ..ir.values import Value
+from .backend import Backend
 
 # Larger than the caches in front of each kind of memory.
 _MOST_BYTES = {"cpu": 48 << 20, "cuda": 192 << 20}
@@ -34,11 +32,11 @@ class _Timed:
     waited: float  # beyond that
 
 
-async def measure(lane: Lane, type: str, most_bytes: int) -> Speed:
+async def measure(backend: Backend, type: str, most_bytes: int) -> DeviceSpeed:
     """With a matrix of the model's main tensor type. It runs in turn with any steps."""
     most_bytes, tokens = (
-        min(most_bytes, _MOST_BYTES[lane.device.kind]),
-        _MANY_TOKENS[lane.device.kind],
+        min(most_bytes, _MOST_BYTES[backend.device.kind]),
+        _MANY_TOKENS[backend.device.kind],
     )
     columns = 2048 if most_bytes > 8 << 20 else 256
     row_bytes = TENSOR_TYPES[type].bytes_of(columns)
@@ -50,10 +48,10 @@ async def measure(lane: Lane, type: str, most_bytes: int) -> Speed:
     for _ in range(_SMALL_OPS):
         small = ops.norm(small, None, 1e-5)
 
-    (overhead,) = await _time(lane, small, [1])
-    one, many = await _time(lane, product[:64], [1, tokens])
+    (overhead,) = await _time(backend, small, [1])
+    one, many = await _time(backend, product[:64], [1, tokens])
     work, op_seconds = work_of([product.op]), overhead.seconds / _SMALL_OPS
-    return Speed(
+    return DeviceSpeed(
         bytes_per_second=work.step_bytes / one.seconds,
         products_per_second=tokens * work.token_products / many.seconds,
         op_seconds=op_seconds,
@@ -61,25 +59,27 @@ async def measure(lane: Lane, type: str, most_bytes: int) -> Speed:
     )
 
 
-async def _time(lane: Lane, result: Value, token_counts: list[int]) -> list[_Timed]:
+async def _time(backend: Backend, result: Value, token_counts: list[int]) -> list[_Timed]:
     """The best of a few runs: others can only slow one down."""
     graph, most = Graph([ops.outputs(result)]), max(token_counts)
     capacity = Capacity((), (), 1, most, most, most, 1, "f16")
     (bundle,), held = graph.bundles.values(), []
     try:
-        held.append(await lane.load(bundle, _Zeros()))
-        held.append(await lane.record(graph.stage(range(1)), capacity, held[0], {}))
+        held.append(await backend.load(bundle, _Zeros()))
+        held.append(await backend.compile(graph.stage(range(1)), capacity, held[0], {}))
         timed = []
         for count in token_counts:
-            span = Span(0, 0, 0, [0] * count, (), (Pick(Sampling(temperature=0)),))
+            chunk = ScheduledChunk(
+                0, 0, 0, [0] * count, (), (SamplingMetadata(Sampling(temperature=0)),)
+            )
             runs = []
             for _ in range(5 if count == 1 else 3):
                 started = time.perf_counter()
-                await lane.run(held[1], Step((span,), is_probe=True), None)
-                timing = lane.meter.probed
+                await backend.execute(held[1], Batch((chunk,), is_probe=True), None)
+                timing = backend.meter.probed
                 runs.append((timing.own_seconds, time.perf_counter() - started - timing.seconds))
             seconds, waits = zip(*runs, strict=True)
             timed.append(_Timed(max(1e-9, min(seconds)), max(0, min(waits))))
         return timed
     finally:
-        await lane.free(held)
+        await backend.free(held)

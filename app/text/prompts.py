@@ -1,78 +1,179 @@
-"""From a chat request to what generating needs: tokens, a grammar and a reader."""
+"""Prompt preparation: from a request's messages or text to the sequence that the scheduler runs."""
 
 from __future__ import annotations
 
-import asyncio
-from dataclasses import replace
+import hmac
+import os
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
+
+from ..core.concurrency import ThreadPool
 from ..core.errors import RequestError
-from ..core.grammar import Grammar
-from ..core.request import Prompt
-from .chat import ChatTemplate
-from .formats.base import Expected, Format
-from .grammars import Grammars
-from .lark import Lark
-from .messages import Json
-from .replies import ReplyReader
-from .schemas import check_schema
-from .tokenizer import Tokenizer
-from .tools import Tools, choose_tools, read_tools
+from ..core.request import Json, Prompt, Request
+from ..core.sequence import Sequence
+from .chat_template import ChatTemplate
+from .grammar.compiler import GrammarCompiler
+from .grammar.json_schema import check_schema
+from .grammar.lark import Lark
+from .messages import Tools, choose_tools, read_tools
+from .special_tokens import message_ends
+from .tokenizer import refuse_far_too_long
+from .tool_parsers.base import Expected, ReplyReader, ToolParser
+
+MAX_CHARACTERS = 4 << 20  # of a text that is tokenized whether or not the context holds it
+
+_INLINE_LENGTH = 2048  # characters or tokens; fewer take less time than a thread hop
+_THREADS = ThreadPool("prompts", min(32, (os.cpu_count() or 1) + 4))
 
 
-class Prompts:
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, room: int | None) -> None:
-        self._tokenizer, self._template, self._room = tokenizer, template, room
-        self._grammars = Grammars(tokenizer)
+@dataclass(frozen=True)
+class ChatRequest:
+    """A conversation in OpenAI's format, not yet checked. `variables` go to the chat template."""
 
-    async def prepare(
-        self,
-        messages: object,
-        *,
-        tools: object = None,
-        tool_choice: object = None,
-        parallel_tool_calls: bool = True,
-        response_format: object = None,
-        variables: object = None,
-        continue_final_message: bool = False,
-    ) -> Prompt:
-        offered, chosen = await asyncio.to_thread(_choose, tools, tool_choice, parallel_tool_calls)
-        encoded = await self._template.prepare(
+    messages: object
+    tools: object = None
+    tool_choice: object = None
+    parallel_tool_calls: bool = True
+    response_format: object = None
+    variables: object = None
+    continue_final_message: bool = False
+
+
+# It is called in the same thread as the rest, since translating a long conversation takes a while.
+ReadChat = Callable[[], ChatRequest]
+
+
+class PromptBuilder:
+    """Prepares one model's prompts.
+
+    Each prompt is one blocking function on the threads above. A grammar that is not cached is then
+    compiled on the compiler's own thread, so that a crowd of new schemas delays no other request.
+    """
+
+    def __init__(
+        self, template: ChatTemplate, context: int, vocabulary: int, scope_secret: bytes
+    ) -> None:
+        """`context` is the longest sequence, and `vocabulary` the number of logits."""
+        self.template, self.tokenizer = template, template.tokenizer
+        self._context, self._vocabulary, self._scope_secret = context, vocabulary, scope_secret
+        self._grammars = GrammarCompiler(self.tokenizer)
+
+    async def chat(self, read: ReadChat) -> Prompt:
+        prompt, source = await _THREADS.run(lambda: self._prepare_chat(read()))
+        return replace(prompt, grammar=await self._grammars.compile(source)) if source else prompt
+
+    async def completions(
+        self, prompts: Collection[str | Collection[int]], response_format: object = None
+    ) -> list[Prompt]:
+        """Prepare texts or lists of token ids, whose replies all have one format."""
+
+        def prepare() -> tuple[str | None, list[tuple[int, ...]]]:
+            lark = Lark(self.tokenizer)
+            answer = None if response_format is None else lark.response(response_format)
+            return answer and lark.source(answer), list(map(self._encode, prompts))
+
+        is_quick = response_format is None and sum(map(len, prompts)) < _INLINE_LENGTH
+        source, encoded = prepare() if is_quick else await _THREADS.run(prepare)
+        grammar = await self._grammars.compile(source) if source else None
+        return [Prompt(tokens, grammar) for tokens in encoded]
+
+    async def encode_chat(
+        self, messages: object, tools: object, variables: object, add_generation_prompt: bool
+    ) -> list[int]:
+        return await _THREADS.run(
+            self.template.encode,
             messages,
-            tools=offered,
+            tools=tools,
             variables=variables,
-            continue_final_message=continue_final_message,
-            room=self._room,
+            add_generation_prompt=add_generation_prompt,
+            room=self._context,
         )
-        format = encoded.dialect.format
-        expected = Expected(chosen, encoded.dialect.thinking, encoded.start)
-        source = None
-        if response_format is not None or chosen.enforced:
-            expected, source = await asyncio.to_thread(
-                self._constrain, format, expected, response_format
+
+    async def render(self, read: ReadChat, add_generation_prompt: bool) -> str:
+        """The prompt as text."""
+        return await _THREADS.run(lambda: self._render(read(), add_generation_prompt))
+
+    async def count(self, read: ReadChat) -> int:
+        """The prompt's number of tokens, even if the context cannot hold them."""
+
+        def count() -> int:
+            chat = read()
+            check_countable(len(self._render(chat, add_generation_prompt=True)))
+            encoded = self.template.prepare(
+                chat.messages,
+                tools=_shown_tools(chat),
+                variables=chat.variables,
+                continue_final_message=chat.continue_final_message,
+                room=None,
             )
-        if source and continue_final_message:
+            return len(encoded.ids)
+
+        return await _THREADS.run(count)
+
+    def check(self, request: Request) -> int:
+        """Refuse a request that this model cannot run. Returns how many tokens it may generate."""
+        return request.check(self._vocabulary, self._context)
+
+    def new_sequence(self, request: Request) -> Sequence:
+        tokenizer, max_tokens = self.tokenizer, self.check(request)
+        banned = tokenizer.suppressed_ids | (tokenizer.stop_ids if request.ignore_eos else set())
+        ends = message_ends(request.prompt, tokenizer.vocab.control_ids, tokenizer.stop_ids)
+        return Sequence(request, max_tokens, banned, ends, self._namespace(request.cache_salt))
+
+    def _namespace(self, salt: str) -> str:
+        """The prefix cache's namespace for a salt. No salt means the local caller.
+
+        A salt may follow from an API key, and snapshots store their namespace. The secret keeps
+        those files from being used to test guesses at a key.
+        """
+        data = salt.encode(errors="surrogatepass")
+        return salt and hmac.digest(self._scope_secret, data, "sha256").hex()
+
+    def _encode(self, prompt: str | Iterable[Any]) -> tuple[int, ...]:
+        if not isinstance(prompt, str):
+            ids: list[Any] = list(prompt)  # `check` refuses whatever is no id
+            return tuple(int(id) if isinstance(id, np.integer) else id for id in ids)
+        refuse_far_too_long(self.tokenizer, prompt, self._context)
+        return tuple(self.tokenizer.encode(prompt, bos=True, special=True))
+
+    def _render(self, chat: ChatRequest, add_generation_prompt: bool) -> str:
+        return self.template.render(
+            chat.messages,
+            tools=_shown_tools(chat),
+            variables=chat.variables,
+            add_generation_prompt=add_generation_prompt,
+        )
+
+    def _prepare_chat(self, chat: ChatRequest) -> tuple[Prompt, str | None]:
+        """Returns the prompt without its grammar, and that grammar's source if there is one."""
+        offered, tools = _choose_tools(chat)
+        encoded = self.template.prepare(
+            chat.messages,
+            tools=offered,
+            variables=chat.variables,
+            continue_final_message=chat.continue_final_message,
+            room=self._context,
+        )
+        parser = encoded.dialect.format
+        expected, source = Expected(tools, encoded.dialect.thinking, encoded.start), None
+        if chat.response_format is not None or tools.enforced:
+            expected, source = self._constrain(parser, expected, chat.response_format)
+        if source and chat.continue_final_message:
             raise RequestError(
                 "A reply that continues the last message cannot be held to a format or to tools' "
                 "schemas. Leave out that message, or response_format, tool_choice and strict."
             )
-        grammar = await self._grammars.compile(source) if source else None
-        return Prompt(tuple(encoded.ids), grammar, ReplyReader(self._tokenizer, format, expected))
-
-    async def grammar(self, response_format: object) -> Grammar | None:
-        """For a reply that is nothing but its answer."""
-
-        def write() -> str | None:
-            lark = Lark(self._tokenizer)
-            answer = lark.response(response_format)
-            return answer and lark.source(answer)
-
-        source = None if response_format is None else await asyncio.to_thread(write)
-        return await self._grammars.compile(source) if source else None
+        return Prompt(
+            tuple(encoded.ids), None, ReplyReader(self.tokenizer, parser, expected)
+        ), source
 
     def _constrain(
-        self, format: Format, expected: Expected, response_format: object
+        self, parser: ToolParser, expected: Expected, response_format: object
     ) -> tuple[Expected, str | None]:
-        lark, tools = Lark(self._tokenizer), expected.tools
+        lark, tools = Lark(self.tokenizer), expected.tools
         answer = lark.response(response_format)
         if answer:
             tools = replace(tools, enforced=frozenset(tools.schemas))
@@ -81,11 +182,20 @@ class Prompts:
         for name in sorted(tools.enforced):
             check_schema(tools.schemas[name], f"The schema of {name}")
         expected = replace(expected, tools=tools, has_format=bool(answer))
-        return expected, lark.source(format.reply_rule(lark, expected, answer))
+        return expected, lark.source(parser.reply_rule(lark, expected, answer))
 
 
-def _choose(tools: object, choice: object, parallel: bool) -> tuple[list[Json] | None, Tools]:
-    """A model that may call nothing is not shown the tools, lest it try."""
-    offered = read_tools(tools)
-    chosen = choose_tools(offered, choice, parallel)
+def check_countable(characters: int) -> None:
+    if characters > MAX_CHARACTERS:
+        raise RequestError(f"The text is over {MAX_CHARACTERS:,} characters. Send it in parts.")
+
+
+def _shown_tools(chat: ChatRequest) -> object:
+    return None if chat.tool_choice == "none" else chat.tools
+
+
+def _choose_tools(chat: ChatRequest) -> tuple[list[Json] | None, Tools]:
+    """The tools to show, and those that may be called. A model that may call none is shown none."""
+    offered = read_tools(chat.tools)
+    chosen = choose_tools(offered, chat.tool_choice, chat.parallel_tool_calls)
     return offered if chosen.schemas else None, chosen

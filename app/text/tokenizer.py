@@ -1,21 +1,26 @@
-"""Text to tokens and back, as a GGUF file describes it."""
+"""Text to tokens and back, as a GGUF file describes it.
+
+A reply's text, one token at a time.
+
+Tokenizing a long text a window at a time, since `tokenizers` needs about 250 bytes a token.
+
+Refusing a prompt that is far too long, for the price of tokenizing its start.
+"""
 
 from __future__ import annotations
 
+import codecs
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ..files.gguf_file import GGUFFile
-from .bpe import build_bpe
-from .controls import control_pattern
-from .splits import SPACE
-from .vocabulary import BYTE, NORMAL, UNUSED, USER_DEFINED, Vocabulary
-from .windows import WINDOW, encode_in_windows
-
-__all__ = ["Tokenizer"]
+from ..core.errors import ContextOverflowError
+from ..model_io.gguf_reader import GGUFFile
+from .pretokenizer import SPACE
+from .special_tokens import control_pattern
+from .vocab import BYTE, NORMAL, UNUSED, USER_DEFINED, Vocabulary, build_bpe
 
 # Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -24,16 +29,31 @@ _BYTES = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
     for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+WINDOW = 1 << 16  # characters
+_CONTEXT = 1024  # characters on each side of a cut that are looked at
+_MOST_TRIES = 300  # more than the longest token's characters
+
+Encode = Callable[[str], list[int]]
+_PIECE = 1 << 15  # characters
+_SUSPECT = 8  # characters for each token of the context; prose has about 4
+
+
+__all__ = ["Tokenizer"]
 
 
 class Tokenizer:
-    """A model's tokenizer. Any number of threads may share one."""
+    """A model's tokenizer. Any number of threads may share one.
+
+    docs/python.md lists the public members. The others are an internal interface, for chat
+    templates, parsers and grammars.
+    """
 
     def __init__(self, metadata: Mapping[str, Any]) -> None:
-        self._vocabulary = vocabulary = Vocabulary(metadata)
+        self.vocab = vocabulary = Vocabulary(metadata)
         self._bpe = build_bpe(vocabulary)
-        self._controls = {vocabulary.tokens[id]: id for id in vocabulary.control_ids}
-        self._control_pattern = control_pattern(self._controls)
+        self.special_tokens = {vocabulary.tokens[id]: id for id in vocabulary.control_ids}
+        self.special_pattern = control_pattern(self.special_tokens)
         self._forbidden = vocabulary.control_ids - {vocabulary.unknown_id}
         self._pieces: dict[int, bytes] = {}  # filled as tokens come up, which keeps loading quick
         self.bos_id: int | None = vocabulary.bos_id
@@ -48,7 +68,7 @@ class Tokenizer:
             return cls(file.metadata)
 
     def __len__(self) -> int:
-        return len(self._vocabulary.tokens)
+        return len(self.vocab.tokens)
 
     def encode(self, text: str, *, bos: bool = False, special: bool = False) -> list[int]:
         """The tokens of `text`.
@@ -56,50 +76,50 @@ class Tokenizer:
         `bos` puts BOS first, if the model wants one and it is not there already. `special` reads
         control tokens such as <|im_end|> as tokens; without it they are text like any other.
         """
-        return self._encode_parts(self._control_pattern.split(text) if special else [text], bos)
+        return self.encode_parts(self.special_pattern.split(text) if special else [text], bos)
 
     def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
         """The text of `ids`, with control tokens only if `special`. Broken UTF-8 becomes U+FFFD."""
         data = b"".join([self.piece(id, special) for id in ids])
-        if self._vocabulary.adds_space or self._vocabulary.adds_first_space:
+        if self.vocab.adds_space or self.vocab.adds_first_space:
             data = data.removeprefix(b" ")
         return data.decode(errors="replace")
 
     def piece(self, id: int, special: bool = False) -> bytes:
         """One token's bytes, which may be part of a character. An id out of range has none."""
-        if not special and id in self._vocabulary.hidden_ids:
+        if not special and id in self.vocab.hidden_ids:
             return b""
         piece = self._pieces.get(id)
         if piece is None:
             if not 0 <= id < len(self):
                 return b""
-            piece = self._pieces[id] = self._spell(id)
+            piece = self._pieces[id] = self.token_bytes(id)
         return piece
 
-    def _spell(self, id: int) -> bytes:
-        token, kind = self._vocabulary.tokens[id], self._vocabulary.types[id]
-        if id in self._vocabulary.control_ids:
+    def token_bytes(self, id: int) -> bytes:
+        token, kind = self.vocab.tokens[id], self.vocab.types[id]
+        if id in self.vocab.control_ids:
             return token.encode()
         if kind == UNUSED:
             return b""
         if kind == BYTE and (match := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(match[1])
-        if self._vocabulary.split.alphabet != "bytes":
+        if self.vocab.split.alphabet != "bytes":
             return token.replace(SPACE, " ").encode()
         if kind == NORMAL:
             return b"".join([_BYTES.get(character) or character.encode() for character in token])
         return token.encode()
 
-    def _encode_parts(self, parts: Sequence[str], bos: bool) -> list[int]:
+    def encode_parts(self, parts: Sequence[str], bos: bool) -> list[int]:
         """Encode plain texts that alternate with control tokens, as `re.split` gives them."""
         ids: list[int] = []
-        for run in self._encode_runs(parts, bos):
+        for run in self.encode_runs(parts, bos):
             ids += map(self._shared_ints.__getitem__, run) if len(ids) > WINDOW else run
         return ids
 
-    def _encode_runs(self, parts: Sequence[str], bos: bool) -> Iterator[list[int]]:
+    def encode_runs(self, parts: Sequence[str], bos: bool) -> Iterator[list[int]]:
         """The same tokens, a bounded run at a time."""
-        vocabulary = self._vocabulary
+        vocabulary = self.vocab
         bos_id = self.bos_id if bos and vocabulary.adds_bos else None
         for index, part in enumerate(parts):
             is_first = index == 0 and part
@@ -110,7 +130,7 @@ class Tokenizer:
             ):
                 part = SPACE + part
             if index % 2:
-                runs: Iterable[list[int]] = [[self._controls[part]]]
+                runs: Iterable[list[int]] = [[self.special_tokens[part]]]
             else:
                 runs = encode_in_windows(self._encode_plain, well_formed(part))
             for run in filter(None, runs):
@@ -133,7 +153,7 @@ class Tokenizer:
     @cached_property
     def _take_no_space(self) -> tuple[str, ...]:
         """What a text may start with and get no space before it."""
-        pairs = zip(self._vocabulary.tokens, self._vocabulary.types, strict=True)
+        pairs = zip(self.vocab.tokens, self.vocab.types, strict=True)
         return " ", SPACE, *(token for token, kind in pairs if kind == USER_DEFINED)
 
     def _without_controls(self, ids: list[int]) -> list[int]:
@@ -143,7 +163,7 @@ class Tokenizer:
         spelled = []
         for id in ids:
             if id in self._forbidden:
-                for character in self._vocabulary.tokens[id]:
+                for character in self.vocab.tokens[id]:
                     spelled += [token.id for token in self._bpe.model.tokenize(character)]
             else:
                 spelled.append(id)
@@ -157,3 +177,64 @@ def well_formed(text: str) -> str:
     except UnicodeEncodeError:
         return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return text
+
+
+class Detokenizer:
+    """Holds back an unfinished character, so that all it returns is valid text.
+
+    `special` shows control tokens. `at_start` says that the tokens begin a text, so that the
+    space which SentencePiece put before it is dropped.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, *, special: bool = False, at_start: bool = False
+    ) -> None:
+        self._piece = tokenizer.piece
+        self._special = special
+        self._drop_space = at_start and tokenizer.vocab.adds_space
+        self._utf8 = _Utf8Decoder(errors="replace")
+
+    def push(self, id: int) -> str:
+        """The text that this token completes."""
+        piece = self._piece(id, self._special)
+        if self._drop_space and piece:
+            self._drop_space = False
+            piece = piece.removeprefix(b" ")
+        return self._utf8.decode(piece)
+
+    def flush(self) -> str:
+        """End the text: U+FFFD if it stopped inside a character, and otherwise nothing."""
+        return self._utf8.decode(b"", final=True)
+
+
+def encode_in_windows(encode: Encode, text: str) -> Iterator[list[int]]:
+    """The text's tokens, in order. Each window is cut between two tokens, and the next is encoded
+    behind the text before it. So the tokens are those of the whole text, unless a run of digits or
+    of one character fills all that context."""
+    start = 0
+    while start < len(text):
+        end = _cut(encode, text, start + WINDOW) if len(text) - start > WINDOW else len(text)
+        context = text[max(0, start - _CONTEXT) : start]
+        before, ids = encode(context), encode(context + text[start:end])
+        yield ids[len(before) :] if ids[: len(before)] == before else encode(text[start:end])
+        start = end
+
+
+def _cut(encode: Encode, text: str, limit: int) -> int:
+    """The last place up to `limit` at which what follows does not change the tokens before it."""
+    for at in range(limit, limit - _MOST_TRIES, -1):
+        before = encode(text[at - _CONTEXT : at])
+        if encode(text[at - _CONTEXT : at + _CONTEXT])[: len(before)] == before:
+            return at
+    return limit
+
+
+def refuse_far_too_long(tokenizer: Tokenizer, text: str, context: int) -> None:
+    """Cutting a text changes its count a little, so a near miss is left to the exact check."""
+    if len(text) <= max(2 * _PIECE, _SUSPECT * context):
+        return
+    count = 0
+    for end in range(_PIECE, len(text), _PIECE):
+        count += len(tokenizer.encode(text[end - _PIECE : end], special=True))
+        if count > 2 * context:
+            raise ContextOverflowError(count * len(text) // end, context, is_estimate=True)

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 
 from tests.support import DATA
 
-COMMAND = [sys.executable, "-m", "layershift.cli"]
+COMMAND = [sys.executable, "-m", "layershift.cli.main"]
 MODEL = DATA / "llama.gguf"
 
 

@@ -3,7 +3,7 @@ import json
 import random
 import socket
 
-from layershift.cli.stopwatch import Timed, connect
+from layershift.cli.bench import Timed, connect
 from tests.cli.harness import failure, run
 from tests.web.harness import run_server
 
@@ -14,7 +14,7 @@ def test_the_first_token_counts_as_the_prompts():
 
 
 async def test_a_prompt_has_about_the_length_asked_for(monkeypatch):
-    monkeypatch.setattr("layershift.cli.stopwatch.random", random.Random(0))
+    monkeypatch.setattr("layershift.cli.bench.random", random.Random(0))
     async with run_server() as server, connect(f"127.0.0.1:{server.port}/v1/") as stopwatch:
         timed = await stopwatch.complete(1000, 5)
     assert timed.tokens == 5

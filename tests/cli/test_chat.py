@@ -10,11 +10,10 @@ from contextlib import asynccontextmanager, suppress
 from aiohttp import web
 from aiohttp.test_utils import TestServer as StandIn
 
-from layershift.cli.talk import harmless
+from layershift.cli.chat import harmless
 from layershift.core.request import Usage
-from layershift.web.access import Access
-from layershift.web.keys import Keys
-from layershift.web.usage import counts, timings
+from layershift.web.auth import Access, Keys
+from layershift.web.generation import counts, timings
 from tests.cli.harness import COMMAND, environment, failure
 from tests.support import until
 from tests.web.harness import HELLO, Gate, run_server

@@ -9,9 +9,9 @@ import pytest
 from layershift.cli.main import main
 from layershift.core.devices import Device
 from layershift.kernels.cpu import library
-from layershift.kernels.trials.cases import CASES
-from layershift.shards import checkup, hardware
-from layershift.shards.cpu_lane import CpuLane
+from layershift.kernels.selftest import CASES
+from layershift.shards import devices, selftest
+from layershift.shards.cpu import CpuBackend
 from tests.cli.harness import failure, run
 from tests.shards.nvml_stub import UNSUPPORTED, install_nvml
 
@@ -21,7 +21,9 @@ SOME_CASES = ["gate silu", "matmul Q4_K", "matmul Q5_K", "convolve"]
 @pytest.fixture
 def doctor(monkeypatch, capsys):
     """The command, in this process and on a few cases: its status, output and errors."""
-    monkeypatch.setattr(checkup, "try_kernels", partial(checkup.try_kernels, cases=SOME_CASES))
+    monkeypatch.setattr(
+        selftest, "check_kernels", partial(selftest.check_kernels, cases=SOME_CASES)
+    )
     monkeypatch.setenv("COLUMNS", "100")
 
     def call(*arguments):
@@ -38,25 +40,27 @@ class Carry:
         self.to_host = lambda: lambda: rows
 
 
-class PretendGpu(CpuLane):
+class PretendGpu(CpuBackend):
     """Its carries are on a device, and `spoil` may tamper with them."""
 
     def __init__(self, device, spoil=lambda rows: rows):
         super().__init__(device, 1, library.load())
         self.kernels, self.spoil = "pretend", spoil
 
-    async def run(self, recording, step, carry):
-        return Carry(self.spoil(await super().run(recording, step, carry)))
+    async def run(self, runner, step, hidden):
+        return Carry(self.spoil(await super().run(runner, step, hidden)))
 
 
 @pytest.fixture
 def gpus(tmp_path, monkeypatch):
-    lanes = [PretendGpu(Device.parse(f"cuda:{number}")) for number in range(2)]
+    backends = [PretendGpu(Device.parse(f"cuda:{number}")) for number in range(2)]
     links = {("cuda:0", "cuda:1"): "direct", ("cuda:1", "cuda:0"): "through the host"}
-    monkeypatch.setattr(hardware, "find_devices", lambda typed: [lane.device for lane in lanes])
-    monkeypatch.setattr(hardware, "make_lanes", lambda devices, settings: lanes)
-    monkeypatch.setattr(hardware, "peer_links", lambda devices: links)
-    return lanes, install_nvml(tmp_path, monkeypatch).cards
+    monkeypatch.setattr(
+        devices, "find_devices", lambda typed: [backend.device for backend in backends]
+    )
+    monkeypatch.setattr(devices, "make_lanes", lambda devices, settings: backends)
+    monkeypatch.setattr(devices, "peer_links", lambda devices: links)
+    return backends, install_nvml(tmp_path, monkeypatch).cards
 
 
 def test_the_cpu_passes_every_trial():
@@ -123,8 +127,8 @@ def refuse(*_):
     ],
 )
 def test_one_bad_card_does_not_hide_the_other(doctor, gpus, spoil, finding):
-    lanes, _ = gpus
-    lanes[0].spoil = spoil
+    backends, _ = gpus
+    backends[0].spoil = spoil
     status, out, err = doctor()
     assert status == 1 and "on cuda:0," in err
     assert f"  gate silu: {finding}" in out
@@ -132,8 +136,8 @@ def test_one_bad_card_does_not_hide_the_other(doctor, gpus, spoil, finding):
 
 
 def test_a_card_that_does_not_start_is_one_line(doctor, gpus):
-    lanes, _ = gpus
-    lanes[1].start = refuse
+    backends, _ = gpus
+    backends[1].start = refuse
     status, _, err = doctor()
     (line,) = err.splitlines()
     assert status == 1 and "no kernel image" in line and "debugging" not in line

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from layershift.core.settings import Settings
+from layershift.core.config import Settings
 from tests.cli.harness import MODEL, failure, run
 from tests.support import DATA
 

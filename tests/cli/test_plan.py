@@ -2,11 +2,11 @@ import json
 from unittest.mock import AsyncMock
 
 from layershift import Engine
-from layershift.core.settings import Settings
-from layershift.core.speed import Speed
+from layershift.core.config import Settings
+from layershift.core.devices import DeviceSpeed
 from layershift.engine import plan
-from layershift.files.gguf_file import GGUFFile
-from layershift.shards.local import LocalShard
+from layershift.model_io.gguf_reader import GGUFFile
+from layershift.shards.shard import LocalShard
 from tests.cli.harness import MODEL, failure, run
 
 
@@ -14,7 +14,7 @@ async def test_a_plan_reads_no_weight_and_is_what_a_start_does(monkeypatch):
     settings = {"devices": "cpu,cpu", "memory": "cpu=12M"}
     # Both must find the same speeds, which on a busy machine two probes do not.
     monkeypatch.setattr(
-        LocalShard, "measure", AsyncMock(return_value=Speed(1e10, 1e10, 1e-6, 1e-5))
+        LocalShard, "measure", AsyncMock(return_value=DeviceSpeed(1e10, 1e10, 1e-6, 1e-5))
     )
     async with Engine.open(MODEL, **settings) as engine:
         shards, context = engine.status()["shards"], engine.properties()["context"]

@@ -111,7 +111,7 @@ async def test_a_second_signal_exits_at_once():
 @pytest.mark.parametrize("is_closed", [False, True])
 def test_a_log_that_nobody_reads_holds_up_nothing(is_closed):
     script = (
-        "import logging; from layershift.cli.journal import journal\n"
+        "import logging; from layershift.cli.serve import journal\n"
         "log = logging.getLogger('layershift.service')\n"
         "with journal(): [log.info('x' * 99) for _ in range(20_000)]"
     )

@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from layershift.cli.habits import UsageError, drop_ignored
+from layershift.cli.llama_cpp_flags import UsageError, drop_ignored
 from tests.cli.harness import MODEL, failure, run
 
 FLAGS = {"-t": True, "--alias": True, "--top-k": True, "--help": False}

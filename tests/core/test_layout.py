@@ -2,10 +2,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from layershift.core.config import parse_boundaries
 from layershift.core.devices import Device
 from layershift.core.errors import LayoutError, SettingError
 from layershift.core.layout import Layout
-from layershift.core.settings import parse_boundaries
 
 
 @given(

@@ -2,9 +2,9 @@
 
 import pytest
 
+from layershift.core.config import Settings, parse_device_sizes
 from layershift.core.devices import Device
 from layershift.core.errors import SettingError
-from layershift.core.settings import Settings, parse_device_sizes
 from tests.support import one_line
 
 GPUS = [Device.parse("cuda:0"), Device.parse("cuda:1")]

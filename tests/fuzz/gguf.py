@@ -42,15 +42,15 @@ def changed(file, changes):
 
 def load(folder):
     from layershift.core.errors import ModelError
-    from layershift.files.gguf_file import GGUFFile
-    from layershift.models.model import record_model
+    from layershift.model_io.gguf_reader import GGUFFile
+    from layershift.models.loader import trace_model
     from layershift.text.tokenizer import Tokenizer
 
     paths = sorted(path for path in DATA.glob("*.gguf") if "split" not in path.name)
     sound = [GGUFFile.open(path) for path in paths]
 
     def use(file):
-        record_model(file).graph.footprint()
+        trace_model(file).graph.footprint()
         tokenizer = Tokenizer(file.metadata)
         tokenizer.decode(tokenizer.encode("Olá <|im_end|>\n", bos=True, special=True))
 

@@ -10,21 +10,13 @@ import random
 import re
 import sys
 
-from layershift.text import parts, scanner, schemas
-from layershift.text.dialect import Capabilities, Dialect
-from layershift.text.formats import base, gemma, harmony, json_calls, mistral, tagged
-from layershift.text.formats.base import Expected
-from layershift.text.replies import ReplyReader
-from layershift.text.sandbox import render
-from layershift.text.tools import Tools
-from tests.text.families import (
-    BOTH_CALLS,
-    FAMILIES,
-    PLAN,
-    bytewise,
-    outcome,
-    vocabulary_with,
-)
+from layershift.text.grammar import json_schema
+from layershift.text.messages import Tools
+from layershift.text.template_capabilities import TemplateAdapter, TemplateCapabilities
+from layershift.text.template_sandbox import render
+from layershift.text.tool_parsers import base, gemma, harmony, json_calls, stream, tagged
+from layershift.text.tool_parsers.base import Expected, ReplyReader
+from tests.text.families import BOTH_CALLS, FAMILIES, PLAN, bytewise, outcome, vocabulary_with
 
 ODDITIES = [
     *'{}[]",:;\\<>\n é😀\x00',
@@ -44,19 +36,19 @@ class Fuzzer:
         self.family = FAMILIES[name]
         calls = [{"id": "a" * 9, "function": {"name": n, "arguments": a}} for n, a in BOTH_CALLS]
         self.samples = []
-        self.can = Capabilities(*[True] * 3, *[name != "generic"] * 4)
+        self.can = TemplateCapabilities(*[True] * 3, *[name != "generic"] * 4)
         self.can = self.can._replace(shows_calls=name not in ("generic", "granite3"))
         for content, count in ("", 1), ("So.", 1 + self.family.several), ("So.", 0):
             message = {"role": "assistant", "content": content, "tool_calls": calls[:count]}
             message |= dict.fromkeys(("thinking", "reasoning_content"), "Hm.")
-            dialect = Dialect(self.family.source, vocabulary_with("")[0], self.can)
+            dialect = TemplateAdapter(self.family.source, vocabulary_with("")[0], self.can)
             context = dialect.adapt({"messages": [message], "tools": None})
             text = render(self.family.source, context).removesuffix("<|im_end|>")
             self.samples.append(re.findall(r"<[^<>]*>|\[[A-Z_/]+\]|\w+|(?s:.)", text)[3:])
 
     def round(self, rng):
         tokenizer = vocabulary_with(rng.choice(["", self.family.marks]))[0]
-        dialect = Dialect(self.family.source, tokenizer, self.can)
+        dialect = TemplateAdapter(self.family.source, tokenizer, self.can)
         offered = rng.choice([{}, *[{"plan": PLAN}] * 5, *({"plan": s} for s in ODD_SCHEMAS)])
         start = rng.choice(["fresh"] * 5 + ["reasoning", "answer", "text"])
         tools = Tools(offered, parallel=rng.random() < 0.8)
@@ -120,7 +112,7 @@ def main(seconds):
         choices = Choices(data)
         choices.choice(fuzzers).round(choices)
 
-    for module in base, gemma, harmony, json_calls, mistral, tagged, parts, scanner, schemas:
+    for module in base, gemma, harmony, json_calls, json_calls, tagged, stream, stream, json_schema:
         for _, owner in [("", module), *inspect.getmembers(module, inspect.isclass)]:
             for function in filter(inspect.isfunction, vars(owner).values()):
                 if function.__module__ == module.__name__:

@@ -27,12 +27,12 @@ def sealed(header, tokens, body, sizes):
 def load(folder):
     import msgspec
 
-    from layershift import reports
+    from layershift import status
     from layershift.core.errors import SnapshotError
-    from layershift.core.state import SLOTS
-    from layershift.scheduler.prefixes import covers
+    from layershift.core.kv_spec import SLOTS
+    from layershift.scheduler.kv.prefix_cache import covers
     from layershift.stores.snapshots import format
-    from layershift.stores.snapshots.disk import DiskStore
+    from layershift.stores.snapshots.disk import DiskSnapshotStore
 
     format.BLOCK = BLOCK  # so that a small section has several
     (folder := folder / "snapshots").mkdir()
@@ -41,7 +41,7 @@ def load(folder):
         header, tokens, body, harm = [*data.split(MARKER), b"", b"", b""][:4]
         sizes, suffix = {}, "snapshot"
         with suppress(ValueError, RecursionError, msgspec.DecodeError):
-            fields = msgspec.json.decode(header, type=format.Header)
+            fields = msgspec.json.decode(header, type=format.SnapshotHeader)
             sizes, suffix = dict(fields.sections), suffix if fields.name is None else "pinned"
         body = (body * 64).ljust(4096, b"x")[: sum(sizes.values())]
         raw = bytearray(sealed(header, tokens, body, sizes.values()))
@@ -49,9 +49,9 @@ def load(folder):
             raw[place * len(raw) // 256] ^= bits
         (path := folder / f"{BINDING}-{KEY}.{suffix}").write_bytes(raw)
 
-        store = DiskStore(folder, 1 << 20, BINDING)
+        store = DiskSnapshotStore(folder, 1 << 20, BINDING)
         for snapshot in store.snapshots():
-            msgspec.json.encode(reports.snapshot(snapshot, "disk"))
+            msgspec.json.encode(status.snapshot(snapshot, "disk"))
             covers([SLOTS], snapshot, snapshot)
             start = 0
             for name, size in snapshot.sections.items():
@@ -63,7 +63,7 @@ def load(folder):
 
     def seed(name, *harm):
         sections = [("layer.0.0", 40), ("layer.1.0@2", 0), ("layer.1.0@3", 16)]
-        header = format.Header(BINDING, KEY, name, (2, 3), 2, 1.5, sections)
+        header = format.SnapshotHeader(BINDING, KEY, name, (2, 3), 2, 1.5, sections)
         return MARKER.join([msgspec.json.encode(header), bytes(12), b"state", *harm])
 
     return target, [seed(None), seed("pin"), seed(None, b"\xf0\x01")]

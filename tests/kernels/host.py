@@ -2,12 +2,10 @@
 
 import numpy as np
 
-from layershift.kernels.batch import make_batch
-from layershift.kernels.cpu.calls import Team
-from layershift.kernels.cpu.operands import Operands
-from layershift.kernels.cpu.recording import Recording
+from layershift.core.batch import to_arrays
+from layershift.kernels.cpu.runner import CpuRunner, Operands, ThreadTeam
 from layershift.kernels.cpu.weights import load_bundle
-from layershift.kernels.trials.steps import in_order
+from layershift.kernels.selftest import in_order
 
 
 def run_on_host(graph, reader, steps, capacity, library=None, threads=1):
@@ -19,11 +17,11 @@ def run_on_host(graph, reader, steps, capacity, library=None, threads=1):
         )
         for state in graph.states
     }
-    stage, team = graph.stage(range(1)), library and Team(library, threads)
+    stage, team = graph.stage(range(1)), library and ThreadTeam(library, threads)
     try:
         operands = Operands(stage, capacity, load_bundle(bundle, reader, library), states)
-        recording = Recording(stage, operands, team)
-        return in_order(steps, [recording.replay(make_batch(step), None).copy() for step in steps])
+        runner = CpuRunner(stage, operands, team)
+        return in_order(steps, [runner.replay(to_arrays(step), None).copy() for step in steps])
     finally:
         if team:
             team.stop()

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 import gguf
 import numpy as np
 
-from layershift.core.tensor_types import TENSOR_TYPES
-from layershift.files.gguf_file import GGUFFile
+from layershift.core.weights import TENSOR_TYPES
 from layershift.kernels.dequantize import dequantize, read_bytes
+from layershift.model_io.gguf_reader import GGUFFile
 from tests.models.fixtures import Fixture
 
 _SIGNED = "token_type", "dimension_sections"  # llama.cpp insists

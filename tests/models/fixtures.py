@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from layershift.files.gguf_file import GGUFFile
+from layershift.model_io.gguf_reader import GGUFFile
 from tests.support import DATA
 
 # llama.cpp's median error on each file of tests/data: AVX2, an F32 cache, no flash attention.

@@ -6,9 +6,9 @@ If a digest changes because of a fix, record the new one, and add the affected m
 
 import pytest
 
-from layershift.files.gguf_file import GGUFFile
-from layershift.models.format_1 import is_unchanged_since_format_1
-from layershift.models.model import record_model
+from layershift.model_io.gguf_reader import GGUFFile
+from layershift.models.identity import arithmetic_digest, is_unchanged_since_format_1
+from layershift.models.loader import trace_model
 from tests.models.edits import Draft
 from tests.support import DATA
 
@@ -32,7 +32,7 @@ DIGESTS = {
 @pytest.mark.parametrize("name", DIGESTS)
 def test_it_is_as_recorded_with_or_without_drafts(name):
     with GGUFFile.open(DATA / f"{name}.gguf") as file:
-        assert {record_model(file, n).arithmetic()[:12] for n in (0, 3)} == {DIGESTS[name]}
+        assert {arithmetic_digest(trace_model(file, n))[:12] for n in (0, 3)} == {DIGESTS[name]}
 
 
 @pytest.mark.parametrize(
@@ -51,4 +51,4 @@ def test_format_1_is_not_adopted_where_a_fix_applies(name, keys, is_unchanged, t
     draft = Draft.of(name)
     draft.keys |= keys
     with GGUFFile.open(draft.write(tmp_path / "model.gguf")) as file:
-        assert is_unchanged_since_format_1(record_model(file)) == is_unchanged
+        assert is_unchanged_since_format_1(trace_model(file)) == is_unchanged

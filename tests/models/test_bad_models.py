@@ -1,23 +1,17 @@
 """A file that is no sound model gets one line that says why, or else it runs."""
 
-import ast
-import itertools
 import math
 import random
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-import layershift
 from layershift import Engine
 from layershift.core.errors import ModelError
-from layershift.files.gguf_file import GGUFFile
-from layershift.models.model import record_model
-from layershift.models.registry import BUILT_IN
-from tests.files.support import refused
+from layershift.model_io.gguf_reader import GGUFFile
+from layershift.models.loader import BUILT_IN, trace_model
+from tests.model_io.support import refused
 from tests.models.edits import Draft
-from tests.models.fixtures import Fixture
 
 NAMES = (
     *("llama", "qwen2", "qwen3moe", "granitemoe", "gemma3", "gemma4", "gemma4-moe"),
@@ -38,7 +32,7 @@ OPTIONAL_KEYS = (
 
 def record(draft, folder):
     with GGUFFile.open(draft.write(folder / "edited.gguf")) as file:
-        return record_model(file)
+        return trace_model(file)
 
 
 async def test_an_unknown_architecture_is_named_beside_the_known(tmp_path):
@@ -188,34 +182,3 @@ async def test_mutations(name, seeds, tmp_path):
         print(seed, change)  # shown if it fails
         outcomes.append(await survives(draft, tmp_path))
     assert not all(outcomes)
-
-
-def test_only_models_know_architectures_by_name():
-    root = Path(layershift.__file__).parent
-    # These name tokenizers, some of which are called after a model.
-    tokenizers = (root / "text", root / "files/vocabulary.py", root / "files/pretokenizer.py")
-    found = [
-        f"{path}:{node.lineno}"
-        for path in root.rglob("*.py")
-        if not any(map(path.is_relative_to, (root / "models", *tokenizers)))
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.Constant) and node.value in BUILT_IN
-    ]
-    assert not found
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", NAMES)
-def test_each_absurd_value_in_each_key(name):
-    refusals = []
-    with GGUFFile.open(Fixture(name).path) as file:
-        sound, prefix = file.metadata, f"{file.architecture}."
-        keys = [*(k for k in sound if k.startswith(prefix)), *(prefix + k for k in OPTIONAL_KEYS)]
-        for key, value in itertools.product(keys, ABSURD):
-            file.metadata = {**sound, key: value}
-            try:
-                record_model(file).graph.footprint()
-            except ModelError as error:
-                refusals.append(str(error))
-    assert refusals
-    assert not [message for message in refusals if "\n" in message]

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from layershift import Engine
-from layershift.models.registry import BUILT_IN
+from layershift.models.loader import BUILT_IN
 from tests.logits import (
     Run,
     errors,
     logits_of,
-    pipeline_of,
+    loop_of,
     run_alone,
     run_moving,
     run_together,
@@ -148,7 +148,7 @@ async def test_in_a_batch_of_eight(baseline, devices, assert_same):
     prompts, widths = baseline.neighbours([1, 17, 5, 3, 2, 16, 9]), []
     prompts.insert(3, baseline.prompt)
     async with baseline.open(devices[0]) as engine:
-        with watching(engine, lambda step: widths.append(len(step.spans))):
+        with watching(engine, lambda step: widths.append(len(step.chunks))):
             runs = await run_together(engine, prompts, baseline.generated)
     assert max(widths) == 8
     assert_same(runs[3].logits, baseline.run.logits)
@@ -202,10 +202,10 @@ async def test_preempted_and_resumed(baseline, devices, assert_same):
     async with baseline.open(
         devices, boundaries=[1], context=len(baseline.run.tokens) + 16
     ) as engine:
-        admission = pipeline_of(engine).scheduler.admission
+        scheduler = loop_of(engine).scheduler
         with (
             watching(engine, steps.append),
-            mock.patch.object(admission, "restored", wraps=admission.restored) as restored,
+            mock.patch.object(scheduler, "finish_load", wraps=scheduler.finish_load) as restored,
         ):
             _, younger = await run_together(engine, prompts, baseline.generated)
     assert restored.called
@@ -249,14 +249,14 @@ async def test_restored_from_each_tier_under_another_layout(
 )
 async def test_pages_stay_flat_past_a_window(fixture, devices):
     async with Engine.open(fixture.path, devices=devices[0], step_tokens=16) as engine:
-        scheduler, held = pipeline_of(engine).scheduler, []
+        scheduler, held = loop_of(engine).scheduler, []
         pools = scheduler.capacity.pools
         windows = [pool.window for pool in pools if pool.window]
         length = 2 * max(windows) + 64
 
         def count_pages(step):
-            if scheduler.running and step.spans[0].end > max(windows):
-                held.append([len(pages.in_use()) for pages in scheduler.ledger.values()])
+            if scheduler.running and step.chunks[0].end > max(windows):
+                held.append([len(pages.refcounts) for pages in scheduler.blocks.pools.values()])
 
         with watching(engine, count_pages):
             prompt = (fixture.tokens * length)[:length]

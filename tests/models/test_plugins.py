@@ -9,11 +9,11 @@ import torch
 import transformers
 
 from layershift import Engine
-from layershift.models.checkpoints import convert
-from layershift.models.registry import find_architecture
-from tests.files.support import refused
-from tests.files.tiny import SIZES, save_checkpoint
+from layershift.model_io.resolve import convert
+from layershift.models.loader import find_architecture
 from tests.logits import errors, logits_of, run_alone, run_moving
+from tests.model_io.support import refused
+from tests.model_io.tiny import SIZES, save_checkpoint
 from tests.models.edits import Draft
 from tests.models.fixtures import FLOAT32_LIMIT
 from tests.support import lay_out_package

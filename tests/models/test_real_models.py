@@ -11,11 +11,11 @@ import torch
 import transformers
 
 from layershift import Engine
-from layershift.files.gguf_file import GGUFFile
-from layershift.files.locate import DEFAULT_MODEL
+from layershift.kernels import registry
 from layershift.kernels.cpu import library
-from layershift.models.checkpoints import convert
-from layershift.models.model import record_model
+from layershift.model_io.gguf_reader import GGUFFile
+from layershift.model_io.resolve import DEFAULT_MODEL, convert
+from layershift.models.loader import trace_model
 from tests.logits import errors, logits_of, run_alone, run_moving
 from tests.models.fixtures import FLOAT32_LIMIT
 
@@ -117,9 +117,9 @@ def test_granite_has_tuned_kernels_in(kind, granite):
             name: replace(weight, type=kind) if weight.type == "BF16" else weight
             for name, weight in file.weights.items()
         }
-        graph = record_model(SimpleNamespace(**vars(file) | {"weights": weights})).graph
+        graph = trace_model(SimpleNamespace(**vars(file) | {"weights": weights})).graph
     assert weights["blk.0.ffn_up_exps.weight"].type == kind
-    assert all(map(library.load().covers, graph.ops))
+    assert all(registry.has_c_kernel(op, library.load()) for op in graph.ops)
 
 
 @pytest.mark.parametrize(("kind", "limit"), [("Q8_0", 0.1), ("Q5_1", 0.2), ("MXFP4_MOE", 0.3)])

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from layershift import Engine
-from layershift.core.tensor_types import MATRIX_TYPES, TENSOR_TYPES
+from layershift.core.weights import MATRIX_TYPES, TENSOR_TYPES
 from layershift.kernels.dequantize import dequantize
-from layershift.kernels.trials.weights import random_blocks
-from tests.files.support import refused
+from layershift.kernels.selftest import random_blocks
 from tests.logits import errors, logits_of, run_alone
+from tests.model_io.support import refused
 from tests.models.edits import Draft
 from tests.models.fixtures import FLOAT32_LIMIT, Fixture
 from tests.peer import assert_agrees_with_llama_cpp

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from layershift.models.checkpoints import convert
-from tests.files.tiny import VARIANTS, save_checkpoint
+from layershift.model_io.resolve import convert
 from tests.logits import errors, logits_of
+from tests.model_io.tiny import VARIANTS, save_checkpoint
 from tests.models.fixtures import FLOAT32_LIMIT
 
 

@@ -5,21 +5,40 @@ from collections import defaultdict, deque
 
 import pytest
 
+from layershift.core.batch import BatchOutput
+from layershift.core.config import Settings
+from layershift.core.kv_spec import NO_PAGE, PAGE_ROWS, SLOTS, KVPool, PagedKV, RecurrentState
 from layershift.core.layout import Footprint
 from layershift.core.request import Request, Token
 from layershift.core.sequence import Sequence
-from layershift.core.settings import Settings
-from layershift.core.state import NO_PAGE, PAGE_ROWS, SLOTS, Pool, Rows, Slot
-from layershift.scheduler.capacity import make_capacity
-from layershift.scheduler.scheduler import Scheduler
+from layershift.scheduler.placement.budget import make_capacity
+from layershift.scheduler.scheduler import DraftTokens, Scheduler
 
-FULL, WINDOW, STRIDED = Rows(1, Pool()), Rows(1, Pool(window=21)), Rows(1, Pool(stride=4))
-MODELS = [FULL], [FULL, WINDOW, STRIDED], [FULL, Slot(1)], [WINDOW], [FULL, WINDOW, Slot(1)]
+FULL, WINDOW, STRIDED = (
+    PagedKV(1, KVPool()),
+    PagedKV(1, KVPool(window=21)),
+    PagedKV(1, KVPool(stride=4)),
+)
+MODELS = (
+    [FULL],
+    [FULL, WINDOW, STRIDED],
+    [FULL, RecurrentState(1)],
+    [WINDOW],
+    [FULL, WINDOW, RecurrentState(1)],
+)
 
 
 def make_scheduler(context, states=MODELS[1], **settings):
     footprint = Footprint(1, [], [(frozenset({0}), state) for state in states], 0, 0)
     return Scheduler(make_capacity(footprint, Settings(**settings), context, trained=context))
+
+
+def schedule(scheduler, depth=1, drafts=None):
+    return scheduler.schedule(depth, {}, drafts or {}).batch
+
+
+def update(scheduler, batch, tokens):
+    return scheduler.update(batch, BatchOutput.of(batch, tokens))
 
 
 def next_token(text):
@@ -30,40 +49,40 @@ class Memory:
     """Each cell holds the tokens that it was computed from."""
 
     def __init__(self, scheduler):
-        self.pools, self.has_slots = scheduler.capacity.pools, SLOTS in scheduler.ledger
+        self.pools, self.has_slots = scheduler.capacity.pools, scheduler.blocks.has_slots
         self.pages = defaultdict(dict)
 
     def run(self, step, texts):
         """As kernels do it: the whole step writes, and only then reads."""
-        if step.rewind:
-            self.run(step.rewind, texts)
+        if step.rollback:
+            self.run(step.rollback, texts)
         for pool, source, target in step.copies:
             self.pages[pool, target] = dict(self.pages[pool, source])
-        texts = {s.sequence: texts[s.sequence][: s.start] + s.tokens for s in step.spans}
-        for span in step.spans:
-            text = texts[span.sequence]
+        texts = {s.sequence: texts[s.sequence][: s.start] + s.input for s in step.chunks}
+        for chunk in step.chunks:
+            text = texts[chunk.sequence]
             if self.has_slots:
-                assert not span.start or self.pages[SLOTS, span.slot][0] == text[: span.start]
-                self.pages[SLOTS, span.slot][0] = text[: span.end]
-            for page, line, cell in self._cells(span, text, lambda pool, span=span: span.start):
-                if step.stage == "model":
+                assert not chunk.start or self.pages[SLOTS, chunk.slot][0] == text[: chunk.start]
+                self.pages[SLOTS, chunk.slot][0] = text[: chunk.end]
+            for page, line, cell in self._cells(chunk, text, lambda pool, chunk=chunk: chunk.start):
+                if step.stage == "main":
                     self.pages[page][line] = cell
-        if step.stage == "rewind":
+        if step.stage == "rollback":
             return None
-        for span in step.spans:
-            first = lambda pool, s=span: max(0, s.start + 1 - (pool.window or s.end))  # noqa: E731
-            for page, line, cell in self._cells(span, texts[span.sequence], first):
+        for chunk in step.chunks:
+            first = lambda pool, s=chunk: max(0, s.start + 1 - (pool.window or s.end))  # noqa: E731
+            for page, line, cell in self._cells(chunk, texts[chunk.sequence], first):
                 assert page[1] != NO_PAGE
                 assert self.pages[page][line] == cell
         return [
-            Token(pick.given or next_token(texts[s.sequence][: p + 1]))
-            for s in step.spans
-            for p, pick in enumerate(s.picks, s.end - len(s.picks))
+            Token(meta.given or next_token(texts[s.sequence][: p + 1]))
+            for s in step.chunks
+            for p, meta in enumerate(s.sampling, s.end - len(s.sampling))
         ]
 
-    def _cells(self, span, text, first):
-        for pool, table in zip(self.pools, span.tables, strict=True):
-            for row in range(first(pool) // pool.stride, span.end // pool.stride):
+    def _cells(self, chunk, text, first):
+        for pool, table in zip(self.pools, chunk.tables, strict=True):
+            for row in range(first(pool) // pool.stride, chunk.end // pool.stride):
                 page = pool, table[row // PAGE_ROWS]
                 yield page, row % PAGE_ROWS, text[: (row + 1) * pool.stride]
 
@@ -79,7 +98,7 @@ def test_every_request_ends_and_every_page_returns(seed):
         step_tokens=choose.choice([1, 7, 64]),
     )
     texts, in_flight, memory = {}, deque(), Memory(scheduler)
-    sequences, left = [], set()
+    sequences, left, drafts = [], set(), {}
 
     def arrive():
         """Most prompts start as an earlier conversation does."""
@@ -103,9 +122,9 @@ def test_every_request_ends_and_every_page_returns(seed):
         if scheduler.sequences and choose.random() < 0.005:
             scheduler.remove(leaving := choose.choice(list(scheduler.sequences.values())))
             left.add(leaving)
-        while len(in_flight) < depth and (step := scheduler.plan(depth)):
+        while len(in_flight) < depth and (step := schedule(scheduler, depth, drafts)):
             assert step.token_count <= scheduler.capacity.step_tokens
-            assert len(step.picks) <= scheduler.capacity.step_outputs
+            assert len(step.sampling) <= scheduler.capacity.step_outputs
             in_flight.append(step)
         assert in_flight or not scheduler.sequences, "a deadlock"
         if not in_flight:
@@ -114,53 +133,54 @@ def test_every_request_ends_and_every_page_returns(seed):
         if choose.random() < 0.003:  # it fails, so the steps behind it may read anything
             left.update(lost := scheduler.abandon(step))
             for sequence in lost:
-                scheduler.remove(sequence, is_sound=False)
+                scheduler.remove(sequence, is_valid=False)
             while in_flight:
                 left.update(lost := scheduler.abandon(in_flight.popleft()))
                 for sequence in lost:
-                    scheduler.remove(sequence, is_sound=False)
+                    scheduler.remove(sequence, is_valid=False)
             continue
-        for sequence, _ in scheduler.commit(step, memory.run(step, texts)):
+        for sequence, _ in update(scheduler, step, memory.run(step, texts)):
             if sequence.is_complete or choose.random() < 0.002:  # a stop, perhaps amid guesses
                 scheduler.remove(sequence)
                 left.update([sequence][sequence.is_complete :])
             elif seed % 3 and sequence.generated:
                 right = texts[sequence.id][len(sequence.tokens) : -1][: choose.randint(0, 6)]
-                sequence.guesses = [t if choose.random() < 0.8 else 9 for t in right]
+                tokens = [t if choose.random() < 0.8 else 9 for t in right]
+                drafts[sequence] = DraftTokens(len(sequence.tokens), tokens, [])
 
     assert all(s.tokens == texts[s.id] for s in sequences if s not in left)
-    scheduler.cache.forget()
-    assert not any(pages.in_use() for pages in scheduler.ledger.values())
+    scheduler.cache.clear()
+    assert not any(pages.refcounts for pages in scheduler.blocks.pools.values())
 
 
 @pytest.mark.parametrize("length", [1, 500])
 def test_a_prompt_shares_its_steps_with_decoding(length):
     scheduler = make_scheduler(1000, step_tokens=32)
     scheduler.add(stream := Sequence(Request((1,)), 5))
-    list(scheduler.commit(scheduler.plan(), [Token(1)]))
+    list(update(scheduler, schedule(scheduler), [Token(1)]))
     scheduler.add(Sequence(Request((0,) * length), 5))
-    step = scheduler.plan()
-    assert step.spans[0].sequence == stream.id
+    step = schedule(scheduler)
+    assert step.chunks[0].sequence == stream.id
     assert step.token_count == min(32, 1 + length)
 
 
 def test_a_short_prompt_does_not_wait_for_a_long_one():
     scheduler = make_scheduler(1000, step_tokens=32)
     scheduler.add(Sequence(Request((0,) * 500), 5))
-    scheduler.plan()
+    schedule(scheduler)
     scheduler.add(short := Sequence(Request((1,) * 9), 5))
-    assert [span.sequence for span in scheduler.plan().spans if span.picks] == [short.id]
+    assert [chunk.sequence for chunk in schedule(scheduler).chunks if chunk.sampling] == [short.id]
 
 
 def test_a_preempted_sequence_waits_for_its_step_though_a_later_one_fails_first():
     scheduler = make_scheduler(1000, step_tokens=8)
     scheduler.add(old := Sequence(Request((0,) * 30), 5))
     scheduler.add(young := Sequence(Request((1,) * 8), 5))
-    first, its_own = scheduler.plan(), scheduler.plan()
-    list(scheduler.commit(first, []))
-    assert scheduler.admission._preempt(old, ())
-    assert scheduler.abandon(scheduler.plan()) == [old]
-    scheduler.remove(old, is_sound=False)
-    assert scheduler.plan() is None
-    list(scheduler.commit(its_own, [Token(2)]))
-    assert [span.sequence for span in scheduler.plan().spans] == [young.id]
+    first, its_own = schedule(scheduler), schedule(scheduler)
+    list(update(scheduler, first, []))
+    assert scheduler._preempt(old, ())
+    assert scheduler.abandon(schedule(scheduler)) == [old]
+    scheduler.remove(old, is_valid=False)
+    assert schedule(scheduler) is None
+    list(update(scheduler, its_own, [Token(2)]))
+    assert [chunk.sequence for chunk in schedule(scheduler).chunks] == [young.id]

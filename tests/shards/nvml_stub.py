@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pynvml
 
-from layershift.shards import hardware
+from layershift.shards import devices
 
 UNSUPPORTED = -1
 MEMORY = 24 << 30
@@ -65,7 +65,7 @@ def look_for_nvml_in(folder, monkeypatch):
     monkeypatch.setattr(pynvml, "CDLL", lambda name: ctypes.CDLL(folder / name))
     monkeypatch.setattr(pynvml, "nvmlLib", None)
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
-    monkeypatch.setattr(hardware, "gpu_identity", lambda device: identity(device.numbers[0]))
+    monkeypatch.setattr(devices, "gpu_identity", lambda device: identity(device.numbers[0]))
 
 
 def install_nvml(folder, monkeypatch, cards=2, old_driver=False):

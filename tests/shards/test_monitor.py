@@ -8,13 +8,13 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from layershift.core.devices import Device, Reading
-from layershift.shards import hardware
+from layershift.core.devices import Device, DeviceReading
+from layershift.shards import devices
 from layershift.shards.monitor import Cores, Monitor, available_memory, host_memory
 from tests.shards.nvml_stub import MEMORY, UNSUPPORTED, identity, install_nvml, look_for_nvml_in
 
 GIB = 1 << 30
-IDLE = Reading("Card 0", 0.0, MEMORY, MEMORY, 40, 30.5, 350.0, ())
+IDLE = DeviceReading("Card 0", 0.0, MEMORY, MEMORY, 40, 30.5, 350.0, ())
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ async def fresh(monitor):
 async def test_each_shard_reads_its_own_card(tmp_path, monkeypatch, old_driver):
     card = install_nvml(tmp_path, monkeypatch, old_driver=old_driver).cards[1]
     card.percent, card.memory_free, card.temperature, card.reasons = 85, 5 * GIB, 83, 0x24
-    busy = Reading("Card 1", 0.85, 5 * GIB, MEMORY, 83, 30.5, 350.0, ("power", "heat"))
+    busy = DeviceReading("Card 1", 0.85, 5 * GIB, MEMORY, 83, 30.5, 350.0, ("power", "heat"))
     async with watching("cuda:1", "cuda:0", "cuda:1") as monitor:
         assert monitor.readings == [busy, IDLE, busy]
         assert monitor.nvml == "driver 580.65"
@@ -72,7 +72,7 @@ async def test_a_card_is_found_by_uuid_and_else_by_pci_id(stub, known_as):
 
 async def test_a_card_that_nvml_does_not_list_has_only_a_name(stub):
     async with watching("cuda:0", "cuda:5") as monitor:
-        assert monitor.readings == [IDLE, Reading("Card 5")]
+        assert monitor.readings == [IDLE, DeviceReading("Card 5")]
 
 
 async def test_an_unsupported_field_spoils_no_other(stub):
@@ -89,7 +89,7 @@ async def test_readings_follow_a_card_that_gets_busy_is_lost_and_returns(stub):
         stub.cards[1].percent = 100
         assert [reading.utilization for reading in await fresh(monitor)] == [0, 1]
         stub.cards[1].lost = True
-        assert await fresh(monitor) == [IDLE, Reading("Card 1")]
+        assert await fresh(monitor) == [IDLE, DeviceReading("Card 1")]
         stub.cards[1].lost = False
         assert (await fresh(monitor))[1].memory_free == MEMORY
         assert stub.users.value == 1
@@ -102,7 +102,7 @@ async def test_without_the_library_the_cpu_is_still_read(tmp_path, monkeypatch):
     async with watching("cuda:0", "cpu") as monitor:
         gpu, cpu = monitor.readings
     assert monitor.nvml == "unavailable: NVML Shared Library Not Found"
-    assert gpu == Reading("Card 0")
+    assert gpu == DeviceReading("Card 0")
     assert cpu.name and 0 <= cpu.utilization <= 1 and 0 < cpu.memory_free <= cpu.memory_total
     assert 0 < available_memory() <= cpu.memory_total
 
@@ -111,7 +111,7 @@ async def test_a_driver_that_refuses_says_why(stub):
     stub.init_error.value = 18
     async with watching("cuda:0") as monitor:
         assert "version mismatch" in monitor.nvml
-        assert monitor.readings == [Reading("Card 0")]
+        assert monitor.readings == [DeviceReading("Card 0")]
 
 
 async def test_a_cpu_shard_reads_its_own_cores_off_the_loop(monkeypatch):
@@ -124,7 +124,7 @@ async def test_a_cpu_shard_reads_its_own_cores_off_the_loop(monkeypatch):
         return [Times(4 * t, 0, 0, 0), Times(t, 2 * t, t, t), Times(0, 4 * t, 0, 0)]
 
     monkeypatch.setattr(psutil, "cpu_times", cpu_times)
-    monkeypatch.setattr(hardware, "usable_cores", lambda: {0, 2})
+    monkeypatch.setattr(devices, "usable_cores", lambda: {0, 2})
     async with watching("cpu:0", "cpu:1", "cpu:1-2", "cpu", "cpu:7") as monitor:
         loads = [reading.utilization for reading in await fresh(monitor)]
     assert loads == [1, 0.25, 0.125, 0.5, None]

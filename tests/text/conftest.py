@@ -2,11 +2,19 @@ from functools import cache
 
 import pytest
 
-from layershift.text.chat import ChatTemplate
-from layershift.text.prompts import Prompts
-from layershift.text.renderer import Renderer
+from layershift.text.chat_template import ChatTemplate
+from layershift.text.prompts import PromptBuilder
+from layershift.text.template_renderer import Renderer
 from layershift.text.tokenizer import Tokenizer
-from tests.text.families import FAMILIES, QUESTION, TOOLS, bytewise, outcome, vocabulary_with
+from tests.text.families import (
+    FAMILIES,
+    QUESTION,
+    TOOLS,
+    bytewise,
+    outcome,
+    prepare,
+    vocabulary_with,
+)
 from tests.text.vocabularies import metadata_of
 
 
@@ -24,12 +32,12 @@ async def make_chat():
 
     yield make
     for chat in made:
-        await chat.close()
+        chat.close()
 
 
 @pytest.fixture(scope="session")
 def chat_of():
-    """Gives the `Prompts` of a template, over a vocabulary with those marks as control tokens."""
+    """Gives the `PromptBuilder` of a template, over a vocabulary with those marks as control tokens."""
     renderer = Renderer()  # one process for all
 
     @cache
@@ -37,17 +45,17 @@ def chat_of():
         tokenizer, metadata = vocabulary_with(marks)
         template = ChatTemplate(tokenizer, metadata | {"tokenizer.chat_template": source})
         template._renderer = renderer
-        return Prompts(tokenizer, template, None)
+        return PromptBuilder(template, 1 << 20, len(tokenizer), b"")
 
     yield make
-    renderer._shut_down()
+    renderer.close()
 
 
 @pytest.fixture
 def read(chat_of):
     async def read(name, text, ends=True, stop=(), **options):
         chat = chat_of(FAMILIES[name].source, FAMILIES[name].marks)
-        reader = (await chat.prepare(QUESTION, **({"tools": TOOLS} | options))).reader
+        reader = (await prepare(chat, QUESTION, **({"tools": TOOLS} | options))).reader
         ids = reader.tokenizer.encode(text, special=True)
         result = outcome(reader, ids, ends=ends, stop=stop)
         assert result == outcome(reader, bytewise(reader.tokenizer, ids), ends=ends, stop=stop)

@@ -7,7 +7,9 @@ from functools import cache
 from pathlib import Path
 
 from layershift.core.request import Chunk, Request, Token
-from layershift.decoding.reply import Reply
+from layershift.core.sequence import Sequence
+from layershift.sampling.output import OutputProcessor
+from layershift.text.prompts import ChatRequest
 from layershift.text.tokenizer import Tokenizer
 from tests.text.vocabularies import CONTROL, metadata_of
 
@@ -196,7 +198,7 @@ def turn(calls=(), content="", reasoning=None, ids=("call_1", "call_2")):
 def bytewise(tokenizer, ids):
     """The same reply, cut at every byte."""
     single = _byte_tokens(tokenizer)
-    controls = tokenizer._vocabulary.control_ids
+    controls = tokenizer.vocab.control_ids
     pieces = ([id] if id in controls else map(single.get, tokenizer.piece(id)) for id in ids)
     return [id for piece in pieces for id in piece]
 
@@ -207,11 +209,23 @@ def _byte_tokens(tokenizer):
 
 
 def chunks_of(reader, ids, *, ends=True, stop=()):
-    reply = Reply(Request((0,), stop=stop, reader=reader), reader.tokenizer)
     ids = [*ids, reader.tokenizer.eos_id] if ends else ids
-    if not any(reply.add(Token(id), False) for id in ids):
-        reply.finish("length")
-    return list(reply._chunks)
+    return processed(Request((0,), stop=stop, reader=reader), reader.tokenizer, ids, len(ids) + 1)
+
+
+def processed(request, tokenizer, ids, max_tokens):
+    """The chunks of a reply in which the model says these tokens."""
+    processor, sequence, chunks = (
+        OutputProcessor(request, tokenizer),
+        Sequence(request, max_tokens),
+        [],
+    )
+    for id in ids:
+        sequence.accept(id)
+        chunks += processor.process(sequence, Token(id))
+        if chunks[-1].finish_reason:
+            return chunks
+    return chunks + processor.finish("length")
 
 
 def outcome(reader, ids, **options):
@@ -226,3 +240,7 @@ def parsed(calls):
 
 def is_allowed(mask, token):
     return bool(mask[token // 8] >> token % 8 & 1)
+
+
+def prepare(builder, messages, **fields):
+    return builder.chat(lambda: ChatRequest(messages, **fields))

@@ -5,8 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from layershift.core.errors import RequestError
-from layershift.text.messages import read_messages, read_variables
-from layershift.text.tools import read_tools
+from layershift.text.messages import read_messages, read_tools, read_variables
 
 
 def read(message):

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from layershift.files.gguf_file import GGUFFile
-from layershift.text.chat import ChatTemplate
-from layershift.text.splits import SPLITS
+from layershift.model_io.gguf_reader import GGUFFile
+from layershift.text.chat_template import ChatTemplate
+from layershift.text.pretokenizer import SPLITS
 from layershift.text.tokenizer import Tokenizer
 from tests.text.vocabularies import (
     CONTROL,
@@ -134,6 +134,6 @@ async def test_smollm_chats_tokenize_as_in_transformers(smollm):
     try:
         for history in (messages, [{"role": "system", "content": "Be brief."}, *messages]):
             expected = reference.apply_chat_template(history, add_generation_prompt=True)
-            assert await chat.encode(history) == expected["input_ids"]
+            assert chat.encode(history) == expected["input_ids"]
     finally:
-        await chat.close()
+        chat.close()

@@ -7,11 +7,11 @@ from urllib.error import HTTPError
 import pytest
 
 from layershift.core.errors import RequestError
-from layershift.text.formats.json_calls import Hermes
+from layershift.text.tool_parsers.json_calls import HermesParser
 from tests.peer import llama_server
 from tests.support import DATA
 from tests.text.conversations import CONVERSATIONS, USER, tools
-from tests.text.families import FAMILIES, outcome, parsed
+from tests.text.families import FAMILIES, outcome, parsed, prepare
 
 HERMES = FAMILIES["hermes"].source
 CHATML = FAMILIES["generic"].source
@@ -45,7 +45,7 @@ STRICT = {
 
 async def render(template, body):
     variables = body.get("chat_template_kwargs")
-    return await template.render(body["messages"], tools=body.get("tools"), variables=variables)
+    return template.render(body["messages"], tools=body.get("tools"), variables=variables)
 
 
 def words_of(text):
@@ -55,7 +55,7 @@ def words_of(text):
 @pytest.mark.parametrize("name", STRICT)
 async def test_a_strict_template_gets_every_word(chat_of, name):
     for title, body in CONVERSATIONS.items():
-        text = await render(chat_of(STRICT[name])._template, body)
+        text = await render(chat_of(STRICT[name]).template, body)
         assert words_of(text) == words_of(json.dumps(body)), title
 
 
@@ -71,8 +71,8 @@ async def test_a_strict_template_gets_every_word(chat_of, name):
     ],
 )
 async def test_an_effort_becomes_the_nearest_that_the_template_knows(chat_of, source, asked, given):
-    template = chat_of(source + CHATML)._template
-    text = await template.render([USER], variables={"reasoning_effort": asked})
+    template = chat_of(source + CHATML).template
+    text = template.render([USER], variables={"reasoning_effort": asked})
     assert text.startswith(f"[{given}]")
 
 
@@ -85,10 +85,10 @@ async def test_an_effort_becomes_the_nearest_that_the_template_knows(chat_of, so
     ],
 )
 async def test_marks_alone_do_not_choose_a_format_that_would_drop_calls(chat_of, source):
-    prompt = await chat_of(source).prepare([USER], tools=tools())
+    prompt = await prepare(chat_of(source), [USER], tools=tools())
     tokenizer = prompt.reader.tokenizer
     assert "You can call these functions" in tokenizer.decode(prompt.tokens)
-    reply = Hermes().write([{"function": {"name": "zzfind", "arguments": {"city": "A"}}}])
+    reply = HermesParser().write([{"function": {"name": "zzfind", "arguments": {"city": "A"}}}])
     assert parsed(outcome(prompt.reader, tokenizer.encode(reply))[2]) == [("zzfind", {"city": "A"})]
 
 
@@ -98,7 +98,7 @@ async def test_each_of_llama_cpps_templates_renders_what_its_server_does(chat_of
     files = [file for file in files if not file.stem.endswith("-tts")]  # those are not for chats
     assert len(files) > 50
     for file in files:
-        template = chat_of(file.read_text())._template
+        template = chat_of(file.read_text()).template
         with llama_server(llama_cpp, DATA / "llama.gguf", "--chat-template-file", file) as post:
             for title, body in CONVERSATIONS.items():
                 try:

@@ -5,11 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from layershift.text import windows
-from layershift.text.controls import control_pattern
-from layershift.text.detokenizer import Detokenizer
-from layershift.text.splits import SPLITS
-from layershift.text.tokenizer import Tokenizer
+from layershift.text.pretokenizer import SPLITS
+from layershift.text.special_tokens import control_pattern
+from layershift.text.tokenizer import Detokenizer, Tokenizer
 from tests.support import DATA
 from tests.text.vocabularies import (
     CONTROL,
@@ -60,7 +58,7 @@ def test_huge_texts_are_cut_where_it_changes_no_token(name, monkeypatch):
     words = ["the", " weather", ",", " there", "\n", "  ", "天气", "😀", "12345", "'s", "<bos>"]
     texts = ["".join(rng.choices(some, k=4000)) for some in (words, words[:1] + words[6:8])]
     wholes = [tokenizer.encode(text, bos=True) for text in texts]
-    monkeypatch.setattr(windows, "WINDOW", 1501)
+    monkeypatch.setattr("layershift.text.tokenizer.WINDOW", 1501)
     assert [tokenizer.encode(text, bos=True) for text in texts] == wholes
 
 

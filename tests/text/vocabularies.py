@@ -7,7 +7,7 @@ import gguf
 import tokenizers
 from tokenizers.pre_tokenizers import ByteLevel
 
-from layershift.files.gguf_file import GGUFFile
+from layershift.model_io.gguf_reader import GGUFFile
 from layershift.text.tokenizer import Tokenizer
 from tests.support import DATA
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import aiohttp
 
-from layershift.core.settings import Settings
+from layershift.core.config import Settings
 from layershift.engine import Engine
-from layershift.web.access import Access
-from layershift.web.server import serving
-from layershift.web.traffic import Traffic
+from layershift.web.app import serving
+from layershift.web.auth import Access
+from layershift.web.limits import RequestLimiter
 from tests.support import DATA, ends
 
 CORES = sorted(os.sched_getaffinity(0))
@@ -28,7 +28,7 @@ class Server:
     engine: Engine
     port: int
     http: aiohttp.ClientSession
-    traffic: Traffic
+    traffic: RequestLimiter
 
     @property
     def url(self):

@@ -16,7 +16,7 @@ class Puppet:
         self.requests = []
         self._chunks = asyncio.Queue()
         self._tokenizer = engine.tokenizer
-        engine.generate = self._generate
+        engine.submit = self._submit
 
     @property
     def prompt(self):
@@ -32,15 +32,15 @@ class Puppet:
     def fail(self, failure):
         self._chunks.put_nowait(failure)
 
-    async def _generate(self, request):
+    def _submit(self, request, sink):
+        async def play():
+            while True:
+                sink(chunk := await self._chunks.get())
+                if isinstance(chunk, Exception) or chunk.finish_reason:
+                    return
+
         self.requests.append(request)
-        while True:
-            chunk = await self._chunks.get()
-            if isinstance(chunk, Exception):
-                raise chunk
-            yield chunk
-            if chunk.finish_reason:
-                return
+        return asyncio.create_task(play()).cancel
 
 
 @asynccontextmanager

@@ -61,8 +61,8 @@ class Script:
         self.reply = None
         self.bytewise = False
         self.requests = []
-        self._tokenizer, self._generate = engine.tokenizer, engine.generate
-        engine.generate = self._force
+        self._tokenizer, self._new_sequence = engine.tokenizer, engine.prompts.new_sequence
+        engine.prompts.new_sequence = self._force
 
     @property
     def prompt(self):
@@ -71,8 +71,8 @@ class Script:
     def _force(self, request):
         self.requests.append(request)
         if self.reply is None:
-            return self._generate(request)
-        return self._generate(replace(request, grammar=_Only(self._tokens())))
+            return self._new_sequence(request)
+        return self._new_sequence(replace(request, grammar=_Only(self._tokens())))
 
     def _tokens(self):
         tokenizer = self._tokenizer

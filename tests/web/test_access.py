@@ -2,7 +2,7 @@ import aiohttp
 import pytest
 
 from layershift.core.errors import SettingError
-from layershift.web.access import Access
+from layershift.web.auth import Access
 from tests.web.harness import run_server
 
 FOREIGN = "https://other.example"

@@ -7,8 +7,7 @@ import itertools
 import aiohttp
 import pytest
 
-from layershift.web.access import Access
-from layershift.web.keys import Keys
+from layershift.web.auth import Access, Keys
 from tests.support import DATA, held_at, spill_all, until
 from tests.web.harness import HELLO, run_server
 

@@ -32,7 +32,7 @@ async def test_a_refused_resize_whose_client_has_left_logs_nothing(server, monke
         await may_refuse.wait()
         raise ConflictError("It does not fit.")
 
-    monkeypatch.setattr(server.engine._runtime.layouts, "resize", refuse)
+    monkeypatch.setattr(server.engine._loaded.placement, "resize", refuse)
     asked = asyncio.create_task(server.post("/admin/resize", {"boundaries": [1, 6]}))
     await begun.wait()
     asked.cancel()

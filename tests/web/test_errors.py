@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from layershift.web.wire import MAX_BODY
+from layershift.web.http import MAX_BODY
 from tests.web.harness import GREEDY, HELLO, run_server, say
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

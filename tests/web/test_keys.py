@@ -5,10 +5,9 @@ import aiohttp
 import openai
 import pytest
 
-from layershift.web import sockets
-from layershift.web.access import Access
-from layershift.web.keys import Keys
-from layershift.web.server import create_app
+from layershift.web import streaming
+from layershift.web.app import create_app
+from layershift.web.auth import Access, Keys
 from tests.web.harness import GREEDY, HELLO, run_server, say
 
 API, ADMIN = "clé-of-the-api", "key-of-the-admin"
@@ -88,7 +87,7 @@ async def test_a_preflight_needs_no_key():
 
 
 async def test_health_tells_only_those_with_a_key_what_failed(server):
-    server.engine._runtime.pipeline.problem = "A step failed: /home/me/model.gguf"
+    server.engine._loaded.loop.problem = "A step failed: /home/me/model.gguf"
     for headers, is_told in ({}, False), (bearer(API), True):
         status, body = await server.get("/health", headers=headers)
         assert (status, "model.gguf" in body["error"]["message"]) == (503, is_told)
@@ -114,7 +113,7 @@ async def test_a_socket_without_its_key_gets_one_error(server, route, monkeypatc
             assert await refusal(socket) == 401
     async with server.http.ws_connect(route, headers=bearer("wrong")) as socket:
         assert await refusal(socket) == 401
-    monkeypatch.setattr(sockets, "AUTH_SECONDS", 0.05)
+    monkeypatch.setattr(streaming, "AUTH_SECONDS", 0.05)
     async with server.http.ws_connect(f"{route}?key={ADMIN}") as socket:
         assert await refusal(socket) == 401
 

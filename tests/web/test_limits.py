@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from layershift.core.errors import RequestError
-from layershift.web import bulk, generation, stalls, traffic, wire
+from layershift.web import generation, http, limits, streaming
 from tests.support import until
 from tests.web.harness import GREEDY, HELLO, Gate, read_reply, run_server, say
 
@@ -46,7 +46,7 @@ async def test_a_compressed_body_is_held_to_the_limit_once_unpacked(server):
         answer = await server.post(COMPLETIONS, data=data, headers={"Content-Encoding": encoding})
         assert answer[0] == 200
     for status, encoding, data in (
-        (413, "gzip", gzip.compress(raw + b" " * wire.MAX_BODY, 1)),
+        (413, "gzip", gzip.compress(raw + b" " * http.MAX_BODY, 1)),
         (400, "gzip", raw),
         (400, "gzip", gzip.compress(raw)[:30]),
         (415, "br", raw),
@@ -56,19 +56,19 @@ async def test_a_compressed_body_is_held_to_the_limit_once_unpacked(server):
 
 async def test_a_frame_over_the_limit_closes_the_socket(server, chat):
     closing = asyncio.create_task(chat.receive())
-    header = bytes([0x81, 0xFF]) + (wire.MAX_BODY + 1).to_bytes(8, "big") + bytes(4)
+    header = bytes([0x81, 0xFF]) + (http.MAX_BODY + 1).to_bytes(8, "big") + bytes(4)
     chat._writer.transport.write(header)  # the length is enough
     assert (await closing).data == aiohttp.WSCloseCode.MESSAGE_TOO_BIG
 
 
 async def test_nesting_and_bulk(server, chat):
     nested = []
-    for _ in range(bulk.MAX_DEPTH - 2):
+    for _ in range(http.MAX_DEPTH - 2):
         nested = [nested]
     assert (await server.post(COMPLETIONS, BODY | {"unknown": nested}))[0] == 200
     assert "128 levels" in await refused(server, 400, body=BODY | {"unknown": [nested]})
     assert "128 levels" in (await say(chat, "Hi", unknown=[nested]))[1]["message"]
-    for many in [0] * bulk.MAX_VALUES, [[]] * bulk.MAX_OBJECTS, [""] * bulk.MAX_OBJECTS:
+    for many in [0] * http.MAX_VALUES, [[]] * http.MAX_OBJECTS, [""] * http.MAX_OBJECTS:
         assert "Send less" in await refused(server, 400, body=BODY | {"unknown": many})
     assert (await server.post(COMPLETIONS, BODY | {"unknown": '[{\\",' * 300_000}))[0] == 200
 
@@ -86,11 +86,11 @@ VALUES = st.recursive(TEXT, lambda inner: st.lists(inner) | st.dictionaries(TEXT
 @given(VALUES, st.integers(2, 9))
 def test_depth_is_the_parsers_wherever_the_text_is_cut(value, piece):
     raw, depth = json.dumps([value], ensure_ascii=False).encode(), depth_of([value])
-    with mock.patch.multiple(bulk, _PIECE=piece, MAX_DEPTH=depth):
-        asyncio.run(bulk.check_bulk(raw))
-        bulk.MAX_DEPTH -= 1
+    with mock.patch.multiple(http, _PIECE=piece, MAX_DEPTH=depth):
+        asyncio.run(http.check_json_limits(raw))
+        http.MAX_DEPTH -= 1
         with pytest.raises(RequestError, match="nested"):
-            asyncio.run(bulk.check_bulk(raw))
+            asyncio.run(http.check_json_limits(raw))
 
 
 async def test_stop_strings(server):
@@ -104,7 +104,7 @@ async def test_a_prompt_far_too_long_is_refused_from_its_start(server):
     exact = 100 * len(tokenizer.encode(line * 1000))
     text = line * 100_000
     body = {"prompt": text, "messages": [{"role": "user", "content": text}]}
-    with mock.patch.object(tokenizer, "_encode_parts", wraps=tokenizer._encode_parts) as encode:
+    with mock.patch.object(tokenizer, "_encode_parts", wraps=tokenizer.encode_parts) as encode:
         for route in CHAT, COMPLETIONS:
             about, held, _ = re.findall(r"\d+", await refused(server, 400, route, body))
             assert (int(about), held) == (pytest.approx(exact, rel=0.01), "4096")
@@ -138,19 +138,19 @@ async def test_a_full_queue_is_a_429_before_any_tokenizing():
 
 
 async def test_unfinished_bodies_are_bounded_in_bytes_and_in_time(server, monkeypatch):
-    monkeypatch.setattr(traffic, "MAX_HELD_BYTES", 1000)
+    monkeypatch.setattr(limits, "MAX_HELD_BYTES", 1000)
     with await begin_post(server, b" " * 990, length=999):
         await until(lambda: server.traffic.held_bytes == 990)
         await refused(server, 429, body=BODY)
     await until(lambda: server.traffic.held_bytes == 0)
-    monkeypatch.setattr(wire, "BODY_SECONDS", 0.05)
+    monkeypatch.setattr(http, "BODY_SECONDS", 0.05)
     with await begin_post(server, b"{", length=999) as slow:
         assert b" 408 " in await asyncio.get_running_loop().sock_recv(slow, 100)
 
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_reader_that_stops_is_dropped(monkeypatch, stream):
-    monkeypatch.setattr(stalls, "STALL_SECONDS", 0.12)
+    monkeypatch.setattr(streaming, "WRITE_TIMEOUT_SECONDS", 0.12)
     async with run_server() as server:
         # Far more than the sockets' buffers hold.
         body = BODY | {"max_tokens": 100, "logprobs": 500, "n": 10, "stream": stream}

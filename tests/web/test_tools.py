@@ -136,7 +136,7 @@ async def test_a_cancelled_reply_reports_what_it_reused(server, chat):
 async def test_a_pin_has_the_instruction_that_stands_in_for_a_templates_tools(tmp_path):
     system = [{"role": "system", "content": "Be brief."}]
     async with run_server(cache_dir=tmp_path) as server:
-        assert "tools" not in server.engine.template.source
+        assert "tools" not in server.engine.prompts.template.source
         _, bare = await server.post("/admin/snapshots", {"name": "a", "messages": system})
         body = {"name": "a", "messages": system, "tools": [TOOL]}
         _, pinned = await server.post("/admin/snapshots", body)

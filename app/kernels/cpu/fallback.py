@@ -8,24 +8,19 @@ from typing import Any
 
 import torch
 
-from .. import reference
-from ..batch import Batch, Ints, one_token
-from ..reference.binding import Arguments
-from ..reference.operands import Arriving, Table
-from ..values import Op
-from .experts import count_visits
-from .operands import Operands
+from ...core.batch import BatchArrays, Ints, one_token
+from ...ir.values import Op
+from .. import registry
+from ..reference.operands import Arguments, Arriving, Table
+from .runner import Operands, count_assignments
 from .weights import CachedStack, HostMatrix, HostStack
-
-# Their bits never depend on the batch, and they would be far slower a token at a time.
-_WHOLE_BATCH = ("embed", "outputs", "matmul", "experts")
 
 
 class Fallback:
     def __init__(self, op: Op, operands: Operands, row_by_row: bool) -> None:
         """Among tuned kernels it goes `row_by_row`, to keep the batch out of the bits."""
         self._op, self._operands, self._row_by_row = op, operands, row_by_row
-        self._kernel = reference.kernel_for(op)
+        self._kernel = registry.reference_kernel(op)
         self._arguments = Arguments(
             op,
             operands.capacity,
@@ -34,12 +29,12 @@ class Fallback:
         )
         self._out = torch.from_numpy(operands.results[op]) if op.width else None
 
-    def run(self, batch: Batch[Ints]) -> None:
+    def run(self, batch: BatchArrays[Ints]) -> None:
         op = self._op
         rows = len(batch.outputs if op.per_output else batch.tokens)
         if self._row_by_row and torch.get_num_threads() > 1:
             torch.set_num_threads(1)  # torch's threads would fight the team's for the same cores
-        if self._row_by_row and op.name not in _WHOLE_BATCH:
+        if self._row_by_row and not registry.entry(op).is_batch_invariant:
             for row in range(rows):
                 alone = one_token(batch, batch.outputs[row] if op.per_output else row)
                 self._run(alone, slice(row, row + 1), slice(row, row + 1))
@@ -48,7 +43,7 @@ class Fallback:
                 batch, slice(len(batch.tokens) if op.name == "outputs" else rows), slice(rows)
             )
 
-    def _run(self, batch: Batch[Ints], read: slice, written: slice) -> None:
+    def _run(self, batch: BatchArrays[Ints], read: slice, written: slice) -> None:
         columns = self._operands.columns
         arguments = self._arguments.given(lambda v: torch.from_numpy(columns(v)[read]).clone())
         with ExitStack() as cleanup:
@@ -64,7 +59,7 @@ class Fallback:
             arguments["routing"],
             arguments["stack"],
         )
-        visits = count_visits(routing.numpy(), stack.count)
+        visits = count_assignments(routing.numpy(), stack.count)
         if (heat := self._operands.heat.get(stack)) is not None:
             heat += visits
         if not isinstance(loaded, CachedStack):

@@ -1,26 +1,30 @@
-"""The compiled kernels: whether they are here, and which operations they cover."""
+"""The compiled kernels: whether they are here, and which operations they cover.
+
+Memory straight from the system: zeroed, resident only once touched, returned when dropped.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
+import mmap
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import cffi
+import numpy as np
 
-from ...core.tensor_types import CODEBOOK_TYPES
-from ..dequantize import codebook
-from ..values import Op
+from ...core.weights import CODEBOOK_TYPES
+from ..dequantize import Bytes, codebook
 
 INSTRUCTION_SETS = ("avx512vbmi", "avx512", "avx2", "neon", "portable")  # best first
 MISSING = (
     "The C kernels were not built, so every operation runs in plain torch, many times slower. "
     "Install a C compiler and Python's headers, then install layershift again."
 )
-_WIDEST_VECTOR = 8  # floats; the kernels for AVX-512 take any width
-_MOST_QUERY_VALUES = 1 << 17  # the indexer keeps a token's on the stack
+_HUGE_PAGE = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -34,36 +38,6 @@ class Library:
 
     def type_number(self, name: str) -> int:
         return int(getattr(self.c, name))
-
-    def covers(self, op: Op) -> bool:
-        """Whether a tuned kernel runs this operation."""
-        return not op.function and bool(self.kernel(op.name)) and self._takes_shapes(op)
-
-    def _takes_shapes(self, op: Op) -> bool:
-        given, c = op.arguments, self.c
-        match op.name:
-            case "store" | "attention":
-                return bool(
-                    given["size"] % _WIDEST_VECTOR == 0 and given["size"] <= c.MAX_HEAD_SIZE
-                )
-            case "delta_rule":
-                size = op.width // given["beta"].width
-                return bool(size % _WIDEST_VECTOR == 0 and given["key_size"] <= c.MAX_HEAD_SIZE)
-            case "select" | "sparse_attention":
-                keys = given.get("history") or given["recent"]
-                fits_stack = given["q"].width <= _MOST_QUERY_VALUES
-                return bool(keys.op.arguments["x"].width <= c.MAX_HEAD_SIZE and fits_stack)
-            case "expand":
-                return bool(op.width <= c.MAX_STREAMS * given["x"].width)
-            case "convolve":
-                return bool(given["weight"].size <= c.MAX_TAPS * op.width)
-            case "matmul":
-                return bool(len(given["weights"]) <= c.MAX_JOINED)
-            case "route":
-                return bool(given["logits"].width <= c.MAX_EXPERTS)
-            case "experts":
-                return bool(given["stack"].count <= c.MAX_EXPERTS)
-        return True
 
 
 def pointer(library: Library, to: str, array: Any) -> Any:
@@ -94,3 +68,20 @@ def _open() -> tuple[Any, Any] | None:
     for name in CODEBOOK_TYPES:
         c.set_codebook(getattr(c, name), ffi.from_buffer("int8_t[]", codebook(name)))
     return ffi, c
+
+
+def allocate(nbytes: int, huge: bool = False) -> Bytes:
+    """Huge pages spare the address lookups that otherwise slow a stream of weights."""
+    huge = huge and nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
+    try:
+        mapped = mmap.mmap(-1, max(1, nbytes) + 2 * _HUGE_PAGE * huge, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"the system refused {nbytes:,} bytes") from error
+    memory = np.frombuffer(mapped, np.uint8)
+    if not huge:
+        return memory[:nbytes]
+    start, padding = -memory.ctypes.data % _HUGE_PAGE, -nbytes % _HUGE_PAGE
+    length = nbytes + padding if padding < nbytes // 8 else nbytes + padding - _HUGE_PAGE
+    with contextlib.suppress(OSError):  # a kernel without them
+        mapped.madvise(mmap.MADV_HUGEPAGE, start, length)
+    return memory[start : start + nbytes]

@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ...core.batch import Ints
 from ...core.weights import Weight, WeightReader
-from ..batch import Ints
+from ...ir.graph import Bundle
+from ...ir.values import Matrix, Parameter, Stack
 from ..dequantize import Bytes, Floats, dequantize, read_bytes, read_vector
-from ..graph import Bundle
-from ..parameters import Matrix, Parameter, Stack
-from .library import Library, pointer
-from .memory import allocate
+from .library import Library, allocate, pointer
 
 PANEL = 16
 _PIECE_BYTES = 512 << 10  # read and packed at a time, so that it is still in cache

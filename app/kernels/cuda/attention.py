@@ -16,14 +16,14 @@ from torch import Tensor
 
 from ..reference.attention import head_elements
 from ..reference.operands import Paged, TorchBatch
-from .functions import INF, half_unit, has_tensor_cores, kernel, program
+from .common import INF, half_unit, has_tensor_cores, kernel, program
 from .launch import launch
 from .rope import PAGE_ROWS, RUN, scales_of
 
 _PROGRAMS = 512  # histories are split until there are about this many
 _MOST_SPLITS = 32
 LOG2_E = tl.constexpr(math.log2(math.e))
-_SPANS = tl.constexpr(128)  # searched at a time
+_CHUNKS = tl.constexpr(128)  # searched at a time
 FLOOR = tl.constexpr(-1e30)  # below any score, yet finite: -inf less -inf would be NaN
 
 
@@ -37,18 +37,18 @@ def attention(
     ahead: int,
 ) -> Tensor:
     pages, table = history.pages, batch.tables[history.table]
-    (tokens, width), spans = q.shape, len(batch.slots)
+    (tokens, width), chunks = q.shape, len(batch.slots)
     head_stride = head_elements(pages, size)
     heads, key_heads = width // size, pages.shape[1] // head_stride
     group, block = heads // key_heads, widest(size)
-    is_prompt = tokens > 8 * spans and not ahead  # looking ahead would spill a prompt's tiles
+    is_prompt = tokens > 8 * chunks and not ahead  # looking ahead would spill a prompt's tiles
     queries, keys, warps, stages = tiling(block, pages, is_prompt)
-    tiles = tokens * group // queries + spans
+    tiles = tokens * group // queries + chunks
     splits = splits_for(tiles * key_heads)
     parts, masses = q.new_empty(tokens, splits * width), q.new_empty(tokens * splits * heads)
     launch(
         _attend, (tiles, key_heads, splits), parts, masses, q, q.stride(0), float(factor), sinks,
-        pages, pages.stride(0), table, table.stride(0), batch.starts, spans, batch.positions,
+        pages, pages.stride(0), table, table.stride(0), batch.starts, chunks, batch.positions,
         history.pool.window or 2**30, ahead, size, head_stride, group, block, queries, keys,
         num_warps=warps, num_stages=stages,
     )  # fmt: skip
@@ -99,16 +99,16 @@ def scores_of(queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _find_span(
-    starts: tl.tensor, span_count: tl.tensor, GROUP: tl.constexpr, QUERIES: tl.constexpr
+def _find_chunk(
+    starts: tl.tensor, chunk_count: tl.tensor, GROUP: tl.constexpr, QUERIES: tl.constexpr
 ) -> tl.tensor:
     """Span s has the tiles from starts[s] * GROUP // QUERIES + s on, at most one of them spare."""
-    span = -1
-    for first in range(0, span_count, _SPANS):
-        number = first + tl.arange(0, _SPANS)
-        tile = tl.load(starts + number, number < span_count) * GROUP // QUERIES + number
-        span += tl.sum(((number < span_count) & (tile <= tl.program_id(0))).to(tl.int32))
-    return span
+    chunk = -1
+    for first in range(0, chunk_count, _CHUNKS):
+        number = first + tl.arange(0, _CHUNKS)
+        tile = tl.load(starts + number, number < chunk_count) * GROUP // QUERIES + number
+        chunk += tl.sum(((number < chunk_count) & (tile <= tl.program_id(0))).to(tl.int32))
+    return chunk
 
 
 @triton.jit
@@ -147,7 +147,7 @@ def _attend(
     table: tl.tensor,
     table_width: tl.tensor,
     starts: tl.tensor,
-    span_count: tl.tensor,
+    chunk_count: tl.tensor,
     positions: tl.tensor,
     window: tl.tensor,
     AHEAD: tl.constexpr,
@@ -160,10 +160,10 @@ def _attend(
 ) -> None:
     """Writes each split's own result, and the base-2 logarithm of its sum of weights."""
     key_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    span = _find_span(starts, span_count, GROUP, QUERIES)
-    start = tl.load(starts + span)
-    count = (tl.load(starts + span + 1) - start) * GROUP
-    first = (tl.program_id(0) - start * GROUP // QUERIES - span) * QUERIES
+    chunk = _find_chunk(starts, chunk_count, GROUP, QUERIES)
+    start = tl.load(starts + chunk)
+    count = (tl.load(starts + chunk + 1) - start) * GROUP
+    first = (tl.program_id(0) - start * GROUP // QUERIES - chunk) * QUERIES
     if first >= count:
         return
     wanted = first + tl.arange(0, QUERIES)
@@ -191,7 +191,7 @@ def _attend(
     if sinks is not None:
         largest = tl.where(split == 0, tl.load(sinks + head) * LOG2_E, largest)
         mass = tl.where(split == 0, 1.0, mass)
-    table += span * table_width
+    table += chunk * table_width
     pages += key_head * HEAD_STRIDE
     line = tl.arange(0, KEYS) % PAGE_ROWS
     for stretch in range(begin, stop):

@@ -3,21 +3,26 @@
 Float matrices lie as in the file. Quantized ones lie in panels: `PANEL` rows, interleaved field by
 field, so a field at byte `offset` of a block in the file is at `offset * PANEL` here, once for each
 row. That aligns every field, and one 16-byte load fetches the same word of four rows.
+
+The codebooks of the IQ types, in a GPU's memory.
 """
 
 from __future__ import annotations
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from ...core.weights import Weight
-from ..dequantize import Bytes
+from ...core.weights import CODEBOOK_TYPES, Weight
+from ..dequantize import Bytes, codebook
 
 PANEL = 16
 
 
-class Format(NamedTuple):
+class PackedFormat(NamedTuple):
     columns: int  # of a block
     nbytes: int
     head: int = 0  # bytes of 16-bit fields (or one of 8 bits) before the 32-bit words
@@ -32,31 +37,31 @@ class Format(NamedTuple):
 
 
 QUANTIZED = {
-    "Q8_0": Format(32, 34, head=2),
-    "Q4_0": Format(32, 18, head=2),
-    "Q4_1": Format(32, 20, head=4),
-    "Q5_0": Format(32, 22, head=2),
-    "Q5_1": Format(32, 24, head=4),
-    "Q2_K": Format(256, 84, tail=4, gap=32),
-    "Q3_K": Format(256, 110, tail=2, gap=32),
-    "Q4_K": Format(256, 144, head=4, gap=32),
-    "Q5_K": Format(256, 176, head=4, gap=32),
-    "Q6_K": Format(256, 210, tail=2, gap=64),
-    "IQ4_NL": Format(32, 18, head=2),
-    "IQ4_XS": Format(256, 136, head=4),
-    "MXFP4": Format(32, 17, head=1),
-    "NVFP4": Format(64, 36),
-    "Q1_0": Format(128, 18, head=2),
-    "Q2_0": Format(64, 18, head=2),
-    "TQ1_0": Format(256, 54, tail=2),
-    "TQ2_0": Format(256, 66, tail=2, gap=32),
-    "IQ1_S": Format(256, 50, head=2),
-    "IQ1_M": Format(256, 56),
-    "IQ2_XXS": Format(256, 66, head=2),
-    "IQ2_XS": Format(256, 74, head=2),
-    "IQ2_S": Format(256, 82, head=2),
-    "IQ3_XXS": Format(256, 98, head=2),
-    "IQ3_S": Format(256, 110, head=2),
+    "Q8_0": PackedFormat(32, 34, head=2),
+    "Q4_0": PackedFormat(32, 18, head=2),
+    "Q4_1": PackedFormat(32, 20, head=4),
+    "Q5_0": PackedFormat(32, 22, head=2),
+    "Q5_1": PackedFormat(32, 24, head=4),
+    "Q2_K": PackedFormat(256, 84, tail=4, gap=32),
+    "Q3_K": PackedFormat(256, 110, tail=2, gap=32),
+    "Q4_K": PackedFormat(256, 144, head=4, gap=32),
+    "Q5_K": PackedFormat(256, 176, head=4, gap=32),
+    "Q6_K": PackedFormat(256, 210, tail=2, gap=64),
+    "IQ4_NL": PackedFormat(32, 18, head=2),
+    "IQ4_XS": PackedFormat(256, 136, head=4),
+    "MXFP4": PackedFormat(32, 17, head=1),
+    "NVFP4": PackedFormat(64, 36),
+    "Q1_0": PackedFormat(128, 18, head=2),
+    "Q2_0": PackedFormat(64, 18, head=2),
+    "TQ1_0": PackedFormat(256, 54, tail=2),
+    "TQ2_0": PackedFormat(256, 66, tail=2, gap=32),
+    "IQ1_S": PackedFormat(256, 50, head=2),
+    "IQ1_M": PackedFormat(256, 56),
+    "IQ2_XXS": PackedFormat(256, 66, head=2),
+    "IQ2_XS": PackedFormat(256, 74, head=2),
+    "IQ2_S": PackedFormat(256, 82, head=2),
+    "IQ3_XXS": PackedFormat(256, 98, head=2),
+    "IQ3_S": PackedFormat(256, 110, head=2),
 }
 
 # What the sixteen codes of a non-linear type stand for. Those of FP4 are doubled, to be whole.
@@ -86,3 +91,16 @@ def pack(rows: Bytes, type: str) -> Bytes:
         fields = blocks[..., start:stop].view(f"u{size}").transpose(0, 2, 3, 1)
         panels[..., start * PANEL : stop * PANEL].view(f"u{size}").reshape(fields.shape)[:] = fields
     return panels.reshape(-1)
+
+
+@cache
+def codebook_on(device: torch.device, type: str) -> Tensor | None:
+    """The type's codebook as [entry, column] bytes, or None if the type has none.
+
+    IQ1's values of -1, 0 and 1 are raised by one. The first call uploads and waits, so the warm-up
+    makes it, before any step or graph capture.
+    """
+    if type not in CODEBOOK_TYPES:
+        return None
+    values = codebook(type) + type.startswith("IQ1")
+    return torch.from_numpy(values.astype(np.uint8)).to(device)

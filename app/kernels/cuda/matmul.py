@@ -11,12 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ..reference.operands import TorchBatch
-from .codebooks import codebook_on
-from .functions import kernel, program
-from .gemm import Narrowed, gemm, narrow, tiling_for
+from .common import kernel, program
+from .formats import codebook_on
 from .launch import launch
-from .matvec import matvec, matvec_settings
-from .operands import DeviceMatrix
+from .tiles import Fp16Input, gemm, matvec, matvec_settings, narrow, tiling_for
+from .weights import DeviceMatrix
 
 MATVEC_TOKENS = 3  # each decodes the weights anew, but all but the first find them in the cache
 _JOINED = 3
@@ -39,7 +38,7 @@ def matmul(
     groups = list(_join(list(zip(weights, scales, biases, strict=True))))
     splits = 1 if tokens <= MATVEC_TOKENS else min(_splits(joined, x) for joined in groups)
     out = x.new_empty(splits * tokens, width)
-    narrowed: dict[bool, Narrowed] = {}
+    narrowed: dict[bool, Fp16Input] = {}
     start = 0
     for joined in groups:
         type = joined[0][0].type

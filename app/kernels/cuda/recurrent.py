@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..reference.operands import TorchBatch
-from .functions import kernel, program, sigmoid, softplus
+from .common import kernel, program, sigmoid, softplus
 from .launch import launch
 
 _TOKENS, _COLUMNS = 16, 64  # of a convolution's tile
@@ -36,7 +36,7 @@ def recall(batch: TorchBatch, log: Tensor, width: int) -> Tensor:
 def _launch_log(batch: TorchBatch, x: Tensor, log: Tensor, reads: bool) -> None:
     tokens, width = x.shape
     ring = log, log.stride(0), log.shape[1] // width
-    where = batch.slots, batch.starts, batch.spans, batch.positions
+    where = batch.slots, batch.starts, batch.chunks, batch.positions
     grid = tokens, triton.cdiv(width, _LOGGED)
     launch(_log, grid, x, x.stride(0), width, *ring, *where, reads, _LOGGED)
 
@@ -64,12 +64,12 @@ def delta_rule(
 
 
 @triton.jit
-def _span(span: tl.tensor, slots: tl.tensor, starts: tl.tensor, positions: tl.tensor) -> tl.tuple:
+def _span(chunk: tl.tensor, slots: tl.tensor, starts: tl.tensor, positions: tl.tensor) -> tl.tuple:
     """Its slot, its first token, its length, and how many tokens came before."""
-    start = tl.load(starts + span)
-    length = tl.load(starts + span + 1) - start
+    start = tl.load(starts + chunk)
+    length = tl.load(starts + chunk + 1) - start
     return (
-        tl.load(slots + span).to(tl.int64),
+        tl.load(slots + chunk).to(tl.int64),
         start.to(tl.int64),
         length,
         tl.load(positions + start),
@@ -104,15 +104,15 @@ def _log(
     lines: tl.tensor,
     slots: tl.tensor,
     starts: tl.tensor,
-    spans: tl.tensor,
+    chunks: tl.tensor,
     positions: tl.tensor,
     READS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     token, column = program(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    span = tl.load(spans + token)
-    wanted = (column < width) & (tl.load(starts + span + 1) - token <= lines)
-    log += tl.load(slots + span).to(tl.int64) * log_stride
+    chunk = tl.load(chunks + token)
+    wanted = (column < width) & (tl.load(starts + chunk + 1) - token <= lines)
+    log += tl.load(slots + chunk).to(tl.int64) * log_stride
     line, row = (
         log + tl.load(positions + token) % lines * width + column,
         x + token * stride + column,

@@ -8,14 +8,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...core import state
+from ...core import kv_spec
 from ..reference.attention import head_elements
 from ..reference.operands import Paged, TorchBatch
-from .functions import kernel, program
+from .common import kernel, program
 from .launch import launch
 
-PAGE_ROWS = tl.constexpr(state.PAGE_ROWS)
-RUN = tl.constexpr(state.SCALED_RUN)
+PAGE_ROWS = tl.constexpr(kv_spec.PAGE_ROWS)
+RUN = tl.constexpr(kv_spec.SCALED_RUN)
 
 
 def angles(
@@ -36,7 +36,7 @@ def rope(batch: TorchBatch, x: Tensor, size: int, **turning: Any) -> Tensor:
 
 def store(batch: TorchBatch, k: Tensor, v: Tensor, rows: Paged, size: int, **turning: Any) -> None:
     table, grid = batch.tables[rows.table], (len(k), k.shape[1] // size)
-    where = rows.pages, rows.pages.stride(0), table, table.stride(0), batch.spans, batch.positions
+    where = rows.pages, rows.pages.stride(0), table, table.stride(0), batch.chunks, batch.positions
     given = k, k.stride(0), v, v.stride(0), head_elements(rows.pages, size)
     launch(_store, grid, *where, *given, **_settings(size, **turning))
 
@@ -132,7 +132,7 @@ def _store(
     page_stride: tl.tensor,
     table: tl.tensor,
     table_width: tl.tensor,
-    spans: tl.tensor,
+    chunks: tl.tensor,
     positions: tl.tensor,
     k: tl.tensor,
     k_stride: tl.tensor,
@@ -150,7 +150,7 @@ def _store(
     SIZE: tl.constexpr = HEAD[0]
     token, head, index = program(0), tl.program_id(1), tl.arange(0, BLOCK)
     position = tl.load(positions + token)
-    page = tl.load(table + tl.load(spans + token) * table_width + position // PAGE_ROWS)
+    page = tl.load(table + tl.load(chunks + token) * table_width + position // PAGE_ROWS)
     angles += token * angles_stride
     key = _turned(k + token * k_stride + head * SIZE, angles, norm, eps, HEAD, BLOCK)
     value = tl.load(v + token * v_stride + head * SIZE + index, index < SIZE)

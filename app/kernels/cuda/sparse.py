@@ -1,4 +1,6 @@
-"""DeepSeek-V4's indexer and sparse attention. All heads of a token share their keys.
+"""Histories of plain rows, and compressing a group of tokens into one such row.
+
+DeepSeek-V4's indexer and sparse attention. All heads of a token share their keys.
 
 Grids follow from shapes alone, and each program finds its share of the actual length by itself, so
 a graph captured once serves every position.
@@ -13,15 +15,96 @@ from torch import Tensor
 
 from ..reference.operands import Paged, TorchBatch
 from .attention import FLOOR, LOG2_E, combine, scores_of, splits_for, tiling, widest
-from .compress import row_address
-from .functions import INF, half_unit, kernel, program
+from .common import INF, half_unit, kernel, program
 from .launch import launch
 from .rope import PAGE_ROWS
 
+_BLOCK = tl.constexpr(128)
 _MOST_RANKS = 8 << 20  # held at a time; a long prompt's tokens take turns
 _INDEX_PROGRAMS = 512
 _REGISTERS = 255  # left alone, the assembler spills a little to fit one more program
 _RANKS = tl.constexpr(1024)  # read at a time
+
+
+def append(batch: TorchBatch, x: Tensor, rows: Paged) -> None:
+    (tokens, width), table = x.shape, batch.tables[rows.table]
+    launch(
+        _append, (tokens, triton.cdiv(width, _BLOCK.value)), x, x.stride(0), width, rows.pages,
+        table, table.stride(0), batch.chunks, batch.positions, rows.pool.stride,
+        torch.finfo(rows.pages.dtype).max,
+    )  # fmt: skip
+
+
+def compress(batch: TorchBatch, history: Paged, bias: Tensor, ratio: int, overlap: bool) -> Tensor:
+    tokens, size = len(batch.positions), len(bias) // ratio // (1 + overlap)
+    out, table = bias.new_empty(tokens, size), batch.tables[history.table]
+    launch(
+        _compress, (tokens, triton.cdiv(size, _BLOCK.value)), out, history.pages, bias, table,
+        table.stride(0), batch.chunks, batch.positions, size, ratio, 1 + overlap,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def row_address(pages: tl.tensor, table: tl.tensor, row: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """Where some rows of a sequence start, given its own page table. The rows must exist."""
+    page = tl.load(table + row // PAGE_ROWS).to(tl.int64)
+    return pages + (page * PAGE_ROWS + row % PAGE_ROWS) * width
+
+
+@kernel
+def _append(
+    x: tl.tensor,
+    stride: tl.tensor,
+    width: tl.tensor,
+    pages: tl.tensor,
+    table: tl.tensor,
+    table_width: tl.tensor,
+    chunks: tl.tensor,
+    positions: tl.tensor,
+    STRIDE: tl.constexpr,
+    LARGEST: tl.constexpr,
+) -> None:
+    token, column = program(0), tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
+    end = tl.load(positions + token) + 1
+    if end % STRIDE == 0:
+        table += tl.load(chunks + token) * table_width
+        values = tl.load(x + token * stride + column, column < width)
+        values = tl.clamp(values, -LARGEST, LARGEST, tl.PropagateNan.ALL)
+        at = row_address(pages, table, end // STRIDE - 1, width) + column
+        tl.store(at, values.to(pages.dtype.element_ty), column < width)
+
+
+@kernel
+def _compress(
+    out: tl.tensor,
+    pages: tl.tensor,
+    bias: tl.tensor,
+    table: tl.tensor,
+    table_width: tl.tensor,
+    chunks: tl.tensor,
+    positions: tl.tensor,
+    SIZE: tl.constexpr,
+    RATIO: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> None:
+    """A running softmax over the tokens of one or two groups, for each column."""
+    WIDTH: tl.constexpr = GROUPS * SIZE
+    token, column = program(0), tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
+    end, inside = tl.load(positions + token) + 1, column < SIZE
+    table += tl.load(chunks + token) * table_width
+    largest = tl.full((_BLOCK,), -INF, tl.float32)
+    mass, total = tl.full((_BLOCK,), 1, tl.float32), tl.zeros((_BLOCK,), tl.float32)
+    for back in range(tl.where(end % RATIO == 0, tl.minimum(GROUPS * RATIO, end), 0)):
+        position = end - 1 - back
+        own = column + tl.where(position >= end - RATIO, WIDTH - SIZE, 0)
+        values = row_address(pages, table, position, 2 * WIDTH) + own
+        gate = tl.load(values + WIDTH, inside, 0)
+        gate += tl.load(bias + position % RATIO * WIDTH + own, inside, 0)
+        before, largest = largest, tl.maximum(largest, gate)
+        fading, weight = tl.exp(before - largest), tl.exp(gate - largest)
+        mass, total = mass * fading + weight, total * fading + weight * tl.load(values, inside)
+    tl.store(out + token * SIZE + column, total / mass, inside)
 
 
 def select(batch: TorchBatch, q: Tensor, weights: Tensor, history: Paged, count: int) -> Tensor:
@@ -35,7 +118,7 @@ def select(batch: TorchBatch, q: Tensor, weights: Tensor, history: Paged, count:
         splits = max(1, min(_INDEX_PROGRAMS // some, triton.cdiv(most_rows, keys)))
         launch(
             _rank, (some, splits), *shared, q, q.stride(0), weights, weights.stride(0),
-            history.pages, table, table.stride(0), batch.spans, stride, count, heads, size,
+            history.pages, table, table.stride(0), batch.chunks, stride, count, heads, size,
             widest(size), head_tile, keys, num_warps=warps, num_stages=1,
         )  # fmt: skip
         launch(_choose, (some,), *shared, out, stride, count, num_warps=8, maxnreg=_REGISTERS)
@@ -60,7 +143,7 @@ def sparse_attention(
     launch(
         _attend_sparsely, (tokens, tiles, splits), parts, masses, q, q.stride(0), sinks,
         recent.pages, tables[recent.table], far.pages, tables[far.table], tables.stride(1),
-        batch.spans, batch.positions, chosen, 0 if chosen is None else chosen.stride(0),
+        batch.chunks, batch.positions, chosen, 0 if chosen is None else chosen.stride(0),
         recent.pool.window, far.pool.stride, most_distant, heads, size, widest(size), head_tile,
         keys, num_warps=warps, num_stages=1, maxnreg=_REGISTERS,
     )  # fmt: skip
@@ -91,7 +174,7 @@ def _rank(
     pages: tl.tensor,
     table: tl.tensor,
     table_width: tl.tensor,
-    spans: tl.tensor,
+    chunks: tl.tensor,
     STRIDE: tl.constexpr,
     COUNT: tl.constexpr,
     HEADS: tl.constexpr,
@@ -105,7 +188,7 @@ def _rank(
     rows = (tl.load(positions + token) + 1) // STRIDE
     if rows <= COUNT:  # all will be chosen
         return
-    table += tl.load(spans + token) * table_width
+    table += tl.load(chunks + token) * table_width
     for start in range(tl.program_id(1) * KEYS, rows, tl.num_programs(1) * KEYS):
         row = start + tl.arange(0, KEYS)
         at = row_address(pages, table, tl.minimum(row, rows - 1), SIZE)
@@ -177,7 +260,7 @@ def _attend_sparsely(
     distant_pages: tl.tensor,
     distant_table: tl.tensor,
     table_width: tl.tensor,
-    spans: tl.tensor,
+    chunks: tl.tensor,
     positions: tl.tensor,
     chosen: tl.tensor,
     chosen_stride: tl.tensor,
@@ -197,7 +280,7 @@ def _attend_sparsely(
     queries, unit = _load_heads(q + token * q_stride, head, pages, SIZE, BLOCK)
     unit *= SIZE**-0.5 * LOG2_E
 
-    end, own_table = tl.load(positions + token) + 1, tl.load(spans + token) * table_width
+    end, own_table = tl.load(positions + token) + 1, tl.load(chunks + token) * table_width
     recent, distant = tl.minimum(end, WINDOW), tl.minimum(end // STRIDE, MOST_DISTANT)
     recent_tiles = tl.cdiv(recent, KEYS)
     largest = tl.where(split == 0, tl.load(sinks + head) * LOG2_E, FLOOR)

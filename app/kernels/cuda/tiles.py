@@ -1,17 +1,26 @@
 """Tiles of a matrix of any type, as floats.
 
 `FORMAT` is a type's name, then the columns, bytes and gap of its blocks: see `format_of`.
+
+A tile of a matrix times a tile of tokens, on tensor cores, summed in float32.
+
+A few rows of a matrix times one token, in float32, at the speed of memory.
 """
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from ...core.tensor_types import TENSOR_TYPES
-from .decode import decode, first_column
-from .fields import PANEL, e4m3, spread
+from ...core.weights import TENSOR_TYPES
+from .common import PANEL, e4m3, half_unit, has_tensor_cores, kernel, program, spread, stack
+from .dequantize import decode, first_column
 from .formats import QUANTIZED
+from .launch import launch
 
 
 def format_of(type: str) -> tuple[str, int, int, int]:
@@ -88,3 +97,178 @@ def _run(
     tiny, factors = spread(codes)
     scale = (scale * 2.0**69).reshape(codes.shape[0], codes.shape[1], 1, 1)
     return tiny * factors * scale - min.reshape(codes.shape[0], codes.shape[1], 1, 1)
+
+
+class Tiling(NamedTuple):
+    rows: int
+    tokens: int
+    columns: int
+    warps: int
+    programs: int  # that fill a large card
+
+    def settings(self, type: str) -> dict[str, Any]:
+        return {
+            "ROWS": self.rows,
+            "TOKENS": self.tokens,
+            "COLUMNS": self.columns,
+            "FORMAT": format_of(type),
+            "num_warps": self.warps,
+            "num_stages": 3,
+        }
+
+
+def tiling_for(type: str, tokens: int, device: torch.device) -> Tiling:
+    if type == "F32" or not has_tensor_cores(device):  # F32 weights meet float32 values
+        return Tiling(32, 32, 32, warps=4, programs=512)
+    if tokens <= 16:
+        return Tiling(64, 16, 128, warps=4, programs=640)
+    if tokens <= 128:
+        return Tiling(64, 64, 64, warps=4, programs=400)
+    return Tiling(128, 128, 64, warps=8, programs=132)
+
+
+class Fp16Input(NamedTuple):
+    """Values as `gemm` takes them. Each token counts in a unit of its own, so none overflows."""
+
+    values: Tensor
+    units: Tensor | None
+
+
+def narrow(x: Tensor, type: str) -> Fp16Input:
+    if type == "F32":
+        return Fp16Input(x, None)
+    halves = torch.empty(x.shape, dtype=torch.float16, device=x.device)
+    units = torch.empty(len(x), dtype=torch.float32, device=x.device)
+    launch(_narrow, (len(x),), halves, units, x, x.stride(0), x.shape[1], 4096, num_warps=8)
+    return Fp16Input(halves, units)
+
+
+@kernel
+def _narrow(
+    halves: tl.tensor,
+    units: tl.tensor,
+    x: tl.tensor,
+    stride: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, index = program(0), tl.arange(0, BLOCK)
+    x += token * stride
+    largest = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, width, BLOCK):
+        largest = tl.maximum(largest, tl.abs(tl.load(x + start + index, start + index < width, 0)))
+    unit = half_unit(tl.max(largest))
+    tl.store(units + token, unit)
+    for start in range(0, width, BLOCK):
+        column = start + index
+        values = tl.load(x + column, column < width) / unit
+        tl.store(halves + token * width + column, values.to(tl.float16), column < width)
+
+
+@triton.jit
+def gemm(
+    matrix: tl.tensor,
+    codebook: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    x: tl.tensor,
+    stride: tl.tensor,
+    units: tl.tensor,
+    token: tl.tensor,
+    split: tl.tensor,
+    splits: tl.tensor,
+    COLUMNS: tl.constexpr,
+    FORMAT: tl.constexpr,
+) -> tl.tensor:
+    """[row, token], over every `splits`th tile of columns. Rows need not exist; tokens must."""
+    sums = tl.zeros((row.shape[0], token.shape[0]), tl.float32)
+    x += token.to(tl.int64)[None, :] * stride
+    for turn in range(split, (columns + COLUMNS - 1) // COLUMNS, splits):
+        start = turn * COLUMNS
+        column = tile_columns(start, COLUMNS, FORMAT)[:, None]
+        values = tl.load(x + column, column < columns, 0)
+        weights = tile(matrix, codebook, row, rows, start, columns, COLUMNS, FORMAT).to(
+            values.dtype
+        )
+        sums = tl.dot(weights, values, sums, input_precision="ieee")
+    if units is not None:
+        sums *= tl.load(units + token)[None, :]
+    return sums
+
+
+def matvec_settings(type: str, columns: int) -> dict[str, Any]:
+    """A program's threads share its rows' columns, so that even 4,096 rows fill a large card."""
+    quantized = type in QUANTIZED
+    warps = 8 if columns >= 2048 else 4 if columns >= 1024 else 2
+    return {
+        "ROWS": PANEL.value if quantized else 4,
+        "THREADS": 32 * warps,
+        "FORMAT": format_of(type),
+        "num_warps": warps,
+        "num_stages": 1,
+        # Told that it may use this many registers, the assembler starts a turn's loads together.
+        # Left alone, it saves a few by loading late, and the turn waits for memory twice.
+        "maxnreg": 80 if type in ("Q4_0", "Q4_1") else 128,
+    }
+
+
+@triton.jit
+def matvec(
+    matrix: tl.tensor,
+    codebook: tl.tensor,
+    first: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    x: tl.tensor,
+    ROWS: tl.constexpr,
+    THREADS: tl.constexpr,
+    FORMAT: tl.constexpr,
+) -> tl.tensor:
+    """The products of ROWS rows, from the `first` on."""
+    if FORMAT[1] == 1:
+        row, sums = first + tl.arange(0, ROWS), tl.zeros((ROWS, 8 * THREADS), tl.float32)
+        for start in range(0, columns, 8 * THREADS):
+            column = start + tl.arange(0, 8 * THREADS)[None, :]
+            weights = tile(matrix, codebook, row, rows, start, columns, 8 * THREADS, FORMAT)
+            sums += weights.to(tl.float32) * tl.load(x + column, column < columns, 0)
+        products = tl.sum(sums, 1)
+    else:
+        products = _panel_products(matrix, codebook, first // PANEL, columns, x, THREADS, FORMAT)
+    return products
+
+
+@triton.jit
+def _panel_products(
+    matrix: tl.tensor,
+    codebook: tl.tensor,
+    panel: tl.tensor,
+    columns: tl.tensor,
+    x: tl.tensor,
+    THREADS: tl.constexpr,
+    FORMAT: tl.constexpr,
+) -> tl.tensor:
+    """A thread takes one part of four rows at a time.
+
+    The first axis is the thread, and every load is [THREADS, 4]. All then have the same layout, and
+    nothing passes between threads until the last line.
+    """
+    thread, four = tl.arange(0, THREADS)[:, None], tl.arange(0, 4)[None, :]
+    lane = thread % 4 * 4 + four
+    sums = tl.zeros((THREADS, 4), tl.float32)
+    for start in range(0, columns // 32, THREADS // 4):
+        wanted = start + thread // 4
+        part = tl.minimum(wanted, columns // 32 - 1).to(tl.uint32)
+        block = block_of(matrix, panel, part, columns, FORMAT)
+        more = sums
+        for run in tl.static_range(2):
+            codes, scale, min = decode(block, lane, part % (FORMAT[1] // 32), codebook, run, FORMAT)
+            tiny, factors = spread(codes)
+            at = x + first_column(part, run, FORMAT[3]) + four
+            xs = stack(tl.load(at), tl.load(at + 4), tl.load(at + 8), tl.load(at + 12))
+            xs = xs.permute(0, 2, 1).reshape(THREADS, 1, 4, 4)
+            dots = tl.sum((tiny * (xs * factors)).reshape(THREADS, 4, 16), 2)
+            more += dots * 2.0**69 * scale
+            more -= tl.sum(xs.reshape(THREADS, 1, 16), 2) * min
+        sums = tl.where(wanted < columns // 32, more, sums)
+    return tl.sum(sums.reshape(THREADS // 4, PANEL), 0)

@@ -1,24 +1,30 @@
-"""A bundle's one allocation on a card: what lies where, how to fill it, and views of it."""
+"""Matrices and experts on a card. Tuned and reference kernels both take them.
+
+A bundle's one allocation on a card: what lies where, how to fill it, and views of it.
+
+`formats.pack` for one expert, done by the card: a step cannot wait for the host to do it.
+"""
 
 from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...core.weights import Weight, WeightReader
+from ...ir.graph import Bundle
+from ...ir.values import Matrix, Parameter, Stack, Vector
 from ..dequantize import Bytes, read_bytes, read_vector
-from ..graph import Bundle
-from ..parameters import Matrix, Parameter, Stack, Vector
-from .formats import pack, packed_bytes, panel_rows
-from .operands import DeviceMatrix, DeviceStack, device_matrix
+from ..reference.operands import Table
+from . import torch_fallback
+from .formats import PANEL, QUANTIZED, pack, packed_bytes, panel_rows
 
-Operand = Tensor | DeviceMatrix | DeviceStack
 Content = Weight | Vector | tuple[int, ...]  # the last is a table of addresses
 
 _ALIGNMENT = 128  # a cache line
@@ -26,7 +32,49 @@ _CUT_BYTES = 1 << 20  # read and packed at a time, so that it is still in cache
 
 
 @dataclass(frozen=True)
-class Piece:
+class DeviceMatrix(Table):
+    type: str = field(kw_only=True)
+    data: Tensor = field(kw_only=True)  # flat bytes, laid out as formats.py says
+
+
+@dataclass(frozen=True)
+class DeviceStack:
+    """All of a layer's experts, or one wave of them."""
+
+    weights: tuple[Weight, Weight, Weight]  # the gate, up and down matrices of any one expert
+    offsets: tuple[int, int, int]  # of those, from the expert's address
+    experts: Tensor | Mapping[int, Tensor]  # each one's bytes
+    addresses: Tensor  # [expert], or 0 if absent: all that tuned kernels know of where they are
+    tuned: bool
+    heat: Tensor | None = None  # [expert]: kernels add their visits to it
+
+    def __len__(self) -> int:
+        return len(self.addresses)
+
+    def __getitem__(self, expert: int) -> list[DeviceMatrix]:
+        return [
+            device_matrix(weight, self.experts[expert][offset:], self.tuned)
+            for weight, offset in zip(self.weights, self.offsets, strict=True)
+        ]
+
+
+def device_matrix(weight: Weight, memory: Tensor, tuned: bool) -> DeviceMatrix:
+    data = memory[: packed_bytes(weight)]
+    bound = partial(_look_up_in_triton if tuned else torch_fallback.look_up, weight, data)
+    return DeviceMatrix(weight.rows, weight.columns, bound, type=weight.type, data=data)
+
+
+def _look_up_in_triton(weight: Weight, data: Tensor, rows: Tensor) -> Tensor:
+    from .rowwise import look_up  # Triton may be missing where nothing calls this
+
+    return look_up(weight, data, rows)
+
+
+Operand = Tensor | DeviceMatrix | DeviceStack
+
+
+@dataclass(frozen=True)
+class UploadPiece:
     """Some bytes of the allocation."""
 
     offset: int
@@ -46,7 +94,7 @@ def bundle_bytes(bundle: Bundle) -> int:
     return sum(_room(content) for parameter in bundle for content in _contents(parameter))
 
 
-def pieces(bundle: Bundle, base_address: int, most_bytes: int) -> Iterator[Piece]:
+def pieces(bundle: Bundle, base_address: int, most_bytes: int) -> Iterator[UploadPiece]:
     """The whole allocation, in order. Experts' addresses follow from `base_address`."""
     placed, end = [], 0
     for parameter in bundle:
@@ -57,7 +105,7 @@ def pieces(bundle: Bundle, base_address: int, most_bytes: int) -> Iterator[Piece
     for start in range(0, end, most_bytes):
         nbytes = min(most_bytes, end - start)
         first, last = bisect_right(offsets, start) - 1, bisect_right(offsets, start + nbytes - 1)
-        yield Piece(start, nbytes, tuple(placed[first:last]))
+        yield UploadPiece(start, nbytes, tuple(placed[first:last]))
 
 
 def bind(bundle: Bundle, memory: Tensor, tuned: bool) -> dict[Parameter, Operand]:
@@ -126,3 +174,44 @@ def _read(
         for row in range(start // panel_bytes * panel, end, step):
             rows = read_bytes(reader, content.cut(row, min(step, end - row)))
             yield row * content.row_bytes, pack(rows, content.type)
+
+
+class _View(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    def of(self, data: Tensor) -> Tensor:
+        return data.as_strided(self.shape, self.strides, data.storage_offset() + self.offset)
+
+
+def repack(stack: Stack, plain: Tensor, into: Tensor) -> None:
+    """Both are flat bytes. The rows that pad a panel are left as they are."""
+    for source, target in _copies(stack):
+        target.of(into).copy_(source.of(plain))
+
+
+@lru_cache(maxsize=1024)
+def _copies(stack: Stack) -> list[tuple[_View, _View]]:
+    copies, start = [], 0
+    for weight, offset in zip(*expert_layout(stack), strict=True):
+        copies += list(_matrix_copies(weight, start, offset))
+        start += weight.nbytes
+    return copies
+
+
+def _matrix_copies(weight: Weight, source: int, target: int) -> Iterator[tuple[_View, _View]]:
+    if weight.type not in QUANTIZED:
+        yield _View((weight.nbytes,), (1,), source), _View((weight.nbytes,), (1,), target)
+        return
+    format, panel = QUANTIZED[weight.type], PANEL * weight.row_bytes
+    blocks, (whole, rest) = weight.columns // format.columns, divmod(weight.rows, PANEL)
+    for at, panels, rows in (0, whole, PANEL), (whole * panel, 1, rest):
+        for start, stop, size in format.fields() if panels and rows else ():
+            shape = panels, blocks, (stop - start) // size, rows, size
+            in_file = panel, format.nbytes, size, weight.row_bytes, 1
+            on_card = panel, format.nbytes * PANEL, size * PANEL, size, 1
+            yield (
+                _View(shape, in_file, source + at + start),
+                _View(shape, on_card, target + at + start * PANEL),
+            )

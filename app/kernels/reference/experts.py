@@ -11,8 +11,6 @@ from torch import Tensor
 from .operands import Arriving, Table, TorchBatch
 from .rowwise import ACTIVATIONS, gate, linear
 
-__all__ = ["experts", "route"]
-
 
 def route(
     batch: TorchBatch,

@@ -6,19 +6,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .operands import TorchBatch, each_span
-
-__all__ = ["convolve", "delta_rule", "keep", "recall"]
+from .operands import TorchBatch, each_chunk
 
 
-def _state(batch: TorchBatch, slot: Tensor, span: int, start: int) -> Tensor:
-    state = slot[int(batch.slots[span])]
+def _state(batch: TorchBatch, slot: Tensor, chunk: int, start: int) -> Tensor:
+    state = slot[int(batch.slots[chunk])]
     return state if start else state.zero_()
 
 
 def _lines(batch: TorchBatch, log: Tensor, width: int) -> tuple[Tensor, tuple[Tensor, Tensor]]:
     lines = log.unflatten(1, (-1, width))
-    return lines, (batch.slots[batch.spans], batch.positions % lines.shape[1])
+    return lines, (batch.slots[batch.chunks], batch.positions % lines.shape[1])
 
 
 def keep(batch: TorchBatch, x: Tensor, log: Tensor) -> None:
@@ -34,8 +32,8 @@ def recall(batch: TorchBatch, log: Tensor, width: int) -> Tensor:
 
 def convolve(batch: TorchBatch, x: Tensor, weight: Tensor, slot: Tensor) -> Tensor:
     taps, results = weight.view(x.shape[1], -1), []
-    for span, tokens, start in each_span(batch):
-        kept = _state(batch, slot, span, start).view(-1, x.shape[1])  # oldest first
+    for chunk, tokens, start in each_chunk(batch):
+        kept = _state(batch, slot, chunk, start).view(-1, x.shape[1])  # oldest first
         inputs = torch.cat([kept, x[tokens]])
         results.append((inputs.unfold(0, taps.shape[1], 1) * taps).sum(-1))
         kept.copy_(inputs[-len(kept) :])
@@ -60,8 +58,8 @@ def delta_rule(
     v = qkv[:, keys:].unflatten(1, (heads, -1))
     decay, beta = torch.exp(rate * functional.softplus(alpha + bias)), beta.sigmoid()
     results = []
-    for span, tokens, start in each_span(batch):
-        state = _state(batch, slot, span, start).view(heads, key_size, -1)
+    for chunk, tokens, start in each_chunk(batch):
+        state = _state(batch, slot, chunk, start).view(heads, key_size, -1)
         for t in range(tokens.start, tokens.stop):
             state *= decay[t, :, None, None]
             surprise = (v[t] - (state * k[t]).sum(1)) * beta[t, :, None]

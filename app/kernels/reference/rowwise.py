@@ -1,4 +1,7 @@
-"""The operations that turn one row into another."""
+"""The operations that turn one row into another.
+
+Hyper-connections: several residual streams, side by side in one row (DeepSeek-V4).
+"""
 
 from __future__ import annotations
 
@@ -9,19 +12,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from .operands import Table, TorchBatch
-
-__all__ = [
-    "add",
-    "columns",
-    "concat",
-    "embed",
-    "gate",
-    "matmul",
-    "norm",
-    "outputs",
-    "scale",
-    "softcap",
-]
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -95,3 +85,31 @@ def matmul(
     products = [linear(x, *each) for each in zip(weights, scales, biases, strict=True)]
     y = torch.cat(products, 1) * factor
     return y if residual is None else residual + y
+
+
+def collapse(
+    batch: TorchBatch, streams: Tensor, logits: Tensor, scale: Tensor, base: Tensor, eps: float
+) -> Tensor:
+    count = logits.shape[1]
+    shares = torch.sigmoid(logits * scale[0] + base[:count]) + eps
+    return (shares[..., None] * streams.unflatten(1, (count, -1))).sum(1)
+
+
+def expand(
+    batch: TorchBatch,
+    streams: Tensor,
+    x: Tensor,
+    logits: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    eps: float,
+    rounds: int,
+) -> Tensor:
+    count = streams.shape[1] // x.shape[1]
+    shares = 2 * torch.sigmoid(logits[:, :count] * scale[1] + base[count : 2 * count])
+    mixing = (logits[:, count:] * scale[2] + base[2 * count :]).unflatten(1, (count, count))
+    mixing = mixing.softmax(2) + eps
+    for turn in range(2 * rounds - 1):  # Sinkhorn: columns and rows in turn come to sum to 1
+        mixing = mixing / (mixing.sum(1 + turn % 2, keepdim=True) + eps)
+    mixed = (mixing[..., None] * streams.unflatten(1, (count, 1, -1))).sum(1)
+    return (shares[..., None] * x[:, None] + mixed).flatten(1)

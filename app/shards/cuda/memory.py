@@ -1,24 +1,32 @@
-"""Weights and state, onto a card and off it. These block, so each runs in a thread."""
+"""Weights and state, onto a card and off it. These block, so each runs in a thread.
+
+Small arrays on their way to and from a card, without waiting for it.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
 from functools import partial
 from itertools import accumulate, cycle
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from ...core.batch import BatchArrays, Ints
+from ...core.kv_spec import NO_PAGE
 from ...core.weights import WeightReader
+from ...ir.graph import Bundle
 from ...kernels.cuda import weights
 from ...kernels.dequantize import Bytes
-from ...kernels.graph import Bundle
-from ..lane import BufferUnits
-from . import driver
-from .staging import Staging
+from ..backend import BufferUnits
+from . import runtime
 
 CHUNK_BYTES = 16 << 20  # a power of two, as torch rounds pinned sizes up to one
+_ALIGNMENT = 4  # integers. Triton would compile anew for an address that is no multiple of 16.
 
 
 class Uploader:
@@ -27,11 +35,11 @@ class Uploader:
     It serves one thread, whose current stream must be `stream`.
     """
 
-    def __init__(self, stream: driver.Stream) -> None:
+    def __init__(self, stream: runtime.Stream) -> None:
         self.stream = stream
-        chunks = [driver.pinned([CHUNK_BYTES], torch.uint8) for _ in range(2)]
+        chunks = [runtime.pinned([CHUNK_BYTES], torch.uint8) for _ in range(2)]
         self._turns = cycle(enumerate(chunks))
-        self._in_use: dict[int, driver.Event] = {}
+        self._in_use: dict[int, runtime.Event] = {}
 
     def upload(self, bundle: Bundle, reader: WeightReader) -> Tensor:
         """In one allocation, as only whole ones can go back to the driver."""
@@ -61,12 +69,12 @@ class Uploader:
         self._in_use[turn] = self.stream.mark()
 
 
-def allocate(stream: driver.Stream, units: int, unit_bytes: int) -> Tensor:
+def allocate(stream: runtime.Stream, units: int, unit_bytes: int) -> Tensor:
     """Zeroed: attention multiplies rows that it masks by zero, which does not get rid of a NaN."""
     return torch.zeros((units, unit_bytes), dtype=torch.uint8, device=stream.device)
 
 
-def read(stream: driver.Stream, wanted: Sequence[BufferUnits]) -> list[memoryview]:
+def read(stream: runtime.Stream, wanted: Sequence[BufferUnits]) -> list[memoryview]:
     staging = Staging(stream.device)
     parts = [
         staging.download(buffer.index_select(0, units))
@@ -76,7 +84,9 @@ def read(stream: driver.Stream, wanted: Sequence[BufferUnits]) -> list[memoryvie
     return [part.flatten().data for part in parts]  # copies, so that no pinned memory gets away
 
 
-def write(stream: driver.Stream, wanted: Sequence[BufferUnits], data: Sequence[memoryview]) -> None:
+def write(
+    stream: runtime.Stream, wanted: Sequence[BufferUnits], data: Sequence[memoryview]
+) -> None:
     staging = Staging(stream.device)
     for (buffer, units), part in zip(_indexed(wanted, staging), data, strict=True):
         rows = np.frombuffer(part, np.uint8).reshape(len(units), buffer.shape[1])
@@ -92,3 +102,70 @@ def _indexed(wanted: Sequence[BufferUnits], staging: Staging) -> list[tuple[Tens
     flat = staging.upload(np.array([unit for _, units in wanted for unit in units], np.int64))
     ends = accumulate(len(units) for _, units in wanted)
     return [(b, flat[end - len(units) : end]) for (b, units), end in zip(wanted, ends, strict=True)]
+
+
+class Staging:
+    """Copies on the current stream. It holds their buffers: clear it once the stream is past."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._held: list[object] = []
+
+    def hold(self, *things: object) -> None:
+        self._held += things
+
+    def clear(self) -> None:
+        self._held.clear()
+
+    def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        memory = runtime.pinned(shape, dtype)
+        self.hold(memory)
+        return memory
+
+    def upload(self, array: NDArray[Any], into: Tensor | None = None) -> Tensor:
+        staged = self.pinned(array.shape, getattr(torch, array.dtype.name))
+        staged.numpy()[...] = array  # torch's own copy would wake its thread pool
+        if into is None:
+            into = torch.empty(staged.shape, dtype=staged.dtype, device=self._device)
+        self.hold(into)
+        return into.copy_(staged, non_blocking=True)
+
+    def upload_batch(self, arrays: BatchArrays[Ints]) -> BatchArrays[Tensor]:
+        return unpack(self.upload(pack(arrays)), arrays)
+
+    def download(self, tensor: Tensor) -> NDArray[Any]:
+        """The array is filled only once the stream has got there."""
+        self.hold(tensor)
+        return self.pinned(tensor.shape, tensor.dtype).copy_(tensor, non_blocking=True).numpy()
+
+
+def _arrays(arrays: BatchArrays[Ints]) -> list[Ints]:
+    return [getattr(arrays, field.name) for field in fields(arrays)]
+
+
+def _offsets(arrays: list[Ints]) -> list[int]:
+    return [0, *accumulate(-(-array.size // _ALIGNMENT) * _ALIGNMENT for array in arrays)]
+
+
+def pack(arrays: BatchArrays[Ints]) -> Ints:
+    """Join a batch's arrays, so that one copy uploads them all."""
+    parts = _arrays(arrays)
+    *starts, size = _offsets(parts)
+    packed = np.zeros(size, np.int32)
+    for part, start in zip(parts, starts, strict=True):
+        packed[start : start + part.size] = part.reshape(-1)
+    return packed
+
+
+def unpack(packed: Tensor, like: BatchArrays[Ints]) -> BatchArrays[Tensor]:
+    arrays = _arrays(like)
+    starts = iter(_offsets(arrays))
+    return like.map(lambda array: packed.narrow(0, next(starts), array.size).view(array.shape))
+
+
+def widened(arrays: BatchArrays[Ints], pages: int) -> BatchArrays[Ints]:
+    """With page tables of at least this length, rounded up so that each starts aligned."""
+    pools, chunks, width = arrays.tables.shape
+    tables = np.full((pools, chunks, -(-max(width, pages) // 16) * 16), NO_PAGE, np.int32)
+    tables[..., :width] = arrays.tables
+    return replace(arrays, tables=tables)

@@ -1,28 +1,145 @@
-"""Ranges of the files at a URL, with retries, for callers that are threads."""
+"""One attempt at a range of a file that is elsewhere. All of it runs on fsspec's event loop.
+
+Ranges of the files at a URL, with retries, for callers that are threads.
+"""
 
 from __future__ import annotations
 
 import asyncio
+import os
 import random
+import re
 from collections.abc import Coroutine, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
+from urllib.parse import quote
 
+import aiohttp
+import fsspec
 from fsspec.asyn import get_loop
+from fsspec.implementations.http import HTTPFileSystem
 
+from ...core.concurrency import ThreadPool
 from ...core.errors import ExpertStoreError, SettingError
-from .address import public_name, without_secrets
-from .model import ByteRange
-from .remote import Piece, Refusal, connect
+from .base import ByteRange
+from .registry import is_http, public_name, without_secrets
 
+_CHECK_ACCESS = "Check the URL and its credentials."
 T = TypeVar("T")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 8.0
+_THREADS = ThreadPool("expert-fetch", 1024)  # a call that hangs must not hold up the next
+
+
+class FetchedRange(NamedTuple):
+    data: bytes
+    file_size: int | None  # if the server tells
+
+
+class PermanentFailure(Exception):
+    """Asking again would not help. The message follows the file's name, and has the remedy."""
+
+
+class RemoteFile(Protocol):
+    async def fetch(self, offset: int, nbytes: int) -> FetchedRange:
+        """It is short only where the file ends."""
+
+    async def close(self) -> None: ...
+
+
+def connect(url: str, settings: dict[str, Any], timeout: float) -> RemoteFile:
+    return (_Http if is_http(url) else _Object)(url, settings, timeout)
+
+
+class _Http:
+    """Uses fsspec's session only: its own reads hide the headers, and accept a whole file."""
+
+    def __init__(self, url: str, settings: dict[str, Any], timeout: float) -> None:
+        # A signature covers the URL as it is spelled, so nothing in it is quoted anew.
+        client = {"requote_redirect_url": False, **settings.get("client_kwargs", {})}
+        own = {"client_kwargs": client, "encoded": True, "asynchronous": True}
+        self._system = HTTPFileSystem(**settings | own, skip_instance_cache=True)
+        self._url = self._system.encode_url(quote(url, safe="%/:?#[]@!$&'()*+,;="))
+        self._timeout = aiohttp.ClientTimeout(sock_connect=timeout, sock_read=timeout)
+        self._session: aiohttp.ClientSession | None = None
+
+    async def fetch(self, offset: int, nbytes: int) -> FetchedRange:
+        session = self._session = await self._system.set_session()
+        wanted = {"Range": f"bytes={offset}-{offset + nbytes - 1}", "Accept-Encoding": "identity"}
+        headers = self._system.kwargs.get("headers", {}) | wanted
+        request = self._system.kwargs | {"headers": headers, "timeout": self._timeout}
+        try:
+            async with session.get(self._url, **request) as response:
+                return await _receive(response, offset, nbytes)
+        except (aiohttp.InvalidURL, aiohttp.TooManyRedirects):
+            raise PermanentFailure("leads to no file. Check the URL.") from None
+        except aiohttp.ClientSSLError:
+            raise PermanentFailure("fails the TLS handshake. Check its certificate.") from None
+        except aiohttp.ClientConnectorError as error:
+            number = error.errno or 0
+            raise OSError(os.strerror(number) if number > 0 else error.strerror) from None
+        except (aiohttp.ClientPayloadError, aiohttp.ServerDisconnectedError, EOFError):
+            raise OSError("the connection was dropped") from None
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+
+
+async def _receive(response: aiohttp.ClientResponse, offset: int, nbytes: int) -> FetchedRange:
+    """The body is read only once the headers show that it is the range."""
+    status, headers = response.status, response.headers
+    if status >= 500 or status in (408, 429):
+        raise OSError(f"HTTP {status}")
+    if status == 200:
+        raise PermanentFailure("ignores range requests. Use a server that supports them.")
+    if status not in (206, 416):
+        raise PermanentFailure(f"answers HTTP {status}. {_CHECK_ACCESS}")
+    found = re.fullmatch(r"bytes (?:(\d+)-(\d+)|\*)/(?:(\d+)|\*)", headers.get("Content-Range", ""))
+    size = int(found[3]) if found and found[3] else None
+    if status == 416:
+        return FetchedRange(b"", size)
+    end = min(offset + nbytes, size or offset + nbytes)
+    if not found or (found[1], found[2]) != (str(offset), str(end - 1)):
+        raise PermanentFailure("sends other ranges than those asked for. Use another server.")
+    data = await response.content.readexactly(end - offset)
+    if await response.content.read(1):
+        raise PermanentFailure("sends more than the range asked for. Use another server.")
+    return FetchedRange(data, size)
+
+
+class _Object:
+    def __init__(self, url: str, settings: dict[str, Any], timeout: float) -> None:
+        self._system, self._path = fsspec.url_to_fs(url, **settings)
+        self._timeout = timeout
+
+    async def fetch(self, offset: int, nbytes: int) -> FetchedRange:
+        try:
+            async with asyncio.timeout(self._timeout):
+                fetching = _THREADS.submit(self._fetch, offset, nbytes)
+                return await asyncio.wrap_future(fetching)
+        except (FileNotFoundError, IsADirectoryError):
+            raise PermanentFailure("is no file. Check the URL.") from None
+        except PermissionError:
+            raise PermanentFailure(f"may not be read. {_CHECK_ACCESS}") from None
+
+    async def close(self) -> None:
+        """fsspec shares file systems, and closes them itself."""
+
+    def _fetch(self, offset: int, nbytes: int) -> FetchedRange:
+        data = self._system.cat_file(self._path, start=offset, end=offset + nbytes)
+        self._system.invalidate_cache(self._path)
+        size = self._system.info(self._path).get("size")
+        if len(data) > nbytes:
+            raise PermanentFailure("ignores range requests. Use a server that supports them.")
+        if len(data) < nbytes and offset + nbytes <= (size or 0):
+            raise OSError("the answer was cut short")
+        return FetchedRange(data, size)
 
 
 @dataclass(frozen=True)
-class Patience:
+class RetryPolicy:
     timeout: float  # seconds without an answer, after which an attempt has failed
     retries: int
     deadline: float  # seconds for all attempts at a range
@@ -31,7 +148,9 @@ class Patience:
 class Fetcher:
     """Its errors have no cause attached: those of libraries quote URLs whole."""
 
-    def __init__(self, urls: Sequence[str], settings: dict[str, Any], patience: Patience) -> None:
+    def __init__(
+        self, urls: Sequence[str], settings: dict[str, Any], patience: RetryPolicy
+    ) -> None:
         self.names = [public_name(url) for url in urls]
         self._url, self._settings, self._patience = urls[0], settings, patience
         try:
@@ -42,10 +161,10 @@ class Fetcher:
                 f"--expert-store {self.names[0]} cannot be opened: {self._cause(error)}.{remedy}"
             ) from None
         self._loop = get_loop()
-        self._tasks: set[asyncio.Task[Piece]] = set()  # these two belong to that loop
+        self._tasks: set[asyncio.Task[FetchedRange]] = set()  # these two belong to that loop
         self._is_closed = False
 
-    def fetch(self, ranges: Sequence[ByteRange]) -> list[Piece]:
+    def fetch(self, ranges: Sequence[ByteRange]) -> list[FetchedRange]:
         """All at once."""
         try:
             return self._run(self._fetch_all(ranges))
@@ -65,7 +184,7 @@ class Fetcher:
         for remote in self._remotes:
             await remote.close()
 
-    async def _fetch_all(self, ranges: Sequence[ByteRange]) -> list[Piece]:
+    async def _fetch_all(self, ranges: Sequence[ByteRange]) -> list[FetchedRange]:
         if self._is_closed:
             raise asyncio.CancelledError
         tasks = [asyncio.create_task(self._persist(span)) for span in ranges]
@@ -76,7 +195,7 @@ class Fetcher:
             await _cancel(tasks)
             self._tasks.difference_update(tasks)
 
-    async def _persist(self, span: ByteRange) -> Piece:
+    async def _persist(self, span: ByteRange) -> FetchedRange:
         name, patience, loop = self.names[span.part], self._patience, self._loop
         end, attempts = loop.time() + patience.deadline, 0
         while True:
@@ -84,7 +203,7 @@ class Fetcher:
             try:
                 async with asyncio.timeout_at(end):
                     return await self._remotes[span.part].fetch(span.offset, span.nbytes)
-            except Refusal as refusal:
+            except PermanentFailure as refusal:
                 raise ExpertStoreError(f"The expert store {name} {refusal}") from None
             except Exception as error:  # each back end has errors of its own
                 cause = self._cause(error)
@@ -103,7 +222,7 @@ class Fetcher:
         return without_secrets(text, self._url, self._settings).rstrip(".")
 
 
-async def _cancel(tasks: list[asyncio.Task[Piece]]) -> None:
+async def _cancel(tasks: list[asyncio.Task[FetchedRange]]) -> None:
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ...files.atomic import drafting
+from ...model_io.atomic import drafting
 
 log = logging.getLogger("layershift")
 
@@ -22,7 +22,7 @@ class _Version(msgspec.Struct):
     format: int
 
 
-class _Record(_Version):
+class _StoredHeat(_Version):
     model: str
     heat: list[list[Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]]]
 
@@ -47,7 +47,7 @@ def save_heat(folder: Path, fingerprint: str, heat: NDArray[np.int64]) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with drafting(path, 0o600) as draft:  # the counts say something of what was asked
-            draft.write_bytes(msgspec.json.encode(_Record(FORMAT, fingerprint, heat.tolist())))
+            draft.write_bytes(msgspec.json.encode(_StoredHeat(FORMAT, fingerprint, heat.tolist())))
     except OSError as error:
         log.warning(
             "The experts' heat is not saved to %s: %s. Check --cache-dir and its free space.",
@@ -63,7 +63,7 @@ def _path(folder: Path, fingerprint: str) -> Path:
 def _parse(data: bytes, fingerprint: str, shape: tuple[int, ...]) -> NDArray[np.int64]:
     if (version := msgspec.json.decode(data, type=_Version).format) != FORMAT:
         raise ValueError(f"it has format {version}, and this layershift reads {FORMAT}")
-    record = msgspec.json.decode(data, type=_Record)
+    record = msgspec.json.decode(data, type=_StoredHeat)
     if record.model != fingerprint or list(map(len, record.heat)) != [shape[1]] * shape[0]:
         raise ValueError("it is of another model")
     return np.array(record.heat, np.int64).reshape(shape)

@@ -1,71 +1,90 @@
-"""Expert stores by name: those registered here, and those of installed plug-ins."""
+"""Expert stores by name: those registered here, and those of installed plug-ins.
+
+A store's URL: what may be shown of it, and where the other parts of a split model are.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from importlib.metadata import EntryPoint, entry_points
+from urllib.parse import unquote
 
 from ...core.errors import ExpertStoreError, LayershiftError, SettingError
-from ...core.experts import ExpertStore
-from .address import is_url, public_name
-from .model import ExpertModel
+from ...core.protocols import ExpertStore
+from ...model_io.gguf_reader import part_names
+from .base import ExpertModel
+from .local import DiskStore, HostStore
 
 Factory = Callable[[ExpertModel, Mapping[str, str]], ExpertStore]
 
 GROUP = "layershift.expert_stores"
 _METHODS = ("lease", "release", "prefetch", "statistics", "close")
+_URL = re.compile(r"(?P<scheme>.*?://)(?:(?P<user>[^/?#]*)@)?(?P<host>[^/?#]*)(?P<path>[^?#]*)")
+_HOST = re.compile(r"(\[[^]]*]|[^:]*)(:[0-9]*)?")
+_SHORTEST_SECRET = 4
 
 
-class Registry:
-    def __init__(self) -> None:
-        self._factories: dict[str, Factory] = {}
+def _auto(model: ExpertModel, options: Mapping[str, str]) -> ExpertStore:
+    raise SettingError("auto is the engine's choice among the stores. Name one of them.")
 
-    def register(self, name: str, factory: Factory) -> None:
-        """Add a store, for this process. It goes before a plug-in of the same name."""
-        if not re.fullmatch(r"[\w.-]+", name):
-            raise SettingError(f"A store's name is letters, digits and _.- only; got {name!r:.60}.")
-        if self._factories.setdefault(name.lower(), factory) is not factory:
-            raise SettingError(f"There is an expert store {name!r} already. Choose another name.")
 
-    def names(self) -> list[str]:
-        """Of all stores. No plug-in is imported for it."""
-        return sorted({*self._factories, *_plug_ins()})
+_factories: dict[str, Factory] = {
+    "auto": _auto,
+    "resident": HostStore,
+    "host": HostStore,
+    "disk": DiskStore,
+}
 
-    def lookup(self, name: str) -> Factory:
-        """The factory for a name, in any letter case, or for a URL."""
-        name = name.strip()
-        if is_url(name):
-            from .url import UrlStore  # fsspec is slow to import
 
-            return partial(UrlStore, name)
-        if name.lower() in self._factories:
-            return self._factories[name.lower()]
-        if plug_in := _plug_ins().get(name.lower()):
-            return _load(plug_in)
-        raise SettingError(
-            f"There is no expert store {public_name(name)!r:.100}. "
-            f"--expert-store takes a URL or one of: {', '.join(self.names())}."
-        )
+def register(name: str, factory: Factory) -> None:
+    """Add a store, for this process. It goes before a plug-in of the same name."""
+    if not re.fullmatch(r"[\w.-]+", name):
+        raise SettingError(f"A store's name is letters, digits and _.- only; got {name!r:.60}.")
+    if _factories.setdefault(name.lower(), factory) is not factory:
+        raise SettingError(f"There is an expert store {name!r} already. Choose another name.")
 
-    def open(
-        self, name: str, model: ExpertModel, options: Mapping[str, str] | None = None
-    ) -> ExpertStore:
-        """It may take long, so call it in a thread. The caller closes the store."""
-        factory = self.lookup(name)
-        try:
-            store = factory(model, dict(options or {}))
-            if missing := [m for m in _METHODS if not callable(getattr(store, m, None))]:
-                raise TypeError(f"its {type(store).__name__} lacks {', '.join(missing)}")
-        except (LayershiftError, MemoryError):
-            raise
-        except Exception as error:
-            raise ExpertStoreError(
-                f"The expert store {public_name(name)} did not open ({_one_line(error)}). "
-                "Check its --expert-option values."
-            ) from error
-        return store
+
+def names() -> list[str]:
+    """Of all stores. No plug-in is imported for it."""
+    return sorted({*_factories, *_plug_ins()})
+
+
+def lookup(name: str) -> Factory:
+    """The factory for a name, in any letter case, or for a URL."""
+    name = name.strip()
+    if is_url(name):
+        from .url import UrlStore  # fsspec is slow to import
+
+        return partial(UrlStore, name)
+    if name.lower() in _factories:
+        return _factories[name.lower()]
+    if plug_in := _plug_ins().get(name.lower()):
+        return _load(plug_in)
+    raise SettingError(
+        f"There is no expert store {public_name(name)!r:.100}. "
+        f"--expert-store takes a URL or one of: {', '.join(names())}."
+    )
+
+
+def open_store(
+    name: str, model: ExpertModel, options: Mapping[str, str] | None = None
+) -> ExpertStore:
+    """It may take long, so call it in a thread. The caller closes the store."""
+    factory = lookup(name)
+    try:
+        store = factory(model, dict(options or {}))
+        if missing := [m for m in _METHODS if not callable(getattr(store, m, None))]:
+            raise TypeError(f"its {type(store).__name__} lacks {', '.join(missing)}")
+    except (LayershiftError, MemoryError):
+        raise
+    except Exception as error:
+        raise ExpertStoreError(
+            f"The expert store {public_name(name)} did not open ({_one_line(error)}). "
+            "Check its --expert-option values."
+        ) from error
+    return store
 
 
 def _plug_ins() -> dict[str, EntryPoint]:
@@ -86,3 +105,46 @@ def _load(plug_in: EntryPoint) -> Factory:
 
 def _one_line(error: Exception) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())
+
+
+def is_url(name: str) -> bool:
+    return "://" in name
+
+
+def is_http(url: str) -> bool:
+    return url.lower().startswith(("http://", "https://"))
+
+
+def public_name(name: str) -> str:
+    """A store's name for messages and the status: a URL loses its login and its query."""
+    if not (url := _URL.match(name)):
+        return name.partition("?")[0]
+    if not _HOST.fullmatch(url["host"]):  # a password with a slash in it, perhaps
+        return url["scheme"] + "..."
+    path, chained, rest = url["path"].partition("::")  # fsspec's way to stack file systems
+    return url["scheme"] + url["host"] + path + chained + public_name(rest)
+
+
+def without_secrets(text: str, url: str, settings: object) -> str:
+    """Someone else's message, on one line, with nothing of the URL's login, query or settings."""
+    text = re.sub(r"\w+://\S+", lambda found: public_name(found[0]), " ".join(text.split()))
+    shown = public_name(url)
+    words = [*re.split(r"[/:@?#&=]", url), *_strings(settings)]
+    for word in sorted({*words, *map(unquote, words)}, key=len, reverse=True):
+        if len(word) >= _SHORTEST_SECRET and word not in unquote(shown) and word not in shown:
+            text = text.replace(word, "...")
+    return text[:300]
+
+
+def part_urls(url: str) -> list[str]:
+    path, mark, query = url.partition("?")
+    folder, slash, name = path.rpartition("/")
+    return [folder + slash + part + mark + query for part in part_names(name)]
+
+
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield from value.split()
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _strings(item)

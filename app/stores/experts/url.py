@@ -9,12 +9,10 @@ from contextlib import ExitStack
 from typing import Any, ClassVar
 
 from ...core.errors import ExpertStoreError, ModelError, SettingError
-from ...core.experts import ExpertKey
-from .address import part_urls, public_name
-from .fetcher import Fetcher, Patience
-from .model import ByteRange, ExpertModel
-from .reading import ReadingStore
-from .remote import Piece
+from ...core.protocols import ExpertKey
+from .base import ByteRange, ExpertModel, ReadingStore
+from .fetcher import FetchedRange, Fetcher, RetryPolicy
+from .registry import part_urls, public_name
 
 WHOLE_BYTES = 8 << 20  # tensors that take no more than this in a file are compared whole
 SAMPLES, SAMPLE_BYTES = 32, 64 << 10
@@ -40,7 +38,7 @@ class UrlStore(ReadingStore):
                 f"--expert-store {public_name(url)} names {len(urls)} file(s), but the model is in "
                 f"{len(self._parts)}. Give the URL of {model.file.path.name}."
             )
-        patience = Patience(
+        patience = RetryPolicy(
             self._number("timeout", 0.01, 3600),
             int(self._number("retries", 0, 100)),
             self._number("deadline", 0.01, 3600),
@@ -61,7 +59,7 @@ class UrlStore(ReadingStore):
         self._fetcher.close()
         super().close()
 
-    def _fetch(self, ranges: Sequence[ByteRange]) -> list[Piece]:
+    def _fetch(self, ranges: Sequence[ByteRange]) -> list[FetchedRange]:
         pieces = self._fetcher.fetch(ranges)
         for span, piece in zip(ranges, pieces, strict=True):
             self._compare(span, piece)
@@ -79,7 +77,7 @@ class UrlStore(ReadingStore):
             offset = start + index * (size - start - SAMPLE_BYTES) // (SAMPLES - 1)
             yield ByteRange(part, offset, SAMPLE_BYTES)
 
-    def _compare(self, span: ByteRange, piece: Piece) -> None:
+    def _compare(self, span: ByteRange, piece: FetchedRange) -> None:
         local, size = self._parts[span.part], piece.file_size
         if size not in (None, local.size):
             difference = f"it has {size:,} bytes instead of {local.size:,}"

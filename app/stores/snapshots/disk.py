@@ -2,34 +2,28 @@
 
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 from ...core.errors import SnapshotError
-from ...core.snapshot import Snapshot
-from ...files.atomic import is_disk_full, sync_folder
-from .catalog import Catalog
-from .folder import Folder, file_name
-from .format import DamagedError, encode, read_range
-from .sections import as_bytes, check_range
+from ...core.protocols import Origin, Snapshot
+from ...model_io.atomic import is_disk_full, sync_folder
+from .folder import Catalog, SnapshotFolder, file_name
+from .format import DamagedError, as_bytes, check_range, encode, read_range
 
 
-class Origin(NamedTuple):
-    """What computes a snapshot's state: the weights, the graph and the kernels."""
-
-    digest: str
-    format_1_since: float  # a format 1 file, which has no origin, is trusted if made after this
-
-
-class DiskStore:
+class DiskSnapshotStore:
     """`binding` is a hex digest of the model's kind and the state's shape: only snapshots with the
-    same are listed. None is written or reused until `origin` has been set."""
+    same are listed. None is written or reused before `identify`."""
 
     def __init__(self, folder: Path, budget: int, binding: str) -> None:
         self.budget = budget
-        self.origin: Origin | None = None
+        self._origin: Origin | None = None
         self._binding = binding
-        self._folder = Folder(folder)
+        self._folder = SnapshotFolder(folder)
         self._catalog = Catalog(self._folder, binding)
+
+    def identify(self, origin: Origin) -> None:
+        """Say what computes this server's KV. It comes late, since hashing a model takes a while."""
+        self._origin = origin
 
     def snapshots(self) -> list[Snapshot]:
         entries = self._catalog.refresh().values()
@@ -41,17 +35,17 @@ class DiskStore:
 
     def is_reusable(self, snapshot: Snapshot) -> bool:
         entry = self._catalog.entries.get(file_name(self._binding, snapshot))
-        if not (self.origin and entry and entry.index):
+        if not (self._origin and entry and entry.index):
             return False
         if entry.index.origin:
-            return entry.index.origin == self.origin.digest
-        return snapshot.created > self.origin.format_1_since
+            return entry.index.origin == self._origin.digest
+        return snapshot.created > self._origin.format_1_since
 
     def write(self, snapshot: Snapshot, sections: Mapping[str, memoryview]) -> None:
-        if not self.origin:
+        if not self._origin:
             raise SnapshotError("The model could not be hashed. Restart to save snapshots.")
         name, views = file_name(self._binding, snapshot), as_bytes(snapshot, sections)
-        index = encode(self._binding, self.origin.digest, snapshot, views)
+        index = encode(self._binding, self._origin.digest, snapshot, views)
         parts = [memoryview(index), *views.values()]
         try:
             replaced, nbytes = self._namesakes(snapshot), sum(map(len, parts))

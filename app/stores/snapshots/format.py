@@ -2,6 +2,8 @@
 
 A section's checksums are running ones, so any run of its blocks is verified in a single call,
 which releases the GIL once.
+
+What every store checks of the sections that it is given or asked for.
 """
 
 from __future__ import annotations
@@ -17,7 +19,7 @@ import msgspec
 import numpy as np
 
 from ...core.errors import SnapshotError
-from ...core.snapshot import Snapshot
+from ...core.protocols import Snapshot
 
 MAGIC = b"LSHFSNAP"
 VERSION = 2
@@ -35,11 +37,11 @@ class DamagedError(SnapshotError):
     """The bytes are not those that were written. The message is the cause alone."""
 
 
-class ForeignError(SnapshotError):
+class IncompatibleError(SnapshotError):
     """The file may be sound, but is not for this reader. The message is the cause alone."""
 
 
-class Header(msgspec.Struct):
+class SnapshotHeader(msgspec.Struct):
     binding: str
     key: str
     name: str | None
@@ -52,7 +54,7 @@ class Header(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Index:
+class SnapshotIndex:
     """All of a file but its sections."""
 
     binding: str
@@ -71,7 +73,9 @@ def encode(
     sums = [crc for name in snapshot.sections for crc in _running_checksums(sections[name])]
     try:
         sizes = list(snapshot.sections.items())
-        header = msgspec.json.encode(Header(binding, *fields, sizes, origin, snapshot.scope))
+        header = msgspec.json.encode(
+            SnapshotHeader(binding, *fields, sizes, origin, snapshot.scope)
+        )
         parts = header, snapshot.tokens, struct.pack(f"<{len(sums)}I", *sums)
         _check_index_size(sum(map(len, parts)))
         _decode(*parts)  # never write what would not open
@@ -81,13 +85,13 @@ def encode(
     return _START.pack(MAGIC, VERSION, zlib.crc32(checked)) + checked
 
 
-def read_index(descriptor: int) -> Index:
+def read_index(descriptor: int) -> SnapshotIndex:
     """Believes no length until the file's size allows it, and no field until the checksum does."""
     magic, version, checksum = _START.unpack(_read(descriptor, 0, _START.size))
     if magic != MAGIC or version < 1:
         raise DamagedError("it does not start as a snapshot does")
     if version > VERSION:
-        raise ForeignError(f"it has format {version}, which needs a newer layershift")
+        raise IncompatibleError(f"it has format {version}, which needs a newer layershift")
     lengths = _read(descriptor, _START.size, _LENGTHS.size)
     header, tokens, checksums = _LENGTHS.unpack(lengths)
     _check_index_size(header + tokens + checksums)
@@ -100,7 +104,9 @@ def read_index(descriptor: int) -> Index:
     return index
 
 
-def read_range(descriptor: int, index: Index, section: str, start: int, stop: int) -> memoryview:
+def read_range(
+    descriptor: int, index: SnapshotIndex, section: str, start: int, stop: int
+) -> memoryview:
     """Reads and verifies only the blocks that hold these bytes."""
     if start == stop:
         return memoryview(b"")
@@ -119,9 +125,9 @@ def read_range(descriptor: int, index: Index, section: str, start: int, stop: in
     return blocks[start - skipped : stop - skipped]
 
 
-def _decode(raw_header: bytes, tokens: bytes, checksums: bytes) -> Index:
+def _decode(raw_header: bytes, tokens: bytes, checksums: bytes) -> SnapshotIndex:
     try:
-        header = msgspec.json.decode(raw_header, type=Header)
+        header = msgspec.json.decode(raw_header, type=SnapshotHeader)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise DamagedError(f"its header is malformed ({str(error)!r:.100})") from None
     places, blocks = {}, 0
@@ -146,7 +152,7 @@ def _decode(raw_header: bytes, tokens: bytes, checksums: bytes) -> Index:
         name=header.name,
         scope=header.scope,
     )
-    return Index(header.binding, header.origin, snapshot, places, checksums, offset)
+    return SnapshotIndex(header.binding, header.origin, snapshot, places, checksums, offset)
 
 
 def _check_index_size(nbytes: int) -> None:
@@ -172,3 +178,20 @@ def _read(descriptor: int, offset: int, count: int) -> memoryview:
         if not rest:
             return whole
     raise DamagedError("it is truncated")
+
+
+def as_bytes(snapshot: Snapshot, sections: Mapping[str, memoryview]) -> dict[str, memoryview]:
+    """Flat views of the same memory, in the snapshot's order."""
+    if {name: view.nbytes for name, view in sections.items()} != dict(snapshot.sections):
+        raise SnapshotError(f"Snapshot {snapshot.key} was given other sections than it declares.")
+    return {
+        name: sections[name].cast("B") if nbytes else memoryview(b"")  # no cast of an empty shape
+        for name, nbytes in snapshot.sections.items()
+    }
+
+
+def check_range(snapshot: Snapshot, section: str, start: int, stop: int) -> None:
+    if not 0 <= start <= stop <= snapshot.sections.get(section, -1):
+        raise SnapshotError(
+            f"Snapshot {snapshot.key} has no bytes {start} to {stop} of {section!r:.80}."
+        )

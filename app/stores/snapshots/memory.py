@@ -5,11 +5,11 @@ from collections import OrderedDict
 from collections.abc import Mapping
 
 from ...core.errors import SnapshotError
-from ...core.snapshot import Snapshot
-from .sections import as_bytes, check_range
+from ...core.protocols import Snapshot
+from .format import as_bytes, check_range
 
 
-class MemoryStore:
+class MemorySnapshotStore:
     """It copies nothing and drops nothing: its owner spills what is over the budget."""
 
     def __init__(self, budget: int) -> None:

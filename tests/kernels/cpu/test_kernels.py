@@ -2,18 +2,24 @@ import gguf
 import numpy as np
 import pytest
 
-from layershift.core.tensor_types import FLOAT_TYPES, MATRIX_TYPES, TENSOR_TYPES
-from layershift.kernels import ops
+from layershift.core.weights import FLOAT_TYPES, MATRIX_TYPES, TENSOR_TYPES
+from layershift.ir import ops
+from layershift.ir.graph import Graph
+from layershift.ir.values import Stack
+from layershift.kernels import registry, selftest
 from layershift.kernels.cpu import library
 from layershift.kernels.cpu.weights import allocate_slots, fill_slots, load_bundle
 from layershift.kernels.dequantize import dequantize, read_bytes
-from layershift.kernels.graph import Graph
-from layershift.kernels.parameters import Stack
 from layershift.kernels.reference.operands import Table
-from layershift.kernels.trials import cases
-from layershift.kernels.trials.cases import CASES, VOCABULARY, make_graph
-from layershift.kernels.trials.steps import make_steps, relative_errors
-from layershift.kernels.trials.weights import RandomWeights, block_columns
+from layershift.kernels.selftest import (
+    CASES,
+    VOCABULARY,
+    RandomWeights,
+    block_columns,
+    make_graph,
+    make_steps,
+    relative_errors,
+)
 from tests.kernels.host import run_on_host
 
 LENGTHS = [300, 17, 70]  # the first crosses a stretch of attention and several tiles
@@ -37,7 +43,7 @@ def rounded(x):
 @pytest.mark.parametrize("case", CASES)
 def test_a_kernel_equals_its_reference(kernels, case, monkeypatch):
     graph, weights = make_graph(case)
-    assert all(map(kernels.covers, graph.ops))
+    assert all(registry.has_c_kernel(op, kernels) for op in graph.ops)
     steps, capacity = make_steps(graph, LENGTHS, [150, 1, 7])
     got = run_on_host(graph, weights, steps, capacity, kernels, threads=2)
     operation, _, kind = case.partition(" ")
@@ -127,7 +133,7 @@ def test_the_reference_multiplies_every_type_that_gguf_decodes(kind):
     table, matrix = weights.floats(VOCABULARY, width), weights.of_type(kind, 9, width)
     graph = Graph([ops.outputs(ops.matmul(ops.embed(table), matrix))])
     steps, capacity = make_steps(graph, [20], [20])
-    x = read_bytes(weights, table).view(np.float32)[steps[0].spans[0].tokens]
+    x = read_bytes(weights, table).view(np.float32)[steps[0].chunks[0].input]
     expected = x @ gguf.dequantize(read_bytes(weights, matrix), gguf.GGMLQuantizationType[kind]).T
     assert relative_errors(run_on_host(graph, weights, steps, capacity), expected).max() < 1e-5
 
@@ -154,7 +160,7 @@ def test_an_expert_may_be_of_any_type(kernels):
     """The cases try only a few, since experts and matrices share their decoders."""
     for kind in MATRIX_TYPES:
         weights = RandomWeights()
-        graph = Graph([ops.outputs(cases.experts(weights, kind))])
+        graph = Graph([ops.outputs(selftest.experts(weights, kind))])
         steps, capacity = make_steps(graph, [9], [1, 8])
         got = run_on_host(graph, weights, steps, capacity, kernels)
         assert np.median(relative_errors(got, run_on_host(graph, weights, steps, capacity))) < 3e-2
@@ -163,7 +169,7 @@ def test_an_expert_may_be_of_any_type(kernels):
 def test_the_indexer_takes_a_long_prompts_tokens_in_turns(kernels):
     """So many tokens times rows that their scores are not all held at once."""
     weights = RandomWeights()
-    graph = Graph([ops.outputs(cases.chosen_rows(weights, count=3, heads=1, size=8))])
+    graph = Graph([ops.outputs(selftest.chosen_rows(weights, count=3, heads=1, size=8))])
     whole, chunked = (
         run_on_host(graph, weights, *make_steps(graph, [1600], [chunk]), kernels, threads=2)
         for chunk in (1600, 100)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from layershift.core.tensor_types import MATRIX_TYPES
+from layershift.core.weights import MATRIX_TYPES
 
 pytestmark = pytest.mark.slow
 

@@ -19,13 +19,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 
-from layershift.core.state import Rows
-from layershift.kernels.batch import make_batch
-from layershift.kernels.cuda import launch, table
+from layershift.core.batch import to_arrays
+from layershift.core.kv_spec import PagedKV
+from layershift.ir.values import Stack
+from layershift.kernels import registry
+from layershift.kernels.cuda import launch
 from layershift.kernels.cuda.weights import bind, bundle_bytes
-from layershift.kernels.parameters import Stack
-from layershift.kernels.trials.cases import CASES, make_graph
-from layershift.kernels.trials.steps import make_steps
+from layershift.kernels.selftest import CASES, make_graph, make_steps
 from tests.kernels.cuda.device import run_step, unwritten_states
 from tests.kernels.cuda.shapes import DRAFTS, MODELS
 
@@ -40,15 +40,15 @@ def run(graph, lengths, cache_type):
     (step,), capacity = make_steps(graph, lengths, [max(lengths)], cache_type)
     (bundle,) = graph.bundles.values()
     operands = bind(bundle, torch.empty(bundle_bytes(bundle), dtype=torch.uint8), tuned=True)
-    batch = make_batch(step).map(torch.from_numpy)
+    batch = to_arrays(step).map(torch.from_numpy)
     operands |= unwritten_states(graph, capacity, "cpu")
-    run_step(graph, batch, operands, table.kernel_for)
+    run_step(graph, batch, operands, registry.gpu_kernel)
     if counting := {
         stack: replace(operands[stack], heat=torch.empty(stack.count, dtype=torch.int64))
         for stack in bundle
         if isinstance(stack, Stack)
     }:
-        run_step(graph, batch, operands | counting, table.kernel_for)
+        run_step(graph, batch, operands | counting, registry.gpu_kernel)
 
 
 def assemble(compiled, capability):
@@ -111,7 +111,7 @@ def main(capabilities, *models):
     launch.launcher = compile_only
     for model in models or MODELS:
         graph = make_graph(model)[0] if model in CASES else (MODELS | DRAFTS)[model]
-        has_history = any(isinstance(state, Rows) for state in graph.states)
+        has_history = any(isinstance(state, PagedKV) for state in graph.states)
         for cache_type in ("f16", "f32", "q8_0") if has_history else ("f16",):
             for lengths in SAMPLE if model in ("other_types", *CASES) else WARM_UP + LATER_STEPS:
                 context = {"model": model, "cache": cache_type, "late": lengths not in WARM_UP}

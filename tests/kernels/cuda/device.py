@@ -3,14 +3,13 @@
 import numpy as np
 import torch
 
-from layershift.core.state import Rows, Slot
-from layershift.kernels.batch import make_batch
-from layershift.kernels.cuda import table
+from layershift.core.batch import to_arrays
+from layershift.core.kv_spec import PagedKV, RecurrentState
+from layershift.ir.values import Parameter, Value
+from layershift.kernels import registry
 from layershift.kernels.cuda.weights import bind, bundle_bytes, pieces
-from layershift.kernels.parameters import Parameter
 from layershift.kernels.reference.operands import Paged
-from layershift.kernels.trials.steps import in_order
-from layershift.kernels.values import Value
+from layershift.kernels.selftest import in_order
 
 DTYPES = {"f16": torch.float16, "f32": torch.float32, "q8_0": torch.int8}
 
@@ -30,7 +29,7 @@ def unwritten_states(graph, capacity, device):
     for state in graph.states:
         shape = capacity.units(state), state.unit_bytes(capacity.cache_type)
         memory = torch.full(shape, 255, dtype=torch.uint8, device=device)
-        if isinstance(state, Slot):
+        if isinstance(state, RecurrentState):
             states[state] = memory.view(torch.float32)
         else:
             pages = memory.view(DTYPES[state.element_type(capacity.cache_type)])
@@ -38,7 +37,7 @@ def unwritten_states(graph, capacity, device):
     return states
 
 
-def run_step(graph, batch, operands, kernel_for=table.kernel_for):
+def run_step(graph, batch, operands, kernel_for=registry.gpu_kernel):
     results = {}
 
     def operand(argument):
@@ -49,16 +48,20 @@ def run_step(graph, batch, operands, kernel_for=table.kernel_for):
                 return results[op][:, start : start + width]
             case tuple():
                 return tuple(map(operand, argument))
-        return operands[argument] if isinstance(argument, Parameter | Rows | Slot) else argument
+        return (
+            operands[argument]
+            if isinstance(argument, Parameter | PagedKV | RecurrentState)
+            else argument
+        )
 
     for op in graph.ops:
         results[op] = kernel_for(op)(batch, **{k: operand(v) for k, v in op.arguments.items()})
     return results[graph.logits]
 
 
-def run_steps(graph, steps, operands, device, kernel_for=table.kernel_for):
+def run_steps(graph, steps, operands, device, kernel_for=registry.gpu_kernel):
     results = []
     for step in steps:
-        batch = make_batch(step).map(lambda array: torch.from_numpy(array).to(device))
+        batch = to_arrays(step).map(lambda array: torch.from_numpy(array).to(device))
         results.append(run_step(graph, batch, operands, kernel_for).cpu().numpy())
     return in_order(steps, results)

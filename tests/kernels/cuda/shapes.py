@@ -3,12 +3,11 @@
 import math
 from dataclasses import replace
 
-from layershift.core.state import Pool
-from layershift.core.tensor_types import CODEBOOK_TYPES, TENSOR_TYPES
-from layershift.core.weights import Weight
-from layershift.kernels import ops, sparse_ops
-from layershift.kernels.graph import Graph
-from layershift.kernels.parameters import Stack
+from layershift.core.kv_spec import KVPool
+from layershift.core.weights import CODEBOOK_TYPES, TENSOR_TYPES, Weight
+from layershift.ir import ops
+from layershift.ir.graph import Graph
+from layershift.ir.values import Stack
 
 
 def w(kind, *shape):
@@ -95,16 +94,16 @@ def deepseek4():
 
     def compressed(size, ratio):
         width = size * (2 if ratio == 4 else 1)
-        rows = sparse_ops.compress(x[: 2 * width], w("F32", ratio, width), size)
-        return sparse_ops.append(rows, Pool(stride=ratio))
+        rows = ops.compress(x[: 2 * width], w("F32", ratio, width), size)
+        return ops.append(rows, KVPool(stride=ratio))
 
     x, scale, base = ops.embed(w("F16", 16, 64 * 512)), w("F32", 3), w("F32", 24)
-    recent = sparse_ops.append(x[:512], Pool(window=128))
-    chosen = sparse_ops.select(x[: 64 * 128], x[:64], compressed(128, 4), 512)
+    recent = ops.append(x[:512], KVPool(window=128))
+    chosen = ops.select(x[: 64 * 128], x[:64], compressed(128, 4), 512)
     for distant, choice in (None, None), (compressed(512, 128), None), (compressed(512, 4), chosen):
-        x = sparse_ops.sparse_attention(x, recent, distant, choice, w("F32", 64))
-    one = sparse_ops.collapse(x[: 4 * 4096], x[:4], scale, base, 1e-6)
-    return ops.outputs(sparse_ops.expand(x[: 4 * 4096], one, x[4:24], scale, base, 1e-6, 20))
+        x = ops.sparse_attention(x, recent, distant, choice, w("F32", 64))
+    one = ops.collapse(x[: 4 * 4096], x[:4], scale, base, 1e-6)
+    return ops.outputs(ops.expand(x[: 4 * 4096], one, x[4:24], scale, base, 1e-6, 20))
 
 
 def dflash():
@@ -122,7 +121,7 @@ def other_types():
 
 
 MODELS = {
-    model.__name__: Graph([model()], guesses=15)
+    model.__name__: Graph([model()], draft_tokens=15)
     for model in (llama_7b, qwen35, gemma4, gpt_oss, qwen3_moe, deepseek4, other_types)
 }
 DRAFTS = {"dflash": Graph([dflash()])}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from layershift.kernels.trials.cases import CASES
+from layershift.kernels.selftest import CASES
 
 pytestmark = pytest.mark.slow
 

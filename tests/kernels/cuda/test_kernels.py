@@ -4,15 +4,20 @@ import numpy as np
 import pytest
 import torch
 
-from layershift.core.tensor_types import FLOAT_TYPES, MATRIX_TYPES
-from layershift.kernels import ops, reference
-from layershift.kernels.cuda import attention, gemm, sparse, table
-from layershift.kernels.graph import Graph
-from layershift.kernels.parameters import Stack
-from layershift.kernels.trials import cases
-from layershift.kernels.trials.cases import CASES, VOCABULARY, rows
-from layershift.kernels.trials.steps import make_steps, relative_errors
-from layershift.kernels.trials.weights import RandomWeights
+from layershift.core.weights import FLOAT_TYPES, MATRIX_TYPES
+from layershift.ir import ops
+from layershift.ir.graph import Graph
+from layershift.ir.values import Stack
+from layershift.kernels import registry, selftest
+from layershift.kernels.cuda import attention, sparse, tiles
+from layershift.kernels.selftest import (
+    CASES,
+    VOCABULARY,
+    RandomWeights,
+    make_steps,
+    relative_errors,
+    rows,
+)
 from tests.kernels.cuda.device import run_steps, unwritten_states, upload
 from tests.kernels.host import run_on_host
 
@@ -22,16 +27,16 @@ HALF = 2**-10  # two factors were each rounded to float16, which is off by at mo
 
 def tuned_for(*names):
     """The interpreter is slow, so the operations that only feed a test run in torch."""
-    return lambda op: (table if op.name in names else reference).kernel_for(op)
+    return lambda op: (registry.gpu_kernel if op.name in names else registry.reference_kernel)(op)
 
 
-def errors(device, case, lengths, chunks, cache_type="f32", kernel_for=table.kernel_for):
+def errors(device, case, lengths, chunks, cache_type="f32", kernel_for=registry.gpu_kernel):
     weights = RandomWeights()
     graph = Graph([ops.outputs(case(weights))])
-    assert all(map(table.covers, graph.ops))
+    assert all(map(registry.has_triton_kernel, graph.ops))
     steps, capacity = make_steps(graph, lengths, chunks, cache_type)
     (bundle,) = graph.bundles.values()
-    operands = upload(bundle, weights, device, tuned=kernel_for is table.kernel_for)
+    operands = upload(bundle, weights, device, tuned=kernel_for is registry.gpu_kernel)
     operands |= unwritten_states(graph, capacity, device)
     got = run_steps(graph, steps, operands, device, kernel_for)
     return relative_errors(got, run_on_host(graph, weights, steps, capacity))
@@ -43,14 +48,14 @@ def named(*operations):
 
 def test_attention_may_look_ahead_within_a_step(device):
     def case(weights):
-        return cases.attention(weights, heads=6, key_heads=2, size=16).with_arguments(ahead=5)
+        return selftest.attention(weights, heads=6, key_heads=2, size=16).with_arguments(ahead=5)
 
     assert errors(device, case, [19, 4], [8], kernel_for=tuned_for("attention")).max() < EXACT
 
 
 def test_a_log_gives_back_what_was_kept(device):
     kept, recalled = ops.keep(rows(weights := RandomWeights(), 1100), 4)
-    graph = Graph([ops.outputs(recalled)], beside=[kept])
+    graph = Graph([ops.outputs(recalled)], outputs={"log": [kept]})
     steps, capacity = make_steps(graph, [9, 5], [3, 4, 2])
     (bundle,) = graph.bundles.values()
     operands = upload(bundle, weights, device, tuned=False)
@@ -93,7 +98,7 @@ def test_long_rows_take_several_turns_and_splits(device, kind):
 
 @pytest.mark.parametrize("case", ["matmul Q4_K", "attention"])
 def test_a_card_without_tensor_cores_has_tiles_of_its_own(device, case, monkeypatch):
-    for module in gemm, attention:
+    for module in tiles, attention:
         monkeypatch.setattr(module, "has_tensor_cores", lambda device: False)
     kernels = tuned_for("matmul", "attention")
     assert errors(device, CASES[case], [9], [9], "f16", kernels).max() < HALF
@@ -128,7 +133,7 @@ def mixed_experts(w):
     ("case", "tokens", "tolerance"),
     [
         *(pytest.param(CASES[case], 7, 3 * HALF, id=case) for case in named("experts")),
-        pytest.param(partial(cases.experts, kind="F32"), 7, EXACT, id="F32"),
+        pytest.param(partial(selftest.experts, kind="F32"), 7, EXACT, id="F32"),
         pytest.param(mixed_experts, 70, 3 * HALF, id="mixed"),  # three products, each rounded
     ],
 )
@@ -149,8 +154,8 @@ def test_no_logit_can_name_an_expert_that_is_not_there(device):
 
 ATTENTIONS = {
     **{case: CASES[case] for case in named("attention")},
-    "heads of 256": partial(cases.attention, heads=2, key_heads=1, size=256),
-    "heads of 512": partial(cases.attention, heads=1, key_heads=1, size=512),
+    "heads of 256": partial(selftest.attention, heads=2, key_heads=1, size=256),
+    "heads of 512": partial(selftest.attention, heads=1, key_heads=1, size=512),
 }
 
 
@@ -179,7 +184,7 @@ def test_the_reference_reads_what_was_stored_in_8_bits(device, case):
 
 
 def test_attention_finds_its_span_among_many(device, few_splits):
-    case = partial(cases.attention, heads=1, key_heads=1, size=8)
+    case = partial(selftest.attention, heads=1, key_heads=1, size=8)
     assert errors(device, case, [1] * 130, [1], "f32", tuned_for("attention")).max() < EXACT
 
 
@@ -197,7 +202,7 @@ def test_the_indexer_chooses_among_more_rows_than_it_keeps(device, monkeypatch, 
     monkeypatch.setattr(sparse, "_INDEX_PROGRAMS", 2)
 
     def case(w):
-        return ops.concat(rows(w, 1), cases.chosen_rows(w, 12, heads))
+        return ops.concat(rows(w, 1), selftest.chosen_rows(w, 12, heads))
 
     assert not errors(device, case, [44, 3], [42, 1], "f32", tuned_for("select")).any()
 
@@ -212,11 +217,11 @@ def test_a_slot_carries_over_from_long_spans_and_short(device, case):
 @pytest.mark.parametrize("cache_type", ["f16", "f32"])
 @pytest.mark.parametrize("case", ["attention in a window", "convolve", "delta rule"])
 def test_state_lies_as_the_reference_leaves_it(device, case, cache_type):
-    graph, weights = cases.make_graph(case)
+    graph, weights = selftest.make_graph(case)
     steps, capacity = make_steps(graph, [18 if "attention" in case else 2, 1], [18], cache_type)
     operands = upload(*graph.bundles.values(), weights, device, tuned=False)
     left = []
-    for kernels in tuned_for("store", "convolve", "delta_rule"), reference.kernel_for:
+    for kernels in tuned_for("store", "convolve", "delta_rule"), registry.reference_kernel:
         states = unwritten_states(graph, capacity, device)
         run_steps(graph, steps, operands | states, device, kernels)
         left.append([getattr(state, "pages", state) for state in states.values()])

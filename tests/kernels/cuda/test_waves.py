@@ -6,17 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from layershift.core.tensor_types import MATRIX_TYPES
-from layershift.kernels import ops
-from layershift.kernels.cuda import table
-from layershift.kernels.cuda.repack import repack
-from layershift.kernels.cuda.weights import expert_room
+from layershift.core.weights import MATRIX_TYPES
+from layershift.ir import ops
+from layershift.ir.graph import Graph
+from layershift.ir.values import Stack
+from layershift.kernels import registry
+from layershift.kernels.cuda.weights import expert_room, repack
 from layershift.kernels.dequantize import read_bytes
-from layershift.kernels.graph import Graph
-from layershift.kernels.parameters import Stack
-from layershift.kernels.trials.cases import CASES
-from layershift.kernels.trials.steps import make_steps, relative_errors
-from layershift.kernels.trials.weights import RandomWeights
+from layershift.kernels.selftest import CASES, RandomWeights, make_steps, relative_errors
 from tests.kernels.cuda.device import run_steps, upload
 
 
@@ -39,7 +36,7 @@ def test_the_card_packs_an_expert_as_the_host_does(device, kind, rows):
 def test_waves_add_up_to_the_whole_and_visits_are_counted(device, tokens, tuned):
     def kernel_for(op):
         return (
-            table.kernel_for(op) if tuned and op.name == "experts" else table.torch_kernel_for(op)
+            registry.gpu_kernel(op) if tuned and op.name == "experts" else registry.gpu_fallback(op)
         )
 
     def run(graph, **changes):

@@ -5,14 +5,12 @@ import numpy as np
 import pytest
 import torch
 
-from layershift.core.tensor_types import MATRIX_TYPES
-from layershift.kernels import reference
+from layershift.core.weights import MATRIX_TYPES
+from layershift.ir.values import Matrix, Stack, Vector
+from layershift.kernels import registry
 from layershift.kernels.cuda.weights import bundle_bytes
 from layershift.kernels.dequantize import dequantize, read_bytes
-from layershift.kernels.parameters import Matrix, Stack, Vector
-from layershift.kernels.trials.cases import make_graph
-from layershift.kernels.trials.steps import make_steps, relative_errors
-from layershift.kernels.trials.weights import RandomWeights
+from layershift.kernels.selftest import RandomWeights, make_graph, make_steps, relative_errors
 from tests.kernels.cuda import shapes
 from tests.kernels.cuda.device import run_steps, upload
 from tests.kernels.host import run_on_host
@@ -35,7 +33,7 @@ def test_the_reference_runs_on_a_stack_of_experts():
     graph, weights = make_graph("experts MXFP4")
     steps, capacity = make_steps(graph, [9], [9])
     operands = upload(*graph.bundles.values(), weights, "cpu", tuned=False)
-    got = run_steps(graph, steps, operands, "cpu", reference.kernel_for)
+    got = run_steps(graph, steps, operands, "cpu", registry.reference_kernel)
     assert relative_errors(got, run_on_host(graph, weights, steps, capacity)).max() < 1e-5
 
 
@@ -47,6 +45,8 @@ def test_a_card_holds_about_the_bytes_of_the_file(kind):
 
 
 def test_weights_and_the_table_need_no_triton():
-    imports = "from layershift.kernels.cuda import launch, table, weights"
+    imports = (
+        "from layershift.kernels.cuda import launch, weights; import layershift.kernels.registry"
+    )
     code = f"import sys; sys.modules['triton'] = None; {imports}"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -2,12 +2,13 @@
 
 import inspect
 import sys
+from collections import defaultdict
 
 import numpy as np
 
 from layershift import Engine
-from layershift.shards.cuda import driver, streams
-from layershift.shards.cuda.miss_costs import MissCosts
+from layershift.shards.cuda import runtime
+from layershift.shards.cuda.experts import MissCosts
 from tests.logits import errors, logits_of
 from tests.models.fixtures import FLOAT32_LIMIT, Fixture
 from tests.shards.cuda.simulated import api
@@ -36,7 +37,7 @@ async def assert_right(fixture, *runs):
 
 
 def lanes_of(engine):
-    return [shard.lane for shard in engine._runtime.shards]
+    return [shard.backend for shard in engine._loaded.shards]
 
 
 def storing(fixture, store, experts):
@@ -52,27 +53,43 @@ def fix_misses(monkeypatch, most_visits):
 
 
 def remove_wait(monkeypatch, site):
-    """`site` is a function's name and its line. Gives a list that grows with each wait left out."""
+    """Leave a wait out. Gives a list that grows each time.
+
+    `site` is a function's name, and the wait's number among those that the function reaches.
+    """
     skipped = []
+
+    def is_skipped(reached, kind):
+        if reached == site:
+            skipped.append(site)
+        return reached == site
+
+    intercept_waits(monkeypatch, is_skipped)
+    return skipped
+
+
+def intercept_waits(monkeypatch, is_skipped):
+    """Call `is_skipped(site, kind)` before each wait."""
+    lines = defaultdict(dict)
 
     async def nothing():
         pass
 
-    def skipping(wait):
+    def intercepted(wait):
         def maybe(*args):
-            caller = inspect.getframeinfo(sys._getframe(1))
-            if (caller.function, caller.code_context[0].strip()) != site:
+            caller = sys._getframe(1)
+            known = lines[caller.f_code]
+            site = caller.f_code.co_name, known.setdefault(caller.f_lineno, len(known))
+            if not is_skipped(site, wait.__name__):
                 return wait(*args)
-            skipped.append(site)
             return nothing() if inspect.iscoroutinefunction(wait) else None
 
         return maybe
 
     for owner, name in (
-        (driver.Stream, "wait"),
+        (runtime.Stream, "wait"),
         (api.Event, "synchronize"),
-        (streams.Streams, "drain"),
-        (streams.Streams, "reached"),
+        (runtime.Streams, "drain"),
+        (runtime.Streams, "reached"),
     ):
-        monkeypatch.setattr(owner, name, skipping(getattr(owner, name)))
-    return skipped
+        monkeypatch.setattr(owner, name, intercepted(getattr(owner, name)))

@@ -2,9 +2,9 @@
 
 import pytest
 
+from layershift.core.batch import Batch, SamplingMetadata, ScheduledChunk
 from layershift.core.request import Sampling
-from layershift.core.step import Pick, Span, Step
-from tests.logits import pipeline_of
+from tests.logits import loop_of
 from tests.models.fixtures import FIXTURES, Fixture
 from tests.shards.cuda.simulated import Gpu, simulate
 from tests.shards.cuda.support import opened
@@ -14,12 +14,14 @@ CASES = dict.fromkeys([*ARCHITECTURES.values(), Fixture("gemma4"), Fixture("llam
 
 
 async def run_step(engine, *lengths):
-    pipeline, result = pipeline_of(engine), None
-    tables = tuple([1] * pool.pages(64) for pool in pipeline.scheduler.capacity.pools)
-    picks = (Pick(Sampling(), logprobs=2),)
-    step = Step(tuple(Span(i, i, 20, [1] * n, tables, picks) for i, n in enumerate(lengths)))
-    for shard, layers in zip(pipeline.shards, pipeline.layout.ranges, strict=True):
-        result = await shard.run(layers, step, result)
+    loop, result = loop_of(engine), None
+    tables = tuple([1] * pool.pages(64) for pool in loop.scheduler.capacity.pools)
+    metadata = (SamplingMetadata(Sampling(), logprobs=2),)
+    step = Batch(
+        tuple(ScheduledChunk(i, i, 20, [1] * n, tables, metadata) for i, n in enumerate(lengths))
+    )
+    for shard, layers in zip(loop.shards, loop.layout.ranges, strict=True):
+        result = await shard.execute(layers, step, result)
     assert len(result) == len(lengths)
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from layershift import Engine
-from layershift.scheduler import balancer, layouts, observer
+from layershift.scheduler.placement import balancer, manager, profiler
 from tests.logits import run_alone
 from tests.shards.cuda.simulated import Gpu, simulate
 from tests.shards.cuda.support import LLAMA, assert_right
@@ -35,9 +35,9 @@ async def test_a_default_start_on_two_nearly_full_cards_can_resize_both_ways():
 
 @pytest.fixture
 def nvml(tmp_path, monkeypatch):
-    monkeypatch.setattr(layouts, "TICK_SECONDS", 0.1)
-    monkeypatch.setattr(balancer, "_PATIENCE", 0.1)
-    monkeypatch.setattr(observer, "_READING_SECONDS", 0.1)
+    monkeypatch.setattr(manager, "TICK_SECONDS", 0.1)
+    monkeypatch.setattr(balancer, "_TOLERATED_LOSS", 0.1)
+    monkeypatch.setattr(profiler, "_READING_SECONDS", 0.1)
     stub = install_nvml(tmp_path, monkeypatch)
     for card in stub.cards:
         card.memory_free = card.memory_total = 64 << 20

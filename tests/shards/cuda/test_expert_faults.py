@@ -7,19 +7,19 @@ import pytest
 import torch
 
 from layershift.core.errors import EngineError, LayershiftError
-from layershift.shards.cuda import slots
-from layershift.shards.cuda.stored import StoredExperts
+from layershift.shards.cuda import experts
+from layershift.shards.cuda.experts import OffloadedExperts
 from tests.logits import run_alone
 from tests.shards.cuda.simulated import Gpu, ProcessEnded, simulate
 from tests.shards.cuda.support import MOE, assert_right, fix_misses, opened, remove_wait, storing
 
 PROMPT = MOE.tokens[:6]
 WAITS = [
-    ("fill", "stream.wait(slot.last_use)"),  # for the kernels that read the slot's last expert
-    ("reading", "compute.wait(slot.last_use)"),
-    ("_learn_routing", "arrived.synchronize()"),
-    ("finish", "arrived.synchronize()"),
-    ("retain", "last_use.synchronize()"),
+    ("fill_slots", 0),  # for the kernels that read the slot's last expert
+    ("reading_slots", 0),
+    ("_learn_routing", 0),
+    ("finish", 0),
+    ("retain", 0),
 ]
 
 
@@ -44,11 +44,11 @@ def count_leases(store, monkeypatch):
 async def test_a_failure_between_two_waves_ends_only_that_request(fault, monkeypatch):
     with simulate(card := Gpu()):
         async with opened(MOE, "cuda:0,cpu", [2], **storing(MOE, "disk", 12)) as engine:
-            store = engine._runtime.supply.store
+            store = engine._loaded.experts.store
             held = count_leases(store, monkeypatch)
             owner, name, error, said = {
                 "store": (store, "_read_at_once", OSError, "gone"),
-                "memory": (slots, "repack", torch.OutOfMemoryError, "cuda:0 is full"),
+                "memory": (experts, "repack", torch.OutOfMemoryError, "cuda:0 is full"),
             }[fault]
             monkeypatch.setattr(owner, name, failing_at(6, getattr(owner, name), error))
             with pytest.raises(EngineError, match=said):
@@ -63,7 +63,7 @@ async def test_a_store_that_fails_in_a_move_fails_only_the_move(monkeypatch):
     with simulate(card := Gpu()):
         async with opened(MOE, "cuda:0,cpu", [1], **storing(MOE, "disk", 12)) as engine:
             await run_alone(engine, PROMPT)
-            store, used = engine._runtime.supply.store, card.used
+            store, used = engine._loaded.experts.store, card.used
             monkeypatch.setattr(store, "_read_at_once", failing_at(3, lambda key: None, OSError))
             with pytest.raises(LayershiftError, match="expert store"):
                 await engine.resize([3])
@@ -81,13 +81,13 @@ async def serve(seed, monkeypatch):
         self.add(1, *self._fill.args)
         return total
 
-    compute = StoredExperts.compute
+    compute = OffloadedExperts.compute
     with simulate(Gpu(), seed=seed):
         async with opened(MOE, "cuda:0,cpu", [2], cpu_moe=2, **storing(MOE, "host", 1)) as engine:
             for most_visits in 0, 1000:
                 with monkeypatch.context() as patch:
                     fix_misses(patch, most_visits)
-                    patch.setattr(StoredExperts, "compute", compute_and_move)
+                    patch.setattr(OffloadedExperts, "compute", compute_and_move)
                     await assert_right(MOE, await run_alone(engine, PROMPT))
 
 
@@ -96,7 +96,7 @@ async def test_without_a_mistake_it_passes(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:invalid value encountered in cast")  # the poison, as a routing
-@pytest.mark.parametrize("site", WAITS, ids=": ".join)
+@pytest.mark.parametrize("site", WAITS, ids=str)
 async def test_removing_a_wait(site, monkeypatch):
     skipped = remove_wait(monkeypatch, site)
     with pytest.raises((AssertionError, EngineError, ProcessEnded)):

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from layershift.shards.cuda import graphs, memory, promotions, stored
-from tests.logits import errors, pipeline_of, run_alone, run_moving, run_together
+from layershift.shards.cuda import experts, graphs, memory
+from tests.logits import errors, run_alone, run_moving, run_together
 from tests.models.fixtures import FIXTURES, FLOAT32_LIMIT, Fixture
 from tests.shards.cuda.simulated import Gpu, simulate
 from tests.shards.cuda.support import MOE, assert_right, fix_misses, opened, storing
@@ -115,7 +115,7 @@ async def test_each_stretch_between_breaks_is_a_graph():
 
 
 async def test_the_warm_up_launches_what_waves_do_and_reads_nothing(monkeypatch):
-    monkeypatch.setattr(stored, "count_visits", lambda _, count: np.arange(count) % 2)
+    monkeypatch.setattr(experts, "count_visits", lambda _, count: np.arange(count) % 2)
     with simulate(Gpu(), kernels="dry") as machine:
         settings = storing(GPT_OSS, "disk", 2) | {"cpu_moe": 1, "step_tokens": 40}
         async with opened(GPT_OSS, "cuda:0", None, **settings) as engine:
@@ -151,7 +151,7 @@ async def test_half_the_layers_on_the_host_fit_two_equal_cards():
     with simulate(*(Gpu(memory=size + (128 << 10)) for _ in range(2)), reserve=128 << 10):
         async with opened(MOE, "cuda:0,cuda:1", None, cpu_moe=3, step_tokens=8) as engine:
             assert counts(engine)["stored_layers"] == [0, 1, 2]
-            assert pipeline_of(engine).layout.ranges == [range(4), range(4, 6)]
+            assert engine._loaded.placement.layout.ranges == [range(4), range(4, 6)]
             await assert_right(MOE, await run_alone(engine, MOE.tokens[:6], generate=3))
 
 
@@ -169,7 +169,7 @@ async def test_the_cache_follows_a_hot_set_that_changes(store, monkeypatch):
     """One token visits two experts of the layer, and the cache holds two; a prompt visits more.
     With `host`, the CPU takes every miss, so only promotions fill the cache."""
     fix_misses(monkeypatch, 1000)
-    monkeypatch.setattr(promotions, "BREAKS_EACH", 1)
+    monkeypatch.setattr(experts, "BREAKS_EACH", 1)
 
     async def steps_that_miss(token):
         for step in range(60):
@@ -190,13 +190,13 @@ async def test_promotions_are_rationed(monkeypatch):
     with simulate(Gpu()):
         async with opened(MOE, "cuda:0", None, **storing(MOE, "host", 48)) as engine:
             await reply_ids(engine, MOE.tokens[:8], 4)
-            assert 0 < counts(engine)["reads"] <= 4 * 6 / promotions.BREAKS_EACH
+            assert 0 < counts(engine)["reads"] <= 4 * 6 / experts.BREAKS_EACH
 
 
 async def test_no_capture_begins_while_slots_are_written(monkeypatch):
     """The CPU takes every miss, so no kernel waits for a new slot or the latest promotion."""
     fix_misses(monkeypatch, 1000)
-    monkeypatch.setattr(promotions, "BREAKS_EACH", 1)
+    monkeypatch.setattr(experts, "BREAKS_EACH", 1)
     with simulate(Gpu()) as machine:
         async with opened(MOE, "cuda:0", None, **storing(MOE, "host", 48)) as engine:
             assert machine.is_surely_idle

@@ -8,9 +8,9 @@ from unittest import mock
 import pytest
 
 from layershift.core.errors import EngineError, LayershiftError
-from layershift.kernels.cuda import table
-from layershift.shards import hardware
-from tests.logits import pipeline_of, run_alone
+from layershift.kernels import registry
+from layershift.shards import devices
+from tests.logits import run_alone
 from tests.shards.cuda.simulated import Gpu, simulate
 from tests.shards.cuda.support import LLAMA, assert_right, opened
 
@@ -45,7 +45,7 @@ async def test_out_of_memory_in_a_move_fails_only_the_move():
             fill_up(card, leaving=used)
             with pytest.raises(LayershiftError, match="cuda:0 is full"):
                 await engine.resize([5])
-            assert pipeline_of(engine).layout.ranges[0] == range(1)
+            assert engine._loaded.placement.layout.ranges[0] == range(1)
             assert (card.used, card.cached) == (used, 0)
             await assert_right(LLAMA, await run_alone(engine, PROMPT[:4]))
 
@@ -92,7 +92,7 @@ async def test_only_a_proven_link_is_used(peers, said, caplog):
             await assert_right(LLAMA, await run_alone(engine, PROMPT))
             assert (machine.counts["peer copies"] > probes) == (peers == "work")
             assert ("lose bytes" in caplog.text) == (peers == "drop")
-        links = await asyncio.to_thread(hardware.peer_links, hardware.find_devices(None))
+        links = await asyncio.to_thread(devices.peer_links, devices.find_devices(None))
     assert list(links) == [("cuda:0", "cuda:1"), ("cuda:1", "cuda:0")]
     assert all(said in link for link in links.values())
 
@@ -106,7 +106,7 @@ def no_compiler(op):
     [(no_compiler, "Failed to find C compiler"), (lambda op: lambda batch, x, y: x, "wrong")],
 )
 async def test_without_a_working_triton_torch_computes(kernel_for, said, caplog):
-    with simulate(Gpu()), mock.patch.object(table, "kernel_for", kernel_for):
+    with simulate(Gpu()), mock.patch.object(registry, "gpu_kernel", kernel_for):
         async with opened(LLAMA, "cuda:0", None) as engine:
             assert engine.properties()["kernels"] == "reference"
             await assert_right(LLAMA, await run_alone(engine, PROMPT))

@@ -4,7 +4,7 @@ import asyncio
 import threading
 
 from layershift.shards.cuda import graphs, memory
-from tests.logits import pipeline_of, run_alone, run_moving, run_together
+from tests.logits import loop_of, run_alone, run_moving, run_together
 from tests.shards.cuda.simulated import Gpu, simulate
 from tests.shards.cuda.support import LLAMA, assert_right, opened
 
@@ -31,14 +31,14 @@ async def test_their_number_is_bounded(monkeypatch):
 
 async def test_they_are_captured_again_after_a_move_but_not_in_its_pause(monkeypatch):
     def capture(self, *args):
-        in_flight.append(len(pipeline._in_flight))
+        in_flight.append(len(loop._in_flight))
         really_capture(self, *args)
 
-    really_capture, in_flight = graphs.Graphs._capture, []
-    monkeypatch.setattr(graphs.Graphs, "_capture", capture)
+    really_capture, in_flight = graphs.CudaGraphs._capture, []
+    monkeypatch.setattr(graphs.CudaGraphs, "_capture", capture)
     with simulate(Gpu(), Gpu()):
         async with opened(LLAMA, "cuda:0,cuda:1", [2]) as engine:
-            pipeline = pipeline_of(engine)
+            loop = loop_of(engine)
             # The first captures must have ended when the move begins: its chores put them off.
             run = await run_moving(engine, PROMPT, 24, [[4]], steps_each=graphs.EAGER_STEPS + 4)
     assert in_flight == [1] * 4  # a pause begins only once no step is in flight

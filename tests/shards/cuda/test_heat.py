@@ -12,8 +12,8 @@ async def heat_after_a_move(devices, **settings):
         await run_alone(engine, MOE.tokens[:3], generate=6)
         await engine.resize([1])
         await run_alone(engine, MOE.tokens[5:7])
-        for lane in lanes_of(engine) * 2:
-            await lane.count_heat()
+        for backend in lanes_of(engine) * 2:
+            await backend.count_heat()
         return engine.status()["experts"]["heat"]
 
 

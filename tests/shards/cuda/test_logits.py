@@ -2,11 +2,11 @@
 
 import pytest
 
+from layershift.core.config import Settings
 from layershift.core.devices import Device
-from layershift.core.settings import Settings
-from layershift.shards.checkup import try_kernels
-from layershift.shards.cuda import recording
-from layershift.shards.hardware import make_lanes
+from layershift.shards.cuda import runner
+from layershift.shards.devices import make_backends
+from layershift.shards.selftest import check_kernels
 from tests.logits import errors, run_alone, run_moving, run_together
 from tests.models.fixtures import FLOAT32_LIMIT, Fixture
 from tests.shards.cuda.simulated import Gpu, simulate
@@ -70,7 +70,7 @@ async def test_reference_kernels_wait_for_the_card_but_not_on_the_loop():
 
 
 async def test_torch_kernels_that_gather_history_take_a_long_step_in_slices(monkeypatch):
-    monkeypatch.setattr(recording, "_GATHER_TOKENS", 5)
+    monkeypatch.setattr(runner, "_GATHER_TOKENS", 5)
     fixture = Fixture("deepseek4")
     with simulate(Gpu()):
         async with opened(fixture, "cuda:0", None, kernels="reference") as engine:
@@ -87,10 +87,11 @@ async def test_an_8_bit_cache_moves_between_a_card_and_the_cpu():
 
 async def test_the_doctor_can_try_a_cards_kernels():
     with simulate(Gpu()):
-        (lane,) = make_lanes([Device.parse("cuda:0")], Settings())
-        await lane.start()
+        (backend,) = make_backends([Device.parse("cuda:0")], Settings())
+        await backend.start()
         trials = [
-            trial async for trial in try_kernels(lane, ["matmul Q4_K", "attention", "convolve"])
+            trial
+            async for trial in check_kernels(backend, ["matmul Q4_K", "attention", "convolve"])
         ]
-        await lane.close()
+        await backend.close()
     assert [trial.error < trial.tolerance for trial in trials] == [True] * 3

@@ -2,7 +2,7 @@
 
 import pytest
 
-from layershift.shards.cuda.miss_costs import MissCosts
+from layershift.shards.cuda.experts import MissCosts
 
 SIZE = 3 << 20
 

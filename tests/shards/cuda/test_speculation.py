@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from tests.drafts import DFLASH, Scripted, always_guess, first_block, ids, reply
+from tests.drafts import DFLASH, Scripted, always_draft, first_block, ids, reply
 from tests.models.fixtures import FLOAT32_LIMIT, Fixture
 from tests.shards.cuda.simulated import Gpu, simulate
 from tests.shards.cuda.support import HYBRID, LLAMA, opened
@@ -33,7 +33,7 @@ def assert_close(tokens, plain):
     ids=str,
 )
 async def test_wrong_guesses_are_taken_back_across_a_resize(fixture, count, monkeypatch):
-    always_guess(monkeypatch, 3)
+    always_draft(monkeypatch, 3)
     prompt, plain = fixture.tokens[:10], await plain_reply(fixture, count)
     with simulate(Gpu(), Gpu(), kernels="quick") as machine:
         async with opened(fixture, "cuda:0,cuda:1", [2], draft="ngram") as engine:
@@ -43,12 +43,12 @@ async def test_wrong_guesses_are_taken_back_across_a_resize(fixture, count, monk
                 await engine.resize([3])
             tokens, chunk = await replying
     assert_close(tokens, plain)
-    assert chunk.usage.guessed_tokens > chunk.usage.accepted_tokens > 0
+    assert chunk.usage.drafted_tokens > chunk.usage.accepted_tokens > 0
     assert machine.counts["captures"] or count < 30  # every step has guesses, and yet a graph
 
 
 async def test_a_small_model_runs_on_a_card_beside_a_shard(monkeypatch):
-    always_guess(monkeypatch, 3)
+    always_draft(monkeypatch, 3)
     plain = await plain_reply(LLAMA, 12)
     with simulate(Gpu(), kernels="quick"):
         async with opened(LLAMA, "cuda:0,cpu", [3], draft=LLAMA.path) as engine:

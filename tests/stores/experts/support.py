@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
-from layershift.expert_stores import _all_experts
-from layershift.files.gguf_file import GGUFFile
+from layershift.model_io.gguf_reader import GGUFFile
+from layershift.stores.experts.conformance import _all_experts
 from tests.support import DATA
 
 GRANITE = DATA / "granitemoe.gguf"

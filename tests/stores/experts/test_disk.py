@@ -10,7 +10,7 @@ import pytest
 
 from layershift.core.errors import ExpertStoreError
 from layershift.expert_stores import ExpertKey, open_store
-from layershift.stores.experts import disk
+from layershift.stores.experts import local
 from tests.models.edits import Draft
 from tests.stores.experts.support import GRANITE, experts_of, fetch
 
@@ -71,7 +71,7 @@ def test_what_is_not_all_cached_is_read_by_a_thread(store, model, system, refusa
 def test_where_the_system_cannot_tell_the_last_read_decides(store, model, system, monkeypatch):
     system.refusal, places = errno.EOPNOTSUPP, []
     for seconds in 0, 0, 1, 1, 0, 0:
-        monkeypatch.setattr(disk, "perf_counter", itertools.count(0, seconds).__next__)
+        monkeypatch.setattr(local, "perf_counter", itertools.count(0, seconds).__next__)
         fetch(store, model.keys()[0])
         places.append(system.inline[-1])
     assert places == [False, True, True, False, False, True]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from layershift.stores.experts.heat import MOST_REMEMBERED, load_heat, save_heat
-from tests.stores.support import disk_full
+from tests.stores.snapshots.support import disk_full
 from tests.support import DATA
 
 HEAT = np.array([[0, 5, 1], [4000, 0, 7]], np.int64)

@@ -5,8 +5,13 @@ import pytest
 
 from layershift import expert_stores
 from layershift.core.errors import ExpertStoreError, SettingError
-from layershift.stores.experts.disk import DiskStore
-from layershift.stores.experts.registry import Registry
+from layershift.stores.experts import registry
+from layershift.stores.experts.local import DiskStore
+
+
+@pytest.fixture(autouse=True)
+def own_registrations(monkeypatch):
+    monkeypatch.setattr(registry, "_factories", dict(registry._factories))
 
 
 def test_the_built_in_stores_are_listed():
@@ -15,12 +20,11 @@ def test_the_built_in_stores_are_listed():
 
 
 def test_a_factory_gets_the_model_and_its_options(model):
-    registry, calls = Registry(), []
+    calls = []
     registry.register("Mine", lambda *given: calls.append(given) or DiskStore(model, {}))
-    registry.open("MINE", model, {"colour": "red"}).close()
+    registry.open_store("MINE", model, {"colour": "red"}).close()
     assert calls == [(model, {"colour": "red"})]
-    assert "mine" in registry.names()
-    assert "mine" not in expert_stores.names()
+    assert "mine" in expert_stores.names()
 
 
 def test_an_unknown_name_is_quoted_with_the_known_ones():
@@ -44,10 +48,9 @@ def test_auto_is_no_store_of_its_own(model):
     [(lambda *_: int("a\nb"), "ValueError"), (lambda *_: object(), "lacks lease, release")],
 )
 def test_a_factory_that_fails_gives_one_line(model, factory, cause):
-    registry = Registry()
     registry.register("mine", factory)
     with pytest.raises(ExpertStoreError, match=rf"^The expert store mine .*{cause}.*\.$"):
-        registry.open("mine", model)
+        registry.open_store("mine", model)
 
 
 def test_the_public_module_imports_nothing_heavy():

@@ -15,7 +15,7 @@ from layershift import LayershiftError
 from layershift.core.errors import ExpertStoreError, SettingError
 from layershift.expert_stores import open_store
 from layershift.stores.experts import url as url_store
-from layershift.stores.experts.address import public_name
+from layershift.stores.experts.registry import public_name
 from tests.models.edits import Draft
 from tests.stores.experts.support import GRANITE, FileServer, experts_of, fetch, flipped
 

@@ -13,13 +13,13 @@ from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
-from layershift.kernels.cuda import attention, launch, table
-from layershift.shards import hardware
-from layershift.shards.cuda import driver, faults, lane, memory
-
-from .api import FakeCuda, Watchers
-from .kernels import Kernels
-from .machine import Gpu, Machine, ProcessEnded
+from layershift.kernels import registry
+from layershift.kernels.cuda import attention, launch
+from layershift.shards import devices
+from layershift.shards.cuda import backend, memory, runtime
+from tests.shards.cuda.simulated.api import FakeCuda, Watchers
+from tests.shards.cuda.simulated.kernels import Kernels
+from tests.shards.cuda.simulated.machine import Gpu, Machine, ProcessEnded
 
 __all__ = ["Gpu", "ProcessEnded", "simulate"]
 
@@ -36,24 +36,24 @@ def simulate(*gpus, kernels="quick", peers="work", seed=0, watchers="virtual", r
     machine = Machine(list(gpus), peers, seed, is_dry=kernels == "dry")
     simulated = Kernels(machine)
     patches = [
-        (driver, "cuda", FakeCuda(machine)),
+        (runtime, "cuda", FakeCuda(machine)),
         (
-            driver,
+            runtime,
             "Watcher",
-            {"virtual": Watchers(machine).make, "threads": driver.Watcher}[watchers],
+            {"virtual": Watchers(machine).make, "threads": runtime.Watcher}[watchers],
         ),
-        (driver, "is_built", lambda: True),
-        (hardware, "has_nvidia_driver", lambda: True),
-        (hardware, "GPU_RESERVE", reserve),
+        (runtime, "is_built", lambda: True),
+        (devices, "has_nvidia_driver", lambda: True),
+        (devices, "GPU_RESERVE", reserve),
         (memory, "CHUNK_BYTES", 16 << 10),  # so that a tiny layer takes several
-        (faults, "os", SimpleNamespace(_exit=machine.exit)),
+        (runtime, "os", SimpleNamespace(_exit=machine.exit)),
         (launch, "launcher", simulated.launch),
     ]
     # Nothing is compiled here, so only a dry run is quick enough to be worth a full warm-up.
     patches += {
-        "quick": [(table, "kernel_for", simulated.quick), (launch, "WARM_UP_TOKENS", (1,))],
+        "quick": [(registry, "gpu_kernel", simulated.quick), (launch, "WARM_UP_TOKENS", (1,))],
         "interpreted": [(launch, "WARM_UP_TOKENS", ()), (attention, "_MOST_SPLITS", 2)],
-        "dry": [(lane, "triton_works", lambda stream: True)],
+        "dry": [(backend, "triton_works", lambda stream: True)],
     }[kernels]
     with ExitStack() as stack:
         for patch in patches:

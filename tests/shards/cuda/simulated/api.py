@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 
-from .tensors import Devices, Operations
+from tests.shards.cuda.simulated.tensors import Devices, Operations
 
 _MOST_TURNS = 100  # of the loop, in which it may get idle before virtual time moves on
 

@@ -5,14 +5,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from layershift.kernels.batch import Batch
-from layershift.kernels.cuda import table
-from layershift.kernels.cuda.operands import DeviceMatrix, DeviceStack, device_matrix
+from layershift.core.batch import BatchArrays
+from layershift.kernels import registry
+from layershift.kernels.cuda.weights import DeviceMatrix, DeviceStack, device_matrix
 from layershift.kernels.reference.operands import Paged
 from tests.kernels.cuda.guard import guarded_launch
-
-from .machine import Job, unobserved
-from .tensors import tensors_in
+from tests.shards.cuda.simulated.machine import Job, unobserved
+from tests.shards.cuda.simulated.tensors import tensors_in
 
 KERNEL_SECONDS = 1e-4  # for one token, on a card of speed 1
 _TOKENS_PER_KERNEL = 16  # so many more take as long again
@@ -49,7 +48,7 @@ class Kernels:
                 arguments = {name: self._held(x) for name, x in arguments.items()}
 
             def run():
-                found = table.torch_kernel_for(op)(batch, **arguments)
+                found = registry.gpu_fallback(op)(batch, **arguments)
                 if op.width:
                     out.copy_(found)
 
@@ -73,7 +72,7 @@ class Kernels:
                 return tuple(map(self._held, operand))
             case dict():
                 return {key: alias(tensor) for key, tensor in operand.items()}
-            case Batch():
+            case BatchArrays():
                 return operand.map(alias)
             case Paged():
                 return replace(operand, pages=alias(operand.pages))

@@ -6,7 +6,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from .machine import OPERATION_SECONDS, Job, unobserved
+from tests.shards.cuda.simulated.machine import OPERATION_SECONDS, Job, unobserved
 
 aten = torch.ops.aten
 _UNFILLED = (aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided)

@@ -1,1 +1,0 @@
-"""Shards on other machines. Only `--ray` imports the modules that import Ray."""

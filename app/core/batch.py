@@ -1,0 +1,181 @@
+"""A batch, which is the work of one step, as plain data that any shard can run; and its output."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from itertools import islice
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .kv_spec import NO_PAGE, KVPool, RecurrentState, StateSpec
+from .request import Sampling, Token
+
+A = TypeVar("A")
+B = TypeVar("B")
+Ints = NDArray[np.int32]
+
+# What the first layer reads for a chunk: today, token ids. Only `to_arrays` looks at the values.
+# Everything else uses the length alone, so another kind of input is added here and there.
+ChunkInput = Sequence[int]
+
+# The stages of a graph that a batch can name.
+MAIN, ROLLBACK, DRAFT = "main", "rollback", "draft"
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingMetadata:
+    """How to sample one row of logits."""
+
+    params: Sampling
+    draw: float = 0.0  # the random number, from [0, 1)
+    logprobs: int | None = None
+    given: int | None = None  # if set, score this prompt token and sample nothing
+    recent: Sequence[int] = ()  # the tokens that `repeat_penalty` applies to
+    offsets: Mapping[int, float] = field(default_factory=dict)  # added to those tokens' logits
+    allowed: bytes | None = None  # a grammar's bitmask, as `Matcher.allowed` returns it
+
+
+@dataclass(frozen=True, slots=True)
+class ScheduledChunk:
+    """Consecutive positions of one sequence: a piece of its prefill, or one decode step."""
+
+    sequence: int
+    slot: int  # of its recurrent state
+    start: int
+    input: ChunkInput
+    tables: tuple[Sequence[int], ...]  # a block table for each KV pool
+    sampling: tuple[SamplingMetadata, ...] = ()  # for the last positions
+    draft: Sequence[int] = ()  # the draft tokens with which `input` ends
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.input)
+
+
+class PageCopy(NamedTuple):
+    """A copy of one page or slot onto another, in every layer that uses the pool."""
+
+    pool: KVPool
+    source: int
+    target: int
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Batch:
+    """One forward pass. A shard runs `rollback` first, then the copies, then the chunks."""
+
+    chunks: tuple[ScheduledChunk, ...]
+    copies: tuple[PageCopy, ...] = ()
+    step: int = 0  # batches are numbered in the order in which every shard runs them
+    rollback: Batch | None = None  # repairs recurrent state that rejected draft tokens changed
+    stage: str = MAIN
+    is_probe: bool = False  # it measures a device, and does not count as load
+
+    @property
+    def token_count(self) -> int:
+        return sum(len(chunk.input) for chunk in self.chunks)
+
+    @property
+    def sampling(self) -> list[SamplingMetadata]:
+        """One entry for each row of logits."""
+        return [meta for chunk in self.chunks for meta in chunk.sampling]
+
+
+@dataclass(frozen=True, slots=True)
+class BatchOutput:
+    """What a batch produced for each of its chunks: today, sampled tokens."""
+
+    tokens: list[list[Token]]
+
+    @classmethod
+    def of(cls, batch: Batch, rows: Iterable[Token]) -> BatchOutput:
+        """Split the last shard's result, which has a token for each row of logits."""
+        left = iter(rows)
+        return cls([list(islice(left, len(chunk.sampling))) for chunk in batch.chunks])
+
+
+class BatchLoad(NamedTuple):
+    """The size of a batch, or of all batches in flight, as the cost model needs it."""
+
+    tokens: float = 1
+    sequences: float = 1
+    outputs: float = 1
+    context: float = 0  # the mean position of its tokens
+
+    @classmethod
+    def of(cls, batches: Iterable[Batch]) -> BatchLoad:
+        chunks = [chunk for batch in batches for chunk in batch.chunks]
+        tokens = sum(len(chunk.input) for chunk in chunks)
+        context = sum(len(chunk.input) * (chunk.start + chunk.end) for chunk in chunks) / 2 / tokens
+        return cls(tokens, len(chunks), sum(len(chunk.sampling) for chunk in chunks), context)
+
+    @classmethod
+    def without_drafts(cls, batches: Collection[Batch]) -> BatchLoad:
+        """Leave draft tokens out, since they cannot be spread over batches as other tokens can."""
+        load = cls.of(batches)
+        drafted = sum(len(chunk.draft) for batch in batches for chunk in batch.chunks)
+        return load._replace(tokens=load.tokens - drafted, outputs=load.outputs - drafted)
+
+    def shared(self, batches: float) -> BatchLoad:
+        """The size of each batch, if that many divide this load."""
+        outputs = min(self.outputs, max(1, self.outputs / batches))
+        sequences = max(1, self.sequences / batches)
+        return BatchLoad(self.tokens / batches, sequences, outputs, self.context)
+
+
+@dataclass(frozen=True, slots=True)
+class BatchArrays(Generic[A]):
+    """A batch as kernels read it. Nothing else differs between two runs of a compiled stage."""
+
+    tokens: A  # [token]: ids
+    positions: A  # [token]
+    chunks: A  # [token]: the index of its chunk
+    starts: A  # [chunk + 1]: each chunk's first token
+    slots: A  # [chunk]
+    outputs: A  # the tokens whose logits are wanted
+    tables: A  # [pool, chunk, page]
+
+    def map(self, convert: Callable[[A], B]) -> BatchArrays[B]:
+        return BatchArrays(*(convert(getattr(self, field.name)) for field in fields(self)))
+
+
+def to_arrays(batch: Batch) -> BatchArrays[Ints]:
+    width = max((len(table) for chunk in batch.chunks for table in chunk.tables), default=0)
+    shape = len(batch.chunks[0].tables), len(batch.chunks), max(1, width)
+    tables = np.full(shape, NO_PAGE, np.int32)
+    tokens: list[int] = []
+    positions: list[int] = []
+    chunks: list[int] = []
+    outputs: list[int] = []
+    starts = [0]
+    for index, chunk in enumerate(batch.chunks):
+        tokens += chunk.input
+        positions += range(chunk.start, chunk.end)
+        chunks += [index] * len(chunk.input)
+        outputs += range(len(tokens) - len(chunk.sampling), len(tokens))
+        starts.append(len(tokens))
+        for pool, table in enumerate(chunk.tables):
+            tables[pool, index, : len(table)] = table
+    slots = [chunk.slot for chunk in batch.chunks]
+    arrays = (np.array(a, np.int32) for a in (tokens, positions, chunks, starts, slots, outputs))
+    return BatchArrays(*arrays, tables)  # type: ignore[call-arg]
+
+
+def copies(batch: Batch, buffers: Mapping[StateSpec, A]) -> Iterator[tuple[A, int, int]]:
+    """Apply a batch's copies to a shard's buffers: yields (buffer, source unit, target unit)."""
+    for pool, source, target in batch.copies:
+        for state, buffer in buffers.items():
+            if state.pool == pool and not (isinstance(state, RecurrentState) and state.is_log):
+                yield buffer, source, target
+
+
+def one_token(arrays: BatchArrays[Ints], row: int) -> BatchArrays[Ints]:
+    """The arrays that one token would have in a batch of its own."""
+    chunk, token = arrays.chunks[row], slice(row, row + 1)
+    zero, starts = np.zeros(1, np.int32), np.arange(2, dtype=np.int32)
+    slots, tables = arrays.slots[chunk : chunk + 1], arrays.tables[:, chunk : chunk + 1]
+    tokens, positions = arrays.tokens[token], arrays.positions[token]
+    return BatchArrays(tokens, positions, zero, starts, slots, zero, tables)

@@ -1,0 +1,1 @@
+"""The traced graph of a model, and rewrites of it."""

@@ -1,0 +1,269 @@
+"""Where in host memory a stage's results, weights and state lie.
+
+Operations as a list of C calls, which one call from Python replays without the GIL.
+
+Experts that lie in a cache: computed in waves, and summed as if they had all been there.
+
+A stage, ready to replay on the CPU. One recording serves every step shape.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import closing
+from itertools import groupby
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...core.batch import BatchArrays, Ints
+from ...core.kv_spec import Capacity, PagedKV, RecurrentState, StateSpec
+from ...ir.graph import Stage
+from ...ir.values import Matrix, Op, Parameter, Stack, Value, Vector
+from .. import registry
+from ..dequantize import Bytes, Floats
+from .library import Library, allocate, pointer
+from .weights import PANEL, CachedStack, HostMatrix, HostStack, Loaded, expert_struct
+
+
+class Operands:
+    """Holds all the memory that a recording points into."""
+
+    def __init__(
+        self,
+        stage: Stage,
+        capacity: Capacity,
+        weights: Mapping[Parameter, Loaded],
+        states: Mapping[StateSpec, Bytes],  # [unit, byte]
+        heat: Mapping[Stack, NDArray[np.int64]] | None = None,  # where to count each expert's use
+    ) -> None:
+        self.capacity, self.weights, self.states = capacity, weights, states
+        self.heat = heat or {}
+        numbers, shapes = stage.buffers
+        buffers = [self._buffer(op) for op in shapes]
+        self.results = {op: buffers[number] for op, number in numbers.items()}
+
+    def columns(self, value: Value) -> Floats:
+        return self.results[value.op][:, value.start : value.start + value.width]
+
+    def _buffer(self, op: Op) -> Floats:
+        rows = self.capacity.step_outputs if op.per_output else self.capacity.step_tokens
+        # An odd number of cache lines a row keeps one column of many rows out of one cache set.
+        stride = (-(-op.width // 16) | 1) * 16
+        return allocate(4 * rows * stride).view(np.float32).reshape(rows, stride)[:, : op.width]
+
+
+class ThreadTeam:
+    """A shard's native threads. They inherit the cores of the thread that starts them."""
+
+    def __init__(self, library: Library, threads: int) -> None:
+        self.library = library
+        self._latest: tuple[BatchArrays[Ints] | None, Any] = None, None
+        self.handle = library.c.team_start(threads)
+        if not self.handle:
+            raise MemoryError("no memory to start threads")
+
+    def native(self, batch: BatchArrays[Ints]) -> Any:
+        """As C takes it. The segments of a step share one."""
+        if batch is not self._latest[0]:
+            counts = len(batch.tokens), len(batch.slots), len(batch.outputs), batch.tables.shape[2]
+            ffi = self.library.ffi
+            arrays = [
+                ffi.from_buffer("int32_t[]", getattr(batch, f)) for f in BatchArrays.__slots__
+            ]
+            self._latest = batch, ffi.new("struct batch *", (*counts, *arrays))
+        return self._latest[1]
+
+    def replay(self, calls: Any, batch: Any) -> None:
+        if self.library.c.replay(self.handle, calls, len(calls), batch):
+            raise MemoryError("no memory for a kernel's scratch space")
+
+    def stop(self) -> None:
+        self.library.c.team_stop(self.handle)
+
+
+class Calls:
+    def __init__(self, ops: Sequence[Op], operands: Operands, team: ThreadTeam) -> None:
+        self._operands, self._team, self._ffi = operands, team, team.library.ffi
+        self.structs = [self._struct(op) for op in ops]  # the calls only point to these
+        calls = [
+            (team.library.kernel(op.name), struct, op.per_output)
+            for op, struct in zip(ops, self.structs, strict=True)
+        ]
+        self._calls = self._ffi.new("struct call[]", calls)
+
+    def run(self, batch: BatchArrays[Ints]) -> None:
+        self._team.replay(self._calls, self._team.native(batch))
+
+    def _struct(self, op: Op) -> Any:
+        given = {**op.arguments, "out": Value(op, 0, op.width)}
+        fields = (name for name, _ in self._ffi.typeof(f"struct {op.name}").fields)
+        values = {name: self._field(given[name]) for name in fields if given.get(name) is not None}
+        return self._ffi.new(f"struct {op.name} *", values)
+
+    def _field(self, argument: Any) -> Any:
+        operands = self._operands
+        match argument:
+            case Value(width=0):  # a history, which stands for its rows
+                return self._field(argument.op.arguments["rows"])
+            case Value():
+                columns = operands.columns(argument)
+                return self._pointer("float", columns), columns.strides[0] // 4, argument.width
+            case Vector() | Matrix() | Stack():
+                return self._weights(argument)
+            case PagedKV(pool=pool):
+                pages, capacity = operands.states[argument], operands.capacity
+                return {
+                    "data": self._pointer("uint8_t", pages),
+                    "type": self._field(argument.element_type(capacity.cache_type)),
+                    "page_bytes": pages.shape[1],
+                    "width": argument.width,
+                    "window": pool.window or 0,
+                    "pool": capacity.pools.index(pool),
+                    "stride": pool.stride,
+                }
+            case RecurrentState():
+                return self._pointer("float", operands.states[argument]), argument.size
+            case tuple():
+                return [self._ffi.NULL if item is None else self._field(item) for item in argument]
+            case str():  # a member of an enum
+                return getattr(self._team.library.c, argument.upper())
+        return argument
+
+    def _weights(self, parameter: Parameter) -> Any:
+        loaded = self._operands.weights[parameter]
+        if isinstance(loaded, HostMatrix):
+            return loaded.struct()
+        if isinstance(loaded, HostStack | CachedStack):
+            assert isinstance(parameter, Stack)
+            heat = self._operands.heat.get(parameter)
+            return expert_struct(parameter, self._team.library, loaded.addresses, heat)
+        return self._pointer("float", loaded)
+
+    def _pointer(self, to: str, array: Any) -> Any:
+        return pointer(self._team.library, to, array)
+
+
+def count_assignments(routing: Floats, experts: int) -> Any:
+    chosen = routing[:, : routing.shape[1] // 2]
+    return np.bincount(chosen.astype(np.intp).ravel(), minlength=experts)
+
+
+def result_floats(op: Op, tokens: int) -> int:
+    """Every visit's result is kept until the last wave."""
+    return tokens * int(op.arguments["routing"].width) // 2 * (op.width + PANEL)
+
+
+class Waves:
+    """The segment of one operation whose experts are cached."""
+
+    def __init__(self, op: Op, operands: Operands, team: ThreadTeam, results: Floats) -> None:
+        self._stack = operands.weights[op.arguments["stack"]]
+        self._per_output, self._team = op.per_output, team
+        self._routing = operands.columns(op.arguments["routing"])
+        self._calls, self._results = Calls([op], operands, team), results
+        (self._struct,) = self._calls.structs
+        self._struct.results = pointer(team.library, "float", results)
+
+    def run(self, batch: BatchArrays[Ints]) -> None:
+        stack, tokens = self._stack, len(batch.outputs if self._per_output else batch.tokens)
+        assert isinstance(stack, CachedStack)
+        if not tokens:
+            return
+        visits = count_assignments(self._routing[:tokens], len(stack.addresses))
+        with closing(stack.waves(visits, tokens, self._team.handle)) as waves:
+            for wave, is_last in waves:
+                stack.addresses.fill(0)
+                for expert, slot in wave.items():
+                    stack.addresses[expert] = slot.address
+                self._struct.more_to_come = not is_last
+                self._calls.run(batch)
+
+
+def compute_on_host(
+    op: Op,
+    stack: HostStack,
+    experts: Collection[int],
+    x: Floats,
+    routing: Floats,
+    vectors: Mapping[str, Sequence[Floats | None]],
+    team: ThreadTeam,
+) -> Floats:
+    """The weighted sum over only these experts, for a shard that computes the others itself.
+
+    `vectors` holds the operation's "scales" and "biases".
+    """
+    library, out = team.library, np.empty((len(x), op.width), np.float32)
+    addresses = np.zeros_like(stack.addresses)
+    addresses[list(experts)] = stack.addresses[list(experts)]
+    results = np.zeros(result_floats(op, len(x)), np.float32)
+
+    def value(rows: Floats) -> tuple[Any, int, int]:
+        return pointer(library, "float", rows), rows.strides[0] // 4, rows.shape[1]
+
+    fields = {
+        "out": value(out),
+        "x": value(x),
+        "routing": value(routing),
+        "stack": expert_struct(op.arguments["stack"], library, addresses),
+        "activation": getattr(library.c, op.arguments["activation"].upper()),
+        "limit": op.arguments["limit"],
+        "results": pointer(library, "float", results),
+    }
+    for name, three in vectors.items():
+        fields[name] = [
+            library.ffi.NULL if v is None else pointer(library, "float", v) for v in three
+        ]
+    struct = library.ffi.new("struct experts *", fields)
+    calls = library.ffi.new("struct call[]", [(library.kernel("experts"), struct, False)])
+    team.replay(calls, library.ffi.new("struct batch *", {"token_count": len(x)}))
+    return out
+
+
+class Segment(Protocol):
+    def run(self, batch: BatchArrays[Ints]) -> None: ...
+
+
+class CpuRunner:
+    def __init__(self, stage: Stage, operands: Operands, team: ThreadTeam | None) -> None:
+        """Without a team, every operation runs on its reference kernel."""
+        self.stage, self.states = stage, operands.states
+        self._inputs = [operands.results[op] for op in stage.inputs]
+        self._outputs = [operands.results[op] for op in stage.outputs]
+        self._segments: list[Segment] = []
+        cached = [op for op in stage.ops if _is_cached(op, operands)]
+        floats = (result_floats(op, operands.capacity.step_tokens) for op in cached)
+        results = allocate(4 * max(floats, default=0)).view(np.float32)
+
+        def kind(op: Op) -> str:
+            if not team or not registry.has_c_kernel(op, team.library):
+                return "torch"
+            return "waves" if op in cached else "calls"
+
+        for name, ops in groupby(stage.ops, kind):
+            if not team or name == "torch":
+                from .fallback import Fallback  # torch takes seconds to import, so only if needed
+
+                self._segments += [Fallback(op, operands, row_by_row=bool(team)) for op in ops]
+            elif name == "waves":
+                self._segments += [Waves(op, operands, team, results) for op in ops]
+            else:
+                self._segments.append(Calls(list(ops), operands, team))
+
+    def replay(self, batch: BatchArrays[Ints], hidden: Floats | None) -> Floats:
+        """The carry for the next stage, or logits that last until the next replay."""
+        rows, column = len(batch.tokens), 0
+        for buffer in self._inputs:
+            assert hidden is not None
+            buffer[:rows] = hidden[:, column : column + buffer.shape[1]]
+            column += buffer.shape[1]
+        for segment in self._segments:
+            segment.run(batch)
+        if self.stage.has_head:
+            return self._outputs[0][: len(batch.outputs)]
+        return np.concatenate([buffer[:rows] for buffer in self._outputs], axis=1)
+
+
+def _is_cached(op: Op, operands: Operands) -> bool:
+    return op.name == "experts" and isinstance(operands.weights[op.arguments["stack"]], CachedStack)

@@ -1,0 +1,145 @@
+"""The one table of kernels: where each operation is implemented, and which shapes each takes.
+
+Only asking for a kernel imports torch or Triton.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..ir.values import Op
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from .cpu.library import Library
+
+TorchKernel = Callable[..., "Tensor | None"]
+
+_VECTOR = 8  # floats in the widest vector whose kernels need whole ones
+_MAX_QUERY_VALUES = 1 << 17  # the C indexer keeps a token's queries on the stack
+_MAX_GPU_HEAD = 512  # a Triton program keeps whole heads in registers
+
+
+class _Entry(NamedTuple):
+    """One operation. Its kernels have its name: in two Python modules, and in the C library."""
+
+    reference: str  # the module in `reference/`
+    triton: str  # the module in `cuda/`
+    fits_c: Callable[[Op, Any], bool] = lambda op, c: True  # `c` has the C library's limits
+    fits_triton: Callable[[Op], bool] = lambda op: True
+    # What a runner must know of the reference kernel:
+    needs_host: bool = False  # it reads tensors' values, which on a GPU means a synchronization
+    gathers_kv: bool = False  # it copies many rows for each token, and takes any slice of a batch
+    is_batch_invariant: bool = False  # its bits do not depend on the other tokens
+
+
+def _heads_fit_c(op: Op, c: Any) -> bool:
+    return bool(op.arguments["size"] % _VECTOR == 0 and op.arguments["size"] <= c.MAX_HEAD_SIZE)
+
+
+def _delta_rule_fits_c(op: Op, c: Any) -> bool:
+    value_size = op.width // op.arguments["beta"].width
+    return bool(value_size % _VECTOR == 0 and op.arguments["key_size"] <= c.MAX_HEAD_SIZE)
+
+
+def _sparse_key_size(op: Op) -> int:
+    return int((op.arguments.get("history") or op.arguments["recent"]).op.arguments["x"].width)
+
+
+_ROWWISE = _Entry("rowwise", "rowwise")
+_ROPE = _Entry("attention", "rope")
+_RECURRENT = _Entry("recurrent", "recurrent")
+_SPARSE = _Entry(
+    "attention",
+    "sparse",
+    lambda op, c: (
+        _sparse_key_size(op) <= c.MAX_HEAD_SIZE and op.arguments["q"].width <= _MAX_QUERY_VALUES
+    ),
+    lambda op: _sparse_key_size(op) <= _MAX_GPU_HEAD,
+    gathers_kv=True,
+)
+OPERATIONS = {
+    **dict.fromkeys(("add", "collapse", "columns", "concat", "gate", "norm"), _ROWWISE),
+    **dict.fromkeys(("scale", "softcap"), _ROWWISE),
+    **dict.fromkeys(("embed", "outputs"), _ROWWISE._replace(is_batch_invariant=True)),
+    "expand": _ROWWISE._replace(
+        fits_c=lambda op, c: op.width <= c.MAX_STREAMS * op.arguments["x"].width
+    ),
+    "matmul": _Entry(
+        "rowwise",
+        "matmul",
+        lambda op, c: len(op.arguments["weights"]) <= c.MAX_JOINED,
+        is_batch_invariant=True,
+    ),
+    "angles": _ROPE,
+    "rope": _ROPE,
+    "store": _ROPE._replace(fits_c=_heads_fit_c),
+    "attention": _Entry(
+        "attention",
+        "attention",
+        _heads_fit_c,
+        lambda op: op.arguments["size"] <= _MAX_GPU_HEAD,
+        needs_host=True,
+    ),
+    "append": _Entry("attention", "sparse"),
+    "compress": _Entry("attention", "sparse", gathers_kv=True),
+    "select": _SPARSE,
+    "sparse_attention": _SPARSE,
+    "route": _Entry(
+        "experts", "experts", lambda op, c: op.arguments["logits"].width <= c.MAX_EXPERTS
+    ),
+    "experts": _Entry(
+        "experts",
+        "experts",
+        lambda op, c: op.arguments["stack"].count <= c.MAX_EXPERTS,
+        needs_host=True,
+        is_batch_invariant=True,
+    ),
+    "convolve": _RECURRENT._replace(
+        fits_c=lambda op, c: op.arguments["weight"].size <= c.MAX_TAPS * op.width, needs_host=True
+    ),
+    "delta_rule": _RECURRENT._replace(
+        fits_c=_delta_rule_fits_c,
+        fits_triton=lambda op: op.arguments["key_size"] <= _MAX_GPU_HEAD,
+        needs_host=True,
+    ),
+    "keep": _RECURRENT,
+    "recall": _RECURRENT,
+}
+# Nothing is known of a model's own function.
+_CUSTOM = _Entry("", "", lambda op, c: False, lambda op: False, needs_host=True)
+
+
+def entry(op: Op) -> _Entry:
+    return _CUSTOM if op.function else OPERATIONS[op.name]
+
+
+def has_c_kernel(op: Op, library: Library | None) -> bool:
+    return bool(library and entry(op).fits_c(op, library.c) and library.kernel(op.name))
+
+
+def has_triton_kernel(op: Op) -> bool:
+    return entry(op).fits_triton(op)
+
+
+def reference_kernel(op: Op) -> TorchKernel:
+    return op.function or _load(f"reference.{entry(op).reference}", op)
+
+
+def gpu_kernel(op: Op) -> TorchKernel:
+    """The Triton kernel, or the fallback if there is none. Both take the same operands."""
+    return _load(f"cuda.{entry(op).triton}", op) if has_triton_kernel(op) else gpu_fallback(op)
+
+
+def gpu_fallback(op: Op) -> TorchKernel:
+    """The reference kernel, except that experts on a GPU need a wrapper for waves and heat."""
+    is_experts = op.name == "experts" and not op.function
+    return _load("cuda.torch_fallback", op) if is_experts else reference_kernel(op)
+
+
+def _load(module: str, op: Op) -> TorchKernel:
+    kernel: TorchKernel = getattr(import_module(f".{module}", __package__), op.name)
+    return kernel

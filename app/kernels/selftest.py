@@ -1,0 +1,289 @@
+"""Random weights of any tensor type, in memory.
+
+Each operation on ragged shapes. Every back end is held against these.
+
+Steps to run a case on, and how to compare what comes out.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..core.batch import Batch, SamplingMetadata, ScheduledChunk
+from ..core.kv_spec import PAGE_ROWS, Capacity, KVPool, PagedKV
+from ..core.request import Sampling
+from ..core.weights import FLOAT_TYPES, MATRIX_TYPES, TENSOR_TYPES, Weight
+from ..ir import ops
+from ..ir.graph import Graph
+from ..ir.values import Stack, Value
+from .dequantize import Bytes, Floats, dequantize
+
+VOCABULARY = 37
+
+
+def block_columns(kind: str) -> int:
+    return TENSOR_TYPES[kind].columns
+
+
+@cache
+def random_blocks(kind: str) -> Bytes:
+    """Random bytes that decode to values of a sane size, so that every bit of a block varies."""
+    blocks = np.random.default_rng(0).integers(0, 256, (8192, TENSOR_TYPES[kind].nbytes), np.uint8)
+    with np.errstate(all="ignore"):
+        largest = np.abs(dequantize(blocks, kind)).max(axis=1)
+    return blocks.compress((largest > 0.01) & (largest < 1), axis=0)
+
+
+class RandomWeights:
+    """Makes weights, and reads them as a model file would."""
+
+    def __init__(self, seed: int = 0) -> None:
+        self.random = np.random.default_rng(seed)
+        self._data = bytearray()
+
+    def add(self, kind: str, shape: tuple[int, ...], array: NDArray[Any]) -> Weight:
+        weight = Weight(f"w{len(self._data)}", kind, shape, array.nbytes, offset=len(self._data))
+        self._data += array.tobytes()
+        return weight
+
+    def floats(self, *shape: int, mean: float = 0.0, spread: float = 1.0) -> Weight:
+        return self.add("F32", shape, self.random.normal(mean, spread, shape).astype(np.float32))
+
+    def of_type(self, kind: str, *shape: int) -> Weight:
+        blocks = random_blocks(kind)
+        chosen = self.random.integers(len(blocks), size=math.prod(shape) // block_columns(kind))
+        return self.add(kind, shape, blocks[chosen])
+
+    def scaled(self, weight: Weight) -> Weight:
+        """The same weight with a `.scale` tensor."""
+        count = weight.shape[0] if len(weight.shape) == 3 else 1
+        return replace(weight, scale=self.floats(count, mean=0.5, spread=0.1))
+
+    def read_into(self, weight: Weight, out: memoryview) -> None:
+        out[: weight.nbytes] = self._data[weight.offset : weight.offset + weight.nbytes]
+
+
+def rows(w: RandomWeights, width: int) -> Value:
+    return ops.embed(w.floats(VOCABULARY, width))
+
+
+def embed(w: RandomWeights, kind: str) -> Value:
+    return ops.embed(w.of_type(kind, VOCABULARY, 3 * block_columns(kind)))
+
+
+def matmul(w: RandomWeights, kind: str) -> Value:
+    width = 45 if kind in FLOAT_TYPES else 3 * block_columns(kind)
+    weights = w.of_type(kind, 37, width), w.of_type(kind, 16, width), w.floats(5, width, spread=0.1)
+    product = ops.matmul(rows(w, width + 3)[3:], *weights, biases=(w.floats(37), None, w.floats(5)))
+    return rows(w, 58) + product * 0.7
+
+
+def scaled_matmul(w: RandomWeights) -> Value:
+    """Matrices with a `.scale` tensor, beside one without."""
+    scaled = (w.scaled(w.of_type(kind, 37, 128)) for kind in ("NVFP4", "NVFP4", "F8_E4M3"))
+    biases = w.floats(37), w.floats(37), None, None
+    return ops.matmul(rows(w, 128), *scaled, w.of_type("F8_E4M3", 5, 128), biases=biases) * 0.7
+
+
+def rowwise(w: RandomWeights) -> Value:
+    x = rows(w, 45) * w.floats(45) + rows(w, 45) * 0.3 + rows(w, 45) * w.floats(1)
+    normed = ops.norm(x, w.floats(45), 1e-5), ops.norm(x, None, 1e-5, 9)
+    return ops.concat(*normed, ops.softcap(x, 1.5), ops.columns(x, 2, 3, 9))
+
+
+def gate(
+    w: RandomWeights, activation: ops.Activation, gates: int = 45, limit: float = math.inf
+) -> Value:
+    return ops.gate(rows(w, gates) * 4, rows(w, 45), activation, limit)
+
+
+def make_rope(w: RandomWeights, size: int, turned: int, adjacent: bool = False) -> ops.Rope:
+    frequencies = [100 ** (-i / turned) for i in range(0, turned, 2)]
+    angles = ops.angles(frequencies, w.floats(turned // 2, mean=2, spread=0.1), 1.1, shift=-1)
+    return ops.Rope(angles, size, adjacent, offset=(size - turned) * adjacent)
+
+
+def rope(w: RandomWeights, adjacent: bool) -> Value:
+    return ops.rope(rows(w, 72), make_rope(w, 24, 12, adjacent), w.floats(24), 1e-5)
+
+
+def attention(
+    w: RandomWeights,
+    heads: int,
+    key_heads: int,
+    size: int,
+    window: int | None = None,
+    sinks: bool = False,
+) -> Value:
+    k, v, turning = rows(w, key_heads * size), rows(w, key_heads * size), make_rope(w, size, size)
+    history = ops.store(k, v, turning, window, w.floats(size) if sinks else None, 1e-5)
+    per_head = w.floats(heads) if sinks else None
+    return ops.attention(rows(w, heads * size), history, size**-0.5, per_head)
+
+
+def route(w: RandomWeights, scoring: ops.Scoring, hashed: bool = False) -> Value:
+    table = w.random.permuted(np.tile(np.arange(11, dtype=np.int32), (VOCABULARY, 1)), axis=1)
+    return ops.route(
+        rows(w, 11),
+        3,
+        scoring,
+        normalize=scoring != "softmax",
+        factor=1.5,
+        bias=w.floats(11, spread=0.1),
+        scales=w.floats(11),
+        table=w.add("I32", (VOCABULARY, 3), table[:, :3]) if hashed else None,
+    )
+
+
+def experts(
+    w: RandomWeights, kind: str, joined: bool = False, activation: ops.Activation = "silu"
+) -> Value:
+    width, hidden = (20, 44) if kind in FLOAT_TYPES else (block_columns(kind),) * 2
+    up = w.of_type(kind, 5, hidden * (1 + joined), width)
+    stack = Stack(
+        up if joined else w.of_type(kind, 5, hidden, width), up, w.of_type(kind, 5, width, hidden)
+    )
+    biases = [w.floats(5, n) if joined else None for n in (hidden, hidden, width)]
+    routing = ops.route(rows(w, 5), 2)
+    return ops.experts(
+        rows(w, width), routing, stack, activation, 7 if joined else math.inf, biases
+    )
+
+
+def scaled_experts(w: RandomWeights) -> Value:
+    """Each matrix has a type of its own, and a factor for each expert."""
+    kinds = "IQ2_XS", "IQ3_S", "NVFP4"
+    stack = Stack(*(w.scaled(w.of_type(kind, 3, 256, 256)) for kind in kinds))
+    biases = [w.floats(3, 256) for _ in kinds]
+    return ops.experts(rows(w, 256), ops.route(rows(w, 3), 2), stack, "silu", biases=biases)
+
+
+def compressed(w: RandomWeights, size: int, ratio: int, overlap: bool = False) -> Value:
+    width = size * (1 + overlap)
+    return ops.compress(rows(w, 2 * width), w.floats(ratio, width), size)
+
+
+def compress(w: RandomWeights, ratio: int, overlap: bool) -> Value:
+    """Something is added, since a row of zeros has no relative error."""
+    return rows(w, 20) * 0.1 + compressed(w, 20, ratio, overlap)
+
+
+def chosen_rows(w: RandomWeights, count: int, heads: int = 5, size: int = 20) -> Value:
+    keys = ops.append(compressed(w, size, 2, overlap=True), KVPool(stride=2))
+    return ops.select(rows(w, heads * size), rows(w, heads), keys, count)
+
+
+def sparse_attention(
+    w: RandomWeights, heads: int, size: int, distant: bool = False, chosen: int = 0
+) -> Value:
+    recent = ops.append(rows(w, size), KVPool(window=21))
+    far = ops.append(compressed(w, size, 2), KVPool(stride=2)) if distant else None
+    choice = chosen_rows(w, chosen) if chosen else None
+    return ops.sparse_attention(rows(w, heads * size), recent, far, choice, w.floats(heads))
+
+
+def hyper_connection(w: RandomWeights, count: int) -> Value:
+    streams, logits = rows(w, count * 45), rows(w, count * (count + 2))
+    scale, base = w.floats(3), w.floats(logits.width)
+    x = ops.collapse(streams, logits[:count], scale, base, 1e-3)
+    return ops.expand(streams, x, logits[count:], scale, base, 1e-3, rounds=3)
+
+
+def convolve(w: RandomWeights) -> Value:
+    return ops.convolve(rows(w, 77), w.floats(77, 4))
+
+
+def delta_rule(w: RandomWeights, key_size: int, size: int) -> Value:
+    qkv, rate = rows(w, 4 * key_size + 6 * size), w.floats(6, mean=-0.5, spread=0.1)
+    return ops.delta_rule(qkv, rows(w, 6), rows(w, 6), rate, w.floats(6), 2, key_size)
+
+
+CASES: dict[str, Callable[[RandomWeights], Value]] = {
+    **{f"embed {kind}": partial(embed, kind=kind) for kind in MATRIX_TYPES},
+    **{f"matmul {kind}": partial(matmul, kind=kind) for kind in MATRIX_TYPES},
+    "matmul with scales": scaled_matmul,
+    "rowwise": rowwise,
+    **{f"gate {name}": partial(gate, activation=name) for name in ("silu", "gelu", "sigmoid")},
+    "gate per head": partial(gate, activation="softplus", gates=5),
+    "gate with a limit": partial(gate, activation="swiglu_oai", limit=1.5),
+    "rope of halves": partial(rope, adjacent=False),
+    "rope of neighbours": partial(rope, adjacent=True),
+    "attention": partial(attention, heads=2, key_heads=2, size=80),
+    "attention in groups": partial(attention, heads=14, key_heads=2, size=48),
+    "attention in a window": partial(
+        attention, heads=3, key_heads=1, size=24, window=21, sinks=True
+    ),
+    **{f"route {s}": partial(route, scoring=s) for s in ("softmax", "sigmoid", "sqrt_softplus")},
+    "route by table": partial(route, scoring="sigmoid", hashed=True),
+    "experts F16": partial(experts, kind="F16", activation="gelu"),
+    "experts Q4_K": partial(experts, kind="Q4_K"),
+    "experts MXFP4": partial(experts, kind="MXFP4", joined=True, activation="swiglu_oai"),
+    "experts with scales": scaled_experts,
+    "compress": partial(compress, ratio=3, overlap=False),
+    "compress with overlap": partial(compress, ratio=2, overlap=True),
+    "select": lambda w: ops.concat(rows(w, 1), chosen_rows(w, 1), chosen_rows(w, 7, heads=37)),
+    "sparse attention in a window": partial(sparse_attention, heads=3, size=24),
+    "sparse attention to all rows": partial(sparse_attention, heads=35, size=44, distant=True),
+    "sparse attention to chosen rows": partial(
+        sparse_attention, heads=3, size=16, distant=True, chosen=7
+    ),
+    **{f"hyper-connection of {n}": partial(hyper_connection, count=n) for n in (3, 4)},
+    "convolve": convolve,
+    "delta rule": partial(delta_rule, key_size=16, size=40),
+}
+
+
+def make_graph(case: str) -> tuple[Graph, RandomWeights]:
+    """The case's result stands where a model's logits would."""
+    weights = RandomWeights()
+    return Graph([ops.outputs(CASES[case](weights))]), weights
+
+
+def make_steps(
+    graph: Graph, lengths: Sequence[int], chunks: Sequence[int], cache_type: str = "f32"
+) -> tuple[list[Batch], Capacity]:
+    """Sequences of these lengths, fed in turn in chunks of these sizes, on scattered pages."""
+    random = np.random.default_rng(1)
+    pools = tuple({state.pool for state in graph.states if isinstance(state, PagedKV)})
+    each = -(-max(lengths) // PAGE_ROWS)
+    pages = (1 + random.permutation(each * len(lengths))).reshape(len(lengths), each).tolist()
+    tokens = [random.integers(VOCABULARY, size=length).tolist() for length in lengths]
+    steps: list[Batch] = []
+    start = 0
+    while start < max(lengths):
+        end = start + chunks[len(steps) % len(chunks)]
+        parts = {number: ids[start:end] for number, ids in enumerate(tokens) if ids[start:]}
+        scheduled = (
+            ScheduledChunk(
+                n,
+                n,
+                start,
+                ids,
+                (pages[n],) * len(pools),
+                (SamplingMetadata(Sampling()),) * len(ids),
+            )
+            for n, ids in parts.items()
+        )
+        steps.append(Batch(tuple(scheduled)))
+        start = end
+    most, count = max(step.token_count for step in steps), 1 + each * len(lengths)
+    sizes = len(lengths), sum(lengths), max(lengths), most, most
+    return steps, Capacity(pools, (count,) * len(pools), *sizes, cache_type)
+
+
+def in_order(steps: Sequence[Batch], results: Sequence[Floats]) -> Floats:
+    """Every step's result rows, sorted by sequence and position."""
+    places = [(s.sequence, p) for step in steps for s in step.chunks for p in range(s.start, s.end)]
+    return np.concatenate(results)[sorted(range(len(places)), key=places.__getitem__)]
+
+
+def relative_errors(got: Floats, expected: Floats) -> Floats:
+    errors: Floats = np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    return errors

@@ -1,0 +1,287 @@
+"""Loading a planned model: its parts are built in order, each from those before it."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from .core.concurrency import Tasks, run_blocking
+from .core.config import Settings
+from .core.errors import LayershiftError, SettingError
+from .core.layout import Layout
+from .core.protocols import READ_DEADLINE, ExpertStore, Progress
+from .core.request import Sampling
+from .model_io.fingerprint import content_hash
+from .model_io.gguf_reader import GGUFFile
+from .models.identity import snapshot_binding, snapshot_origin
+from .models.loader import Model
+from .planner import Plan, TierBudgets
+from .sampling.sampler import default_sampling
+from .scheduler.executor import Executor
+from .scheduler.kv.offload import TieredStore
+from .scheduler.kv.snapshots import SnapshotManager
+from .scheduler.kv.transfer import KVTransfer
+from .scheduler.loop import EngineLoop
+from .scheduler.placement.balancer import Balancer
+from .scheduler.placement.manager import PlacementManager
+from .scheduler.placement.migration import load_layers
+from .scheduler.placement.profiler import Profiler
+from .scheduler.placement.recovery import Recovery
+from .scheduler.scheduler import Scheduler
+from .scheduler.speculative.controller import Proposer, SpeculativeController
+from .scheduler.speculative.proposers import DFlashProposer, DraftModelProposer, NgramProposer
+from .shards.devices import AnyShard, DevicePool
+from .shards.expert_cache import ExpertSource, ExpertUsage
+from .shards.shard import LocalShard, count_heat
+from .stores.experts.base import ExpertModel
+from .stores.experts.heat import load_heat, save_heat
+from .stores.experts.local import HostStore
+from .stores.experts.registry import open_store, public_name
+from .stores.snapshots.disk import DiskSnapshotStore
+from .stores.snapshots.folder import load_scope_secret
+from .stores.snapshots.memory import MemorySnapshotStore
+from .text.chat_template import ChatTemplate
+from .text.prompts import PromptBuilder
+from .text.tokenizer import Tokenizer
+
+log = logging.getLogger("layershift")
+
+_HASH_SECONDS = 2  # that a start waits for the model's hash, before it serves without the disk
+_LAST_STEP_SECONDS = 5  # that closing waits for batches in flight, to save what they compute
+_STORE_CLOSE_SECONDS = 5
+_HEAT_SECONDS, _HEAT_COUNTS_PER_SAVE = 1.0, 300
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """The parts of a model that is being served. Each reports its own status."""
+
+    plan: Plan
+    prompts: PromptBuilder
+    sampling: Sampling  # the defaults for requests
+    shards: Sequence[AnyShard]
+    experts: ExpertSource
+    loop: EngineLoop
+    placement: PlacementManager
+    snapshots: SnapshotManager
+    speculation: SpeculativeController | None
+
+
+async def load(
+    plan: Plan, settings: Settings, pool: DevicePool, progress: Progress, cleanup: AsyncExitStack
+) -> LoadedModel:
+    """Whatever it opens or starts goes on `cleanup`, even if it fails later."""
+    model, capacity, budgets = plan.model, plan.capacity, plan.budgets
+    tasks = await cleanup.enter_async_context(Tasks())
+
+    async def load_weights() -> tuple[ExpertSource, list[AnyShard], Profiler, Layout]:
+        store_cleanup = await cleanup.enter_async_context(AsyncExitStack())
+        experts = await _open_experts(plan, settings, store_cleanup)
+        shards = await pool.create_shards(model, capacity, experts, cleanup)
+        cleanup.push_async_exit(store_cleanup)  # before the shards, which may be waiting for it
+        profiler = Profiler(shards, budgets, pool.readings)
+        if pool.has_nodes or not plan.initial.given:  # once a node is lost, it cannot be probed
+            await asyncio.wait([text])  # it would disturb the probes, as hashing would
+            await profiler.costs()
+        tasks.spawn(_hash_files(model, hashed))
+        layout = await plan.choose_layout(profiler)
+        await _load_shards(
+            plan, shards, layout, partial(progress, f"Loading {model.file.path.name}")
+        )
+        return experts, shards, profiler, layout
+
+    # A tokenizer or template that is refused stops the weights, which may take minutes.
+    hashed: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+    async with Tasks() as loading:
+        text = loading.spawn(_load_text(model.file, settings, cleanup))
+        template, loaded = await asyncio.gather(text, loading.spawn(load_weights()))
+    experts, shards, profiler, layout = loaded
+    tokenizer = template.tokenizer
+    fallbacks = sorted({name for shard in shards for name in shard.fallbacks})
+    if fallbacks and any(shard.kernels != "reference" for shard in shards):
+        log.warning(
+            "These have no tuned kernel, so they run in torch, more slowly: %s.",
+            ", ".join(fallbacks),
+        )
+
+    proposer = await _start_proposer(plan, tokenizer, settings, pool, cleanup)
+    speculation = SpeculativeController(proposer, tokenizer.stop_ids) if proposer else None
+    tiers = plan.tier_budgets(layout, settings)
+    store = await _open_tiers(plan, shards, tiers, hashed, settings, tasks)
+    executor = Executor(shards, layout, budgets.footprint, capacity)
+    transfer = KVTransfer(executor, store, settings.resize_timeout)
+    scheduler = Scheduler(capacity, store if any(tiers) else None)
+    loop = EngineLoop(scheduler, executor, tokenizer, transfer, speculation)
+    secret = await run_blocking(load_scope_secret, settings.snapshot_path, bool(store.disk))
+    prompts = PromptBuilder(template, capacity.sequence_tokens, model.vocabulary, secret)
+    snapshots = SnapshotManager(loop, transfer, prompts.new_sequence)
+    balancer = Balancer([str(device) for device in budgets.devices], settings.objective)
+    is_balancing = not plan.initial.is_by_hand if settings.balance is None else settings.balance
+    placement = PlacementManager(
+        loop, budgets, profiler, balancer, is_balancing, settings.resize_timeout
+    )
+
+    if experts.stacks:
+        cleanup.push_async_callback(_save_heat, model, experts, shards, settings)
+    cleanup.push_async_callback(snapshots.close)
+    cleanup.push_async_callback(loop.close, _LAST_STEP_SECONDS * bool(store.disk))
+    background = await cleanup.enter_async_context(Tasks())
+    background.spawn(placement.run())
+    background.spawn(store.run())
+    background.spawn(loop.probe_while_failing())
+    background.spawn(snapshots.recompute_stale_pins())
+    if experts.stacks:
+        background.spawn(_follow_heat(model, experts, shards, settings))
+    if pool.has_nodes:
+        background.spawn(Recovery(loop, placement).run())
+    sampling = default_sampling(model.file.metadata, settings.sampling)
+    return LoadedModel(
+        plan, prompts, sampling, shards, experts, loop, placement, snapshots, speculation
+    )
+
+
+async def _load_text(file: GGUFFile, settings: Settings, cleanup: AsyncExitStack) -> ChatTemplate:
+    tokenizer = await run_blocking(Tokenizer, file.metadata)
+    override = Path(settings.chat_template_file) if settings.chat_template_file else None
+    template = ChatTemplate(tokenizer, file.metadata, override)
+    cleanup.push_async_callback(lambda: run_blocking(template.close))
+    await run_blocking(template.start)
+    return template
+
+
+async def _load_shards(
+    plan: Plan, shards: Sequence[AnyShard], layout: Layout, progress: Callable[[int, int], None]
+) -> None:
+    weight_bytes, ranges = plan.budgets.footprint.weight_bytes, layout.ranges
+    loaded, total = [0] * len(ranges), sum(map(weight_bytes, ranges))
+
+    def on_loaded(index: int, layer: int) -> None:
+        loaded[index] = weight_bytes(range(ranges[index].start, layer + 1))
+        progress(sum(loaded), total)
+
+    try:
+        await load_layers(shards, layout, on_loaded)
+    except MemoryError as error:
+        message = f"The model does not fit: {error}. Lower -c, or free some memory."
+        raise SettingError(message) from None
+
+
+async def _start_proposer(
+    plan: Plan, tokenizer: Tokenizer, settings: Settings, pool: DevicePool, cleanup: AsyncExitStack
+) -> Proposer | None:
+    if not (draft := plan.draft):
+        return None
+    if dflash := plan.model.dflash:
+        return DFlashProposer(dflash.block_size, dflash.mask_token, settings.draft_max)
+    if not (draft.model and draft.capacity and draft.device):
+        return NgramProposer(settings.draft_max)
+    graph = draft.model.graph
+    shard = await pool.create_local_shard(draft.device, draft.model, draft.capacity, cleanup)
+    await load_layers([shard], layout := Layout((graph.layers,)))
+    executor = Executor([shard], layout, graph.footprint(), draft.capacity)
+    loop = EngineLoop(Scheduler(draft.capacity), executor, tokenizer)
+    cleanup.push_async_callback(loop.close)
+    return DraftModelProposer(loop, len(tokenizer), draft.model.vocabulary, settings.draft_max)
+
+
+async def _hash_files(model: Model, hashed: asyncio.Future[str | None]) -> None:
+    """Give `hashed` the hash of the weights, or None. The thread ends when the files are closed."""
+    weights = None
+    try:
+        found = await run_blocking(content_hash, model.file)
+        if model.dflash:  # a file that has been hashed survives a `touch`
+            await run_blocking(content_hash, model.dflash.file)
+        weights = found
+    except LayershiftError as error:
+        log.warning("The model cannot be hashed, so no snapshot on disk is used: %s", error)
+    finally:
+        hashed.set_result(weights)
+
+
+async def _open_tiers(
+    plan: Plan,
+    shards: Sequence[AnyShard],
+    budgets: TierBudgets,
+    hashed: asyncio.Future[str | None],
+    settings: Settings,
+    tasks: Tasks,
+) -> TieredStore:
+    """Open the memory and disk tiers. The disk is used only once the model has been hashed."""
+    model, disk = plan.model, None
+    if budgets.disk_bytes:
+        footprint, cache_type = plan.budgets.footprint, plan.capacity.cache_type
+        binding = await run_blocking(snapshot_binding, model, footprint, cache_type)
+        disk = DiskSnapshotStore(settings.snapshot_path, budgets.disk_bytes, binding)
+    kernels = sorted({"reference" if s.kernels == "reference" else "tuned" for s in shards})
+
+    async def identify() -> None:
+        if disk and (weights := await asyncio.shield(hashed)):
+            disk.identify(await run_blocking(snapshot_origin, model, weights, kernels))
+
+    ready, memory = tasks.spawn(identify()), MemorySnapshotStore(budgets.memory_bytes)
+    store = TieredStore(plan.capacity.all_pools, memory, disk, ready)
+    await asyncio.wait([hashed], timeout=_HASH_SECONDS)
+    if hashed.done():
+        await ready
+    await store.refresh()
+    return store
+
+
+async def _open_experts(plan: Plan, settings: Settings, cleanup: AsyncExitStack) -> ExpertSource:
+    """Open the expert store that the plan chose, if any, with the heat of earlier runs."""
+    model, offload, deadline, store = plan.model, plan.offload, _read_deadline(settings), None
+    usage = ExpertUsage.of(model.graph)
+
+    def open_chosen() -> ExpertStore:
+        experts = ExpertModel(model.file, model.expert_tensors(offload.slots))
+        if offload.store == "host":  # it packs the experts for the kernels in use
+            return HostStore(experts, settings.expert_options, tuned=settings.kernels == "auto")
+        return open_store(offload.store, experts, settings.expert_options)
+
+    def remember_heat() -> None:
+        if (heat := load_heat(settings.heat_path, model.fingerprint, usage.heat.shape)) is not None:
+            usage.remember(heat)
+
+    if offload.slots:
+        store = await run_blocking(open_chosen)
+        cleanup.push_async_callback(_close_store, store)
+        await run_blocking(remember_heat)
+    name = public_name(offload.store)
+    return ExpertSource(model.graph.stacks, usage, offload.slots, store, name, deadline)
+
+
+def _read_deadline(settings: Settings) -> float:
+    typed = settings.expert_options.get("deadline", READ_DEADLINE)
+    with suppress(ValueError):
+        if 0.01 <= float(typed) <= 3600:
+            return float(typed)
+    raise SettingError(f"--expert-option deadline takes 0.01 to 3600 seconds; got {typed!r:.60}.")
+
+
+async def _close_store(store: ExpertStore) -> None:
+    with suppress(TimeoutError):  # a store that hangs must not hold up the exit
+        await asyncio.wait_for(run_blocking(store.close), _STORE_CLOSE_SECONDS)
+
+
+async def _follow_heat(
+    model: Model, experts: ExpertSource, shards: Sequence[AnyShard], settings: Settings
+) -> None:
+    while True:
+        for _ in range(_HEAT_COUNTS_PER_SAVE):
+            await asyncio.sleep(_HEAT_SECONDS)
+            await count_heat(shard for shard in shards if isinstance(shard, LocalShard))
+        await _save_heat(model, experts, shards, settings)
+
+
+async def _save_heat(
+    model: Model, experts: ExpertSource, shards: Sequence[AnyShard], settings: Settings
+) -> None:
+    await count_heat(shard for shard in shards if isinstance(shard, LocalShard))
+    if experts.store and experts.usage.heat.any():
+        heat = experts.usage.heat.copy()
+        await run_blocking(lambda: save_heat(settings.heat_path, model.fingerprint, heat))

@@ -1,0 +1,1 @@
+"""Model files: reading GGUF, resolving names, downloading from the hub."""

@@ -1,0 +1,1 @@
+"""Conversion of safetensors checkpoints to GGUF."""

@@ -1,0 +1,365 @@
+"""Reads a file on the hub by ranges: a part of it, or all of it with resumption.
+
+The hub's own client starts again from zero after an interruption, and leaves the bytes behind if it
+is killed. So large files are fetched here, into the place in its cache where it looks for them.
+
+A repository on the Hugging Face hub. Its files go to the cache that other programs share.
+
+A repository's model files without their weights, to check a model before it is downloaded.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from huggingface_hub import (
+    HfApi,
+    constants,
+    errors,
+    get_hf_file_metadata,
+    get_session,
+    hf_hub_download,
+    hf_hub_url,
+    scan_cache_dir,
+)
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    WeakFileLock,
+    build_hf_headers,
+    hf_raise_for_status,
+)
+from huggingface_hub.utils.tqdm import tqdm
+
+from ..core.errors import LayershiftError, ModelError
+from ..core.protocols import Progress
+from .atomic import ABANDONED_AFTER, write_failure
+from .gguf_header import MAX_HEADER_BYTES, read_header
+from .sources import HubReference, Source, digest
+
+LISTING_TIMEOUT = 15  # seconds
+_LEAST_BYTES, _MOST_BYTES = 32 << 10, 4 << 20  # of one ranged read
+
+
+_REQUEST_BYTES = 1 << 30  # the hub refuses to send more than 50 GB in one answer
+_HASH_BYTES = 1 << 20
+_RETRY_SECONDS = (0.1, 1, 2, 4)  # before each new try that follows a try without progress
+
+
+@dataclass(frozen=True)
+class HubFile:
+    name: str  # for messages
+    url: str
+    size: int
+    blob: Path  # where the hub's cache keeps its bytes
+    sha256: str | None  # if the hub lists it
+
+    @property
+    def partial(self) -> Path:
+        return self.blob.with_name(f"{self.blob.name}.incomplete")
+
+    @property
+    def missing_bytes(self) -> int:
+        for path in self.blob, self.partial:
+            with suppress(FileNotFoundError):
+                return max(0, self.size - path.stat().st_size)
+        return self.size
+
+    def read(self, start: int, stop: int) -> bytes:
+        """These bytes, from the disk if an earlier download got that far."""
+        for path in self.blob, self.partial:
+            with suppress(FileNotFoundError), path.open("rb") as file:
+                file.seek(start)
+                if len(data := file.read(stop - start)) == stop - start:
+                    return data
+        return b"".join(self._stream(start, stop))
+
+    def download(self, progress: Callable[[int, int], None]) -> None:
+        """Complete the blob. A second process waits for the first, as with the hub's client."""
+        repository = self.blob.parents[1]
+        lock = repository.parent / ".locks" / repository.name / f"{self.blob.name}.lock"
+        for folder in lock.parent, self.blob.parent:
+            folder.mkdir(parents=True, exist_ok=True)
+        with WeakFileLock(lock):
+            if self.blob.exists():
+                return
+            for abandoned in self.blob.parent.glob(f"{self.blob.name}.*.incomplete"):
+                abandoned.unlink(missing_ok=True)  # by the hub's client, which cannot resume it
+            with self.partial.open("a+b") as file:
+                sha256 = self._append_rest(file, progress)
+            if self.partial.stat().st_size != self.size or self.sha256 not in (None, sha256):
+                self.partial.unlink()
+                raise ModelError(f"{self.name} arrived damaged, and was deleted. Try again.")
+            self.partial.replace(self.blob)
+
+    def _append_rest(self, file: BinaryIO, progress: Callable[[int, int], None]) -> str:
+        """Returns the SHA-256 of the whole file."""
+        digest = hashlib.sha256()
+        file.seek(0)
+        while chunk := file.read(_HASH_BYTES):
+            digest.update(chunk)
+            progress(file.tell(), self.size)
+        for chunk in self._stream(file.tell(), self.size):
+            file.write(chunk)
+            file.flush()  # so that it outlives a process that is killed
+            digest.update(chunk)
+            progress(file.tell(), self.size)
+        return digest.hexdigest()
+
+    def _stream(self, start: int, stop: int) -> Iterator[bytes]:
+        """These bytes. A connection that breaks is made again, for as long as that gains some."""
+        pauses = iter(_RETRY_SECONDS)
+        while start < stop:
+            try:
+                with closing(self._request(start, min(stop, start + _REQUEST_BYTES))) as chunks:
+                    for chunk in chunks:
+                        start, pauses = start + len(chunk), iter(_RETRY_SECONDS)
+                        yield chunk
+            except Exception as error:  # its class depends on the client's HTTP library
+                if _is_final(error) or (pause := next(pauses, None)) is None:
+                    raise
+                time.sleep(pause)
+
+    def _request(self, start: int, stop: int) -> Generator[bytes, None, None]:
+        asked = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        with get_session().stream(
+            "GET",
+            self.url,
+            headers=build_hf_headers() | asked,
+            follow_redirects=True,
+            timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT,
+        ) as response:
+            hf_raise_for_status(response)
+            at = start if response.status_code == 206 else 0  # some mirrors ignore the range
+            for chunk in response.iter_bytes():
+                if wanted := chunk[max(0, start - at) : stop - at]:
+                    yield wanted
+                if (at := at + len(chunk)) >= stop:
+                    return
+        raise ConnectionError("the answer ended early")
+
+
+def _is_final(error: Exception) -> bool:
+    """Whether the hub refused, so that asking again cannot help."""
+    if not isinstance(error, errors.HfHubHTTPError):
+        return False
+    return error.response.status_code < 500 and error.response.status_code not in (408, 429)
+
+
+class UnreachableError(ModelError):
+    """The hub gave no answer, so a cached copy is worth a try."""
+
+
+class Repository:
+    """The files of one commit, so that a push during a download cannot mix two versions."""
+
+    has_weights = True
+
+    def __init__(self, remote: HubReference, commit: str, hashes: Mapping[str, str | None]) -> None:
+        """`hashes` has every file, in the hub's order, with its SHA-256 if that is known."""
+        self.name = remote.repo
+        self.title = remote.repo.partition("/")[2]
+        self.files = list(hashes)
+        self.version = digest(f"{commit} {sorted(hashes)}")  # a cached copy may lack some files
+        self._remote, self._commit, self._hashes = remote, commit, hashes
+        self._cache = Path(constants.HF_HUB_CACHE)
+        own = self._cache / f"models--{self.name.replace('/', '--')}"
+        self._blobs, self._folder = own / "blobs", own / "snapshots" / commit
+
+    @classmethod
+    def open(cls, remote: HubReference) -> Repository:
+        with _explained(remote):
+            info = HfApi(endpoint=_endpoint()).model_info(
+                remote.repo, revision=remote.revision, files_metadata=True, timeout=LISTING_TIMEOUT
+            )
+        hashes = {f.rfilename: f.lfs.sha256 if f.lfs else None for f in info.siblings or []}
+        return cls(remote, str(info.sha), hashes)
+
+    def has(self, names: Sequence[str]) -> bool:
+        """Whether these files are in the cache."""
+        return all((self._folder / name).exists() for name in names)
+
+    def preview(self, folder: Path) -> Preview:
+        return Preview(self, folder)
+
+    @contextmanager
+    def reading(self, name: str) -> Iterator[HubFile]:
+        with _explained(self._remote):
+            yield self._find(name)
+
+    def fetch(self, names: Sequence[str], progress: Progress) -> Path:
+        missing = [name for name in names if not self.has([name])]
+        with _explained(self._remote):
+            large = {name: self._find(name) for name in missing if holds_weights(name)}
+            if large:
+                self._remove_outdated_downloads(keep=[file.blob.name for file in large.values()])
+                self._check_space(sum(file.missing_bytes for file in large.values()))
+            for name in missing:
+                if file := large.get(name):
+                    file.download(partial(progress, f"Downloading {name}"))
+                hf_hub_download(  # for a large file, this only links the snapshot to the blob
+                    self.name,
+                    name,
+                    revision=self._commit,
+                    cache_dir=self._cache,
+                    endpoint=_endpoint(),
+                    tqdm_class=_SilentBar,
+                )
+        return self._folder
+
+    def _find(self, name: str) -> HubFile:
+        url = hf_hub_url(self.name, name, revision=self._commit, endpoint=_endpoint())
+        found = get_hf_file_metadata(url, timeout=LISTING_TIMEOUT, endpoint=_endpoint())
+        if found.size is None or not re.fullmatch(r"[\w-]+", found.etag or ""):  # it names a file
+            raise ModelError(f"The hub gave no size or ETag for {name}. Check HF_ENDPOINT.")
+        blob = self._blobs / str(found.etag)
+        return HubFile(f"{self.name}/{name}", url, found.size, blob, self._hashes[name])
+
+    def _remove_outdated_downloads(self, keep: Sequence[str]) -> None:
+        """Delete what was abandoned of files that the repository no longer has."""
+        wanted = {*keep, *self._hashes.values()}
+        for path in self._blobs.glob("*.incomplete"):
+            with suppress(OSError):
+                is_abandoned = time.time() - path.stat().st_mtime > ABANDONED_AFTER
+                if is_abandoned and path.stem not in wanted:
+                    path.unlink()
+
+    def _check_space(self, needed: int) -> None:
+        self._cache.mkdir(parents=True, exist_ok=True)
+        if (free := shutil.disk_usage(self._cache).free) < needed:
+            raise ModelError(
+                f"Cannot download {self.name}: the disk is full ({needed >> 20:,} MiB needed, "
+                f"{free >> 20:,} MiB free in {self._cache}). Free space or set HF_HOME."
+            )
+
+
+def cached_repository(remote: HubReference) -> Repository | None:
+    """What this or another program has downloaded of a repository, for use without a network."""
+    try:
+        repos = scan_cache_dir(constants.HF_HUB_CACHE).repos
+    except (errors.CacheNotFound, OSError):
+        return None
+    copies = [
+        copy
+        for repo in repos
+        if (repo.repo_type, repo.repo_id) == ("model", remote.repo)
+        for copy in repo.revisions
+        # We download by commit, which leaves no branch's name behind.
+        if remote.revision in (*copy.refs, copy.commit_hash) or remote.revision == "main"
+    ]
+    if not copies:
+        return None
+    best = max(copies, key=lambda copy: (remote.revision in copy.refs, copy.last_modified))
+    names = [file.file_path.relative_to(best.snapshot_path).as_posix() for file in best.files]
+    return Repository(remote, best.commit_hash, dict.fromkeys(sorted(names)))
+
+
+def _endpoint() -> str:
+    return (os.environ.get("HF_ENDPOINT") or constants.ENDPOINT).rstrip("/")
+
+
+class _SilentBar(tqdm):
+    """The client draws a bar for each file unless it is given a class that draws none."""
+
+    def __init__(self, **_: Any) -> None:
+        super().__init__(disable=True)  # type: ignore[no-untyped-call]
+
+
+@contextmanager
+def _explained(remote: HubReference) -> Iterator[None]:
+    """Turns the client's many-line errors into one line each."""
+    repo = remote.repo
+    try:
+        yield
+    except LayershiftError:
+        raise
+    except errors.GatedRepoError as error:
+        raise ModelError(
+            f"{repo} is gated. Accept the terms on its page, then set HF_TOKEN."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise ModelError(
+            f"{repo} is neither a path here nor a repository on the hub. "
+            "Check the name; for a private one, set HF_TOKEN."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise ModelError(f"{repo} has no revision {remote.revision}. Check the address.") from error
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        if status == 429 or status >= 500:
+            raise UnreachableError(f"The hub answered {status} for {repo}. Try later.") from error
+        raise ModelError(
+            f"The hub answered {status} for {repo}. Check the name and HF_TOKEN."
+        ) from error
+    except Exception as error:
+        # Network errors come from whichever HTTP library the client's version uses, or from Xet.
+        if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError):
+            raise write_failure(Path(constants.HF_HUB_CACHE), error) from error
+        reason = error.__cause__ or error
+        cause = (str(reason).strip() or type(reason).__name__).splitlines()[0]
+        raise UnreachableError(
+            f"Cannot reach the hub for {repo} ({cause:.120}). "
+            "Check the network, or pass a local .gguf file."
+        ) from error
+
+
+class Preview:
+    """A `Source` whose model files are sparse: they have their true size, but only their header.
+
+    Everything that opens a GGUF or a checkpoint therefore works on it unchanged.
+    """
+
+    has_weights = False
+
+    def __init__(self, repository: Repository, folder: Path) -> None:
+        self.name, self.title = repository.name, repository.title
+        self.files, self.version = repository.files, repository.version
+        self._repository, self._folder = repository, folder / repository.name
+
+    def fetch(self, names: Sequence[str], progress: Progress) -> Path:
+        for name in names:
+            if (path := self._folder / name).exists():
+                continue
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if holds_weights(name) and not self._repository.has([name]):
+                self._copy_header(name, path)
+            else:
+                path.symlink_to((self._repository.fetch([name], progress) / name).absolute())
+        return self._folder
+
+    def has(self, names: Sequence[str]) -> bool:
+        return True
+
+    def preview(self, folder: Path) -> Source:
+        return self
+
+    def _copy_header(self, name: str, path: Path) -> None:
+        start = bytearray()
+        with self._repository.reading(name) as remote:
+
+            def read(offset: int, count: int) -> bytes:
+                """Each request is larger than the last, since a header's size is unknown."""
+                if len(start) < (stop := min(offset + count, remote.size)):
+                    ahead = len(start) + min(max(3 * len(start), _LEAST_BYTES), _MOST_BYTES)
+                    start.extend(remote.read(len(start), min(max(stop, ahead), remote.size)))
+                return bytes(start[offset:])
+
+            if name.endswith(".safetensors"):
+                read(8, min(int.from_bytes(read(0, 8)[:8], "little"), MAX_HEADER_BYTES))
+            else:
+                read_header(read, remote.size, remote.name)
+        with path.open("wb") as file:
+            file.write(start)
+            file.truncate(remote.size)
+
+
+def holds_weights(name: str) -> bool:
+    return name.lower().endswith((".gguf", ".safetensors"))

@@ -1,0 +1,115 @@
+"""What an architecture reads from a model file: settings and weights, by their short names.
+
+Keys that change what llama.cpp computes, with values that no architecture here implements.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..core.errors import ModelError
+from ..core.weights import Weight
+from ..ir.values import require
+
+_LARGEST = 1 << 30
+_NUMBER_RANGE = 1e15  # either way from 1; products of two such numbers stay finite in float32
+
+
+@dataclass(frozen=True)
+class Config:
+    """The keys under the architecture's prefix. Without a default, a key must be there."""
+
+    metadata: Mapping[str, Any]
+    prefix: str
+
+    def __contains__(self, key: str) -> bool:
+        return f"{self.prefix}.{key}" in self.metadata
+
+    def assuming(self, key: str, value: object) -> Config:
+        """The same, with this value if the file has none."""
+        return Config({f"{self.prefix}.{key}": value, **self.metadata}, self.prefix)
+
+    def overriding(self, values: Mapping[str, object]) -> Config:
+        """The same, with these values whatever the file says."""
+        own = {f"{self.prefix}.{key}": value for key, value in values.items()}
+        return Config({**self.metadata, **own}, self.prefix)
+
+    def get(self, key: str, default: Any = None, layer: int | None = None) -> Any:
+        """With `layer`, the key may hold one value for all layers, or one for each."""
+        value = self.metadata.get(f"{self.prefix}.{key}", default)
+        if layer is not None and isinstance(value, list):
+            value = value[layer] if layer < len(value) else None
+        if value is None:
+            raise ModelError(f"the key {self.prefix}.{key} is missing or too short")
+        return value
+
+    def count(
+        self, key: str, default: int | None = None, layer: int | None = None, most: int = _LARGEST
+    ) -> int:
+        """A whole number. It may be 0 only where 0 is the default."""
+        value = self.get(key, default, layer)
+        if type(value) is not int or not (default != 0) <= value <= most:
+            raise self._refusal(key, value)
+        return value
+
+    def number(self, key: str, default: float | None = None, layer: int | None = None) -> float:
+        """Zero, or a positive number."""
+        value = self.get(key, default, layer)
+        if type(value) not in (int, float) or (
+            value and not 1 / _NUMBER_RANGE <= value <= _NUMBER_RANGE
+        ):
+            raise self._refusal(key, value)
+        return float(value)
+
+    def flag(self, key: str, default: bool | None = None, layer: int | None = None) -> bool:
+        value = self.get(key, default, layer)
+        if value not in (False, True):  # some writers store 0 and 1
+            raise self._refusal(key, value)
+        return bool(value)
+
+    def _refusal(self, key: str, value: object) -> ModelError:
+        return ModelError(f"{self.prefix}.{key} cannot be {value!r:.40}")
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Tensors by name, without the layer's prefix or the usual ".weight"."""
+
+    tensors: Mapping[str, Weight]
+    prefix: str = ""
+
+    def of_layer(self, index: int) -> Weights:
+        return Weights(self.tensors, f"blk.{index}.")
+
+    def get(self, name: str) -> Weight | None:
+        name = self.prefix + name
+        return self.tensors.get(f"{name}.weight") or self.tensors.get(name)
+
+    def __contains__(self, name: str) -> bool:
+        return self.get(name) is not None
+
+    def __getitem__(self, name: str) -> Weight:
+        if weight := self.get(name):
+            return weight
+        raise ModelError(f"the tensor {self.prefix}{name} is missing")
+
+
+def refuse_unsupported_keys(config: Config) -> None:
+    """Refuse the file by the key's name, since ignoring it would give wrong answers in silence."""
+
+    def expect(key: str, usual: object, meaning: str) -> None:
+        value = config.get(key, usual)
+        require(value == usual, f"{config.prefix}.{key} is {value!r:.40}, so {meaning}")
+
+    expect("attention.causal", True, "its attention is not causal")
+    expect("classifier_free_guidance", False, "it needs classifier-free guidance")
+    expect("rope.section_order", "tyxz", "its rope takes the axes in another order")
+    if (groups := config.count("expert_group_count", 0)) > 1:
+        expect("expert_group_used_count", groups, "it routes to groups of experts")
+    for suffix in "", "_swa":
+        if (key := f"attention.key_length{suffix}") in config:
+            expect(
+                f"attention.value_length{suffix}", config.get(key), "keys and values differ in size"
+            )

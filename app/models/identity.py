@@ -1,0 +1,114 @@
+"""A digest of what a traced graph computes, so that KV does not outlive the code that made it.
+
+Which models still compute what they did when snapshots were written in format 1.
+
+Such a file does not say what computed it. Whoever fixes an architecture's arithmetic must therefore
+add the models that the fix affects here; tests/models/test_arithmetic.py fails as a reminder.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from dataclasses import fields, is_dataclass
+from types import CodeType
+
+from ..core.layout import Footprint, is_required, section_names
+from ..core.protocols import Origin
+from ..core.weights import Weight
+from ..ir.graph import Graph
+from ..ir.values import Op, Value
+from ..model_io.fingerprint import is_sampled
+from . import rotary
+from .config import Config
+from .loader import Model
+
+# Raise it when a fix to a kernel changes results by more than rounding. A fix to an architecture
+# changes the graph, and so the digest, by itself.
+KERNEL_VERSION = 1
+_ARCHITECTURES = (
+    "llama granite granitemoe qwen2 qwen3 qwen3moe qwen35 qwen35moe gemma3 gemma4 laguna gpt-oss "
+    "deepseek4"
+)
+
+
+def graph_digest(graph: Graph) -> str:
+    """Of the operations, their order and their constants. Weights count by name alone."""
+    numbers = {op: number for number, op in enumerate(graph.ops)}
+    described = [
+        (op.name, op.width, _plain(op.function, numbers), _plain(dict(op.arguments), numbers))
+        for op in graph.ops
+    ]
+    return hashlib.sha256(repr((KERNEL_VERSION, described)).encode()).hexdigest()
+
+
+def _plain(thing: object, numbers: dict[Op, int]) -> object:
+    """The same as nested lists of text and numbers, alike on every machine."""
+    match thing:
+        case Value():
+            return numbers[thing.op], thing.start, thing.width
+        case Weight():
+            return thing.name, thing.shape, _plain(thing.scale, numbers)
+        case float():
+            return f"{thing:.6g}"  # two math libraries may differ in the last bits
+        case dict():  # an optional argument that is added later changes nothing
+            return [(k, _plain(v, numbers)) for k, v in sorted(thing.items()) if v is not None]
+        case tuple() | list():
+            return [_plain(item, numbers) for item in thing]
+        case CodeType():
+            return thing.co_code, thing.co_names, _plain(thing.co_consts, numbers)
+    if is_dataclass(thing):
+        return _plain({field.name: getattr(thing, field.name) for field in fields(thing)}, numbers)
+    if callable(thing):  # a plug-in's own operation
+        return _plain(getattr(thing, "__code__", type(thing).__name__), numbers)
+    return thing
+
+
+def is_unchanged_since_format_1(model: Model) -> bool:
+    """A plug-in's code may have changed unseen, so it never counts as unchanged."""
+    name = model.file.architecture
+    config = Config(model.file.metadata, name)
+    if name not in _ARCHITECTURES.split() or model.overrides.keys() - {rotary.LONGEST_SEQUENCE}:
+        return False
+    if rotary.scaling_type(config) == "yarn":
+        used = rotary.yarn_magnitude(config)
+        if not math.isclose(config.get("rope.scaling.yarn_attn_factor", used), used, rel_tol=1e-6):
+            return False
+    if name.startswith("granite"):
+        return config.flag("rope.scaling.finetuned", True)
+    if name.startswith("gemma"):
+        return config.number("rope.scaling.attn_factor", 1) == 1
+    return name != "gpt-oss" or all(
+        f"{key}_swa" not in config or config.get(f"{key}_swa") == config.get(key, 0)
+        for key in ("rope.freq_base", "rope.dimension_count")
+    )
+
+
+def arithmetic_digest(model: Model) -> str:
+    """A digest of what a model computes from its weights. A draft does not change it."""
+    return graph_digest(Graph(model.main_pass))
+
+
+def snapshot_binding(model: Model, footprint: Footprint, cache_type: str) -> str:
+    """Stored snapshots are found by this, so it may never change. Blocks."""
+    states = sorted(
+        f"{name} {state.unit_bytes(cache_type)} {state.pool.stride} {state.pool.window}"
+        for name, (_, state) in zip(section_names(footprint), footprint.states, strict=True)
+        if is_required(name)
+    )
+    return _digest(model.fingerprint, cache_type, *states)
+
+
+def snapshot_origin(model: Model, weights: str, kernels: list[str]) -> Origin:
+    """A format 1 file is taken to come from tuned kernels, which were the default. Blocks."""
+    if kernels != ["tuned"] or not is_unchanged_since_format_1(model):
+        since = math.inf
+    elif is_sampled(model.file):
+        since = max(part.changed_at for part in model.file.parts)
+    else:  # its binding covers every byte
+        since = -math.inf
+    return Origin(_digest(weights, arithmetic_digest(model), *kernels), since)
+
+
+def _digest(*lines: str) -> str:
+    return hashlib.sha256("\n".join(lines).encode()).hexdigest()

@@ -1,0 +1,210 @@
+"""Planning a model's load from its header alone: the draft, the context, and what fits where."""
+
+from __future__ import annotations
+
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import psutil
+
+from .core.concurrency import run_blocking
+from .core.config import Settings
+from .core.devices import Device
+from .core.errors import ModelError, SettingError
+from .core.kv_spec import Capacity
+from .core.layout import Layout
+from .core.protocols import Progress
+from .core.request import Json
+from .model_io.gguf_reader import GGUFFile
+from .model_io.resolve import choose_model, open_without_downloading
+from .models.config import Config
+from .models.loader import Model, trace_model
+from .models.rotary import rope_overrides
+from .scheduler.placement.budget import Budgets, make_capacity
+from .scheduler.placement.expert_offload import ExpertOffloadPlan, plan_expert_offload
+from .scheduler.placement.initial import InitialPlacement
+from .scheduler.placement.profiler import Profiler
+from .shards.devices import DevicePool, MemoryGrant
+from .stores.experts import registry
+from .text.tokenizer import Tokenizer
+
+_DRAFT_CONTEXT, _DRAFT_SEQUENCES = 8192, 4  # of a draft model
+_MAX_EXTRA_TOKENS = 128  # by which two vocabularies of one family may differ
+_MAX_SNAPSHOT_RAM, _SNAPSHOT_DISK = 8 << 30, 10 << 30  # the defaults
+
+
+@dataclass(frozen=True)
+class DraftPlan:
+    """What `--draft` names. Only a draft model has the last three; DFlash is in the target's graph."""
+
+    kind: Literal["ngram", "model", "dflash"]
+    name: str
+    model: Model | None = None
+    capacity: Capacity | None = None
+    device: Device | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it needs beside the target's layers."""
+        if not (self.model and self.capacity):
+            return 0
+        graph = self.model.graph
+        return graph.footprint().total_bytes(range(graph.layers), self.capacity)
+
+    def status(self) -> Json:
+        device = str(self.device) if self.device else None
+        return {"kind": self.kind, "name": self.name, "device": device, "bytes": self.nbytes}
+
+
+class TierBudgets(NamedTuple):
+    """The bytes that snapshots may take in host memory and on disk."""
+
+    memory_bytes: int
+    disk_bytes: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A traced model and its share of memory. No weight has been read for it."""
+
+    model: Model
+    draft: DraftPlan | None
+    offload: ExpertOffloadPlan
+    capacity: Capacity
+    free_host_bytes: int  # before anything is loaded
+
+    @property
+    def initial(self) -> InitialPlacement:
+        return self.offload.first
+
+    @property
+    def budgets(self) -> Budgets:
+        return self.initial.budgets
+
+    async def choose_layout(self, profiler: Profiler) -> Layout:
+        """The layout that the flags give, or else the fastest, for which the devices are probed."""
+        if self.initial.given:
+            return self.initial.given
+        return await run_blocking(self.initial.place, await profiler.costs(), self.capacity)
+
+    def tier_budgets(self, layout: Layout, settings: Settings) -> TierBudgets:
+        """By default, snapshots get a quarter of the host memory that the model leaves free."""
+        shards = zip(self.budgets.devices, layout.ranges, strict=True)
+        on_host = [layers for device, layers in shards if device.memory == "cpu"]
+        needed = sum(self.budgets.footprint.total_bytes(own, self.capacity) for own in on_host)
+        spare = max(0, self.free_host_bytes - needed - self.offload.host_bytes)
+        memory, disk = settings.snapshot_ram, settings.snapshot_disk
+        return TierBudgets(
+            min(_MAX_SNAPSHOT_RAM, spare // 4) if memory is None else int(memory),
+            _SNAPSHOT_DISK if disk is None else int(disk),
+        )
+
+
+async def make_plan(
+    name: str | Path | None,
+    settings: Settings,
+    pool: DevicePool,
+    progress: Progress,
+    cleanup: AsyncExitStack,
+    download: bool = True,
+) -> Plan:
+    """Open a model and its draft, and fit them into the pool. The files go on `cleanup`.
+
+    A model on the hub is first planned from its header, so that one that cannot run is refused
+    before it is downloaded. Without `download`, that plan is the result.
+    """
+    await run_blocking(registry.lookup, settings.expert_store)  # refuse it before a download
+    choose = partial(choose_model, cache_dir=settings.cache_path, progress=progress)
+    choices = [await run_blocking(choose, name)]
+    if settings.draft and str(settings.draft).strip().lower() != "ngram":
+        choices.append(await run_blocking(choose, settings.draft, as_draft=True))
+    files = [
+        cleanup.enter_context(await run_blocking(open_without_downloading, c)) for c in choices
+    ]
+    plan = await run_blocking(_fit, files, settings, await pool.grant_memory())
+    is_preview = not all(file.has_weights for file in files)
+    if is_preview or not download:
+        await run_blocking(Tokenizer, files[0].metadata)  # only to refuse one that fails
+    if is_preview and download:
+        for file in files:
+            file.close()
+        paths = [await run_blocking(choice.fetch) for choice in choices]
+        files = [cleanup.enter_context(await run_blocking(GGUFFile.open, path)) for path in paths]
+        plan = await run_blocking(_fit, files, settings, await pool.grant_memory())
+    for file in files:
+        file.hash_folder = settings.hash_path
+    return plan
+
+
+def _fit(files: list[GGUFFile], settings: Settings, grant: MemoryGrant) -> Plan:
+    """Trace the model, whose file the draft's may follow, and find room for both. Blocks."""
+    model, draft = _trace(files[0], files[1] if files[1:] else None, settings)
+    footprint = model.graph.footprint()
+    budgets = Budgets.from_settings(footprint, grant.devices, grant.free, settings, grant.overhead)
+    if draft and draft.model:
+        draft, budgets = _place_draft_model(draft, budgets)
+    offload = plan_expert_offload(InitialPlacement(budgets, settings, model.longest_sequence))
+    capacity = offload.first.capacity()
+    if model.dflash and (size := model.dflash.block_size) > capacity.step_outputs:
+        raise SettingError(
+            f"The draft proposes blocks of {size} tokens, and a step has {capacity.step_outputs} "
+            f"rows of logits. Raise {'--step-tokens' if capacity.step_tokens < size else '-np'} "
+            f"to {size}."
+        )
+    return Plan(model, draft, offload, capacity, psutil.virtual_memory().available)
+
+
+def _trace(
+    file: GGUFFile, draft_file: GGUFFile | None, settings: Settings
+) -> tuple[Model, DraftPlan | None]:
+    overrides = rope_overrides(Config(file.metadata, file.architecture), settings)
+    trace = partial(trace_model, file, overrides=overrides)
+    if not settings.draft:
+        return trace(), None
+    if not draft_file:
+        return trace(settings.draft_max), DraftPlan("ngram", "ngram")
+    _check_vocabulary(draft_file, file)
+    if draft_file.architecture == "dflash":
+        return trace(settings.draft_max, draft_file), DraftPlan("dflash", draft_file.path.stem)
+    small = trace_model(draft_file)
+    context = min(settings.context or _DRAFT_CONTEXT, _DRAFT_CONTEXT, small.trained_context)
+    few = replace(settings, parallel=min(settings.parallel, _DRAFT_SEQUENCES))
+    capacity = make_capacity(small.graph.footprint(), few, context, small.trained_context)
+    return trace(settings.draft_max), DraftPlan("model", draft_file.path.stem, small, capacity)
+
+
+def _place_draft_model(draft: DraftPlan, budgets: Budgets) -> tuple[DraftPlan, Budgets]:
+    """Put a draft model on one local device: the GPU with most free memory, if there is one."""
+    devices = budgets.devices
+    if not (local := [shard for shard, device in enumerate(devices) if not device.node]):
+        return replace(draft, device=Device("cpu")), budgets.less("cpu", draft.nbytes)
+    shard = max(local, key=lambda i: (devices[i].kind != "cpu", budgets.of_shard(i)))
+    taken = draft.nbytes + budgets.overhead * (devices[shard].kind != "cpu")
+    return replace(draft, device=devices[shard]), budgets.less(devices[shard].memory, taken, shard)
+
+
+def _check_vocabulary(draft: GGUFFile, target: GGUFFile) -> None:
+    """Refuse a draft with other tokens. Special tokens may differ, as between a model's tunes."""
+    (ours, our_types), (theirs, their_types) = (
+        [file.metadata.get(f"tokenizer.ggml.{key}") for key in ("tokens", "token_type")]
+        for file in (draft, target)
+    )
+    if draft.architecture == "dflash" and not ours:
+        return
+    if not (isinstance(ours, list) and isinstance(theirs, list)):
+        problem = "one of them has no vocabulary"
+    elif abs(len(ours) - len(theirs)) > max(_MAX_EXTRA_TOKENS, len(theirs) // 100):
+        problem = f"it has {len(ours)} tokens, and the model {len(theirs)}"
+    else:
+        columns = ours, theirs, our_types or [1] * len(ours), their_types or [1] * len(theirs)
+        rows = enumerate(zip(*columns, strict=False))
+        if not (odd := [(i, a, b) for i, (a, b, *types) in rows if a != b and types == [1, 1]]):
+            return
+        problem = "its token {} is {!r:.40}, and the model's {!r:.40}".format(*odd[0])
+    raise ModelError(
+        f"{draft.path} is no draft for {target.path.name}: {problem}. "
+        "Use a draft of the same family, or --draft ngram."
+    )

@@ -1,0 +1,157 @@
+"""A sequence's tokens as chunks of text, kept until their reader comes for them.
+
+Stop strings, which may arrive cut anywhere.
+"""
+
+from __future__ import annotations
+
+import time
+from bisect import bisect_left
+from collections.abc import Iterable
+
+from ..core.request import Chunk, FinishReason, Parser, Request, Token, Usage
+from ..core.sequence import Sequence
+from ..text.tokenizer import Detokenizer, Tokenizer
+
+_NOTHING = Chunk("")
+
+
+class _PlainText:
+    is_done, reasoning_tokens = False, 0
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._detokenizer = Detokenizer(tokenizer)
+
+    def push(self, token: int) -> list[Chunk]:
+        return [Chunk(self._detokenizer.push(token))]
+
+    def flush(self, is_cut: bool) -> list[Chunk]:
+        return [Chunk(self._detokenizer.flush())]
+
+    def has_unfinished_call(self) -> bool:
+        return False
+
+
+class OutputProcessor:
+    """Turns one sequence's tokens into chunks: detokenizing, parsing, stop strings and usage."""
+
+    def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
+        self._request, self._tokenizer = request, tokenizer
+        self._parser: Parser = request.reader.start() if request.reader else _PlainText(tokenizer)
+        self._stops = StopFinder(request.stop)
+        self._has_called = False
+        self._prompt = [Token(request.prompt[0])]  # it grows as the prompt is scored
+        self._generated = self._cached = self._drafted = self._accepted = 0
+        self._started = self._first = self._last = time.perf_counter()
+
+    def start(self) -> None:
+        """Note that the sequence has left the queue."""
+        if not self._generated:
+            self._started = time.perf_counter()
+
+    def count_draft(self, length: int, is_first: bool) -> None:
+        """Count a token from a step with a draft. Each but the first follows an accepted one."""
+        if is_first:
+            self._drafted += length
+        else:
+            self._accepted += 1
+
+    def process(self, sequence: Sequence, token: Token) -> list[Chunk]:
+        """Take the sequence's newest token, or a prompt token's score, and return what to send."""
+        self._cached = sequence.cached
+        if not sequence.generated:
+            self._prompt.append(token)
+            return self.finish("length") if sequence.is_complete else []
+        self._last = time.perf_counter()
+        chunks = self._begin()
+        self._generated += 1
+        if token.id in self._tokenizer.stop_ids:
+            return chunks + self.finish("stop")
+        parts = self._before_stop(self._parser.push(token.id))
+        new = parts[0] if len(parts) == 1 else Chunk.join(parts) if parts else _NOTHING
+        last = Chunk(
+            new.text,
+            (token,),
+            reasoning=new.reasoning,
+            tool_calls=new.tool_calls,
+            cached_tokens=self._cached,
+        )
+        if self._stops.found or self._parser.is_done or sequence.is_complete:
+            return chunks + self.finish("stop" if self._parser.is_done else "length", last)
+        return [*chunks, last]
+
+    def finish(self, reason: FinishReason, last: Chunk = _NOTHING) -> list[Chunk]:
+        """End the reply. The last chunk has what was held back, the reason and the usage."""
+        chunks, parts = self._begin(), [last]
+        if not self._stops.found:
+            held = self._parser.flush(is_cut=reason == "length")
+            parts += [*self._before_stop(held), Chunk(self._stops.flush())]
+        if self._has_called and self._parser.has_unfinished_call():
+            reason = "length"  # the one reason by which clients know not to run a call
+        elif self._stops.found:
+            reason = "stop"
+        elif reason == "stop" and self._has_called:
+            reason = "tool_calls"
+        counts = len(self._request.prompt), self._generated, self._cached
+        times = 1000 * (self._first - self._started), 1000 * (self._last - self._first)
+        usage = Usage(*counts, *times, self._parser.reasoning_tokens, self._drafted, self._accepted)
+        end = Chunk("", (), reason, usage, stop=self._stops.found, cached_tokens=self._cached)
+        return [*chunks, Chunk.join([*parts, end])]
+
+    def _before_stop(self, parts: list[Chunk]) -> list[Chunk]:
+        """Stop strings count in the text alone, and do not reach across a call."""
+        shown = []
+        for part in parts:
+            if part.tool_calls:
+                self._has_called = True
+                shown.append(Chunk(self._stops.flush()))
+            shown.append(Chunk(self._stops.push(part.text)) if part.text else part)
+            if self._stops.found:
+                break
+        return shown
+
+    def _begin(self) -> list[Chunk]:
+        """Before the first token: note the time, and echo the prompt if the request asks for that."""
+        if self._generated:
+            return []
+        self._first = self._last = time.perf_counter()
+        if not self._request.echo:
+            return []
+        prompt = self._request.prompt
+        tokens = (*self._prompt, *map(Token, prompt[len(self._prompt) :]))
+        return [Chunk(self._tokenizer.decode(prompt), tokens)]
+
+
+class StopFinder:
+    """Passes text through, except for an end that may turn out to begin a stop string."""
+
+    def __init__(self, stops: Iterable[str]) -> None:
+        self._stops = tuple(sorted(filter(None, stops)))
+        self._held = ""
+        self.found: str | None = None
+
+    def push(self, text: str) -> str:
+        """The first stop string to be complete wins. A character costs about two bisections."""
+        if not self._stops:
+            return text
+        shown: list[str] = []
+        held = self._held
+        for character in text:
+            held += character
+            if held.endswith(self._stops):
+                self.found = max(filter(held.endswith, self._stops), key=len)
+                self._held = ""
+                return "".join(shown) + held.removesuffix(self.found)
+            while held and not self._begins_one(held):
+                shown.append(held[0])
+                held = held[1:]
+        self._held = held
+        return "".join(shown)
+
+    def flush(self) -> str:
+        text, self._held = self._held, ""
+        return text
+
+    def _begins_one(self, text: str) -> bool:
+        at = bisect_left(self._stops, text)
+        return at < len(self._stops) and self._stops[at].startswith(text)

@@ -1,0 +1,384 @@
+"""The engine loop: schedule a batch, execute it, and process its output."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
+
+from ..core.batch import Batch, BatchLoad, BatchOutput, SamplingMetadata
+from ..core.concurrency import Tasks
+from ..core.errors import EngineError, LayershiftError, ShardLostError, UnavailableError
+from ..core.kv_spec import PagesByPool
+from ..core.layout import Layout
+from ..core.protocols import Snapshot
+from ..core.request import NO_TOKEN, Chunk, Request, Token
+from ..core.sequence import Sequence, SequenceStatus
+from ..sampling.output import OutputProcessor
+from ..text.tokenizer import Tokenizer
+from .executor import Executor
+from .grammar_masks import GrammarMasks
+from .kv.block_manager import Prefix
+from .kv.offload import Sections
+from .kv.transfer import KVTransfer, LoadJob, SaveJob
+from .scheduler import Scheduler
+from .speculative.controller import SpeculativeController
+
+log = logging.getLogger("layershift")
+
+# Takes each chunk of a reply, or the error that ends it. It is called on the event loop.
+Sink = Callable[[Chunk | LayershiftError], None]
+
+_PROBE_SECONDS = 1.0
+_NOT_FINITE = (
+    "The model produced NaN or infinite logits. Its file may be damaged: get another copy."
+)
+
+
+class Health(Enum):
+    OK = auto()
+    FAILING = auto()  # the latest batch failed; the next one may work
+    RECOVERING = auto()  # a shard is lost, and requests wait while its layers are placed again
+    OUTAGE = auto()  # they cannot be placed, so requests are refused
+    CLOSED = auto()
+
+
+@dataclass
+class _Reply:
+    processor: OutputProcessor
+    sink: Sink
+
+
+class EngineLoop:
+    """Drives the scheduler and the executor, and owns the engine's health.
+
+    It keeps one batch in flight for each shard with layers. It also runs the scheduler's save and
+    load jobs, and reports their ends back. It has no task of its own: `dispatch` runs whenever
+    something has changed.
+    """
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        executor: Executor,
+        tokenizer: Tokenizer,
+        transfer: KVTransfer | None = None,
+        speculation: SpeculativeController | None = None,
+    ) -> None:
+        self.scheduler, self.executor = scheduler, executor
+        self._tokenizer, self._transfer, self._speculation = tokenizer, transfer, speculation
+        self.health = Health.OK
+        self.problem: str | None = None  # why a request would fail now
+        self._masks = GrammarMasks()
+        self._replies: dict[Sequence, _Reply] = {}
+        self._outbox: list[tuple[Sink, Chunk | LayershiftError]] = []
+        self._in_flight: dict[Batch, asyncio.Task[None]] = {}
+        self._held: dict[Sequence, Prefix | None] = {}  # for `compute_prefix`
+        self._batches, self._kv_jobs = Tasks(), Tasks()
+        self._is_paused = False
+
+    @property
+    def is_interrupted(self) -> bool:
+        """Whether a shard is lost. No batch starts until `resume`."""
+        return self.health in (Health.RECOVERING, Health.OUTAGE)
+
+    def load(self) -> BatchLoad | None:
+        """The size of all batches in flight, if there are any."""
+        return BatchLoad.without_drafts(self._in_flight) if self._in_flight else None
+
+    def check_open(self) -> None:
+        if self.health is Health.CLOSED:
+            raise UnavailableError(self.problem)
+        if self.health is Health.OUTAGE:
+            raise ShardLostError(self.problem)
+
+    def add(self, sequence: Sequence, sink: Sink) -> None:
+        """Queue a sequence. `sink` gets its chunks, but never during this call."""
+        self.check_open()
+        processor = OutputProcessor(sequence.request, self._tokenizer)
+        if sequence.is_complete:
+            self._outbox += ((sink, chunk) for chunk in processor.finish("length"))
+        else:
+            self._replies[sequence] = _Reply(processor, sink)
+            self.scheduler.add(sequence)
+            self._update_mask(sequence)
+        # Not at once, so that requests that arrive together share a batch.
+        asyncio.get_running_loop().call_soon(self.dispatch)
+
+    def abort(self, sequence: Sequence) -> None:
+        """End a sequence, if it has not ended. Its KV stays in the prefix cache."""
+        if sequence in self._replies:
+            self._remove(sequence)
+            self.dispatch()
+
+    async def generate(self, sequence: Sequence) -> AsyncGenerator[Chunk, None]:
+        """Yield a sequence's chunks. It runs from the first read until the generator is closed."""
+        queue: asyncio.Queue[Chunk | LayershiftError] = asyncio.Queue()
+        self.add(sequence, queue.put_nowait)
+        try:
+            while True:
+                if isinstance(chunk := await queue.get(), LayershiftError):
+                    raise chunk
+                yield chunk
+                if chunk.finish_reason:
+                    return
+        finally:
+            self.abort(sequence)
+
+    def dispatch(self) -> None:
+        """Start batches until every shard has one, and the KV jobs that come with them."""
+        depth = len(self.executor.stages)
+        drafts = self._speculation.drafts if self._speculation else {}
+        can_run = self.health in (Health.OK, Health.FAILING) and not self._is_paused
+        while can_run and len(self._in_flight) < depth:
+            output = self.scheduler.schedule(depth, self._masks.current, drafts)
+            for sequence in output.admitted:
+                self._replies[sequence].processor.start()
+            for save in output.saves:
+                assert self._transfer
+                self._transfer.store.add(*self._start_save(save))
+            for load in output.loads:
+                self._kv_jobs.spawn(self._load(load))
+            if not output.batch:
+                break
+            self._in_flight[output.batch] = self._batches.spawn(self._step(output.batch))
+        self._send_outputs()  # last, so that the devices are at work while clients are served
+
+    async def wait_for_batches(self, up_to_step: float = math.inf) -> None:
+        """Wait for the batches that are in flight now."""
+        if tasks := [task for batch, task in self._in_flight.items() if batch.step <= up_to_step]:
+            await asyncio.wait(tasks)
+
+    @asynccontextmanager
+    async def switch_layout(self, layout: Layout, timeout: float) -> AsyncIterator[None]:
+        """Drain the batches in flight, run the block, and then serve on `layout`.
+
+        If the block raises, the old layout serves on.
+        """
+        async with self.executor.kv_lock:
+            self._is_paused = True
+            try:
+                async with asyncio.timeout(timeout):
+                    await self.wait_for_batches()
+                yield
+                self.executor.set_layout(layout)
+            finally:
+                self._is_paused = False
+                self.dispatch()
+
+    async def compute_prefix(self, sequence: Sequence) -> Prefix | None:
+        """Run a sequence to its end, and return its KV for `read_prefix`.
+
+        Returns None if it was preempted during its last step.
+        """
+        self._held[sequence] = None
+        try:
+            async for _ in self.generate(sequence):
+                pass
+            return self._held[sequence]
+        finally:
+            del self._held[sequence]
+
+    def read_prefix(
+        self, prefix: Prefix, name: str | None = None
+    ) -> tuple[Snapshot, asyncio.Task[Sections]]:
+        """Start to copy a prefix to the host. The references to its pages pass to the copy."""
+        return self._start_save(self.scheduler.start_save(prefix), name)
+
+    async def interrupt(self) -> None:
+        """Stop for a lost shard, and preempt every sequence.
+
+        KV is of use only if every layer has it, so the other shards' KV goes too.
+        """
+        self._set_recovering()
+        await self.wait_for_batches()
+        await self._kv_jobs.wait()
+        self.scheduler.preempt_all()
+
+    def declare_outage(self, problem: str) -> None:
+        """Fail every reply, and refuse new ones until `resume`."""
+        self._set_health(Health.OUTAGE, problem)
+        self._fail_all(partial(ShardLostError, problem))
+
+    def resume(self) -> None:
+        self._set_health(Health.OK)
+        self.dispatch()
+
+    async def probe_while_failing(self) -> None:
+        """Try a token now and then after a failure. Runs until cancelled.
+
+        A load balancer that heeds `/health` sends no request, so nothing else would clear it.
+        """
+        while True:
+            await asyncio.sleep(_PROBE_SECONDS)
+            if self.health is Health.FAILING:
+                with suppress(EngineError):
+                    async for _ in self.generate(Sequence(Request((0,), cache_prompt=False), 1)):
+                        pass
+
+    async def close(self, grace_seconds: float = 0) -> None:
+        """Fail every reply. Batches in flight get some time to end, so that their KV is saved."""
+        self._fail_all(partial(UnavailableError, "The engine was closed before this reply ended."))
+        self._set_health(Health.CLOSED, "The engine is closed.")
+        if grace_seconds and self._in_flight:
+            await asyncio.wait(self._in_flight.values(), timeout=grace_seconds)
+        for batch in self._in_flight:
+            self.scheduler.abandon(batch)
+        await self._batches.close()
+
+    async def cancel_kv_jobs(self) -> None:
+        await self._kv_jobs.close()
+
+    async def _step(self, batch: Batch) -> None:
+        started, updated = time.perf_counter(), []
+        try:
+            output = await self.executor.execute(batch)
+            if self.health is Health.FAILING:
+                self._set_health(Health.OK)
+            updated = self._process(batch, output, time.perf_counter() - started)
+        except ShardLostError:  # its sequences wait, and are recomputed
+            self._set_recovering()
+            self.scheduler.abandon(batch)
+        except Exception as error:
+            self._fail_batch(batch, error)
+        try:
+            if self._speculation:  # the batch is still in flight, so no move commits meanwhile
+                self._send_outputs()
+                await self._speculation.propose(updated, self._masks, self._run_draft_stage)
+        finally:
+            del self._in_flight[batch]
+            self.dispatch()
+
+    def _process(self, batch: Batch, output: BatchOutput, seconds: float) -> list[Sequence]:
+        """Give the sampled tokens to their sequences and replies. Returns those sequences."""
+        self.scheduler.record_time(batch, seconds)
+        drafted = {chunk.sequence: len(chunk.draft) for chunk in batch.chunks}
+        received: Counter[Sequence] = Counter()
+        for sequence, token in self.scheduler.update(batch, output):
+            if count := drafted[sequence.id]:
+                self._replies[sequence].processor.count_draft(
+                    count, is_first=not received[sequence]
+                )
+            received[sequence] += 1
+            self._emit(sequence, token)
+        for sequence, count in received.items():
+            if self._speculation and drafted[sequence.id]:
+                self._speculation.record_acceptance(sequence, count - 1, drafted[sequence.id])
+            if sequence.generated and sequence in self._replies:
+                self._update_mask(sequence)
+        if self._speculation:
+            self._speculation.record_time(batch, seconds)
+        return list(received)
+
+    def _emit(self, sequence: Sequence, token: Token) -> None:
+        if token.id == NO_TOKEN:
+            return self._fail(sequence, EngineError(_NOT_FINITE), is_valid=False)
+        reply = self._replies[sequence]
+        chunks = reply.processor.process(sequence, token)
+        self._outbox += ((reply.sink, chunk) for chunk in chunks)
+        if chunks and chunks[-1].finish_reason:
+            if sequence in self._held and sequence.scheduled and not self.is_interrupted:
+                self._held[sequence] = self.scheduler.blocks.hold(sequence)
+            self._remove(sequence)
+        return None
+
+    def _send_outputs(self) -> None:
+        outbox, self._outbox = self._outbox, []
+        for sink, chunk in outbox:
+            asyncio.get_running_loop().call_soon(sink, chunk)
+
+    def _update_mask(self, sequence: Sequence) -> None:
+        def on_computed(done: asyncio.Future[bytes]) -> None:
+            if not done.cancelled() and sequence.status is not SequenceStatus.FINISHED:
+                if error := done.exception():
+                    self._fail(sequence, error)
+                self.dispatch()
+
+        try:
+            if pending := self._masks.update(sequence):
+                pending.add_done_callback(on_computed)
+        except Exception as error:
+            self._fail(sequence, error)
+
+    async def _run_draft_stage(
+        self, sequence: Sequence, tokens: list[int], sampling: tuple[SamplingMetadata, ...]
+    ) -> list[Token]:
+        batch = self.scheduler.schedule_draft(sequence, tokens, sampling)
+        return (await self.executor.execute_side_stage(batch)).tokens[0] if batch else []
+
+    def _start_save(
+        self, job: SaveJob, name: str | None = None
+    ) -> tuple[Snapshot, asyncio.Task[Sections]]:
+        transfer = self._transfer
+        assert transfer
+
+        def free(pages: PagesByPool) -> None:
+            self.scheduler.blocks.free(pages)
+            self.dispatch()
+
+        async def read() -> Sections:
+            try:
+                await self.wait_for_batches(job.prefix.last_step)
+                return await transfer.read(job, snapshot, free)
+            finally:
+                self.scheduler.finish_save(job)
+                self.dispatch()
+
+        snapshot = transfer.describe(job.prefix, name)
+        return snapshot, self._kv_jobs.spawn(read())
+
+    async def _load(self, job: LoadJob) -> None:
+        assert self._transfer
+        is_loaded = False
+        try:
+            await self.wait_for_batches()  # they may still use the job's pages
+            is_loaded = await self._transfer.write(job)
+        except ShardLostError:
+            self._set_recovering()
+        finally:
+            self.scheduler.finish_load(job, is_loaded)
+            self.dispatch()
+
+    def _set_health(self, health: Health, problem: str | None = None) -> None:
+        if self.health is not Health.CLOSED:
+            self.health, self.problem = health, problem
+
+    def _set_recovering(self) -> None:
+        if not self.is_interrupted:
+            self._set_health(Health.RECOVERING)
+
+    def _fail_batch(self, batch: Batch, error: Exception) -> None:
+        """Fail the sequences that needed the batch's KV. The others go on."""
+        if isinstance(error, MemoryError):
+            problem = f"A step ran out of memory: {error}. Lower -c or --step-tokens."
+        else:
+            problem = f"A step failed: {error}"
+        log.error(problem, exc_info=not isinstance(error, MemoryError | LayershiftError))
+        if not self.is_interrupted:
+            self._set_health(Health.FAILING, problem)
+        for sequence in self.scheduler.abandon(batch):
+            self._fail(sequence, EngineError(problem), is_valid=False)
+
+    def _fail_all(self, make_error: Callable[[], Exception]) -> None:
+        for sequence in list(self._replies):
+            self._fail(sequence, make_error())
+        self._send_outputs()
+
+    def _fail(self, sequence: Sequence, error: BaseException, is_valid: bool = True) -> None:
+        shown = error if isinstance(error, LayershiftError) else EngineError(repr(error))
+        self._outbox.append((self._replies[sequence].sink, shown))
+        self._remove(sequence, is_valid)
+
+    def _remove(self, sequence: Sequence, is_valid: bool = True) -> None:
+        self.scheduler.remove(sequence, is_valid and not self.is_interrupted)
+        self._masks.remove(sequence)
+        if self._speculation:
+            self._speculation.remove(sequence)
+        del self._replies[sequence]

@@ -1,0 +1,1 @@
+"""Which device holds which layers: budgets, the solver, the balancer and moves."""

@@ -1,0 +1,216 @@
+"""How much memory each device may use, and how much a layout needs of it.
+
+How large the pools and steps are, for a context.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ...core.config import Settings, parse_device_sizes, show_size
+from ...core.devices import Device, DeviceReading
+from ...core.errors import SettingError
+from ...core.kv_spec import PAGE_ROWS, Capacity, KVPool, PagedKV, RecurrentState
+from ...core.layout import Footprint, Layout
+from ...core.request import Json
+from .cost_model import Table
+from .solver import MemoryLimit, MemoryLimits, least_max
+
+_MOST_MARGIN = 256 << 20
+_STEP_OUTPUTS = 32  # rows of logits that a step has at least, for scoring prompts
+# Checkpoints use whatever running sequences leave. These are there even when all of them run.
+_SPARE_WINDOWS, _SPARE_SLOTS = 2, 4
+
+
+@dataclass(frozen=True)
+class Budgets:
+    footprint: Footprint
+    devices: Sequence[Device]  # of each shard
+    available: Mapping[str, int]  # by memory: what other programs and the reserve leave us
+    reserves: Mapping[str, int] = field(default_factory=dict)
+    caps: Mapping[frozenset[int], int] = field(default_factory=dict)  # the user's, by their shards
+    overhead: int = 0  # what each shard on a GPU takes besides: kernels, graphs
+    lost: frozenset[int] = frozenset()  # shards whose node is away
+
+    @classmethod
+    def from_settings(
+        cls,
+        footprint: Footprint,
+        devices: Sequence[Device],
+        free: Mapping[str, int],
+        settings: Settings,
+        overhead: int = 0,
+    ) -> Budgets:
+        def shards_of(flag: str, named: Device) -> frozenset[int]:
+            name = str(named)
+            if shards := frozenset(i for i, d in enumerate(devices) if name in (str(d), d.memory)):
+                return shards
+            used = ", ".join(map(str, devices))
+            raise SettingError(f"{flag} names {named}, but the devices in use are {used}.")
+
+        caps = parse_device_sizes("--memory", settings.memory, devices)
+        reserved = parse_device_sizes("--reserve", settings.reserve, devices)
+        reserves = {devices[min(shards_of("--reserve", d))].memory: n for d, n in reserved.items()}
+        available = {memory: max(0, n - reserves.get(memory, 0)) for memory, n in free.items()}
+        by_shards = {shards_of("--memory", device): n for device, n in caps.items()}
+        return cls(footprint, devices, available, reserves, by_shards, overhead)
+
+    def limits(self) -> list[MemoryLimit]:
+        limits = dict(self.caps)
+        for memory, nbytes in self.available.items():
+            if shards := self._sharing(memory):
+                limits[shards] = min(nbytes, limits.get(shards, nbytes))
+        for shard in self.lost:
+            sharing = self._sharing(self.devices[shard].memory)
+            limits[sharing if sharing <= self.lost else frozenset({shard})] = 0
+        return [MemoryLimit(self._name(shards), shards, n) for shards, n in limits.items()]
+
+    def of_shard(self, shard: int) -> int:
+        return min(limit.nbytes for limit in self.limits() if shard in limit.shards)
+
+    def shard_status(self, shard: int, layers: range, capacity: Capacity) -> Json:
+        """What these layers take on a shard, and its budget."""
+        footprint = self.footprint
+        weights, state = footprint.weight_bytes(layers), footprint.state_bytes(layers, capacity)
+        return {
+            "start": layers.start,
+            "end": layers.stop,
+            "weight_bytes": weights,
+            "expert_bytes": footprint.expert_bytes(layers),
+            "state_bytes": state,
+            "scratch_bytes": footprint.total_bytes(layers, capacity) - weights - state,
+            "budget_bytes": self.of_shard(shard),
+        }
+
+    def host_room(self) -> int:
+        return min(self.available.get("cpu", 0), self.caps.get(self._sharing("cpu"), 1 << 62))
+
+    def less(self, memory: str, nbytes: int, shard: int | None = None) -> Budgets:
+        """After something that is no layer has taken that much, perhaps from one shard's cap."""
+        charged = {s for s in self.caps if shard in s or s == self._sharing(memory)}
+        caps = {s: max(0, n - nbytes * (s in charged)) for s, n in self.caps.items()}
+        available = {m: max(0, n - nbytes * (m == memory)) for m, n in self.available.items()}
+        return replace(self, available=available, caps=caps)
+
+    def with_cap(self, shard: int, nbytes: int) -> Budgets:
+        return replace(self, caps={**self.caps, frozenset({shard}): nbytes})
+
+    def following(
+        self, readings: Sequence[DeviceReading], capacity: Capacity, layout: Layout
+    ) -> Budgets:
+        """Less for a GPU where another program runs short, and more where one has left.
+
+        Between one margin of free memory and two nothing changes, so that layers do not bounce.
+        """
+        available = dict(self.available)
+        for device, reading in zip(self.devices, readings, strict=True):
+            if device.kind != "cpu" and reading.memory_total and reading.memory_free is not None:
+                margin = min(_MOST_MARGIN, reading.memory_total // 100)
+                free = reading.memory_free - self.reserves.get(device.memory, 0)
+                shards, memory = self._sharing(device.memory), device.memory
+                need = self._need(shards, capacity, layout)
+                if margin <= free <= 2 * margin:
+                    available[memory] = need
+                    continue
+                # What it gains beyond its last budget keeps the same headroom as at the start.
+                gained = (
+                    self._resident(shards, capacity, layout) + free - self.overhead * len(shards)
+                )
+                available[memory] = max(
+                    0, min(need + free - 2 * margin, max(available[memory], gained))
+                )
+        return replace(self, available=available)
+
+    def room(self, capacity: Capacity, spare_layers: int = 0) -> MemoryLimits:
+        """With `spare_layers`, each limit leaves space for that many more to arrive."""
+        sizes = _size_table(self.footprint, capacity)
+        spare = spare_layers * int(np.median(sizes.diagonal(1)))
+        return MemoryLimits(
+            sizes, [replace(limit, nbytes=limit.nbytes - spare) for limit in self.limits()]
+        )
+
+    def fits(self, capacity: Capacity, layout: Layout) -> bool:
+        return all(self._need(x.shards, capacity, layout) <= x.nbytes for x in self.limits())
+
+    def fits_move(self, capacity: Capacity, start: Layout, end: Layout) -> bool:
+        """At the moment when both copies exist. A device that is over its limit may only shrink."""
+        return all(
+            self._need(x.shards, capacity, start, end)
+            <= max(x.nbytes, self._need(x.shards, capacity, start))
+            for x in self.limits()
+        )
+
+    def describe(self, capacity: Capacity, *layouts: Layout) -> str:
+        """Need and have for each device; without a layout, for the one that comes closest."""
+        if not layouts:
+            sizes = _size_table(self.footprint, capacity)
+            shares = np.stack([sizes / max(1, self.of_shard(i)) for i in range(len(self.devices))])
+            layouts = tuple(filter(None, [least_max(shares, MemoryLimits(sizes, []))]))
+        return "; ".join(
+            f"{x.name} needs {show_size(self._need(x.shards, capacity, *layouts))} "
+            f"and has {show_size(x.nbytes)}"
+            for x in self.limits()
+            if not x.shards <= self.lost
+        )
+
+    def _need(self, shards: frozenset[int], capacity: Capacity, *layouts: Layout) -> int:
+        held = ({layer for layout in layouts for layer in layout.ranges[shard]} for shard in shards)
+        return sum(self.footprint.total_bytes(layers, capacity) for layers in held)
+
+    def _resident(self, shards: frozenset[int], capacity: Capacity, layout: Layout) -> int:
+        """Without scratch, which is taken only once a step needs it."""
+        footprint, held = self.footprint, [layout.ranges[shard] for shard in shards]
+        return sum(footprint.weight_bytes(r) + footprint.state_bytes(r, capacity) for r in held)
+
+    def _sharing(self, memory: str) -> frozenset[int]:
+        return frozenset(i for i, device in enumerate(self.devices) if device.memory == memory)
+
+    def _name(self, shards: frozenset[int]) -> str:
+        first = self.devices[min(shards)]
+        if shards == self._sharing(first.memory):
+            return first.memory
+        is_unique = shards == {i for i, device in enumerate(self.devices) if device == first}
+        return (
+            str(first)
+            if is_unique and str(first) != first.memory
+            else f"shard {min(shards)} ({first})"
+        )
+
+
+def _size_table(footprint: Footprint, capacity: Capacity) -> Table:
+    """`Footprint.total_bytes` of every range at once."""
+    sizes = np.zeros((footprint.layers + 1,) * 2)
+    for users, nbytes in footprint.blocks(capacity):
+        previous = -1
+        for user in sorted(users):  # the ranges in which this is the first user
+            sizes[previous + 1 : user + 1, user + 1 :] += nbytes
+            previous = user
+    return sizes
+
+
+def make_capacity(footprint: Footprint, settings: Settings, context: int, trained: int) -> Capacity:
+    pools = tuple(dict.fromkeys(s.pool for _, s in footprint.states if isinstance(s, PagedKV)))
+    step_tokens = min(settings.step_tokens, context)
+
+    def pages(pool: KVPool) -> int:
+        if pool.window is None:
+            return pool.pages(context)
+        # Each sequence's window, cut by a page edge at both ends, and what one step adds.
+        windows = (settings.parallel + _SPARE_WINDOWS) * (pool.pages(pool.window) + 2)
+        return min(pool.pages(context), windows + step_tokens // PAGE_ROWS)
+
+    return Capacity(
+        pools,
+        pages=tuple(pages(pool) + 1 for pool in pools),
+        sequences=settings.parallel,
+        context=context,
+        sequence_tokens=min(context, trained),
+        step_tokens=step_tokens,
+        step_outputs=min(step_tokens, max(settings.parallel, _STEP_OUTPUTS)),
+        cache_type=settings.cache_type,
+        spare_slots=_SPARE_SLOTS
+        * any(isinstance(state, RecurrentState) for _, state in footprint.states),
+    )

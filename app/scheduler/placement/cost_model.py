@@ -1,0 +1,88 @@
+"""Predicted times, from each layer's work and each device's speed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...core.batch import BatchLoad
+from ...core.devices import DeviceSpeed, LinkCost
+from ...core.layout import LayerWork, Layout
+
+Table = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class CostModel:
+    work: Sequence[LayerWork]  # of each layer
+    speeds: Sequence[DeviceSpeed]  # of each shard
+    slowness: Sequence[float]  # of each shard, against its speed
+    links: Mapping[int, LinkCost] = field(default_factory=dict)  # of the shards on other machines
+    hidden_bytes: Sequence[int] = ()
+
+    @cached_property
+    def _columns(self) -> LayerWork:
+        return LayerWork(*np.array(self.work, np.float64).T)
+
+    def layer_seconds(self, shard: int, load: BatchLoad) -> Table:
+        w, speed = self._columns, self.speeds[shard]
+        seen = np.minimum(load.context, w.window)
+        experts = 1 - (1 - w.expert_share) ** load.tokens
+        read = (
+            w.step_bytes
+            + w.output_bytes * min(1, load.outputs)
+            + w.expert_bytes * experts
+            + load.sequences * (w.slot_bytes + seen * w.history_bytes)
+        )
+        products = load.tokens * (w.token_products + seen * w.history_products)
+        products += load.outputs * w.output_products
+        # Reading and multiplying overlap, but not perfectly.
+        both = np.hypot(read / speed.bytes_per_second, products / speed.products_per_second)
+        waits = w.ops * speed.op_seconds + w.miss_seconds * experts
+        return np.asarray(self.slowness[shard] * (both + waits))
+
+    def link_seconds(self, shard: int, load: BatchLoad) -> Table:
+        """[start, end]: to bring it a step's carry, and to fetch the next one."""
+        edges = len(self.work) + 1
+        if not (link := self.links.get(shard)):
+            return np.zeros((edges, edges))
+        crossing = np.add.outer(self.hidden_bytes, self.hidden_bytes) * load.tokens
+        return np.triu(link.seconds + crossing * link.byte_seconds, 1)
+
+    def table(self, load: BatchLoad) -> Table:
+        """[shard, start, end]: a step's seconds there. Of hand-offs, only links count."""
+        layers = np.stack([self.layer_seconds(shard, load) for shard in range(len(self.speeds))])
+        before = np.pad(layers.cumsum(axis=1), ((0, 0), (1, 0)))
+        links = np.stack([self.link_seconds(shard, load) for shard in range(len(self.speeds))])
+        return np.asarray(before[:, None, :] - before[:, :, None] + links)
+
+    def stage_seconds(self, shard: int, layers: range, load: BatchLoad) -> float:
+        return float(self.layer_seconds(shard, load)[layers.start : layers.stop].sum())
+
+    def stages(self, layout: Layout, traffic: BatchLoad, hops: bool = True) -> list[float]:
+        """The seconds of each shard with layers, for one of the steps that share the traffic."""
+        load = traffic.shared(steps_in_flight(layout.depth, traffic))
+        return [
+            self.stage_seconds(shard, layers, load)
+            + float(self.link_seconds(shard, load)[layers.start, layers.stop])
+            + hops * self.speeds[shard].hop_seconds
+            for shard, layers in enumerate(layout.ranges)
+            if layers
+        ]
+
+    def cycle(self, layout: Layout, traffic: BatchLoad, hops: bool = True) -> float:
+        """The seconds in which all the traffic advances by one step.
+
+        For one stream that is the sum of the stages, and for many the slowest sets the pace. But
+        each step in flight reads the weights anew, so one more shard is not always faster.
+        """
+        stages = self.stages(layout, traffic, hops)
+        return float(max(sum(stages), steps_in_flight(layout.depth, traffic) * max(stages)))
+
+
+def steps_in_flight(depth: int, traffic: BatchLoad) -> float:
+    return max(1, min(depth, traffic.tokens))

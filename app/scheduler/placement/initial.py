@@ -1,0 +1,154 @@
+"""The context and the layout to start with: those of the flags, or the most that fits."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+import numpy as np
+
+from ...core.config import Settings, parse_boundaries, parse_shares
+from ...core.errors import LayoutError, SettingError
+from ...core.kv_spec import Capacity
+from ...core.layout import Layout
+from .budget import Budgets, make_capacity
+from .cost_model import CostModel, Table
+from .solver import MANY_STREAMS, ONE_STREAM, least_sum, place
+
+_MOST, _MODEST, _LEAST = 32_768, 4096, 512  # default contexts
+
+
+@dataclass(frozen=True)
+class InitialPlacement:
+    budgets: Budgets
+    settings: Settings
+    trained: int  # the longest sequence that the model takes
+
+    @cached_property
+    def given(self) -> Layout | None:
+        """The layout, if the flags leave no choice."""
+        settings, shards, layers = self.settings, len(self.budgets.devices), self._layers
+        if settings.boundaries is not None:
+            typed = settings.boundaries
+            try:
+                ends = parse_boundaries(typed) if isinstance(typed, str) else list(typed)
+                return Layout.checked(ends, shards, layers)
+            except LayoutError as error:
+                raise SettingError(f"--boundaries: {error}") from error
+        if settings.tensor_split is not None:
+            return self._from_shares(parse_shares(settings.tensor_split))
+        return Layout((layers,)) if shards == 1 else None
+
+    @property
+    def is_by_hand(self) -> bool:
+        flags = self.settings.boundaries, self.settings.tensor_split, self._gpu_layers
+        return any(flag is not None for flag in flags)
+
+    def capacity(self) -> Capacity:
+        """From the header alone. By default the context shrinks before layers spill to the CPU,
+        and leaves room to move if it can."""
+        if context := self.settings.context:
+            if self._fits(context):
+                return self._sized(context)
+        else:
+            context = min(self.trained, _LEAST)
+            for least, most, spare, on_gpus in self._preferences():
+                least, most = min(least, self.trained), min(most, self.trained)
+                if self._fits(least, spare, on_gpus):
+                    return self._sized(self.largest_context(most, spare, on_gpus))
+        needs = self.budgets.describe(self._sized(context), *filter(None, [self.given]))
+        if largest := self.largest_context(context):
+            remedy = f"The largest context that fits is -c {largest}."
+        else:
+            remedy = "No context fits: use a smaller quantization, or allow more memory."
+        raise SettingError(f"The model does not fit with -c {context}: {needs}. {remedy}")
+
+    def has_room(self, on_gpus: bool = False, context: int = _MODEST, spare: int = 0) -> bool:
+        """For the context that was asked for, or else for this one."""
+        context = self.settings.context or min(context, self.trained)
+        return self._fits(context, spare, on_gpus and bool(self.gpus))
+
+    def largest_context(self, most: int, spare: int = 0, on_gpus: bool = False) -> int:
+        if self._fits(most, spare, on_gpus):
+            return most
+        return bisect_left(range(1, most), True, key=lambda c: not self._fits(c, spare, on_gpus))
+
+    def place(self, costs: CostModel, capacity: Capacity) -> Layout:
+        traffic = MANY_STREAMS if self.settings.objective == "throughput" else ONE_STREAM
+        # Room for a layer to arrive, unless that would push one onto the CPU.
+        spare = int(self._fits(capacity.context, 1, on_gpus=bool(self.gpus)))
+        layout = place(costs, self.budgets.room(capacity, spare), traffic, self._barred(False))
+        assert layout, "the capacity was chosen to fit"
+        return layout
+
+    @property
+    def _layers(self) -> int:
+        return self.budgets.footprint.layers
+
+    @property
+    def gpus(self) -> list[int]:
+        return [shard for shard, device in enumerate(self.budgets.devices) if device.kind != "cpu"]
+
+    @property
+    def _gpu_layers(self) -> int | None:
+        """-ngl, unless it asks for as many as fit, or has no GPU and CPU to choose between."""
+        count = self.settings.gpu_layers
+        has_choice = 0 < len(self.gpus) < len(self.budgets.devices)
+        return (
+            count
+            if has_choice and isinstance(count, int) and 0 <= count < min(99, self._layers)
+            else None
+        )
+
+    def _preferences(self) -> Iterator[tuple[int, int, int, bool]]:
+        """Best first: the least and most context, room for so many layers, and all on GPUs."""
+        if len(self.gpus) > 1:
+            yield from ((_MODEST, _MOST, spare, True) for spare in (3, 2, 1))
+            yield _MODEST // 4, _MODEST, 1, True
+        if self.gpus:
+            yield _MODEST, _MOST, 0, True
+        most = 2 * _MODEST if self.gpus else _MOST
+        if len(self.budgets.devices) > 1:
+            yield from ((least, most, spare, False) for least, spare in ((_MODEST, 3), (_LEAST, 1)))
+        yield _LEAST, most, 0, False
+
+    def _sized(self, context: int) -> Capacity:
+        return make_capacity(self.budgets.footprint, self.settings, context, self.trained)
+
+    def _fits(self, context: int, spare: int = 0, on_gpus: bool = False) -> bool:
+        return bool(
+            least_sum(self._barred(on_gpus), self.budgets.room(self._sized(context), spare))
+        )
+
+    def _barred(self, on_gpus: bool) -> Table:
+        """[shard, start, end]: 0 for the stages that the flags allow, else infinity."""
+        layers, shards = self._layers, len(self.budgets.devices)
+        start, end = np.indices((layers + 1, layers + 1))
+        count = layers if on_gpus and self._gpu_layers is None else self._gpu_layers
+        allowed = np.ones((shards, layers + 1, layers + 1), bool)
+        for shard in range(shards):
+            if self.given:
+                own = self.given.ranges[shard]
+                allowed[shard] = (start == own.start) & (end == own.stop)
+            elif count is not None:  # the GPUs take the end of the model that they stand nearest
+                gpus_lead = 0 in self.gpus
+                edge = count if gpus_lead else layers - count
+                is_before = (shard in self.gpus) == gpus_lead
+                allowed[shard] = (start == end) | ((end <= edge) if is_before else (start >= edge))
+        return np.where(allowed, 0, np.inf)
+
+    def _from_shares(self, shares: list[float]) -> Layout:
+        """A share for each shard; or, as in llama.cpp, for each GPU, the CPU taking the rest."""
+        shards, gpus = len(self.budgets.devices), self.gpus
+        if len(shares) == len(gpus) < shards:
+            on_gpus = self._layers if self._gpu_layers is None else self._gpu_layers
+            of_gpu = {gpu: on_gpus * n / sum(shares) for gpu, n in zip(gpus, shares, strict=True)}
+            of_cpu = (self._layers - on_gpus) / (shards - len(gpus))
+            shares = [of_gpu.get(shard, of_cpu) for shard in range(shards)]
+        if len(shares) != shards:
+            devices = ", ".join(map(str, self.budgets.devices))
+            raise SettingError(f"-ts has {len(shares)} shares for {devices}. Give one for each.")
+        return Layout(tuple(int(self._layers * n / sum(shares) + 0.5) for n in accumulate(shares)))

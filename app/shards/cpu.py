@@ -1,0 +1,181 @@
+"""The CPU as a lane: a thread that leads a team of native ones, on its own cores.
+
+A CPU lane's experts.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Awaitable, Generator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..core.batch import Batch, copies, to_arrays
+from ..core.concurrency import ThreadPool
+from ..core.devices import Device
+from ..core.kv_spec import Capacity, StateSpec
+from ..core.protocols import ExpertKey
+from ..core.request import Token
+from ..core.weights import WeightReader
+from ..ir.graph import Bundle, Stage
+from ..ir.passes import Rule
+from ..ir.values import Op, Parameter
+from ..kernels import registry
+from ..kernels.cpu.library import Library, allocate
+from ..kernels.cpu.runner import CpuRunner, Operands, ThreadTeam
+from ..kernels.cpu.weights import (
+    CachedStack,
+    ExpertSlot,
+    HostStack,
+    Loaded,
+    allocate_slots,
+    fill_slots,
+    load_bundle,
+    read_slots,
+)
+from ..kernels.dequantize import Bytes, Floats
+from ..sampling.sampler import sample
+from ..stores.experts.local import DiskStore, HostStore
+from .backend import BufferUnits, DeviceHiddenStates, StepMeter
+from .expert_cache import Counts, ExpertCache, ExpertSource, Wave
+
+
+class CpuBackend:
+    rules: Sequence[Rule] = ()
+
+    def __init__(
+        self,
+        device: Device,
+        threads: int,
+        library: Library | None,
+        source: ExpertSource | None = None,
+    ) -> None:
+        """Without a library, the reference kernels run."""
+        self.device, self.meter = device, StepMeter()
+        self.kernels = library.instructions if library else "reference"
+        self._threads, self._library = threads, library
+        self.source = source
+        self._experts = CpuExperts(source, library) if source else None
+        self._team: ThreadTeam | None = None
+        self._steps, self._background = (
+            ThreadPool(f"{device} steps"),
+            ThreadPool(f"{device} background"),
+        )
+
+    def covers(self, op: Op) -> bool:
+        return registry.has_c_kernel(op, self._library)
+
+    async def start(self) -> None:
+        def settle() -> None:
+            if self.device.numbers and hasattr(os, "sched_setaffinity"):
+                os.sched_setaffinity(0, self.device.numbers)  # of this thread alone
+            if self._library:
+                self._team = ThreadTeam(self._library, self._threads)
+
+        await self._steps.run(settle)
+
+    async def load(self, bundle: Bundle, reader: WeightReader) -> Mapping[Parameter, Loaded]:
+        return await self._background.run(lambda: load_bundle(bundle, reader, self._library))
+
+    async def load_experts(self, layer: int) -> Loaded:
+        assert self._experts
+        return await self._background.run(self._experts.load, layer)
+
+    async def retain_experts(self, layers: range) -> None:
+        if experts := self._experts:
+            await self._background.run(lambda: experts.cache.retain(layers))
+
+    async def count_heat(self) -> None:
+        """The kernels count in place."""
+
+    async def allocate(self, units: int, unit_bytes: int) -> Bytes:
+        return allocate(units * unit_bytes).reshape(units, unit_bytes)
+
+    async def compile(
+        self,
+        stage: Stage,
+        capacity: Capacity,
+        weights: Mapping[Parameter, Loaded],
+        states: Mapping[StateSpec, Bytes],
+    ) -> CpuRunner:
+        def build() -> CpuRunner:
+            heat = self.source.heat_rows() if self.source else {}
+            return CpuRunner(stage, Operands(stage, capacity, weights, states, heat), self._team)
+
+        return await self._background.run(build)
+
+    def execute(
+        self, runner: CpuRunner, batch: Batch, hidden: Floats | DeviceHiddenStates | None
+    ) -> Awaitable[Any]:
+        arriving = hidden if hidden is None or isinstance(hidden, np.ndarray) else hidden.to_host()
+
+        def run() -> Floats | list[Token]:
+            received = arriving() if callable(arriving) else arriving
+            started, own, stage = time.perf_counter(), time.thread_time(), runner.stage
+            for buffer, source, target in copies(batch, runner.states):
+                buffer[target] = buffer[source]
+            rows = runner.replay(to_arrays(batch), received)
+            result = list(map(sample, rows, batch.sampling)) if stage.has_head else rows
+            self.meter.add(
+                batch, stage.layers, time.perf_counter() - started, time.thread_time() - own
+            )
+            return result
+
+        return self._steps.run(run)
+
+    async def read(self, wanted: Sequence[BufferUnits]) -> Sequence[memoryview]:
+        return await self._background.run(
+            lambda: [buffer.take(units, axis=0).reshape(-1).data for buffer, units in wanted]
+        )
+
+    async def write(self, wanted: Sequence[BufferUnits], data: Sequence[memoryview]) -> None:
+        def write() -> None:
+            for (buffer, units), part in zip(wanted, data, strict=True):
+                buffer[units] = np.frombuffer(part, np.uint8).reshape(len(units), -1)
+
+        await self._background.run(write)
+
+    async def free(self, things: list[Any]) -> None:
+        await self._background.run(things.clear)  # unmapping gigabytes takes a while
+
+    async def close(self) -> None:
+        def disband() -> None:
+            if self._team:
+                self._team.stop()
+
+        stopped = self._steps.run(disband)
+        self._steps.shutdown()
+        self._background.shutdown()
+        await stopped
+
+
+class CpuExperts:
+    def __init__(self, source: ExpertSource, library: Library | None) -> None:
+        self.cache = ExpertCache(source, allocate_slots)
+        self._source, self._library = source, library
+
+    def load(self, layer: int) -> HostStack | CachedStack:
+        """Blocks. What is in host memory already needs no cache."""
+        source, fill = self._source, partial(fill_slots, self._library)
+        if isinstance(source.store, HostStore):
+            return source.store.stacks[layer]
+
+        def waves(
+            visits: Counts, tokens: int, team: Any
+        ) -> Generator[tuple[Wave[ExpertSlot], bool], None, None]:
+            def fetch(keys: list[ExpertKey], slots: list[ExpertSlot]) -> bool:
+                read = partial(read_slots, self._library, team, stack, slots)
+                assert isinstance(source.store, DiskStore)
+                return source.store.read_with(keys, read)
+
+            can_fetch = team and isinstance(source.store, DiskStore)
+            return self.cache.waves(
+                layer, visits, tokens, partial(fill, team), fetch if can_fetch else None
+            )
+
+        self.cache.add(layer, partial(fill, None))
+        stack = source.stacks[layer]
+        return CachedStack(stack, self._library, np.zeros(stack.count, np.uintp), waves)

@@ -1,0 +1,158 @@
+"""Which GPUs can copy straight to each other. Some say that they can, then deliver zeros.
+
+Handing a step from one shard to the next. Events chain them; the host waits for neither.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from enum import Enum
+from itertools import permutations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...kernels.dequantize import Floats
+from . import runtime
+from .memory import Staging
+from .runtime import Streams, capture_lock
+
+log = logging.getLogger("layershift")
+
+_PROBE_BYTES = (4 << 10, 1 << 20)  # drivers take another path for small copies
+
+
+class PeerPath(Enum):
+    PEER = "peer to peer"
+    HOST = "through the host: no peer access"
+    BROKEN = "through the host: a peer copy lost bytes"
+
+
+class PeerLinks:
+    """Probed once, by whichever of an engine's lanes starts first."""
+
+    def __init__(self, gpus: Iterable[int]) -> None:
+        self._gpus = list(gpus)
+        self._found: dict[tuple[int, int], PeerPath] | None = None
+        self._lock = threading.Lock()
+
+    def probe(self) -> None:
+        with self._lock:
+            if self._found is None:
+                self._found = probe_peers(self._gpus)
+
+    def is_proven(self, source: int, target: int) -> bool:
+        return (self._found or {}).get((source, target)) is PeerPath.PEER
+
+
+def probe_peers(gpus: Iterable[int]) -> dict[tuple[int, int], PeerPath]:
+    """For each ordered pair. Blocks."""
+    return {pair: _probe_pair(*pair) for pair in permutations(dict.fromkeys(gpus), 2)}
+
+
+def copy_across(
+    tensor: Tensor, source: runtime.Stream, into: Tensor, target: runtime.Stream
+) -> None:
+    """torch copies on the source card's current stream, and makes the target card's wait."""
+    with target.current(), source.current():
+        into.copy_(tensor, non_blocking=True)
+
+
+def _probe_pair(source: int, target: int) -> PeerPath:
+    try:
+        with runtime.translate_errors(source):
+            if not runtime.claims_peer_access(source, target):
+                return PeerPath.HOST
+            streams = runtime.Stream(source), runtime.Stream(target)
+            if all(_arrives(nbytes, *streams) for nbytes in _PROBE_BYTES):
+                return PeerPath.PEER
+    except (RuntimeError, MemoryError):
+        return PeerPath.HOST
+    log.warning(
+        "Peer copies from cuda:%d to cuda:%d lose bytes, so they go through host memory instead. "
+        "The usual cause is IOMMU or ACS in the BIOS.",
+        source,
+        target,
+    )
+    return PeerPath.BROKEN
+
+
+def _arrives(nbytes: int, source: runtime.Stream, target: runtime.Stream) -> bool:
+    """The bytes are fresh, so that nothing left in memory by an earlier copy can pass for them."""
+    sent = np.frombuffer(bytearray(os.urandom(nbytes)), np.uint8)
+    here, there = Staging(source.device), Staging(target.device)
+    with source.current():
+        tensor = here.upload(sent)
+    with target.current():
+        into = torch.zeros(nbytes, dtype=torch.uint8, device=target.device)
+        copy_across(tensor, source, into, target)
+        received = there.download(into)
+    target.mark().synchronize()
+    return np.array_equal(sent, received)
+
+
+@dataclass(frozen=True)
+class CudaHiddenStates:
+    tensor: Tensor
+    ready: runtime.Event
+    source: Streams
+
+    def to_host(self) -> Callable[[], Floats]:
+        # The caller's thread waits for a future and not for the card, as a capture may be on.
+        arrived: Future[Floats] = Future()
+        self.source.detach(self._download(arrived))
+        return arrived.result
+
+    async def _download(self, arrived: Future[Floats]) -> None:
+        source, staging = self.source, Staging(self.source.outbound.device)
+        async with capture_lock().shared():
+            try:
+                with runtime.translate_errors(source.gpu):
+                    with source.outbound.current():
+                        source.outbound.wait(self.ready)
+                        rows = staging.download(self.tensor)
+                    await source.drain(source.outbound)
+                arrived.set_result(rows.copy())
+            except Exception as error:
+                arrived.set_exception(error)
+
+
+def receive(
+    hidden: CudaHiddenStates | Floats, streams: Streams, links: PeerLinks, staging: Staging
+) -> Tensor:
+    """The carry on this lane's card, for the compute stream to read."""
+    staging.hold(hidden)
+    if isinstance(hidden, np.ndarray):
+        with streams.inbound.current():
+            tensor = staging.upload(hidden)
+    elif hidden.source.gpu == streams.gpu:
+        streams.compute.wait(hidden.ready)
+        return hidden.tensor
+    else:
+        tensor = _fetch(hidden, streams.inbound, links, staging)
+    streams.compute.wait(streams.inbound.mark())
+    return tensor
+
+
+def _fetch(
+    hidden: CudaHiddenStates, inbound: runtime.Stream, links: PeerLinks, staging: Staging
+) -> Tensor:
+    outbound = hidden.source.outbound
+    with inbound.current():
+        tensor = torch.empty(hidden.tensor.shape, dtype=torch.float32, device=inbound.device)
+    staging.hold(tensor)
+    outbound.wait(hidden.ready)
+    if links.is_proven(outbound.gpu, inbound.gpu):
+        copy_across(hidden.tensor, outbound, tensor, inbound)
+        return tensor
+    with outbound.current():
+        staged = staging.pinned(tensor.shape, tensor.dtype).copy_(hidden.tensor, non_blocking=True)
+    inbound.wait(outbound.mark())
+    with inbound.current():
+        return tensor.copy_(staged, non_blocking=True)

@@ -1,0 +1,305 @@
+"""The device pool: the devices that `--device` names, their free memory, and shards on them.
+
+The CUDA modules import torch, which takes seconds, so they are imported only where a GPU is used.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import ctypes
+import logging
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, NamedTuple, Self, TypeAlias, TypeVar
+
+import psutil
+
+from ..core.concurrency import run_blocking
+from ..core.config import Settings, split_list
+from ..core.devices import Device, DeviceReading
+from ..core.errors import SettingError
+from ..core.kv_spec import Capacity
+from ..kernels.cpu import library
+from ..models.loader import Model
+from .backend import Backend
+from .cpu import CpuBackend
+from .expert_cache import ExpertSource
+from .monitor import Monitor, available_memory, usable_cores
+from .shard import LocalShard
+
+if TYPE_CHECKING:
+    from .remote.client import Node, RemoteShard
+
+T = TypeVar("T")
+AnyShard: TypeAlias = "LocalShard | RemoteShard"
+
+log = logging.getLogger("layershift")
+
+# Kept free for each shard on a GPU: loaded kernels, graphs, cuBLAS, and the allocator's rounding.
+GPU_RESERVE = 512 << 20
+
+_CPU_BUILD = "this torch is built for the CPU only. Install a CUDA build of torch"
+
+
+class MemoryGrant(NamedTuple):
+    """The memory that the pool lets one model use."""
+
+    devices: Sequence[Device]
+    free: dict[str, int]  # by `Device.memory`
+    overhead: int  # what each further shard on a GPU would take, besides its layers
+
+
+class LocalMachine:
+    """The devices that this process drives. A node has one too."""
+
+    def __init__(self, devices: Sequence[Device], settings: Settings) -> None:
+        self._devices, self._settings = devices, settings
+        self._monitor = Monitor(devices)
+
+    @property
+    def readings(self) -> Sequence[DeviceReading]:
+        return self._monitor.readings
+
+    async def free_memory(self) -> dict[str, int]:
+        """By `Device.memory`. The host's is always included."""
+        host = Device("cpu", node=self._devices[0].node if self._devices else None)
+        return await run_blocking(free_memory, [*self._devices, host])
+
+    async def create_shards(
+        self,
+        model: Model,
+        capacity: Capacity,
+        experts: ExpertSource | None,
+        cleanup: AsyncExitStack,
+        devices: Sequence[Device] | None = None,
+    ) -> list[LocalShard]:
+        """Start an empty shard on each of its devices, or of those given. They go on `cleanup`."""
+        shards = []
+        for backend in make_backends(devices or self._devices, self._settings, experts):
+            shards.append(shard := LocalShard(backend, model, capacity))
+            cleanup.push_async_callback(shard.close)
+
+        async def start_backends() -> None:
+            for shard in shards:
+                await shard.backend.start()
+
+        await asyncio.gather(self._monitor.start(), start_backends())
+        return shards
+
+    async def close(self) -> None:
+        await self._monitor.close()
+
+
+class DevicePool:
+    """Every device in use, on this machine and on nodes.
+
+    It owns what outlives a model: the device monitor and the connections to nodes. A model gets a
+    grant of memory and shards from it, and closes those shards itself.
+    """
+
+    def __init__(self, devices: list[Device], local: LocalMachine, nodes: Sequence[Node]) -> None:
+        self.devices, self.has_nodes = devices, bool(nodes)
+        self._local = local
+        self._machines: dict[str | None, LocalMachine | Node] = {None: local}
+        self._machines |= {node.name: node for node in nodes}
+
+    @classmethod
+    async def open(cls, settings: Settings, cleanup: AsyncExitStack) -> Self:
+        devices = await run_blocking(find_devices, settings.devices)
+        local = LocalMachine([device for device in devices if not device.node], settings)
+        cleanup.push_async_callback(local.close)
+        return cls(devices, local, await _open_nodes(devices, settings, cleanup))
+
+    async def grant_memory(self) -> MemoryGrant:
+        """Grant all the memory that is free now, so a later model gets what earlier ones left."""
+        free: dict[str, int] = {}
+        for machine in self._machines.values():
+            free |= await machine.free_memory()
+        return MemoryGrant(self.devices, free, GPU_RESERVE)
+
+    async def create_shards(
+        self, model: Model, capacity: Capacity, experts: ExpertSource, cleanup: AsyncExitStack
+    ) -> list[AnyShard]:
+        """Start an empty shard on every device, in the order of `devices`."""
+        made: dict[LocalMachine | Node, Sequence[AnyShard]] = {}
+        for machine in self._machines.values():
+            made[machine] = await machine.create_shards(model, capacity, experts, cleanup)
+        return self._in_order(made.__getitem__)
+
+    async def create_local_shard(
+        self, device: Device, model: Model, capacity: Capacity, cleanup: AsyncExitStack
+    ) -> LocalShard:
+        """Start a shard for a model that lives on one local device, such as a draft model."""
+        (shard,) = await self._local.create_shards(model, capacity, None, cleanup, [device])
+        return shard
+
+    def readings(self) -> list[DeviceReading]:
+        return self._in_order(lambda machine: machine.readings)
+
+    def _in_order(self, of_devices: Callable[[LocalMachine | Node], Sequence[T]]) -> list[T]:
+        left = {name: iter(of_devices(machine)) for name, machine in self._machines.items()}
+        return [next(left[device.node]) for device in self.devices]
+
+
+async def _open_nodes(
+    devices: Sequence[Device], settings: Settings, cleanup: AsyncExitStack
+) -> list[Node]:
+    names = list(dict.fromkeys(device.node for device in devices if device.node))
+    if not (address := settings.ray):
+        if names:
+            raise SettingError(
+                f"--device names the node {names[0]}. Give its cluster's address with --ray."
+            )
+        return []
+    if not find_spec("ray"):
+        raise SettingError("--ray needs Ray. Install it with: pip install 'layershift[cluster]'")
+    # Ray reads these as it is imported. Its signal handler would print a stack trace at SIGTERM.
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_DISABLE_FAILURE_SIGNAL_HANDLER="1")
+    await run_blocking(import_module, ".remote.client", __package__)  # it takes a second
+    from .remote import discovery
+    from .remote.client import Node
+
+    await run_blocking(discovery.join, address)
+    if not names:
+        known = discovery.describe(await run_blocking(discovery.members))
+        log.warning("No node is used. Name one in --device, as NODE/cuda:0. There are %s.", known)
+    nodes = []
+    for name, members in (await run_blocking(discovery.find, names)).items():
+        nodes.append(Node(name, [device for device in devices if device.node == name], settings))
+        cleanup.push_async_callback(nodes[-1].close)
+        await nodes[-1].open(members)
+    return nodes
+
+
+def has_nvidia_driver() -> bool:
+    try:
+        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def find_devices(typed: str | Sequence[str] | None) -> list[Device]:
+    """By default every GPU, then the CPU. Those of other machines are for them to check."""
+    devices = [Device.parse(name) for name in split_list(typed or "")]
+    check_devices([device for device in devices if not device.node])
+    return devices or [*_every_gpu(), Device("cpu")]
+
+
+def check_devices(devices: Sequence[Device]) -> None:
+    cores = usable_cores()
+    for device in devices:
+        if device.kind == "cuda":
+            if problem := _why_missing(device):
+                raise SettingError(f"--device names {device}, but {problem}, or use --device cpu.")
+        elif not cores.issuperset(device.numbers):
+            have = ", ".join(map(str, sorted(cores)))
+            raise SettingError(f"--device names {device}, but the usable cores are {have}.")
+
+
+def free_memory(devices: Sequence[Device]) -> dict[str, int]:
+    """What weights, state and a step's results may take, by `Device.memory`."""
+    free = {d.memory: available_memory() for d in devices if d.kind == "cpu"}
+    for device, shards in Counter(d for d in devices if d.kind == "cuda").items():
+        from .cuda import runtime
+
+        try:
+            free[device.memory] = max(0, runtime.free_bytes(_gpu(device)) - shards * GPU_RESERVE)
+        except RuntimeError as error:  # no room even for a context, or another program owns it
+            log.warning("%s cannot be used: %s.", device, str(error).partition("\n")[0])
+            free[device.memory] = 0
+    return free
+
+
+def peer_links(devices: Sequence[Device]) -> dict[tuple[str, str], str]:
+    """Probe each ordered pair of GPUs, as a start does, and say how bytes will travel. Blocks."""
+    gpus = [_gpu(device) for device in devices if device.kind == "cuda"]
+    if not gpus:
+        return {}
+    from .cuda.p2p import probe_peers
+
+    return {(f"cuda:{a}", f"cuda:{b}"): link.value for (a, b), link in probe_peers(gpus).items()}
+
+
+def make_backends(
+    devices: Sequence[Device], settings: Settings, source: ExpertSource | None = None
+) -> list[Backend]:
+    on_cpu = [device for device in devices if device.kind == "cpu"]
+    on_gpu = [device for device in devices if device.kind == "cuda"]
+    backends = {
+        "cpu": iter(_cpu_backends(on_cpu, settings, source)),
+        "cuda": iter(_cuda_backends(on_gpu, settings, source)),
+    }
+    return [next(backends[device.kind]) for device in devices]
+
+
+def _gpu(device: Device) -> int:
+    return device.numbers[0]
+
+
+def _every_gpu() -> list[Device]:
+    if not has_nvidia_driver():
+        return []
+    from .cuda import runtime
+
+    if not runtime.has_cuda_build():
+        log.warning("This machine has NVIDIA's driver, but %s to use a GPU.", _CPU_BUILD)
+    return [Device.parse(f"cuda:{gpu}") for gpu in range(runtime.gpu_count())]
+
+
+def _why_missing(device: Device) -> str | None:
+    if not has_nvidia_driver():
+        return "this machine has no NVIDIA driver. Install one"
+    from .cuda import runtime
+
+    if not runtime.has_cuda_build():
+        return _CPU_BUILD
+    if _gpu(device) < (count := runtime.gpu_count()):
+        return None
+    seen = "only " + ", ".join(f"cuda:{gpu}" for gpu in range(count)) if count else "no GPU"
+    return f"CUDA sees {seen}. Check nvidia-smi and CUDA_VISIBLE_DEVICES"
+
+
+def _cuda_backends(
+    devices: Sequence[Device], settings: Settings, source: ExpertSource | None
+) -> list[Backend]:
+    if not devices:
+        return []
+    from .cuda.backend import CudaBackend
+    from .cuda.p2p import PeerLinks
+
+    links = PeerLinks([_gpu(device) for device in devices])
+    threads = _threads(Device("cpu"), [Device("cpu")], settings)
+    return [
+        CudaBackend(device, links, settings.kernels == "auto", threads, source)
+        for device in devices
+    ]
+
+
+def _cpu_backends(
+    devices: Sequence[Device], settings: Settings, source: ExpertSource | None
+) -> list[Backend]:
+    if not devices:
+        return []
+    tuned = library.load() if settings.kernels == "auto" else None
+    if settings.kernels == "auto" and not tuned:
+        log.warning(library.MISSING)
+    elif tuned and tuned.instructions == "portable":
+        log.warning(
+            "This processor has no tuned kernels. The portable C ones run, which are slower."
+        )
+    return [
+        CpuBackend(device, _threads(device, devices, settings), tuned, source) for device in devices
+    ]
+
+
+def _threads(device: Device, devices: Sequence[Device], settings: Settings) -> int:
+    """A pinned shard has a thread per core. The others share `-t`, or the physical cores."""
+    if device.numbers:
+        return min(len(device.numbers), settings.threads or len(device.numbers))
+    physical = min(len(usable_cores()), psutil.cpu_count(logical=False) or len(usable_cores()))
+    return max(1, (settings.threads or physical) // devices.count(device))

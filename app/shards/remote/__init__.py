@@ -1,0 +1,1 @@
+"""Shards on other machines, through Ray. Only `--ray` imports these modules."""

@@ -1,0 +1,175 @@
+"""A node's side: the same shards as in the server's process, answering its calls."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import logging
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...core.batch import Batch
+from ...core.concurrency import Tasks, run_blocking
+from ...core.config import Settings
+from ...core.devices import Device, DeviceReading
+from ...core.kv_spec import Capacity
+from ...core.protocols import StepTiming, StoreStatistics, Units
+from ...kernels.dequantize import Floats
+from ...models.loader import trace_model
+from ...stores.experts.base import ExpertModel
+from ...stores.experts.local import DiskStore
+from ..backend import on_host
+from ..devices import LocalMachine, check_devices
+from ..expert_cache import Counts, ExpertSource, ExpertUsage
+from ..shard import LocalShard, count_heat
+from .weights import ModelFileInfo, ReceivedPart
+
+log = logging.getLogger("layershift")
+
+_SHARED_CODE = ("core", "ir", "kernels", "model_io", "models", "sampling", "shards")
+
+
+class Started(NamedTuple):
+    kernels: list[str]  # of each shard
+    fallbacks: list[set[str]]
+    wanted_parts: set[int]  # those that it has no copy of, numbered as in `Weight.part`
+
+
+class Report(NamedTuple):
+    """What is new since the last one."""
+
+    readings: Sequence[DeviceReading]
+    warnings: list[str]
+    experts: dict[int, Counts]  # by layer, as `ExpertUsage.counts` has them
+    store: StoreStatistics
+
+
+@cache
+def code_digest() -> str:
+    """Both sides must compute alike, and read each other's messages. Blocks."""
+    package, digest = Path(__file__).parents[2], hashlib.sha256()
+    for folder in _SHARED_CODE:
+        for path in sorted((package / folder).rglob("*")):
+            if path.suffix in (".py", ".c", ".h"):
+                digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+class _Warnings(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.unread: deque[str] = deque(maxlen=32)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.unread.append(self.format(record))
+
+
+class NodeWorker:
+    """Its methods are the calls."""
+
+    def __init__(self) -> None:
+        self._warnings, self._cleanup = _Warnings(), AsyncExitStack()
+        log.addHandler(self._warnings)
+        self._cleanup.callback(log.removeHandler, self._warnings)
+        self._changing: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._shards: list[LocalShard] = []
+        self._source = ExpertSource({}, ExpertUsage(0, 0))
+        self._counted, self._read = self._source.usage.counts(), StoreStatistics(0, 0)
+        self._tasks = Tasks()
+        self._counting: asyncio.Task[None] | None = None
+
+    async def hello(self) -> str:
+        return await run_blocking(code_digest)
+
+    async def ping(self, ballast: bytes) -> None:
+        """It only times the link."""
+
+    async def open(self, devices: Sequence[Device], settings: Settings) -> None:
+        await run_blocking(lambda: check_devices(devices))
+        self._machine = LocalMachine(devices, settings)
+        self._cleanup.push_async_callback(self._machine.close)
+
+    async def free_memory(self) -> dict[str, int]:
+        return await self._machine.free_memory()
+
+    async def start(
+        self,
+        files: Sequence[ModelFileInfo],
+        draft_tokens: int,
+        overrides: Mapping[str, object],
+        capacity: Capacity,
+        slots: Mapping[int, int],
+        heat: Counts,
+    ) -> Started:
+        """`files` are the model's, and then a DFlash draft's if there is one."""
+        opened = [self._cleanup.enter_context(await run_blocking(file.open)) for file in files]
+        dflash = opened[1] if opened[1:] else None
+        model = await run_blocking(lambda: trace_model(opened[0], draft_tokens, dflash, overrides))
+        # The server numbers the parts of its own files, which may be split differently.
+        self._received: dict[int, ReceivedPart] = {}
+        first = 0
+        for original, file in zip(files, opened, strict=True):
+            parts = enumerate(file.parts, first)
+            self._received |= {i: part for i, part in parts if isinstance(part, ReceivedPart)}
+            first += len(original.sizes)
+        # Offloaded experts come from the file, whatever the server's store is.
+        usage, store = ExpertUsage(*heat.shape), None
+        if slots:
+            store = DiskStore(ExpertModel(model.file, model.expert_tensors(slots)), {})
+            self._cleanup.callback(store.close)
+        if heat.any():
+            usage.remember(heat)
+        self._source = source = ExpertSource(model.graph.stacks, usage, slots, store, "disk")
+        self._counted = usage.counts()
+        self._shards = await self._machine.create_shards(model, capacity, source, self._cleanup)
+        kernels, fallbacks = [s.kernels for s in self._shards], [s.fallbacks for s in self._shards]
+        return Started(kernels, fallbacks, set(self._received))
+
+    async def receive(self, part: int, offset: int, data: bytes) -> None:
+        await run_blocking(self._received[part].write, offset, data)
+
+    async def change(self, shard: int, name: str, argument: object) -> Any:
+        """`load`, `prepare`, `retain` or `measure`. One that the server has given up on still runs
+        to its end, so they take turns."""
+        async with self._changing[shard]:
+            return await getattr(self._shards[shard], name)(argument)
+
+    async def execute(
+        self, shard: int, layers: range, batch: Batch, hidden: Floats | None
+    ) -> tuple[Any, Sequence[StepTiming]]:
+        own = self._shards[shard]
+        return await on_host(await own.execute(layers, batch, hidden)), own.take_timings()
+
+    async def read_state(self, shard: int, wanted: Sequence[Units]) -> list[np.ndarray]:
+        data = await self._shards[shard].read_state(wanted)
+        return [np.frombuffer(part, np.uint8) for part in data]
+
+    async def write_state(
+        self, shard: int, wanted: Sequence[Units], data: Sequence[np.ndarray]
+    ) -> None:
+        await self._shards[shard].write_state(wanted, [part.data for part in data])
+
+    async def close(self) -> None:
+        """An actor needs none: its process ends."""
+        await self._cleanup.aclose()
+
+    async def report(self) -> Report:
+        """It is also the sign of life, so it waits for no device."""
+        if not self._counting or self._counting.done():
+            self._counting = self._tasks.spawn(count_heat(self._shards))
+        counts, read = self._source.usage.counts(), self._source.local_reads()
+        new, self._counted = counts - self._counted, counts
+        before, self._read = self._read, read
+        warnings = self._warnings.unread
+        return Report(
+            self._machine.readings,
+            [warnings.popleft() for _ in range(len(warnings))],
+            {layer: row for layer, row in enumerate(new) if row.any()},
+            StoreStatistics(read.reads - before.reads, read.bytes_read - before.bytes_read),
+        )

@@ -1,0 +1,170 @@
+"""Holding a lane's kernels against the reference, through nothing but what a shard asks of it."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from logging.handlers import BufferingHandler
+
+import numpy as np
+
+from ..core.concurrency import run_blocking
+from ..core.config import Settings
+from ..core.devices import Device, DeviceReading
+from ..core.errors import EngineError
+from ..core.weights import FLOAT_TYPES
+from ..ir import ops
+from ..ir.graph import Graph, parameters_of
+from ..ir.values import Stack, weights_of
+from ..kernels.dequantize import Floats
+from ..kernels.selftest import CASES, RandomWeights, in_order, make_steps, relative_errors
+from .backend import Backend
+from .cpu import CpuBackend
+from .devices import make_backends, peer_links
+from .monitor import Monitor
+
+log = logging.getLogger("layershift")
+
+# A prompt's chunk, a decoding step and a small batch: back ends have other kernels for each.
+_LENGTHS, _CHUNKS = (83, 17, 42), (40, 1, 1, 1, 3, 37)
+
+# The largest relative error of a row. Rounding stays well below; a wrong kernel is near 1.
+_TOLERANCE = {"cpu": 1e-3, "cuda": 1e-2}  # a GPU multiplies in 16 bits
+_QUANTIZED_TOLERANCE = 3e-2  # activations may be rounded to 8 bits
+_QUANTIZED_EXPERTS_TOLERANCE = 1e-1  # twice over, with a product between
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    case: str
+    tolerance: float
+    error: float = math.nan
+    failure: str | None = None  # what it raised
+    gaps: tuple[str, ...] = ()  # what ran in torch, for want of a tuned kernel
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+    def __str__(self) -> str:
+        if self.failure or not math.isfinite(self.error):
+            return f"{self.case}: {self.failure or 'its results are not all numbers'}"
+        return f"{self.case}: off by {self.error:.1e}, where {self.tolerance:.0e} is allowed"
+
+
+@dataclass(frozen=True)
+class DeviceSurvey:
+    backends: list[Backend]  # started
+    readings: list[DeviceReading]
+    nvml: str
+    links: dict[tuple[str, str], str]  # how bytes travel from one GPU to another
+    warnings: list[str]  # why slower kernels are in use, for one
+
+
+@asynccontextmanager
+async def survey(devices: Sequence[Device]) -> AsyncIterator[DeviceSurvey]:
+    """The devices, set up as a server would, and their readings from before that."""
+    monitor = Monitor(devices)
+    try:
+        await monitor.start()
+    finally:
+        await monitor.close()
+    backends: list[Backend] = []
+    try:
+        with _collect_warnings() as records:
+            try:
+                links = await run_blocking(lambda: peer_links(devices))
+                backends += await run_blocking(lambda: make_backends(devices, Settings()))
+                for backend in backends:
+                    await backend.start()
+            except (RuntimeError, MemoryError) as error:  # a card that is full, or not ours to use
+                raise EngineError(
+                    f"Cannot start {', '.join(map(str, devices))}: {_first_line(error)}. "
+                    "Try each alone with --device."
+                ) from error
+            warnings = list(dict.fromkeys(record.getMessage() for record in records))
+        yield DeviceSurvey(backends, monitor.readings, monitor.nvml, links, warnings)
+    finally:
+        await asyncio.gather(*(backend.close() for backend in backends), return_exceptions=True)
+
+
+async def check_kernels(
+    backend: Backend, cases: Iterable[str] = CASES
+) -> AsyncGenerator[CaseResult, None]:
+    """Run each case on a started lane, and on the reference."""
+    reference = CpuBackend(Device("cpu"), threads=1, library=None)
+    try:
+        await reference.start()
+        for case in cases:
+            yield await _try(case, backend, reference)
+    finally:
+        await reference.close()
+
+
+async def _try(case: str, backend: Backend, reference: Backend) -> CaseResult:
+    weights = RandomWeights()
+    result = CASES[case](weights)
+    # The head is a layer of its own, which never runs: it would hand back tokens, not rows.
+    graph = Graph([result, ops.outputs(result)])
+    tolerance = _tolerance(graph, backend.device)
+    gaps = tuple(sorted({op.name for op in graph.ops if not backend.covers(op)}))
+    expected = await _run(reference, graph, weights)
+    try:
+        error = float(relative_errors(await _run(backend, graph, weights), expected).max())
+    except Exception as failure:
+        return CaseResult(case, tolerance, failure=_first_line(failure), gaps=gaps)
+    return CaseResult(case, tolerance, error, gaps=gaps)
+
+
+async def _run(backend: Backend, graph: Graph, weights: RandomWeights) -> Floats:
+    steps, capacity = make_steps(graph, _LENGTHS, _CHUNKS, Settings.cache_type)
+    (bundle,) = graph.bundles.values()
+    loaded = await backend.load(bundle, weights)
+    states = {
+        state: await backend.allocate(capacity.units(state), state.unit_bytes(capacity.cache_type))
+        for state in graph.states
+    }
+    runner = await backend.compile(graph.stage(range(1)), capacity, loaded, states)
+    results = []
+    for batch in steps:
+        hidden = await backend.execute(runner, batch, None)
+        results.append(
+            hidden if isinstance(hidden, np.ndarray) else await run_blocking(hidden.to_host())
+        )
+    spare = [runner, loaded, *states.values()]
+    del runner, loaded, states  # the lane must get the last references
+    await backend.free(spare)
+    return in_order(steps, results)
+
+
+def _tolerance(graph: Graph, device: Device) -> float:
+    quantized = [
+        parameter
+        for op in graph.ops
+        if op.name in ("matmul", "experts")
+        for parameter in parameters_of(op)
+        if any(weight.type not in FLOAT_TYPES for weight in weights_of(parameter))
+    ]
+    if any(isinstance(parameter, Stack) for parameter in quantized):
+        return _QUANTIZED_EXPERTS_TOLERANCE
+    return _QUANTIZED_TOLERANCE if quantized else _TOLERANCE[device.kind]
+
+
+def _first_line(error: Exception) -> str:
+    """torch follows a CUDA error with a paragraph of advice."""
+    return f"{type(error).__name__}: {error}".splitlines()[0]
+
+
+@contextmanager
+def _collect_warnings() -> Iterator[list[logging.LogRecord]]:
+    handler = BufferingHandler(capacity=1000)
+    handler.setLevel(logging.WARNING)
+    log.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        log.removeHandler(handler)

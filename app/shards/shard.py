@@ -1,0 +1,139 @@
+"""A shard in this process: the layers that one lane holds."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from ..core.batch import MAIN, ROLLBACK, Batch
+from ..core.concurrency import run_blocking
+from ..core.devices import DeviceSpeed
+from ..core.errors import LayershiftError
+from ..core.kv_spec import Capacity, StateSpec
+from ..core.protocols import StepTiming, Units
+from ..ir.graph import Bundle, Stage, parameters_of
+from ..ir.values import Parameter
+from ..models.loader import Model
+from .backend import Backend, BufferUnits
+from .probe import measure
+
+
+class LocalShard:
+    link = problem = None
+
+    def __init__(self, backend: Backend, model: Model, capacity: Capacity) -> None:
+        self.backend, self.device, self.meter = backend, backend.device, backend.meter
+        self._model, self._graph, self._capacity = model, model.graph, capacity
+        self._numbered = list(model.graph.states)
+        self._bundles: dict[frozenset[int], Mapping[Parameter, Any]] = {}  # by their layers
+        self._states: dict[StateSpec, Any] = {}
+        self._runners: dict[tuple[range, str], Any] = {}  # by layers and `Batch.stage`
+
+    @property
+    def kernels(self) -> str:
+        return self.backend.kernels
+
+    @property
+    def fallbacks(self) -> set[str]:
+        """The model's operations and tensor types that have no tuned kernel here."""
+        return {op.name for op in self._graph.ops if not self.backend.covers(op)}
+
+    def reconnect(self) -> None:
+        """It is never lost."""
+
+    async def receive(self, layer: int) -> None:
+        """The file is here."""
+
+    async def load(self, layer: int) -> None:
+        capacity = self._capacity
+        for users, bundle in self._graph.bundles.items():
+            if layer in users and users not in self._bundles:
+                self._bundles[users] = await self._load_bundle(bundle, layer)
+        for state, users in self._graph.states.items():
+            if layer in users and state not in self._states:
+                shape = capacity.units(state), state.unit_bytes(capacity.cache_type)
+                self._states[state] = await self.backend.allocate(*shape)
+
+    async def prepare(self, layers: range) -> None:
+        # A recording keeps alive what it is given, so it gets only what it uses.
+        bundles = (b for users, b in self._bundles.items() if not users.isdisjoint(layers))
+        weights = {parameter: loaded for bundle in bundles for parameter, loaded in bundle.items()}
+        states = {
+            s: b for s, b in self._states.items() if not self._graph.states[s].isdisjoint(layers)
+        }
+        for name, stage in (await run_blocking(self._stages, layers)).items():
+            if (layers, name) not in self._runners:
+                own = {p: weights[p] for op in stage.ops for p in parameters_of(op)}
+                runner = await self.backend.compile(stage, self._capacity, own, states)
+                self._runners[layers, name] = runner
+
+    async def retain(self, layers: range) -> None:
+        users_of = self._graph.states
+        spare = [self._runners.pop(r) for r in list(self._runners) if r[0] != layers]
+        spare += [
+            self._bundles.pop(users) for users in list(self._bundles) if users.isdisjoint(layers)
+        ]
+        spare += [self._states.pop(s) for s in list(self._states) if users_of[s].isdisjoint(layers)]
+        await self.backend.retain_experts(layers)
+        await self.backend.free(spare)
+
+    def execute(self, layers: range, batch: Batch, hidden: Any) -> Awaitable[Any]:
+        if batch.rollback and (layers, ROLLBACK) in self._runners:
+            rolled_back = self.backend.execute(
+                self._runners[layers, ROLLBACK], batch.rollback, None
+            )
+            return _after(
+                rolled_back, self.backend.execute(self._runners[layers, MAIN], batch, hidden)
+            )
+        return self.backend.execute(self._runners[layers, batch.stage], batch, hidden)
+
+    async def read_state(self, wanted: Sequence[Units]) -> Sequence[memoryview]:
+        return await self.backend.read(self._buffers(wanted))
+
+    async def write_state(self, wanted: Sequence[Units], data: Sequence[memoryview]) -> None:
+        await self.backend.write(self._buffers(wanted), data)
+
+    async def measure(self, most_bytes: int) -> DeviceSpeed:
+        sizes: Counter[str] = Counter()
+        for weight in self._model.file.weights.values():
+            sizes[weight.type] += weight.nbytes
+        return await measure(self.backend, max(sizes, key=sizes.__getitem__), most_bytes)
+
+    def take_timings(self) -> Sequence[StepTiming]:
+        return self.meter.take()
+
+    async def close(self) -> None:
+        await self.retain(range(0))
+        await self.backend.close()
+
+    def _stages(self, layers: range) -> dict[str, Stage]:
+        stages = self._graph.stages(layers)
+        for rule in self.backend.rules:
+            stages = {name: stage.rewritten(rule) for name, stage in stages.items()}
+        return stages
+
+    async def _load_bundle(self, bundle: Bundle, layer: int) -> Mapping[Parameter, Any]:
+        source = self.backend.source
+        if not (source and layer in source.slots and source.stacks[layer] in bundle):
+            return await self.backend.load(bundle, self._model)
+        stack = source.stacks[layer]
+        experts = await self.backend.load_experts(layer)  # first, or its error would hold the rest
+        rest = await self.backend.load(tuple(p for p in bundle if p != stack), self._model)
+        return {**rest, stack: experts}
+
+    def _buffers(self, wanted: Sequence[Units]) -> list[BufferUnits]:
+        return [(self._states[self._numbered[state]], units) for state, units in wanted]
+
+
+async def count_heat(shards: Iterable[LocalShard]) -> None:
+    """Bring the experts' heat up to date. A GPU's failure is left for its next batch to report."""
+    for shard in shards:
+        with suppress(LayershiftError, MemoryError):
+            await shard.backend.count_heat()
+
+
+async def _after(first: Awaitable[Any], second: Awaitable[Any]) -> Any:
+    await first
+    return await second

@@ -1,0 +1,184 @@
+"""The engine's reports, assembled from what each part says about itself."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from functools import cached_property
+from operator import itemgetter
+
+from .core.config import Settings
+from .core.kv_spec import RecurrentState, StateSpec
+from .core.layout import Layout
+from .core.request import Json
+from .loader import LoadedModel
+from .planner import Plan
+from .scheduler.placement.cost_model import CostModel
+from .scheduler.placement.solver import MANY_STREAMS, ONE_STREAM
+from .shards.devices import DevicePool
+from .stores.experts.registry import public_name
+
+_MAX_PLANNED_CONTEXT = 1 << 24
+_TIMELINE_STEPS = 12
+
+
+class StatusReporter:
+    """Reports on a loaded model.
+
+    `properties` and `status` are documented. The rest is an internal interface, for the dashboard.
+    """
+
+    def __init__(self, loaded: LoadedModel, pool: DevicePool) -> None:
+        self._loaded, self._pool = loaded, pool
+        self._plan, self._shards, self._placement = loaded.plan, loaded.shards, loaded.placement
+
+    def properties(self) -> Json:
+        model, capacity = self._plan.model, self._plan.capacity
+        weights = model.file.weights.values()
+        return {
+            "architecture": model.file.architecture,
+            "layers": model.graph.layers,
+            "context": capacity.context,
+            "max_sequence_tokens": capacity.sequence_tokens,
+            "trained_context": model.trained_context,
+            "vocabulary": model.vocabulary,
+            "parameters": sum(weight.size for weight in weights),
+            "weight_bytes": sum(weight.nbytes for weight in weights),
+            "kernels": ", ".join(dict.fromkeys(shard.kernels for shard in self._shards)),
+            "fallbacks": sorted({name for shard in self._shards for name in shard.fallbacks}),
+        }
+
+    def status(self, layout: Layout | None = None) -> Json:
+        """The status under the current layout, or as it would be under another."""
+        report = self.brief_status(layout)
+        if report["experts"]:
+            report["experts"]["heat"] = self.heat()
+        return report
+
+    def brief_status(self, layout: Layout | None = None) -> Json:
+        """The status without the experts' heat, which is large."""
+        loaded, plan, placement = self._loaded, self._plan, self._placement
+        draft, speculation, experts = plan.draft, loaded.speculation, _experts(plan)
+        ranges = (layout or placement.layout).ranges
+        rows = zip(self._shards, ranges, self._pool.readings(), strict=True)
+        return {
+            **placement.status(),
+            "layers": plan.model.graph.layers,
+            **loaded.loop.scheduler.status(),
+            "snapshots": loaded.snapshots.status(),
+            "draft": draft.status() | speculation.status() if draft and speculation else None,
+            "experts": experts and experts | loaded.experts.status(),
+            "shards": [
+                {
+                    "device": str(shard.device),
+                    "node": shard.device.node,
+                    "problem": shard.problem,
+                    "link_ms": 1000 * shard.link.seconds
+                    if shard.link and not shard.problem
+                    else None,
+                    **placement.budgets.shard_status(index, layers, plan.capacity),
+                    **asdict(reading),
+                    "busy": shard.meter.busy(),
+                    "layer_ms": shard.meter.layer_ms() if layers and not shard.problem else None,
+                }
+                for index, (shard, layers, reading) in enumerate(rows)
+            ],
+        }
+
+    @property
+    def version(self) -> int:
+        return self._placement.version
+
+    @cached_property
+    def kinds(self) -> list[str]:
+        """Each layer's kind, by the first state that it declares. A later one may be a draft's."""
+        graph = self._plan.model.graph
+        found: list[list[str]] = [[] for _ in range(graph.layers)]
+        for state, users in graph.states.items():
+            for layer in users:
+                found[layer].append(_kind(state))
+        return ["compressed" if "compressed" in own else [*own, "stateless"][0] for own in found]
+
+    def heat(self) -> list[list[float]]:
+        return [row.tolist() for row in self._loaded.experts.heat_rows().values()]
+
+    def loads(self) -> list[float]:
+        return [round(shard.meter.busy(), 3) for shard in self._shards]
+
+    def move(self) -> Json:
+        return self._placement.move_status()
+
+    def timeline(self) -> Json | None:
+        """Each shard's latest steps, as [start in ms, length in ms, whether it has prefill]."""
+        rows = [shard.meter.latest(2 * _TIMELINE_STEPS) for shard in self._shards]
+        ranges = self._placement.layout.ranges
+        working = [row for row, layers in zip(rows, ranges, strict=True) if row and layers]
+        if not working:
+            return None
+        end, first = max((row[-_TIMELINE_STEPS:][0] for row in working), key=itemgetter(0))
+        since = end - first.seconds
+        # A step that has not ended has no timing yet, and must not show as idle time.
+        ends = [row[-1][0] for row in working if row[-1][0] > since] or [since]
+        until = min(ends) if self._loaded.loop.load() else max(ends)
+        return {
+            "ms": _ms(until - since),
+            "shards": [
+                [
+                    [_ms(end - t.seconds - since), _ms(t.seconds), t.load.tokens > t.load.outputs]
+                    for end, t in row
+                    if end > since and end - t.seconds < until
+                ]
+                for row in rows
+            ],
+        }
+
+
+def describe_plan(plan: Plan, layout: Layout, costs: CostModel, settings: Settings) -> Json:
+    """What `layershift plan` prints."""
+    model, budgets = plan.model, plan.budgets
+    return {
+        "model": model.file.path.name,
+        "architecture": model.file.architecture,
+        "layers": model.graph.layers,
+        "context": plan.capacity.context,
+        "trained_context": model.trained_context,
+        "largest_context": plan.initial.largest_context(_MAX_PLANNED_CONTEXT),
+        "draft": plan.draft and plan.draft.status(),
+        "experts": _experts(plan),
+        "snapshots": plan.tier_budgets(layout, settings)._asdict(),
+        "boundaries": list(layout.boundaries),
+        "predicted_tokens_per_second": 1 / costs.cycle(layout, ONE_STREAM),
+        "predicted_throughput": MANY_STREAMS.tokens / costs.cycle(layout, MANY_STREAMS),
+        "shards": [
+            {
+                "device": str(budgets.devices[index]),
+                **budgets.shard_status(index, layers, plan.capacity),
+                "token_ms": 1000 * costs.stage_seconds(index, layers, ONE_STREAM),
+            }
+            for index, layers in enumerate(layout.ranges)
+        ],
+    }
+
+
+def _experts(plan: Plan) -> Json | None:
+    if not (stacks := plan.model.graph.stacks):
+        return None
+    return {
+        "store": public_name(plan.offload.store),
+        "layers": list(stacks),
+        "stored_layers": list(plan.offload.slots),
+        "total_bytes": sum(stack.nbytes for stack in stacks.values()),
+        "cache_bytes": plan.budgets.footprint.expert_bytes(plan.offload.slots),
+        "host_bytes": plan.offload.host_bytes,
+    }
+
+
+def _kind(state: StateSpec) -> str:
+    if isinstance(state, RecurrentState):
+        return "recurrent"
+    if state.pool.stride > 1:
+        return "compressed"
+    return "full" if state.pool.keeps_all else "sliding"
+
+
+def _ms(seconds: float) -> float:
+    return round(1000 * seconds, 3)

@@ -1,0 +1,135 @@
+"""The `disk` store: reads from the GGUF. It is never mapped, as mapped pages count as resident.
+
+The `host` store: experts in RAM, packed so that the CPU can compute them where they lie.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from time import perf_counter
+
+import numpy as np
+
+from ...core.concurrency import ThreadPool
+from ...core.errors import ExpertStoreError, ModelError
+from ...core.protocols import ExpertKey
+from ...ir.values import Stack
+from ...kernels.cpu import library
+from ...kernels.cpu.weights import HostStack, load_bundle
+from .base import ExpertModel, ReadingStore
+
+_SPARE_BYTES = 32 << 20
+# A read that is quicker than this came from memory, or from something as good.
+_QUICK_SECONDS, _QUICK_BYTES_PER_SECOND = 2e-4, 1e9
+
+
+class DiskStore(ReadingStore):
+    """What the page cache has is copied inside `lease`, since waking a thread would cost more."""
+
+    def __init__(self, model: ExpertModel, options: Mapping[str, str]) -> None:
+        super().__init__(model, options)
+        self._parts = model.file.parts
+        self._largest = max((model.nbytes(ExpertKey(n, 0)) for n in model.tensors), default=1)
+        # Faulting in a new buffer takes longer than filling it.
+        self._spare: deque[memoryview] = deque(maxlen=max(4, _SPARE_BYTES // self._largest))
+        self._was_quick = True
+        self._hints: deque[Sequence[ExpertKey]] = deque(maxlen=2)  # older ones come too late
+        self._hinter = ThreadPool("expert-prefetch")
+
+    def read(self, key: ExpertKey) -> memoryview:
+        out, start = self._buffer(key), perf_counter()
+        self.model.read_into(key, out)
+        self._timed(start, len(out))
+        return out
+
+    def read_with(
+        self, keys: Sequence[ExpertKey], read: Callable[[list[tuple[int, int]], bool], bool]
+    ) -> bool:
+        """Let a shard read by itself, from each matrix's (descriptor, offset): its threads do that
+        twice as fast as a lease. It may wait only where the system cannot tell what is cached.
+        If this gives False, lease them."""
+        ranges = [span for key in keys for span in self.model.ranges(key)]
+        parts = {self._parts[span.part] for span in ranges}
+        may_wait, start = not all(part.tells_cached for part in parts), perf_counter()
+        if may_wait and not self._was_quick:
+            return False
+        places = [(self._parts[part].fileno(), offset) for part, offset, _ in ranges]
+        if not read(places, may_wait):
+            return False
+        for part in parts:
+            if not part.is_unchanged(span[1:] for span in ranges if self._parts[span.part] is part):
+                return False
+        self._timed(start, nbytes := sum(span.nbytes for span in ranges))
+        self._count(len(keys), nbytes)
+        return True
+
+    def prefetch(self, keys: Sequence[ExpertKey]) -> None:
+        self._hints.append(keys)
+        self._hinter.submit(self._follow_hints)  # the system call waits if the disk is busy
+
+    def close(self) -> None:
+        self._hints.clear()
+        self._hinter.shutdown(wait=True)
+        super().close()
+        self._spare.clear()
+
+    def _read_at_once(self, key: ExpertKey) -> memoryview | None:
+        ranges = self.model.ranges(key)
+        if not self._parts[ranges[0].part].tells_cached:
+            # As on tmpfs and overlayfs. The last read is then the best guess at this one.
+            return self.read(key) if self._was_quick else None
+        rest = out = self._buffer(key)
+        try:
+            for part, offset, nbytes in ranges:
+                if not self._parts[part].read_cached(offset, rest[:nbytes]):
+                    self._recycle(out)
+                    self._announce(key)  # so that the disk works on all three matrices at once
+                    return None
+                rest = rest[nbytes:]
+        except ModelError as error:
+            raise ExpertStoreError(str(error)) from error
+        return out
+
+    def _timed(self, start: float, nbytes: int) -> None:
+        self._was_quick = perf_counter() - start < _QUICK_SECONDS + nbytes / _QUICK_BYTES_PER_SECOND
+
+    def _buffer(self, key: ExpertKey) -> memoryview:
+        nbytes = self.model.nbytes(key)
+        try:
+            return self._spare.pop()[:nbytes]  # the latest, which the processor may still cache
+        except IndexError:
+            return np.empty(self._largest, np.uint8).data[:nbytes]
+
+    def _recycle(self, data: memoryview) -> None:
+        self._spare.append(memoryview(data.obj))
+
+    def _follow_hints(self) -> None:
+        with suppress(IndexError):  # a newer hint has pushed this one out
+            for key in self._hints.popleft():
+                self._announce(key)
+
+    def _announce(self, key: ExpertKey) -> None:
+        for part, offset, nbytes in self.model.ranges(key):
+            self._parts[part].will_need(offset, nbytes)
+
+
+class HostStore(ReadingStore):
+    """Shards on the CPU use `stacks` as their own. Those on a GPU lease what they upload."""
+
+    def __init__(self, model: ExpertModel, options: Mapping[str, str], tuned: bool = True) -> None:
+        super().__init__(model, options)
+        self.library = library.load() if tuned else None
+        self.stacks: dict[int, HostStack] = {}
+        for layer, weights in model.tensors.items():
+            (loaded,) = load_bundle((Stack(*weights),), model.file, self.library).values()
+            assert isinstance(loaded, HostStack)
+            self.stacks[layer] = loaded
+
+    def read(self, key: ExpertKey) -> memoryview:
+        return self.stacks[key.layer].as_in_file(key.expert).data
+
+    def close(self) -> None:
+        super().close()
+        self.stacks = {}

@@ -1,0 +1,277 @@
+"""What a chat template tells of its model, and conversations changed to suit it.
+
+What a template really does, found by rendering small conversations with it.
+
+Its source only suggests that: marks of one tool-call format also occur in templates of others.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from ..core.request import Chunk, Json
+from .messages import Tools
+from .template_repairs import REPAIRS, Repair, one_system_message, system_as_user, translation_parts
+from .tokenizer import Tokenizer
+from .tool_parsers.base import Expected, ReasoningMarkers, ReplyReader, Start, ToolParser
+from .tool_parsers.gemma import GemmaParser
+from .tool_parsers.harmony import HarmonyParser
+from .tool_parsers.json_calls import (
+    GraniteParser,
+    HermesParser,
+    JsonListParser,
+    LlamaParser,
+    MistralListParser,
+    MistralNamedParser,
+)
+from .tool_parsers.tagged import DsmlParser, LagunaParser, QwenXmlParser
+
+INSTRUCTION = """You can call these functions, each described in JSON:
+{tools}
+
+To call one, answer in this form, once for each call, and then wait for the results:
+<tool_call>
+{{"name": "the function's name", "arguments": {{"a parameter": "its value"}}}}
+</tool_call>
+If no function is needed, answer in words."""
+
+_THINKING = (
+    ReasoningMarkers("<|channel>thought", "<channel|>"),
+    ReasoningMarkers("[THINK]", "[/THINK]"),
+    ReasoningMarkers("Here is my thought process:", "Here is my response:"),
+    ReasoningMarkers(wrapper=("<response>", "</response>")),
+    ReasoningMarkers(),
+)
+EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+Render = Callable[[list[Json], list[Json] | None], str]  # empty if it is refused
+_SCHEMA = {
+    "type": "object",
+    "properties": {"key": {"type": "string", "description": "Any."}},
+    "required": ["key"],
+}
+
+
+class TemplateCapabilities(NamedTuple):
+    """What of a conversation a template writes into the prompt. `probes.py` finds that out."""
+
+    shows_system: bool
+    shows_later_system: bool  # one that is not the first message
+    shows_developer: bool
+    shows_tools: bool
+    shows_calls: bool
+    shows_results: bool
+    writes_format: bool  # the parser that its marks suggest can read its calls
+
+
+class TemplateAdapter:
+    def __init__(
+        self, source: str, tokenizer: Tokenizer, capabilities: TemplateCapabilities
+    ) -> None:
+        own, self._can = format_of(source), capabilities
+        self._offers_tools = capabilities.writes_format and capabilities.shows_tools
+        self.format = (
+            own if own and self._offers_tools else HermesParser()
+        )  # as the instruction asks
+        self.efforts = [effort for effort in EFFORTS if _quotes(source, effort)]
+        self.knows_developer = _quotes(source, "developer") and capabilities.shows_developer
+        self.repairs: list[Repair] = [self.known_effort, *REPAIRS]
+        if "source_lang_code" in source:
+            self.repairs.append(translation_parts)
+        self.thinking = next((form for form in _THINKING if _shows(source, form)), None)
+        if not self.thinking and "</think>" in tokenizer.vocab.ids:
+            self.thinking = ReasoningMarkers()
+
+    def adapt(self, context: Json) -> Json:
+        """Write into the messages whatever the template would not show."""
+        if not self._can.shows_system:
+            context = system_as_user(context)
+        elif not self._can.shows_later_system:
+            context = one_system_message(context)
+        if (effort := context.get("reasoning_effort")) in EFFORTS[
+            -2:
+        ] and effort not in self.efforts:
+            # Few models were trained on these two, and a template may print them unchecked.
+            higher = [each for each in self.efforts if each in EFFORTS[-2:]]
+            context = context | {"reasoning_effort": higher[0] if higher else "high"}
+        messages, tools = context["messages"], context["tools"]
+        is_generic = not self._offers_tools and (tools or not self._can.shows_calls)
+        if isinstance(self.format, HermesParser | JsonListParser) and (
+            is_generic or not self._can.shows_calls
+        ):
+            messages = [_with_calls_as_text(message, self.format) for message in messages]
+        if is_generic or not self._can.shows_results:
+            messages = _with_results_as_text(messages)
+        if is_generic and tools:
+            messages, tools = _with_instruction(messages, tools), None
+        if not self.format.several:
+            messages = _with_one_call_each(messages)
+        return context | {"messages": self.format.for_template(messages), "tools": tools}
+
+    def known_effort(self, context: Json) -> Json:
+        """A repair: the nearest effort that the template names, or else its default."""
+        effort = context.get("reasoning_effort")
+        if effort is None or effort in self.efforts:
+            return context
+        if effort not in EFFORTS or not self.efforts:
+            return {name: value for name, value in context.items() if name != "reasoning_effort"}
+        rank = EFFORTS.index
+        nearest = min(reversed(self.efforts), key=lambda each: abs(rank(each) - rank(effort)))
+        return context | {"reasoning_effort": nearest}
+
+    def start_after(self, prompt: str, begun: str | None) -> Start:
+        """`begun` is the text of the message that the reply continues, if it does."""
+        thinking = self.thinking or ReasoningMarkers()
+        if begun is not None:
+            is_open = begun.lstrip().startswith(thinking.opener) and thinking.closer not in begun
+            return "reasoning" if is_open else "text"
+        end = prompt[-200:].rstrip()
+        if end.endswith(thinking.opener):
+            return "reasoning"
+        return "answer" if end.endswith(thinking.closer) else "fresh"
+
+
+def format_of(source: str) -> ToolParser | None:
+    """The format that the marks in its text suggest."""
+
+    def has(*marks: str) -> bool:
+        return all(mark in source for mark in marks)
+
+    if has("<|channel|>", "<|message|>"):
+        return HarmonyParser()
+    if has("｜DSML｜", "invoke name="):
+        return DsmlParser("function_calls" if has("function_calls>") else "tool_calls")
+    if has("<|tool_call>", "call:"):
+        return GemmaParser()
+    if has("<tool_call>", "<function=", "<parameter="):
+        return QwenXmlParser()
+    if has("<tool_call>", "<arg_key>"):
+        return LagunaParser("\n" if re.search(r"</arg_key>(\\n|\n)", source) else "")
+    if has("[TOOL_CALLS]"):
+        return MistralNamedParser(has("[CALL_ID]")) if has("[ARGS]") else MistralListParser()
+    if has("<tool_call>"):
+        return HermesParser()
+    if has("<|tool_call|>", "<|start_of_role|>"):
+        return GraniteParser()
+    if has("ipython", '"parameters": '):
+        return LlamaParser()
+    return None
+
+
+def _quotes(source: str, word: str) -> bool:
+    return re.search(f"""['"]{word}['"]""", source) is not None
+
+
+def _shows(source: str, thinking: ReasoningMarkers) -> bool:
+    return all(mark in source for mark in (thinking.closer, *(thinking.wrapper or ())))
+
+
+def _with_calls_as_text(message: Json, format: HermesParser | JsonListParser) -> Json:
+    if "tool_calls" not in message:
+        return message
+    content = "\n".join(filter(None, [message["content"], format.write(message["tool_calls"])]))
+    return {key: value for key, value in message.items() if key != "tool_calls"} | {
+        "content": content
+    }
+
+
+def _with_results_as_text(messages: list[Json]) -> list[Json]:
+    """Results become one turn of the user's, as many templates want the roles to alternate."""
+    changed: list[Json] = []
+    turn: list[str] = []
+    for message in messages:
+        if message["role"] == "tool":
+            turn.append(f"<tool_response>\n{message['content']}\n</tool_response>")
+            continue
+        if turn and message["role"] == "user":
+            message = message | {"content": "\n".join([*turn, message["content"]])}
+        elif turn:
+            changed.append({"role": "user", "content": "\n".join(turn)})
+        changed.append(message)
+        turn = []
+    return [*changed, {"role": "user", "content": "\n".join(turn)}] if turn else changed
+
+
+def _with_instruction(messages: list[Json], tools: list[Json]) -> list[Json]:
+    """In the first message, since not every template takes a system message."""
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    texts = [INSTRUCTION.format(tools=listed), messages[0]["content"]]
+    if messages[0]["role"] == "assistant":
+        return [{"role": "user", "content": texts[0]}, *messages]
+    content = "\n\n".join(texts if messages[0]["role"] == "user" else reversed(texts))
+    return [messages[0] | {"content": content}, *messages[1:]]
+
+
+def _with_one_call_each(messages: list[Json]) -> list[Json]:
+    """A message of several calls becomes several messages, each followed by its result."""
+    changed: list[Json] = []
+    at = 0
+    while at < len(messages):
+        message, calls = messages[at], messages[at].get("tool_calls", ())
+        end = at = at + 1
+        if len(calls) < 2:
+            changed.append(message)
+            continue
+        while end < len(messages) and messages[end]["role"] == "tool":
+            end += 1
+        order = {str(call.get("id")): index for index, call in enumerate(calls)}
+        results = sorted(messages[at:end], key=lambda m: order.get(m.get("tool_call_id", ""), 0))
+        for index, call in enumerate(calls):
+            changed += [message | {"tool_calls": [call]}, *results[index : index + 1]]
+            message = {"role": "assistant", "content": ""}
+        changed += results[len(calls) :]
+        at = end
+    return changed
+
+
+_TOOL, _ID, _ARGUMENTS = "probe_tool", "probe1234", {"key": "probe value"}
+_TOOLS = [
+    {"type": "function", "function": {"name": _TOOL, "description": "Any.", "parameters": _SCHEMA}}
+]
+
+
+def probe(render: Render, format: ToolParser | None, tokenizer: Tokenizer) -> TemplateCapabilities:
+    """`format` is the one that the source suggests."""
+    roles = "system", "system", "developer", "user", "assistant", "tool"
+    system, later, developer, user, answer, result = (
+        {"role": role, "content": f"Probe {number}."} for number, role in enumerate(roles)
+    )
+
+    def shows(*conversation: Json) -> bool:
+        """A refusal counts too, since that is repaired when it happens. So does a template that
+        would not show the text as the user's either."""
+        text = render(list(conversation), None)
+        is_shown = all(m["content"] in text for m in conversation if m is not answer)
+        return is_shown or user["content"] not in text
+
+    call = {"id": _ID, "type": "function", "function": {"name": _TOOL, "arguments": _ARGUMENTS}}
+    calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+    history = render([user, calling, result | {"tool_call_id": _ID, "name": _TOOL}], _TOOLS)
+    turns = history.partition(user["content"])[2].partition(result["content"])[0]
+    shows_calls = _ARGUMENTS["key"] in turns
+    return TemplateCapabilities(
+        shows_system=shows(system, user),
+        shows_later_system=shows(system, later, user) and shows(system, user, answer, later, user),
+        shows_developer=shows(developer, user),
+        shows_tools=_TOOL in render([user], _TOOLS),
+        shows_calls=shows_calls,
+        shows_results=result["content"] in history,
+        writes_format=bool(format and (not shows_calls or _reads(format, turns, tokenizer))),
+    )
+
+
+def _reads(format: ToolParser, text: str, tokenizer: Tokenizer) -> bool:
+    """Whether the format's parser finds the call in what the template wrote."""
+    marks = (format.opener, "{") if format.bare else (format.opener,)
+    for start in {0, *(max(0, text.rfind(mark, 0, text.find(_TOOL))) for mark in marks)}:
+        parser = ReplyReader(tokenizer, format, Expected(Tools({_TOOL: _SCHEMA}))).start()
+        ids = tokenizer.encode(text[start:], special=True)
+        found = [Chunk(""), *(chunk for id in ids for chunk in parser.push(id)), *parser.flush()]
+        for call in Chunk.join(found).tool_calls:
+            with suppress(ValueError):
+                if (call.name, json.loads(call.arguments)) == (_TOOL, _ARGUMENTS):
+                    return True
+    return False

@@ -1,0 +1,151 @@
+"""Changes to a conversation that a template refuses or fails on. None of them drops any text.
+
+They are tried only then, so a template gets whatever it accepts exactly as the client sent it.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable
+from datetime import datetime
+from itertools import takewhile
+
+from ..core.request import Json
+from .grammar.json_schema import Schema
+
+Repair = Callable[[Json], Json]  # of a template's variables
+
+_SYSTEM_ROLES = ("system", "developer")
+
+
+def usual_variables(context: Json) -> Json:
+    """Lists in place of None, and the variables that llama.cpp also defines."""
+    lists = {name: context[name] or [] for name in ("tools", "documents")}
+    return {"functions": "", "datetime": datetime.now().strftime("%b %d %Y")} | context | lists
+
+
+def empty_reasoning(context: Json) -> Json:
+    messages = [
+        {"reasoning_content": ""} | message if message["role"] == "assistant" else message
+        for message in context["messages"]
+    ]
+    return context | {"messages": messages}
+
+
+def one_system_message(context: Json) -> Json:
+    """Those at the start become one. A later one becomes the user's, and stays where it is, so that
+    the prompt before it is reused."""
+    messages = context["messages"]
+    first = list(takewhile(lambda message: message["role"] in _SYSTEM_ROLES, messages))
+    rest = [
+        m | {"role": "user"} if m["role"] in _SYSTEM_ROLES else m for m in messages[len(first) :]
+    ]
+    if len(first) > 1:
+        first = [{"role": "system", "content": _joined(*(each["content"] for each in first))}]
+    return context | {"messages": first + rest}
+
+
+def system_as_user(context: Json) -> Json:
+    first, *rest = one_system_message(context)["messages"]
+    if first["role"] in _SYSTEM_ROLES:
+        question = rest.pop(0) if rest and rest[0]["role"] == "user" else {"content": ""}
+        first = question | {
+            "role": "user",
+            "content": _joined(first["content"], question["content"]),
+        }
+    return context | {"messages": [first, *rest]}
+
+
+def arguments_as_text(context: Json) -> Json:
+    """For the few templates that paste a call's arguments in, and fail on an object."""
+    messages: list[Json] = json.loads(json.dumps(context["messages"]))
+    for call in (call for message in messages for call in message.get("tool_calls", ())):
+        function = call["function"]
+        function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+    return context | {"messages": messages}
+
+
+def alternating_roles(context: Json) -> Json:
+    """The user comes first, and never twice in a row or straight after a tool's result."""
+    changed: list[Json] = []
+    for message in context["messages"]:
+        role, before = message["role"], changed[-1] if changed else {"role": "system"}
+        if role == "assistant" and not (message["content"] or "tool_calls" in message):
+            continue
+        if role == "assistant" and before["role"] in _SYSTEM_ROLES:
+            changed.append({"role": "user", "content": ""})
+        is_same = role == before["role"] and role in ("user", "assistant")
+        if (is_same and "tool_calls" not in before) or (before["role"], role) == ("tool", "user"):
+            content = _joined(before["content"], message["content"])
+            changed[-1] = message | before | {"content": content}
+        else:
+            changed.append(message)
+    return context | {"messages": changed or context["messages"]}
+
+
+def translation_parts(context: Json) -> Json:
+    """TranslateGemma wants each text of the user's in a part that names the two languages."""
+    codes = {name: context.get(name, "en-GB") for name in ("source_lang_code", "target_lang_code")}
+    messages = [
+        m | {"content": [{"type": "text", "text": m["content"], **codes}]}
+        if m["role"] == "user"
+        else m
+        for m in context["messages"]
+    ]
+    return context | {"messages": messages}
+
+
+def those_that_change(context: Json, repairs: Iterable[Repair]) -> list[Repair]:
+    """The repairs that have any effect when all are applied in turn."""
+    useful = []
+    for repair in repairs:
+        if (repaired := repair(context)) != context:
+            useful.append(repair)
+        context = repaired
+    return useful
+
+
+def plain_schemas(context: Json) -> Json:
+    """Templates that print tools in a notation of their own want one `type` and a `description`
+    for each parameter."""
+
+    def simplified(tool: Json) -> Json:
+        root = tool["function"]["parameters"]
+        parameters: Json = {"properties": {}, **_plain(root, Schema(root))}
+        return tool | {"function": tool["function"] | {"parameters": parameters}}
+
+    return context | {"tools": context["tools"] and list(map(simplified, context["tools"]))}
+
+
+def _plain(node: object, schema: Schema) -> Json:
+    """A reference gives only its type, since it may lead to itself."""
+    given: Json = node if isinstance(node, dict) else {}
+    types = sorted(schema.types() - {"null"}, key=_PREFERRED.find)
+    kind = types[0] if types else "object" if "properties" in schema.rules else "string"
+    result: Json = {"description": "", **given, "type": kind}
+    if isinstance(listed := given.get("properties"), dict):
+        result["properties"] = {n: _plain(v, schema.property(n)) for n, v in listed.items()}
+        result.setdefault("required", [])
+    if kind == "array":
+        result["items"] = _plain(given.get("items"), schema.inner("items") if given else Schema({}))
+    if not isinstance(given.get("additionalProperties", {}), dict):
+        del result["additionalProperties"]
+    return result
+
+
+def _joined(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+_PREFERRED = "string number integer boolean array object"
+
+# The least intrusive come first.
+REPAIRS: tuple[Repair, ...] = (
+    usual_variables,
+    empty_reasoning,
+    one_system_message,
+    arguments_as_text,
+    plain_schemas,
+    system_as_user,
+    alternating_roles,
+)

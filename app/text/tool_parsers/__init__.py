@@ -1,0 +1,1 @@
+"""Tool-call and reasoning parsers, for each family of chat templates."""

@@ -1,0 +1,129 @@
+"""Gemma 4's calls: like JSON, but with bare keys, and strings that stand as they are in marks."""
+
+from __future__ import annotations
+
+import json
+import re
+
+from ...core.request import Json
+from ..grammar.json_schema import Schema, as_arguments
+from ..grammar.lark import Lark
+from ..messages import Tools
+from .base import ToolParser, close, read_name
+from .json_calls import read_json
+from .stream import Malformed, Parts, Reading, Scanner, quoted
+
+QUOTE = '<|"|>'
+_KEY = re.compile(r"[\w$@./ -]*")
+_SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
+_OWN_LEVELS = 4  # of a schema, which may be recursive; a grammar has the rest written as JSON
+_DEEPEST = 100
+
+
+class GemmaParser(ToolParser):
+    opener, closer = "<|tool_call>", "<tool_call|>"
+
+    def read_calls(self, scanner: Scanner, parts: Parts, tools: Tools) -> Reading[None]:
+        yield from scanner.expect("call:")
+        name = yield from read_name(scanner)
+        if (yield from scanner.peek()) != "{":
+            raise Malformed
+        parts.call(name)
+        yield from _read_value(scanner, parts, 0)
+        parts.end_call()
+        yield from close(scanner, self.closer)
+
+    def call_rule(self, lark: Lark, name: str, schema: Json | None) -> str:
+        if schema is None:  # anything in braces, with strings in marks
+            plain, string = r"/[^<]+/", f"{lark.mark(QUOTE)} {lark.until(QUOTE)}"
+            arguments = lark.rule(f'"{{" ({plain} | {string})+')
+        else:
+            arguments = _value_rule(lark, Schema(as_arguments(schema)), _OWN_LEVELS)
+        return f"{lark.text('call:' + name)} {arguments} {lark.mark(self.closer)}"
+
+
+def _read_value(scanner: Scanner, parts: Parts, depth: int) -> Reading[None]:
+    """Plain JSON is read too."""
+
+    def write(text: str) -> None:
+        scanner.settle()
+        parts.arguments(text)
+
+    yield from scanner.space()
+    if not (mark := (yield from scanner.take(QUOTE, "{", "["))):
+        value = yield from read_json(scanner)
+        write(value if value.startswith('"') or _SCALAR.fullmatch(value) else quoted(value))
+    elif mark == QUOTE:
+        write('"')
+        if not (
+            yield from scanner.until(QUOTE, sink=lambda text: parts.string(scanner.as_text(text)))
+        ):
+            raise Malformed
+        write('"')
+    elif depth > _DEEPEST:
+        raise Malformed
+    else:
+        write(mark)
+        closer = "}" if mark == "{" else "]"
+        yield from scanner.space()
+        has_more = not (yield from scanner.take(closer))
+        while has_more:
+            if mark == "{":
+                write((yield from _read_key(scanner)) + ": ")
+            yield from _read_value(scanner, parts, depth + 1)
+            if has_more := (yield from scanner.expect(",", closer)) == ",":
+                yield from scanner.space()
+                if has_more := not (yield from scanner.take(closer)):  # a trailing comma is dropped
+                    write(", ")
+        write(closer)
+
+
+def _read_key(scanner: Scanner) -> Reading[str]:
+    yield from scanner.space()
+    if (yield from scanner.take(QUOTE)):
+        key = quoted(scanner.as_text((yield from scanner.before(QUOTE))))
+    elif (yield from scanner.peek()) == '"':
+        key = yield from read_json(scanner)
+    else:
+        key = quoted((yield from scanner.run(_KEY)).strip())
+    yield from scanner.expect(":")
+    return key
+
+
+def _value_rule(lark: Lark, schema: Schema, levels: int) -> str:
+    rules, quote = schema.rules, lark.mark(QUOTE)
+    if schema.is_any_text():
+        null = ' | "null"' if "null" in schema.types() else ""
+        return lark.rule(f"{quote} {lark.until(QUOTE)}{null}")
+    if (words := schema.words()) and not any("<" in word for word in words):
+        return lark.rule(f"{quote} {lark.either(map(lark.text, words))} {quote}")
+    if levels and len(options := schema.options()) > 1:
+        return lark.either(_value_rule(lark, option, levels - 1) for option in options)
+    if set(rules) == {"type"} and "string" in (types := schema.types()) and len(types) > 1:
+        others = lark.json({"type": sorted(types - {"string"})})
+        return lark.rule(f"{quote} {lark.until(QUOTE)} | {others}")
+    if levels and rules.get("type") == "array" and set(rules) == {"type", "items"}:
+        item = _value_rule(lark, schema.inner("items"), levels - 1)
+        return lark.rule(f'"[" ({item} ("," {item})*)? "]"')
+    if levels and rules.get("type") == "object" and (properties := schema.properties()):
+        members = []
+        for key, value, is_required in sorted(properties, key=lambda each: each[0]):
+            name = key if _KEY.fullmatch(key) and key == key.strip() else json.dumps(key)
+            rule = f"{lark.text(name + ':')} {_value_rule(lark, value, levels - 1)}"
+            members.append((rule, is_required))
+        first, _, is_required = _members_rule(lark, members)
+        return lark.rule(f'"{{" {first}{"" if is_required else "?"} "}}"')
+    return lark.json(schema.alone())
+
+
+def _members_rule(lark: Lark, members: list[tuple[str, bool]]) -> tuple[str, str, bool]:
+    """Rules for these members when they come first, and when they follow another; and whether any
+    is required. It works by halves, since a long chain would overflow the compiler's stack."""
+    if len(members) == 1:
+        ((rule, is_required),) = members
+        return lark.rule(rule), lark.rule(f'("," {rule}){"" if is_required else "?"}'), is_required
+    half = len(members) // 2
+    first, later, is_required = _members_rule(lark, members[:half])
+    next_first, next_later, is_next_required = _members_rule(lark, members[half:])
+    either = f"{first} {next_later}" + ("" if is_required else f" | {next_first}")
+    return lark.rule(either), lark.rule(f"{later} {next_later}"), is_required or is_next_required

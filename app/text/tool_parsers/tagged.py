@@ -1,0 +1,336 @@
+"""Calls with a tag around each argument: Qwen3.5 and Qwen3-Coder, Laguna, and DeepSeek-V4.
+
+A string stands there as it is and anything else as JSON, so the tool's schema must tell which.
+"""
+
+from __future__ import annotations
+
+import ast
+import json
+import re
+from abc import abstractmethod
+from collections.abc import Callable, Container
+from contextlib import suppress
+from typing import NoReturn
+
+from ...core.errors import RequestError
+from ...core.request import Json
+from ..grammar.json_schema import Schema, type_of
+from ..grammar.lark import Lark
+from ..messages import Tools
+from ..tokenizer import well_formed
+from .base import ToolParser, close, read_name
+from .json_calls import PYTHON_WORDS
+from .stream import Malformed, Parts, Reading, Scanner, Sink, quoted
+
+_KEY = re.compile(r'[^<>"\n\ud800-\udfff]*')
+_ANY_KEY = r'/[^<>"\n]+/'
+
+
+class TaggedParser(ToolParser):
+    argument_opener: str  # comes before a key
+    value_closer: str
+    call_closers: tuple[str, ...]
+    line = "\n"  # between two tags
+    padding = ""  # on both sides of a value
+    tells_type = False  # the tag says whether a value is a string
+
+    @abstractmethod
+    def read_key(self, scanner: Scanner) -> Reading[tuple[str, bool | None]]:
+        """Read up to the value. Also tells whether that is a string, if the tag does."""
+
+    @abstractmethod
+    def any_head_rule(self, lark: Lark) -> str:
+        """As `head_rule`, for any key."""
+
+    @abstractmethod
+    def head_rule(self, lark: Lark, key: str, is_text: bool) -> str:
+        """What comes before an argument's value."""
+
+    def arguments_rule(self, lark: Lark, tool: str, root: Json | None) -> str:
+        if root is None:
+            return f"({self.any_head_rule(lark)} {lark.until(self.value_closer)})*"
+        schema = Schema(root)
+        if (properties := schema.properties()) is None:
+            raise RequestError(
+                f"The parameters of {tool} cannot be enforced: this model writes arguments one by "
+                f"one, which leaves no room for their {schema.unusual_keywords()}."
+            )
+        rules = []
+        for key, value, is_required in properties:
+            if not key or key != key.strip() or not _KEY.fullmatch(key):
+                raise RequestError(f"This model cannot write {tool}'s parameter {key!r:.60}.")
+            rules.append(lark.rule(self._argument_rule(lark, key, value)) + "?" * (not is_required))
+        return " ".join(rules)
+
+    def _argument_rule(self, lark: Lark, key: str, schema: Schema) -> str:
+        end = lark.mark(self.padding + self.value_closer)
+        if schema.is_any_text():
+            text = f"{self.head_rule(lark, key, True)} {lark.until(self.value_closer)}"
+            if "null" in schema.types() and self.tells_type:
+                return f'{text} | {self.head_rule(lark, key, False)} "null" {end}'
+            return text
+        if (words := schema.words()) and all(map(_is_simple, words)):
+            return f"{self.head_rule(lark, key, True)} {lark.either(map(lark.text, words))} {end}"
+        value = lark.json(schema.alone())
+        if schema.rules == {"type": "boolean"}:
+            value = lark.either([value, '"True"', '"False"'])
+        return f"{self.head_rule(lark, key, False)} {value} {end}"
+
+    def read_call(self, scanner: Scanner, parts: Parts, tools: Tools, name: str) -> Reading[str]:
+        """Read a call from after its name, and give the mark that closed it, if any did."""
+        marks, schema = (
+            (self.argument_opener, *self.call_closers),
+            Schema(tools.schemas.get(name, {})),
+        )
+        mark, comma = (yield from scanner.expect(*marks)), ""
+        scanner.settle()
+        parts.call(name)
+        parts.arguments("{")
+        unseen = None if name in tools.enforced else schema.property_names()
+        while mark == self.argument_opener:
+            key, is_text = yield from self.read_key(scanner)
+            head, comma = f"{comma}{quoted(key)}: ", ", "
+            unseen = unseen and unseen - {key}
+            value = schema.property(key) if is_text is None else None if is_text else Schema({})
+            yield from self._read_argument(scanner, parts, head, value, unseen)
+            yield from scanner.space()
+            mark = "" if (yield from scanner.is_finished()) else (yield from scanner.expect(*marks))
+        scanner.settle()
+        parts.arguments("}")
+        parts.end_call()
+        return mark
+
+    def _read_argument(
+        self,
+        scanner: Scanner,
+        parts: Parts,
+        head: str,
+        schema: Schema | None,
+        unseen: set[str] | None,
+    ) -> Reading[None]:
+        """`schema` is None for a string. `unseen` is None under a grammar, which writes a string as
+        JSON if it has a pattern or a length to keep."""
+        yield from scanner.take(self.padding)
+        scanner.settle()
+        is_json = unseen is None and schema and not schema.is_any_text()
+        if schema is None or (schema.types() == {"string"} and not is_json):
+            parts.arguments(head + '"')
+            yield from self._read_value(scanner, lambda t: parts.string(scanner.as_text(t)), unseen)
+            return parts.arguments('"')
+        pieces: list[str] = []
+        try:
+            yield from self._read_value(scanner, pieces.append, unseen)
+            while is_json and _ends_inside_a_string("".join(pieces)):
+                pieces.append(self.value_closer)
+                yield from self._read_value(scanner, pieces.append, unseen)
+        except Malformed:
+            scanner.keep("".join(pieces))
+            raise
+        return parts.arguments(head + _typed(scanner.as_text("".join(pieces)), schema))
+
+    def _read_value(
+        self, scanner: Scanner, sink: Sink, unseen: Container[str] | None
+    ) -> Reading[None]:
+        """Read a value and its closer. Nothing in it is escaped, so unless a grammar holds, only
+        what follows a tag tells whether it is markup. A closer that is missing is not needed where
+        the call ends, or where another of the tool's parameters begins."""
+        closers = self.padding + self.value_closer, self.value_closer
+        ends = [line + mark for mark in self.call_closers for line in (self.line, "")]
+        others = () if unseen is None else (*ends, self.line + self.argument_opener)
+        while mark := (yield from scanner.until(*closers, *others, sink=sink)):
+            if mark in closers:
+                if unseen is None or (yield from scanner.look_ahead(self._is_at_tag(scanner))):
+                    scanner.settle()
+                    return
+            else:
+                is_markup = (
+                    self._is_at_end(scanner) if mark in ends else self._is_among(scanner, unseen)
+                )
+                if (yield from scanner.look_ahead(is_markup)):
+                    return scanner.put_back()
+            sink(scanner.settle())
+        raise Malformed
+
+    def _is_at_tag(self, scanner: Scanner) -> Reading[bool]:
+        yield from scanner.space()
+        if not (yield from scanner.peek()):
+            return True
+        return bool((yield from scanner.take(self.argument_opener, *self.call_closers, cut=True)))
+
+    def _is_at_end(self, scanner: Scanner) -> Reading[bool]:
+        """Whether only closing tags come before the next call, or before the reply's end."""
+        yield from scanner.space()
+        while (yield from scanner.take(*self.call_closers)):
+            yield from scanner.space()
+        is_next = yield from scanner.take(self.opener, self.inner_opener or self.opener)
+        return bool(is_next) or (yield from scanner.is_finished())
+
+    def _is_among(self, scanner: Scanner, keys: Container[str] | None) -> Reading[bool]:
+        key, _ = yield from self.read_key(scanner)
+        return key in (keys or ())
+
+
+class QwenXmlParser(TaggedParser):
+    opener, inner_opener, gap, padding = "<tool_call>", "<function=", "\n", "\n"
+    argument_opener, value_closer = "<parameter=", "</parameter>"
+    call_closers = "</function>", "</tool_call>"
+
+    def read_calls(self, scanner: Scanner, parts: Parts, tools: Tools) -> Reading[None]:
+        yield from scanner.expect(self.inner_opener)
+        yield from self._read_function(scanner, parts, tools, (yield from read_name(scanner)))
+
+    def read_bare_calls(self, scanner: Scanner, parts: Parts, tools: Tools) -> Reading[None]:
+        """A grammar takes such a call for text, so it could break a strict tool's schema."""
+        name = yield from read_name(scanner)
+        if name not in tools.schemas or name in tools.enforced:
+            raise Malformed
+        yield from self._read_function(scanner, parts, tools, name)
+
+    def _read_function(
+        self, scanner: Scanner, parts: Parts, tools: Tools, name: str
+    ) -> Reading[None]:
+        yield from scanner.expect(">")
+        if (yield from self.read_call(scanner, parts, tools, name)) == "</function>":
+            yield from close(scanner, "</tool_call>")
+
+    def read_key(self, scanner: Scanner) -> Reading[tuple[str, bool | None]]:
+        return (yield from _read_key(scanner, ">")), None
+
+    def any_head_rule(self, lark: Lark) -> str:
+        return f"{lark.text(self.line + self.argument_opener)} {_ANY_KEY} {lark.text('>')}"
+
+    def call_rule(self, lark: Lark, name: str, schema: Json | None) -> str:
+        head, end = lark.text(f"\n<function={name}>"), lark.mark("\n</function>\n</tool_call>")
+        return f"{head} {self.arguments_rule(lark, name, schema)} {end}"
+
+    def head_rule(self, lark: Lark, key: str, is_text: bool) -> str:
+        return lark.text(f"\n<parameter={key}>\n")
+
+
+class LagunaParser(TaggedParser):
+    opener, call_closers = "<tool_call>", ("</tool_call>",)
+    argument_opener, value_closer = "<arg_key>", "</arg_value>"
+
+    def __init__(self, gap: str) -> None:
+        self.gap = self.line = gap
+
+    def read_calls(self, scanner: Scanner, parts: Parts, tools: Tools) -> Reading[None]:
+        yield from self.read_call(scanner, parts, tools, (yield from read_name(scanner)))
+
+    def read_key(self, scanner: Scanner) -> Reading[tuple[str, bool | None]]:
+        key = yield from _read_key(scanner, "</arg_key>")
+        yield from scanner.expect("<arg_value>")
+        return key, None
+
+    def any_head_rule(self, lark: Lark) -> str:
+        return self._head_rule(lark, _ANY_KEY)
+
+    def call_rule(self, lark: Lark, name: str, schema: Json | None) -> str:
+        end = lark.mark(self.gap + "</tool_call>")
+        return f"{lark.text(name)} {self.arguments_rule(lark, name, schema)} {end}"
+
+    def head_rule(self, lark: Lark, key: str, is_text: bool) -> str:
+        return self._head_rule(lark, lark.text(key))
+
+    def _head_rule(self, lark: Lark, key: str) -> str:
+        before, after = f"{self.gap}<arg_key>", f"</arg_key>{self.gap}<arg_value>"
+        return f"{lark.mark(before)} {key} {lark.mark(after)}"
+
+
+class DsmlParser(TaggedParser):
+    argument_opener, value_closer = '<｜DSML｜parameter name="', "</｜DSML｜parameter>"
+    inner_opener, tells_type = '<｜DSML｜invoke name="', True
+
+    def __init__(self, block: str) -> None:
+        self.opener = f"<｜DSML｜{block}>"
+        self.call_closers = self._end_call, self._closer = (
+            "</｜DSML｜invoke>",
+            f"</｜DSML｜{block}>",
+        )
+
+    def read_calls(self, scanner: Scanner, parts: Parts, tools: Tools) -> Reading[None]:
+        yield from scanner.expect(self.inner_opener)
+        yield from self.read_bare_calls(scanner, parts, tools)
+
+    def read_bare_calls(self, scanner: Scanner, parts: Parts, tools: Tools) -> Reading[None]:
+        while True:
+            name = yield from read_name(scanner)
+            yield from scanner.expect('">')
+            yield from self.read_call(scanner, parts, tools, name)
+            yield from scanner.space()
+            if not (yield from scanner.take(self.inner_opener)):
+                return (yield from close(scanner, self._closer))
+
+    def read_key(self, scanner: Scanner) -> Reading[tuple[str, bool | None]]:
+        key = yield from _read_key(scanner, '"')
+        return key, "true" in (yield from scanner.expect('string="true">', 'string="false">'))
+
+    def any_head_rule(self, lark: Lark) -> str:
+        head = lark.mark(self.line + self.argument_opener)
+        return f'{head} {_ANY_KEY} /" string="(true|false)">/'
+
+    def call_rule(self, lark: Lark, name: str, schema: Json | None) -> str:
+        head, end = lark.mark("\n" + self.inner_opener), lark.mark("\n" + self._end_call)
+        named = lark.text(name + '">')
+        return rf'{head} {named} {self.arguments_rule(lark, name, schema)} "\n"? {end}'
+
+    def calls_rule(self, lark: Lark, call: str, several: bool) -> str:
+        end = lark.mark("\n" + self._closer)
+        return f"{call}{'+' * several} {end}"
+
+    def head_rule(self, lark: Lark, key: str, is_text: bool) -> str:
+        head = lark.mark("\n" + self.argument_opener)
+        return head + " " + lark.text(f'{key}" string="{json.dumps(is_text)}">')
+
+
+def _read_key(scanner: Scanner, closer: str) -> Reading[str]:
+    key = yield from scanner.run(_KEY)
+    yield from scanner.expect(closer)
+    return key.strip()
+
+
+def _is_simple(word: str) -> bool:
+    return bool(word) and word == word.strip() and _KEY.fullmatch(word) is not None
+
+
+def _typed(text: str, schema: Schema) -> str:
+    """As JSON. What is not JSON of a type that the schema wants is a string."""
+    written, types = PYTHON_WORDS.get(text.strip(), text.strip()), schema.types()
+    if types and "string" not in types:
+        written = _mended(written)
+    try:
+        kind = type_of(json.loads(written, parse_constant=_refuse))
+    except (ValueError, RecursionError):
+        return quoted(text)
+    is_text = schema.is_any_text() if kind == "string" else "string" in types and kind not in types
+    return quoted(text) if is_text else written
+
+
+def _mended(text: str) -> str:
+    """JSON for a list or an object with raw newlines in its strings, or in Python's notation."""
+    with suppress(ValueError, RecursionError):
+        json.loads(text)
+        return text
+    parsers: list[Callable[[str], object]] = [
+        json.JSONDecoder(strict=False).decode,
+        ast.literal_eval,
+    ]
+    for parse in parsers:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            if isinstance(value := parse(text), list | dict):
+                return well_formed(json.dumps(value, ensure_ascii=False))
+    return text
+
+
+def _ends_inside_a_string(text: str) -> bool:
+    """Then the closer that was found is part of a JSON string."""
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError) as error:
+        return str(error).startswith("Unterminated string")
+    return False
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(constant)

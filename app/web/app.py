@@ -1,0 +1,80 @@
+"""All the routes, on a socket."""
+
+import logging
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from ..core.concurrency import Tasks
+from ..engine import Engine
+from .auth import Access
+from .http import ENGINE, json_errors
+from .limits import LIMITER, RequestLimiter
+from .routes import (
+    admin,
+    anthropic,
+    chat_socket,
+    dashboard,
+    info,
+    metrics,
+    openai,
+    responses,
+    tokenize,
+)
+from .routes.dashboard import STATUS_STREAM, StatusStream
+from .streaming import CLOSE_SECONDS, SOCKETS, close_all, enforce_write_timeout
+
+IDLE_SECONDS = 180.0  # longer than proxies keep theirs, so that they are the ones to close
+
+# aiohttp would log malformed HTTP with a traceback that quotes it, keys and all.
+protocol_log = logging.getLogger("layershift.http")
+protocol_log.addFilter(
+    lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+)
+
+
+def create_app(engine: Engine, access: Access, limiter: RequestLimiter) -> web.Application:
+    app = web.Application(middlewares=[limiter.record, json_errors, access.guard, limiter.admit])
+    app[ENGINE] = engine
+    app[LIMITER] = limiter
+    app[STATUS_STREAM] = StatusStream(engine, limiter)
+    app[SOCKETS] = set()
+    replies = (openai, anthropic, responses, chat_socket)
+    for module in (info, metrics, *replies, tokenize, admin, dashboard):
+        app.add_routes(module.routes)
+    app.add_routes(dashboard.page_routes())
+    app[info.DOCUMENT] = info.document(app.router)
+    app.on_response_prepare.append(access.add_cors_headers)
+    app.on_shutdown.append(close_all)
+    return app
+
+
+@asynccontextmanager
+async def serving(
+    engine: Engine, listener: socket.socket, access: Access, max_queue: int
+) -> AsyncIterator[RequestLimiter]:
+    """Answer on `listener`. The engine need not have started: until it has, routes say 503."""
+    limiter = RequestLimiter(engine.settings.parallel + max_queue)
+    runner = web.AppRunner(
+        create_app(engine, access, limiter),
+        handler_cancellation=True,  # a client that leaves cancels its handler, and so its sequence
+        shutdown_timeout=CLOSE_SECONDS,
+        keepalive_timeout=IDLE_SECONDS,
+        auto_decompress=False,
+        access_log=None,
+        logger=protocol_log,
+    )
+    await runner.setup()
+    assert runner.server
+    tasks = Tasks()
+    tasks.spawn(enforce_write_timeout(runner.server))
+    tasks.spawn(runner.app[STATUS_STREAM].history.record())
+    try:
+        await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()
+        yield limiter
+    finally:
+        tasks.cancel()
+        await runner.cleanup()

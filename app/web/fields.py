@@ -1,0 +1,228 @@
+"""The fields that shape a reply, alike on every route, and the `Request` that they make.
+
+The fields that make a prompt, in OpenAI's chat format. Other formats translate to these.
+"""
+
+from dataclasses import fields
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from ..core.errors import RequestError
+from ..core.request import Json, Prompt, Request, Sampling, make_request
+from ..text.prompts import ChatRequest
+from .auth import CALLER
+from .http import RequestFields
+
+_PASSED_ON = (*(field.name for field in fields(Sampling)), "ignore_eos", "cache_prompt")
+BANNED = -1e9  # a bias that no logit makes up for
+
+# Fields that would change the reply, so that a route which lacks one refuses it. Each has the
+# values that ask for nothing: many clients send those unprompted.
+UNSUPPORTED: dict[str, tuple[object, ...]] = {
+    "n": (1,),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "echo": (False,),
+    "tools": ([],),
+    "tool_choice": ("auto", "none"),
+    "functions": ([],),
+    "function_call": ("auto", "none"),
+    "response_format": ({}, {"type": "text"}),
+    "grammar": ("",),
+    "json_schema": (),
+    "structured_outputs": ({},),
+    "guided_json": (),
+    "guided_regex": (),
+    "guided_choice": (),
+    "guided_grammar": ("",),
+    "guided_whitespace_pattern": (),
+    "structural_tag": (),
+    "regex": (),
+    "ebnf": (),
+    "bad_words": ([],),
+    "banned_strings": ([],),
+    "allowed_token_ids": (),
+    "suffix": ("",),
+    "best_of": (1,),
+    "modalities": (["text"],),
+    "audio": (),
+    "web_search_options": (),
+    "add_generation_prompt": (True,),
+    "continue_final_message": (False,),
+    "min_tokens": (0,),
+    "stop_token_ids": ([],),
+    "n_probs": (0,),
+    "lora": ([],),
+    "mirostat": (0,),
+    "typical_p": (1,),
+    "dynatemp_range": (0,),
+    "dry_multiplier": (0,),
+    "xtc_probability": (0,),
+    "top_n_sigma": (-1, 0),
+}
+
+SYNONYMS = {
+    "max_completion_tokens": "max_tokens",
+    "n_predict": "max_tokens",
+    "repetition_penalty": "repeat_penalty",
+    "safety_identifier": "user",
+}
+
+# For `/openapi.json` alone: the engine checks these, and says more exactly what is wrong.
+_TEXT = {"type": "string"}
+_ROLE = {"enum": ["system", "developer", "user", "assistant", "tool"]}
+_CONTENT = {"anyOf": [_TEXT, {"type": "array", "items": {"type": "object"}}, {"type": "null"}]}
+_FUNCTION = {
+    "type": "object",
+    "required": ["name"],
+    "properties": {"name": _TEXT, "description": _TEXT, "parameters": {"type": "object"}},
+}
+
+
+class SamplingFields(RequestFields, kw_only=True):
+    """A sampling field that is left out takes the server's default."""
+
+    unsupported = UNSUPPORTED
+    synonyms = SYNONYMS
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repeat_penalty: float | None = None
+    repeat_last_n: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[int, float] | list[tuple[int, float | Literal[False]]] | None = None
+    seed: int | None = None
+    max_tokens: int = -1  # until the context is full
+    stop: str | list[str] = []
+    ignore_eos: bool = False
+    cache_prompt: bool = True
+    cache_salt: str = ""
+    user: str | int | dict[str, Any] = ""  # some gateways send a number or an object
+
+    def request(
+        self,
+        prompt: Prompt,
+        defaults: Sampling,
+        logprobs: int | None = None,
+        echo: bool = False,
+    ) -> Request:
+        """Build the request for a prompt. It is refused here if a field is out of range."""
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        options = {name: getattr(self, name) for name in _PASSED_ON}
+        if isinstance(self.logit_bias, list):  # llama-server's form, where false bans a token
+            options["logit_bias"] = {
+                token: BANNED if bias is False else bias for token, bias in self.logit_bias
+            }
+        options |= {
+            "max_tokens": None if self.max_tokens == -1 else self.max_tokens,
+            "stop": filter(None, stops),
+            "logprobs": logprobs,
+            "echo": echo,
+            "cache_salt": CALLER.get().cache_salt(self._end_user(), self.cache_salt),
+        }
+        return make_request(prompt, defaults, options)
+
+    def _end_user(self) -> str:
+        return str(self.user)
+
+
+def _having(required: str, **properties: object) -> msgspec.Meta:
+    return msgspec.Meta(extra_json_schema={"required": [required], "properties": properties})
+
+
+_MESSAGE = _having(
+    "role", role=_ROLE, content=_CONTENT, reasoning_content=_TEXT, tool_call_id=_TEXT
+)
+_TOOL = _having("function", type={"const": "function"}, function=_FUNCTION)
+Messages = Annotated[list[Annotated[Json, _MESSAGE]], msgspec.Meta(min_length=1)]
+Tools = list[Annotated[Json, _TOOL]]
+
+
+def template_variables(given: Json, reasoning_effort: str | None) -> Json:
+    if reasoning_effort == "none":
+        return {"enable_thinking": False} | given
+    return ({"reasoning_effort": reasoning_effort} if reasoning_effort else {}) | given
+
+
+def schema_format(schema: Json) -> Json:
+    return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+
+
+class StructuredOutputs(msgspec.Struct, forbid_unknown_fields=True):
+    """vLLM's. At most one is given."""
+
+    json: Json | str | None = None
+    regex: str | None = None
+    choice: Annotated[list[str], msgspec.Meta(min_length=1)] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+
+    def formats(self) -> list[Json]:
+        """Each as a `response_format`."""
+        given = {"regex": self.regex, "choice": self.choice, "grammar": self.grammar or None}
+        found = [{"type": kind, kind: value} for kind, value in given.items() if value is not None]
+        if self.json is not None:
+            found.append(schema_format(_as_schema(self.json)))
+        return found + [{"type": "json_object"}] * bool(self.json_object)
+
+
+def _as_schema(given: Json | str) -> Json:
+    try:
+        return msgspec.json.decode(given, type=Json) if isinstance(given, str) else given
+    except (msgspec.DecodeError, RecursionError):
+        raise RequestError("A schema that is sent as a string must hold a JSON object.") from None
+
+
+class FormatFields(RequestFields, kw_only=True):
+    """At most one of these constrains the reply. A grammar is GBNF."""
+
+    response_format: Json = {}
+    json_schema: Json | None = None
+    grammar: str = ""
+    structured_outputs: StructuredOutputs = msgspec.field(default_factory=StructuredOutputs)
+    guided_json: Json | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Annotated[list[str], msgspec.Meta(min_length=1)] | None = None
+    guided_grammar: str | None = None
+
+    @property
+    def constraint(self) -> Json | None:
+        """As a `response_format`."""
+        given = [] if self.response_format in ({}, {"type": "text"}) else [self.response_format]
+        guided = self.guided_json, self.guided_regex, self.guided_choice, self.guided_grammar
+        own = StructuredOutputs(self.json_schema, grammar=self.grammar)
+        for each in own, StructuredOutputs(*guided), self.structured_outputs:
+            given += each.formats()
+        if len(given) > 1:
+            raise RequestError(
+                "Send only one of `response_format`, `json_schema`, `grammar`, "
+                "`structured_outputs` and the `guided_` fields."
+            )
+        return given[0] if given else None
+
+
+class ChatFields(FormatFields, kw_only=True):
+    """A conversation, as OpenAI's chat completions take it."""
+
+    messages: Messages
+    tools: Tools = []
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: Json = {}
+    reasoning_effort: str | None = None
+
+    def chat_request(self) -> ChatRequest:
+        return ChatRequest(
+            self.messages,
+            tools=self.tools or None,
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            response_format=self.constraint,
+            variables=template_variables(self.chat_template_kwargs, self.reasoning_effort),
+            continue_final_message=self.continue_final_message,
+        )

@@ -1,0 +1,123 @@
+"""The layout: read it, watch it, change it.
+
+`/admin/snapshots`: list them, pin a prefix under a name, and delete them.
+"""
+
+from typing import Annotated, Any
+from urllib.parse import unquote
+
+import msgspec
+from aiohttp import web
+
+from ...core.errors import RequestError
+from ...core.request import Json
+from ..fields import Messages, Tools, template_variables
+from ..http import RequestFields, json_response, loaded, with_body
+
+routes = web.RouteTableDef()
+
+LAYER_ENDS = msgspec.Meta(extra_json_schema={"type": "array", "items": {"type": "integer"}})
+
+
+class ResizeBody(RequestFields):
+    boundaries: Annotated[Any, LAYER_ENDS]  # the engine can say best what is wrong with these
+    dry_run: bool = False
+    expected_version: int | None = None
+
+
+class BudgetBody(RequestFields):
+    bytes: int
+
+
+class BalancerBody(RequestFields):
+    enabled: bool | None = None
+    objective: str | None = None
+
+
+@routes.get("/admin/shards")
+async def shards(request: web.Request) -> web.Response:
+    """The layout, and each shard's load and memory."""
+    return json_response(loaded(request.app).status())
+
+
+@routes.post("/admin/resize")
+@with_body
+async def resize(request: web.Request, body: ResizeBody) -> web.Response:
+    """Move layers between shards."""
+    engine = loaded(request.app)
+    outcome = await engine.resize(
+        body.boundaries, dry_run=body.dry_run, expected_version=body.expected_version
+    )
+    return json_response(outcome)
+
+
+@routes.put("/admin/shards/{index:[0-9]{1,9}}/budget")
+@with_body
+async def budget(request: web.Request, body: BudgetBody) -> web.Response:
+    """Give a shard a new memory budget."""
+    engine, index = loaded(request.app), int(request.match_info["index"])
+    if index >= len(engine.status()["shards"]):
+        raise web.HTTPNotFound
+    return json_response(await engine.set_budget(index, body.bytes))
+
+
+@routes.get("/admin/balancer")
+async def balancer(request: web.Request) -> web.Response:
+    """The balancer's settings and recent decisions."""
+    return json_response(loaded(request.app).balancer())
+
+
+@routes.put("/admin/balancer")
+@with_body
+async def set_balancer(request: web.Request, body: BalancerBody) -> web.Response:
+    """Switch the balancer, or change its objective."""
+    engine = loaded(request.app)
+    return json_response(engine.balancer(body.enabled, body.objective))
+
+
+class PinBody(RequestFields):
+    name: str
+    messages: Messages | None = None
+    prompt: str | list[int] | None = None
+    tools: Tools | None = None
+    chat_template_kwargs: Json = {}
+    reasoning_effort: str | None = None
+
+
+@routes.get("/admin/snapshots")
+async def snapshots(request: web.Request) -> web.Response:
+    """What each tier holds."""
+    return json_response(await loaded(request.app).snapshots())
+
+
+@routes.post("/admin/snapshots")
+@with_body
+async def pin(request: web.Request, body: PinBody) -> web.Response:
+    """Compute a prefix, and keep it on disk under a name."""
+    engine = loaded(request.app)
+    if (body.messages is None) == (body.prompt is None):
+        raise RequestError("Send either `messages` or `prompt`: the prefix to compute and pin.")
+    if (prompt := body.prompt) is None:
+        # Without the assistant's header, since any message may come next.
+        variables = template_variables(body.chat_template_kwargs, body.reasoning_effort)
+        prompt = await engine.encode_chat(
+            body.messages, body.tools or None, variables, add_generation_prompt=False
+        )
+    return json_response(await engine.pin_snapshot(body.name, prompt))
+
+
+@routes.delete("/admin/snapshots")
+async def delete_automatic(request: web.Request) -> web.Response:
+    """Delete this model's automatic snapshots from every tier."""
+    return json_response({"deleted": await loaded(request.app).delete_automatic_snapshots()})
+
+
+@routes.delete("/admin/snapshots/{name:(?s:.+)}")
+async def delete(request: web.Request) -> web.Response:
+    """Delete a pinned snapshot."""
+    # From the path as it was sent: versions of aiohttp differ on how often they decode it.
+    name = unquote(request.rel_url.raw_path.split("/", 3)[3])
+    if name == " ":  # the dashboard's way, as a browser cannot put "." or ".." in a path
+        name = request.query.get("name", name)
+    await loaded(request.app).delete_snapshot(name)
+    return json_response({"name": name, "deleted": True})

@@ -1,0 +1,207 @@
+"""The page and its files. They are small, so they are read once and served from memory.
+
+The last few minutes, a sample a second, so that a page opens with its charts filled.
+
+What `/ws/status` sends. Sockets wake on the same ticks, so each part is worked out once.
+"""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator
+from importlib import resources
+from importlib.resources.abc import Traversable
+from itertools import takewhile
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+import jinja2
+from aiohttp import web
+from prometheus_client import Counter, Histogram
+
+from ...core.request import Json
+from ...engine import Engine
+from ..limits import RequestLimiter, ServerMetrics
+from ..streaming import Socket, accept
+from .admin import (
+    routes,
+)
+from .chat_socket import COMMANDS
+from .info import VERSION
+
+BASE_SHEET = "page.css"  # the others build on it
+CONTENT_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",  # an upgrade must not meet yesterday's scripts
+}
+SAMPLE_SECONDS = 1.0
+SAMPLES = 300
+TICK_SECONDS = 0.25
+
+
+def page_routes() -> list[web.RouteDef]:
+    page = _route("/", _render_page().encode(), "text/html")
+    return [page, *_static(resources.files("layershift.static"), "/static")]
+
+
+def _render_page() -> str:
+    folder = resources.files("layershift.templates")
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(lambda name: (folder / name).read_text("utf-8")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    names = (entry.name for entry in resources.files("layershift.static").iterdir())
+    sheets = sorted({name for name in names if name.endswith(".css")} - {BASE_SHEET})
+    page = environment.get_template("dashboard.html")
+    return page.render(version=VERSION, commands=COMMANDS, sheets=[BASE_SHEET, *sheets])
+
+
+def _static(folder: Traversable, url: str) -> Iterator[web.RouteDef]:
+    for entry in folder.iterdir():
+        if entry.is_dir():
+            yield from _static(entry, f"{url}/{entry.name}")
+        elif content_type := CONTENT_TYPES.get(PurePath(entry.name).suffix):
+            yield _route(f"{url}/{entry.name}", entry.read_bytes(), content_type)
+
+
+def _route(url: str, body: bytes, content_type: str) -> web.RouteDef:
+    async def send(request: web.Request) -> web.Response:
+        """The dashboard."""
+        return web.Response(body=body, content_type=content_type, charset="utf-8", headers=HEADERS)
+
+    return web.get(url, send)
+
+
+class ChartSample(NamedTuple):
+    time: float
+    tokens_per_second: float
+    first_token_ms: float | None  # the mean, if any reply began
+    loads: list[float]  # of each shard
+    has_moved: bool
+
+
+class ChartHistory:
+    def __init__(self, engine: Engine, meters: ServerMetrics) -> None:
+        self._engine, self._meters = engine, meters
+        self._samples: deque[ChartSample] = deque(maxlen=SAMPLES)
+
+    def since(self, latest: ChartSample | None) -> list[ChartSample]:
+        return list(takewhile(lambda each: each is not latest, reversed(self._samples)))[::-1]
+
+    async def record(self) -> None:
+        """Runs until cancelled."""
+        before, version = self._totals(), 1
+        while True:
+            await asyncio.sleep(SAMPLE_SECONDS)
+            now = self._totals()
+            seconds, tokens, waited, replies = (a - b for a, b in zip(now, before, strict=True))
+            before = now
+            if self._engine.ready:
+                live = self._engine.reporter
+                first = round(1000 * waited / replies, 1) if replies else None
+                speed, has_moved = round(tokens / seconds, 1), live.version != version
+                self._samples.append(
+                    ChartSample(time.time(), speed, first, live.loads(), has_moved)
+                )
+                version = live.version
+
+    def _totals(self) -> tuple[float, ...]:
+        return (
+            time.perf_counter(),
+            *_read(self._meters.completion_tokens, "total"),
+            *_read(self._meters.first_token, "sum", "count"),
+        )
+
+
+def _read(metric: Counter | Histogram, *suffixes: str) -> list[float]:
+    (family,) = metric.collect()
+    values = {sample.name: sample.value for sample in family.samples}
+    return [values[f"{family.name}_{suffix}"] for suffix in suffixes]
+
+
+class StatusStream:
+    def __init__(self, engine: Engine, limiter: RequestLimiter) -> None:
+        self._engine, self._limiter = engine, limiter
+        self.history = ChartHistory(engine, limiter.meters)
+        self._parts: dict[str, tuple[int, Any]] = {}  # with the tick of each
+        self._version = 0
+
+    async def statuses(self) -> AsyncIterator[Json]:
+        """The documented frames: the whole status, when it changes."""
+        sent = None
+        async for tick in _ticks():
+            status = self._part("status", self._engine.status, tick) if self._engine.ready else {}
+            if problem := self._engine.problem:
+                status = status | {"problem": problem}
+            if status != sent:
+                yield (sent := status)
+
+    async def changes(self) -> AsyncIterator[Json]:
+        """The dashboard's frames: the fields that have changed, and the charts' new samples."""
+        sent: Json = {}
+        latest: ChartSample | None = None
+        async for tick in _ticks():
+            view = self._view(tick)
+            frame = {k: v for k, v in view.items() if k not in sent or _differs(v, sent[k])}
+            sent = view
+            if fresh := self.history.since(latest):
+                frame["fresh"], latest = fresh, fresh[-1]
+            if frame:
+                yield frame
+
+    def _view(self, tick: int) -> Json:
+        engine = self._engine
+        view: Json = {"problem": engine.problem, "draining": self._limiter.is_draining}
+        if not engine.ready:
+            return view | {"progress": engine.progress}
+        live = engine.reporter
+        if live.version != self._version:  # no part may still tell of the old layout
+            self._parts, self._version = {}, live.version
+        return view | {
+            **self._part("brief", live.brief_status, tick, every=2),
+            "kinds": live.kinds,
+            "move": self._part("move", live.move, tick),
+            "decisions": self._part("balancer", engine.balancer, tick, every=4)["decisions"],
+            "timeline": self._part("timeline", live.timeline, tick, every=4),
+            "heat": self._part("heat", live.heat, tick, every=8),
+        }
+
+    def _part(self, name: str, make: Callable[[], Any], tick: int, every: int = 1) -> Any:
+        if name not in self._parts or tick >= self._parts[name][0] + every:
+            self._parts[name] = tick, make()
+        return self._parts[name][1]
+
+
+def _differs(a: object, b: object) -> bool:
+    return a is not b and a != b
+
+
+async def _ticks() -> AsyncIterator[int]:
+    while True:
+        yield (tick := round(time.monotonic() / TICK_SECONDS))
+        await asyncio.sleep((tick + 1) * TICK_SECONDS - time.monotonic())
+
+
+STATUS_STREAM = web.AppKey("feed", StatusStream)
+
+
+@routes.get("/ws/status")
+async def watch(request: web.Request) -> web.StreamResponse:
+    async def push(socket: Socket) -> None:
+        stream, is_page = request.app[STATUS_STREAM], request.query.get("view") == "dashboard"
+        socket.tasks.spawn(_send_all(stream.changes() if is_page else stream.statuses(), socket))
+        async for _ in socket.frames():
+            pass  # reading answers pings, and notices when the client leaves
+
+    return await accept(request, push)
+
+
+async def _send_all(frames: AsyncIterator[Json], socket: Socket) -> None:
+    async for frame in frames:
+        await socket.send(frame)

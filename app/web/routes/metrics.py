@@ -1,0 +1,142 @@
+"""`/metrics`, for Prometheus. The server's meters, and groups made from the engine's status."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from aiohttp import web
+from prometheus_client import PROCESS_COLLECTOR
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.exposition import choose_encoder
+from prometheus_client.registry import Collector, CollectorRegistry
+
+from ...core.concurrency import run_blocking
+from ...core.request import Json
+from ..http import loaded
+from ..limits import LIMITER
+
+routes = web.RouteTableDef()
+
+Rows = Iterable[tuple[Sequence[str], float | None]]
+
+
+def _gauge(name: str, meaning: str, labels: Sequence[str], rows: Rows) -> Metric:
+    """An unknown value is left out."""
+    family = GaugeMetricFamily(f"layershift_{name}", meaning, labels=labels)
+    for label_values, value in rows:
+        if value is not None:
+            family.add_metric(label_values, value)
+    return family
+
+
+def _sequences(status: Json) -> Iterator[Metric]:
+    rows = [([state], count) for state, count in status["sequences"].items()]
+    yield _gauge("sequences", "Sequences that run, and that wait.", ["state"], rows)
+
+
+def _snapshots(status: Json) -> Iterator[Metric]:
+    for name, key, meaning in (
+        ("snapshots", "snapshots", "Snapshots in a tier."),
+        ("snapshot_bytes", "bytes", "What a tier holds. On devices, running sequences count."),
+        ("snapshot_budget_bytes", "budget_bytes", "What a tier may hold."),
+    ):
+        rows = [([tier], held[key]) for tier, held in status["snapshots"].items()]
+        yield _gauge(name, meaning, ["tier"], rows)
+
+
+def _shards(status: Json) -> Iterator[Metric]:
+    shards = [
+        each
+        | {
+            "layers": each["end"] - each["start"],
+            "up": int(each["problem"] is None),
+            "link": each["link_ms"] and each["link_ms"] / 1000,
+        }
+        for each in status["shards"]
+    ]
+    for name, key, meaning in (
+        ("up", "up", "1, or 0 while its node is lost."),
+        ("link_seconds", "link", "The round trip to its node, if that is another machine."),
+        ("layers", "layers", "The layers on a shard."),
+        ("utilization_ratio", "utilization", "The load of its device, from all programs."),
+        ("busy_ratio", "busy", "The share of time that it works."),
+        ("weight_bytes", "weight_bytes", "Its layers' weights."),
+        ("state_bytes", "state_bytes", "Its layers' state."),
+        ("budget_bytes", "budget_bytes", "The memory that it may use."),
+    ):
+        rows = [([str(index), each["device"]], each[key]) for index, each in enumerate(shards)]
+        yield _gauge(f"shard_{name}", meaning, ["shard", "device"], rows)
+
+
+def _moves(status: Json) -> Iterator[Metric]:
+    moves = status["moves"]
+    for name, meaning, value in (
+        ("moves", "Changes of layout.", moves["count"]),
+        ("move_bytes", "Bytes that moves have copied.", moves["moved_bytes"]),
+        ("move_pause_seconds", "How long moves have paused replies.", moves["pause_ms"] / 1000),
+    ):
+        yield CounterMetricFamily(f"layershift_{name}", meaning, value)
+
+
+def _draft(status: Json) -> Iterator[Metric]:
+    if draft := status["draft"]:
+        for key, meaning in ("guessed", "that were checked"), ("accepted", "that were right"):
+            name = f"layershift_draft_{key}_tokens"
+            yield CounterMetricFamily(name, f"The draft's guesses {meaning}.", draft[key])
+
+
+def _experts(status: Json) -> Iterator[Metric]:
+    if not (experts := status["experts"]):
+        return
+    for name, key, meaning in (
+        ("hits", "hits", "Experts that a step found in the cache."),
+        ("misses", "misses", "Experts that a step did not find in the cache."),
+        ("reads", "reads", "Experts that the store has read."),
+        ("read_bytes", "bytes_read", "Bytes that the store has read."),
+    ):
+        yield CounterMetricFamily(f"layershift_expert_{name}", meaning, experts[key])
+    for name, key, meaning in (
+        ("hit_ratio", "hit_rate", "Hits over hits and misses, since the start."),
+        ("cache_bytes", "cache_bytes", "The size of the expert cache."),
+    ):
+        if experts[key] is not None:
+            yield GaugeMetricFamily(f"layershift_expert_{name}", meaning, experts[key])
+    heat = CounterMetricFamily(
+        "layershift_expert_heat", "Tokens routed to an expert.", labels=("layer", "expert")
+    )
+    for layer, counts in zip(experts["layers"], experts["heat"], strict=True):
+        for expert, count in enumerate(counts):
+            heat.add_metric((str(layer), str(expert)), count)
+    yield heat
+
+
+GROUPS: tuple[Callable[[Json], Iterable[Metric]], ...] = (
+    _sequences,
+    _snapshots,
+    _shards,
+    _moves,
+    _draft,
+    _experts,
+)
+
+
+@dataclass(eq=False)
+class _StatusCollector(Collector):
+    status: Json
+
+    def collect(self) -> Iterator[Metric]:
+        for group in GROUPS:
+            yield from group(self.status)
+
+
+@routes.get("/metrics")
+async def metrics(request: web.Request) -> web.Response:
+    """Metrics, for Prometheus."""
+    # The status is read on the loop, but a large model's ten thousand lines are written off it.
+    # A registry for each scrape keeps those threads, and the apps of one process, apart.
+    registry = CollectorRegistry()
+    registry.register(_StatusCollector(loaded(request.app).status()))
+    registry.register(request.app[LIMITER].meters.registry)
+    registry.register(PROCESS_COLLECTOR)
+    encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+    body = await run_blocking(encode, registry)
+    return web.Response(body=body, headers={"Content-Type": content_type})

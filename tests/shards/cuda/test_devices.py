@@ -1,0 +1,81 @@
+"""Finding GPUs, and keeping the simulated `torch.cuda` true to the real one."""
+
+import inspect
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+from layershift.core.devices import Device
+from layershift.core.errors import SettingError
+from layershift.shards import devices
+from layershift.shards.cuda import runtime
+from tests.shards.cuda.simulated import Gpu, api, simulate
+
+
+def test_by_default_every_gpu_then_the_cpu():
+    with simulate(Gpu(), Gpu()):
+        assert list(map(str, devices.find_devices(None))) == ["cuda:0", "cuda:1", "cpu"]
+
+
+def test_a_machine_without_a_driver_does_not_import_torch():
+    script = """
+import sys
+from layershift.core.config import Settings
+from layershift.shards import hardware
+hardware.has_nvidia_driver = lambda: False
+devices = hardware.find_devices(None)
+hardware.free_memory(devices), hardware.make_lanes(devices, Settings())
+print(*devices, "torch" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "cpu False\n"
+
+
+@pytest.mark.parametrize(
+    ("gpus", "lacking", "said"),
+    [
+        (2, None, "CUDA sees only cuda:0, cuda:1. Check"),
+        (0, None, "CUDA sees no GPU"),
+        (3, (runtime, "is_built"), "built for the CPU only"),
+        (3, (devices, "has_nvidia_driver"), "no NVIDIA driver"),
+    ],
+)
+def test_a_missing_gpu_is_explained(gpus, lacking, said):
+    with simulate(*(Gpu() for _ in range(gpus))), pytest.MonkeyPatch.context() as patch:
+        if lacking:
+            patch.setattr(*lacking, lambda: False)
+        with pytest.raises(SettingError, match=f"names cuda:2, but .*{said}"):
+            devices.find_devices("cpu,cuda:2")
+
+
+def test_a_cpu_build_of_torch_beside_a_driver_is_announced(caplog):
+    with simulate(), mock.patch.object(runtime, "has_cuda_build", lambda: False):
+        assert devices.find_devices(None) == [Device("cpu")]
+    assert "Install a CUDA build" in caplog.text
+
+
+def test_free_memory_keeps_a_reserve_for_each_shard():
+    with simulate(Gpu(memory=1000, taken=300), Gpu(memory=50), reserve=100):
+        free = devices.free_memory(devices.find_devices("cuda:0,cuda:1,cuda:0,cpu"))
+    assert free.pop("cpu") > 0
+    assert free == {"cuda:0": 500, "cuda:1": 0}
+
+
+def test_identity_is_spelled_as_nvml_does():
+    with simulate(Gpu(), Gpu()):
+        uuid, bus, name = devices.gpu_identity(Device.parse("cuda:1"))
+    assert (uuid[:12], bus, name) == ("GPU-00000000", "00000000:02:00.0", "Simulated GPU 1")
+
+
+@pytest.mark.parametrize(
+    ("fake", "real"),
+    [(api.FakeCuda, torch.cuda), (api.Event, torch.cuda.Event), (api.CUDAGraph, runtime.Graph)],
+)
+def test_the_simulation_takes_only_what_torch_takes(fake, real):
+    for name, method in vars(fake).items():
+        if not name.startswith("_"):
+            ours = list(inspect.signature(method).parameters)[1:]
+            theirs = [p for p in inspect.signature(getattr(real, name)).parameters if p != "self"]
+            assert ours == theirs[: len(ours)], name

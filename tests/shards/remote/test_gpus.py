@@ -1,0 +1,46 @@
+"""Simulated cards at either end of a link."""
+
+import pytest
+
+from benchmarks.hosts import ADDRESS
+from layershift.core.config import Settings
+from layershift.core.devices import Device
+from layershift.shards.remote.weights import ModelFileInfo
+from layershift.shards.remote.worker import NodeWorker
+from tests.logits import errors, run_alone, run_moving, watching
+from tests.models.fixtures import FLOAT32_LIMIT
+from tests.shards.cuda.simulated import Gpu, simulate
+from tests.shards.cuda.support import LLAMA, assert_right, opened
+
+PROMPT = LLAMA.tokens[:12]
+
+
+@pytest.mark.cluster
+async def test_carries_and_state_pass_between_cards_and_a_node(node):
+    with simulate(Gpu(), Gpu()):
+        devices, settings = "cuda:0,attic/cpu,cuda:1", {"ray": ADDRESS, "node_timeout": 60}
+        async with opened(LLAMA, devices, [2, 4], **settings) as engine:
+            run = await run_moving(engine, PROMPT, 20, [[1, 5], [3, 4]])
+    await assert_right(LLAMA, run)
+
+
+async def test_a_card_on_a_node_answers_in_plain_data():
+    steps, host, layers = [], NodeWorker(), range(3)
+    async with opened(LLAMA, "cpu,cpu", [3]) as engine:
+        with watching(engine, steps.append):
+            await run_alone(engine, PROMPT)
+        loaded = engine._loaded
+        expected = await loaded.shards[0].execute(layers, steps[0], None)
+        original = ModelFileInfo.of(loaded.plan.model.file)
+    with simulate(Gpu()):
+        await host.open([Device.parse("attic/cuda:0")], Settings())
+        try:
+            assert (await host.free_memory())["attic/cuda:0"]
+            await host.start([original], 0, {}, loaded.plan.capacity, {}, loaded.experts.usage.heat)
+            for layer in layers:
+                await host.change(0, "load", layer)
+            await host.change(0, "prepare", layers)
+            hidden, _ = await host.execute(0, layers, steps[0], None)
+        finally:
+            await host.close()
+    assert errors(hidden, expected).max() < FLOAT32_LIMIT

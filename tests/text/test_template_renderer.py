@@ -1,0 +1,106 @@
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from layershift.core.errors import EngineError, UnavailableError
+from layershift.text import template_renderer as renderer_module
+from layershift.text.template_renderer import Renderer, TemplateError
+
+FOREVER = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+
+
+@pytest.fixture
+def renderer():
+    renderer = Renderer()
+    renderer.render("", None)
+    yield renderer
+    renderer.close()
+
+
+@pytest.mark.parametrize(
+    ("source", "complaint"),
+    [
+        ("{{ ''.__class__.__mro__ }}", "unsafe"),
+        ("{{ items.append(1) }}", "unsafe"),
+        ("{% include 'other.jinja' %}", "no loader"),
+        ("{{ lipsum.__globals__.keys() }}", "unsafe"),
+        ("{{ (cycler | attr('__init__')).__globals__ }}", "unsafe"),
+        ("{{ ('{0.__class__.__mro__}' | attr('format'))(items) }}", "unsafe"),
+        ("{{ ('a' * (items | length + 2**31)) | length }}", "MiB of memory"),
+        ("{% for i in range(99999) %}{{ 'a' * 99999 }}{% endfor %}", "wrote more than"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+    ],
+)
+def test_a_template_cannot_overstep(renderer, source, complaint):
+    with pytest.raises(TemplateError, match=complaint):
+        renderer.render(source, {"items": []})
+    assert renderer.render("next", {}) == "next"
+
+
+def test_an_endless_template_is_killed_and_the_next_one_runs(renderer, monkeypatch):
+    first = renderer._helper.process
+    with monkeypatch.context() as patch, pytest.raises(TemplateError, match="ran for over"):
+        patch.setattr(renderer_module, "RENDER_SECONDS", 0.1)
+        renderer.render(FOREVER, {})
+    assert first.returncode == -signal.SIGKILL
+    assert renderer.render("next", {}) == "next"
+
+
+def test_a_helper_that_died_idle_is_replaced(renderer):
+    renderer._helper.process.kill()
+    renderer._helper.process.wait()
+    assert renderer.render("next", {}) == "next"
+
+
+def test_ctrl_c_does_not_end_the_helper(renderer):
+    process = renderer._helper.process
+    process.send_signal(signal.SIGINT)
+    assert renderer.render("next", {}) == "next"
+    assert process.poll() is None
+
+
+def test_answers_reach_their_callers_from_many_threads(renderer):
+    texts = [str(n) * 50_000 for n in range(40)]
+    with ThreadPoolExecutor(8) as threads:
+        assert (
+            list(threads.map(lambda text: renderer.render("{{ n }}", {"n": text}), texts)) == texts
+        )
+
+
+def test_closing_ends_the_helper_and_every_waiting_call(renderer):
+    process = renderer._helper.process
+    with ThreadPoolExecutor(3) as threads:
+        calls = [threads.submit(renderer.render, FOREVER, {}) for _ in range(3)]
+        while not renderer._in_use.locked():
+            time.sleep(0.001)
+        renderer.close()
+    assert [type(call.exception()) for call in calls] == [UnavailableError] * 3
+    assert process.poll() is not None
+    with pytest.raises(EngineError, match="closed"):
+        renderer.render("", {})
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("source", ["", FOREVER], ids=["idle", "busy"])
+def test_the_helper_dies_with_its_parent(source):
+    program = f"""
+import os, threading, time
+from layershift.text import template_renderer as module
+module.RENDER_SECONDS = 600
+renderer = module.Renderer()
+renderer.render("", None)
+print(renderer._helper.process.pid, flush=True)
+threading.Thread(target=renderer.render, args=({source!r}, {{}})).start()
+time.sleep(0.1)
+os._exit(0)
+"""
+    pid = int(subprocess.check_output([sys.executable, "-c", program]))
+    with pytest.raises(psutil.NoSuchProcess):
+        while psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.01)
+        raise psutil.ZombieProcess(pid)  # ended, in a container where nothing reaps orphans
