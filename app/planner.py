@@ -38,7 +38,7 @@ _MAX_SNAPSHOT_RAM, _SNAPSHOT_DISK = 8 << 30, 10 << 30  # the defaults
 
 @dataclass(frozen=True)
 class DraftPlan:
-    """What `--draft` names. Only a draft model has the last three; DFlash is in the target's graph."""
+    """What `--draft` names. Only a draft model has the last three fields."""
 
     kind: Literal["ngram", "model", "dflash"]
     name: str
@@ -78,7 +78,7 @@ class Plan:
 
     @property
     def initial(self) -> InitialPlacement:
-        return self.offload.first
+        return self.offload.initial
 
     @property
     def budgets(self) -> Budgets:
@@ -147,7 +147,7 @@ def _fit(files: list[GGUFFile], settings: Settings, grant: MemoryGrant) -> Plan:
     if draft and draft.model:
         draft, budgets = _place_draft_model(draft, budgets)
     offload = plan_expert_offload(InitialPlacement(budgets, settings, model.longest_sequence))
-    capacity = offload.first.capacity()
+    capacity = offload.initial.capacity()
     if model.dflash and (size := model.dflash.block_size) > capacity.step_outputs:
         raise SettingError(
             f"The draft proposes blocks of {size} tokens, and a step has {capacity.step_outputs} "

@@ -1,1 +1,1 @@
-"""The nouns that every other folder shares."""
+"""The types and protocols that every other package shares."""

@@ -1,7 +1,4 @@
-"""Byte counts, as people type and read them. All are binary.
-
-How an engine is set up, and the forms in which people type that.
-"""
+"""An engine's settings, and the parsing of the sizes and lists that people type for them."""
 
 from __future__ import annotations
 
@@ -16,7 +13,7 @@ from .devices import Device
 from .errors import LayoutError, SettingError
 
 _SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]*)?|\.[0-9]+)\s*(?:([kmgt])i?)?(b?)")
-_LEAST_WITHOUT_UNIT = 100_000  # whoever types a smaller number means MiB or GiB
+_MIN_WITHOUT_UNIT = 100_000  # a smaller bare number surely means MiB or GiB
 CACHE_TYPES = ("f16", "f32", "q8_0")
 KERNELS = ("auto", "reference")
 OBJECTIVES = ("auto", "latency", "throughput")
@@ -29,19 +26,19 @@ def show_size(nbytes: float) -> str:
 
 
 def parse_size(flag: str, typed: object) -> int:
-    """From "20G", "20 GB", "1.5GiB", "512m", "0" or a count of bytes."""
+    """Parse "20G", "20 GB", "1.5GiB", "512m", "0" or a count of bytes. All units are binary."""
     text = f"{typed}B" if type(typed) is int else str(typed).strip()
     refuse_commas(flag, text)
     if not (match := _SIZE.fullmatch(text.lower())):
         raise SettingError(f"{flag} takes a size such as 2G, or 0 for none; got {typed!r:.60}.")
     number, prefix, bytes_sign = match.groups()
-    if not (prefix or bytes_sign) and 0 < float(number) < _LEAST_WITHOUT_UNIT:
+    if not (prefix or bytes_sign) and 0 < float(number) < _MIN_WITHOUT_UNIT:
         raise SettingError(f"{flag} {number} has no unit. Add one, as in 8G or 512M.")
     return int(float(number) * 1024 ** " kmgt".index(prefix or " "))
 
 
 def refuse_commas(flag: str, typed: str) -> None:
-    """A comma between digits may mark decimals, thousands or the next item of a list."""
+    """Refuse a comma between digits, which may mark decimals, thousands or a list's next item."""
     if re.search(r"[0-9],[0-9][0-9.]*\s*[a-z]{0,3}\s*(?:[,;]|$)", typed.lower()):
         raise SettingError(
             f"{flag} cannot tell what the comma in {typed!r:.60} means. Write 1.5G or 8192M."
@@ -54,7 +51,7 @@ def default_cache_dir() -> Path:
 
 @dataclass(frozen=True)
 class Settings:
-    """The keyword arguments of `Engine.open`."""
+    """The keyword arguments of `Engine.open`. Building one checks and normalizes them."""
 
     devices: str | Sequence[str] | None = None
     boundaries: str | Sequence[int] | None = None
@@ -67,7 +64,7 @@ class Settings:
     context: int | None = None  # tokens in the whole KV pool
     parallel: int = 16  # sequences at once
     threads: int | None = None
-    step_tokens: int = 256  # the most that one step computes
+    step_tokens: int = 256  # the most tokens in one batch
     cache_type: str = "f16"
     kernels: str = "auto"
     alias: str | None = None
@@ -76,10 +73,10 @@ class Settings:
     snapshot_disk: int | str | None = None
     expert_store: str = field(default="auto", repr=False)  # a name, or a URL with its secrets
     expert_cache: int | str | None = None  # bytes, or a size such as "2G"
-    expert_options: Mapping[str, str] = field(default_factory=dict, repr=False)  # the store's own
-    cpu_moe: int | None = None  # the first so many layers keep their experts on the host
+    expert_options: Mapping[str, str] = field(default_factory=dict, repr=False)  # for the store
+    cpu_moe: int | None = None  # this many leading layers keep their experts on the host
     draft: str | Path | None = None  # a model, or "ngram"
-    draft_max: int = 15  # guesses at a time
+    draft_max: int = 15  # tokens in one draft
     chat_template_file: str | Path | None = None
     rope_scaling: str | None = None  # these four override the file's keys
     rope_scale: float | None = None
@@ -153,7 +150,7 @@ class Settings:
 
 
 def split_list(typed: str | Iterable[str]) -> list[str]:
-    """The items of "a,b", "a, b", "a b" or "[a; b]"."""
+    """Split "a,b", "a, b", "a b" or "[a; b]" into its items."""
     text = typed if isinstance(typed, str) else ",".join(typed)
     return [item for item in re.split(r"[\s,;]+", text.strip("[]()'\" \t\r\n")) if item]
 
@@ -177,7 +174,10 @@ def parse_shares(typed: str | Sequence[float]) -> list[float]:
 def parse_device_sizes(
     flag: str, typed: str | Mapping[str, int | str] | None, devices: Sequence[Device]
 ) -> dict[Device, int]:
-    """From "cuda:0=20G,cpu=8G". A size without a device is for each other GPU, or else each CPU."""
+    """Parse "cuda:0=20G,cpu=8G".
+
+    A size without a device applies to every other GPU or, if there is no GPU, to every CPU.
+    """
     if isinstance(typed, Mapping):
         items: list[tuple[str, object]] = list(typed.items())
     else:

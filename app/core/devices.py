@@ -1,4 +1,4 @@
-"""Devices, as `--device` names them."""
+"""Devices as `--device` names them, and what is measured of them."""
 
 from __future__ import annotations
 
@@ -13,8 +13,10 @@ _NAME = re.compile(r"(?:([\w.:-]{1,253})/)?(cpu|cuda|gpu)(?::?([0-9]{1,5})(?:-([
 
 @dataclass(frozen=True)
 class Device:
+    """A GPU, or some CPU cores, on this machine or on a node."""
+
     kind: str  # "cpu" or "cuda"
-    numbers: range = range(0)  # the cores that it is pinned to, if any; or the GPU
+    numbers: range = range(0)  # the GPU's index, or the cores that it is pinned to
     node: str | None = None  # None for the server's own machine
 
     @classmethod
@@ -34,7 +36,7 @@ class Device:
 
     @property
     def memory(self) -> str:
-        """Shards with the same memory share one budget."""
+        """The name of its memory. Shards with the same memory share one budget."""
         return str(Device("cpu", node=self.node) if self.kind == "cpu" else self)
 
     def __str__(self) -> str:
@@ -46,7 +48,7 @@ class Device:
 
 @dataclass(frozen=True)
 class DeviceReading:
-    """A device's state at one moment, whoever is using it. What is unknown is None."""
+    """A device's state at one moment, for all programs together. An unknown value is None."""
 
     name: str | None = None
     utilization: float | None = None  # from 0 to 1
@@ -55,19 +57,21 @@ class DeviceReading:
     temperature: float | None = None  # °C
     power_watts: float | None = None
     power_limit_watts: float | None = None
-    throttled: tuple[str, ...] | None = None  # what holds its clock down: "power", "heat", ...
+    throttled: tuple[str, ...] | None = None  # why its clock is lowered: "power", "heat", ...
 
 
 @dataclass(frozen=True)
 class DeviceSpeed:
+    """A device's speed, as a probe measures it."""
+
     bytes_per_second: float
     products_per_second: float
-    op_seconds: float  # what any operation costs, however small
-    hop_seconds: float  # to hand it a step and to hear back
+    op_seconds: float  # the fixed cost of one operation
+    hop_seconds: float  # the host's cost of submitting a batch and getting its result
 
 
 class LinkCost(NamedTuple):
-    """What a call to a node costs, there and back, beyond the work that it asks for."""
+    """The cost of a round trip to a node, besides the work that it asks for."""
 
     seconds: float
     byte_seconds: float

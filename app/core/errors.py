@@ -1,4 +1,4 @@
-"""Failures that are meant for the user: each message is one line with the cause and the remedy."""
+"""Errors that are meant for the user. Each message is one line with the cause and the remedy."""
 
 
 class LayershiftError(Exception):
@@ -14,7 +14,7 @@ class SettingError(LayershiftError):
 
 
 class RequestError(LayershiftError):
-    """A request is wrong, and would be wrong again."""
+    """A request is invalid, so sending it again cannot help."""
 
 
 class ContextOverflowError(RequestError):
@@ -37,11 +37,11 @@ class ContextOverflowError(RequestError):
 
 
 class LayoutError(RequestError):
-    """Boundaries that describe no layout."""
+    """The boundaries describe no layout."""
 
 
 class ConflictError(LayershiftError):
-    """A sound request that the present state rules out: a stale version, or too little memory."""
+    """A valid request conflicts with the current state: a stale version, or too little memory."""
 
 
 class EngineError(LayershiftError):
@@ -53,11 +53,11 @@ class UnavailableError(EngineError):
 
 
 class ShardLostError(UnavailableError):
-    """A shard's node has died or gone silent, and its state has gone with it."""
+    """A shard's node has died or gone silent, and its KV is lost with it."""
 
 
 class NotFoundError(RequestError):
-    """A name that nothing has."""
+    """Nothing has the name that was asked for."""
 
 
 class SnapshotError(LayershiftError):

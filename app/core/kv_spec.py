@@ -1,4 +1,4 @@
-"""The state that a layer keeps between steps, declared as data."""
+"""KV cache specs: the state that each layer keeps between steps, declared as data."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 PAGE_ROWS = 16
-NO_PAGE = 0  # never handed out: it fills page tables, and takes the writes that nobody wants
+NO_PAGE = 0  # never allocated: it pads block tables, and absorbs unwanted writes
 
 SCALED_RUN = 32  # values of an 8-bit head that share a float32 scale
 
@@ -16,18 +16,21 @@ _ELEMENT_BYTES = {"f16": 2, "f32": 4}
 
 @dataclass(frozen=True)
 class KVPool:
-    """Rows that age alike share their page numbers, on every device."""
+    """A group of layers' paged KV that shares one block table, on every device.
 
-    stride: int = 1  # tokens a row
-    window: int | None = None  # tokens that stay in sight, the newest included
+    Layers with the same stride and window use their pages alike, so they share a pool.
+    """
+
+    stride: int = 1  # tokens that make one row; more than 1 for compressed attention
+    window: int | None = None  # tokens of a sliding window, the newest included
 
     @property
     def keeps_all(self) -> bool:
-        """If not, a sequence can go back only to a checkpoint."""
+        """Whether no token is ever dropped. Otherwise a sequence resumes only at a checkpoint."""
         return self.window is None
 
     def pages(self, tokens: int) -> int:
-        """The length of a page table for this many tokens."""
+        """The length of a block table for this many tokens."""
         return -(-(tokens // self.stride) // PAGE_ROWS)
 
     def first_page(self, position: int) -> int:
@@ -42,7 +45,8 @@ class KVPool:
 
 
 class _SlotPool(KVPool):
-    """Slots are handed out as pages are. A sequence has one, and every token writes it."""
+    """The slots of recurrent state, allocated like pages. Every token writes a sequence's one
+    slot."""
 
     @property
     def keeps_all(self) -> bool:
@@ -60,12 +64,12 @@ SLOTS: KVPool = _SlotPool()
 
 @dataclass(frozen=True, eq=False)
 class PagedKV:
-    """Paged history. How a page is arranged inside is up to the operation that writes it."""
+    """One layer's paged KV cache. The operation that writes it decides the layout inside a page."""
 
     width: int
     pool: KVPool = KVPool()
     exact: bool = False  # float32, whatever the cache type
-    head_size: int | None = None  # only keys and values, which come in heads, are kept in 8 bits
+    head_size: int | None = None  # set for keys and values, the only rows that q8_0 applies to
     owner: str = ""  # a draft's name, if it is not the model's own
 
     def element_type(self, cache_type: str) -> str:
@@ -82,34 +86,37 @@ class PagedKV:
 
 @dataclass(frozen=True, eq=False)
 class RecurrentState:
-    """A block of float32 per sequence, overwritten in place. It reads as zeros at position 0."""
+    """One layer's recurrent state: a slot of float32 for each sequence, overwritten in place.
+
+    A slot reads as zeros at position 0.
+    """
 
     size: int
-    is_log: bool = False  # it holds only what the next step may need to undo a wrong guess
+    is_log: bool = False  # it only logs the inputs that a rollback may need
     pool: ClassVar[KVPool] = SLOTS
 
     def unit_bytes(self, cache_type: str) -> int:
         return 4 * self.size
 
 
-# Either is an array of equal units, pages or slots, which is all that a copy needs to know.
+# Both are arrays of equal units (pages or slots), which is all that a copy needs to know.
 StateSpec = PagedKV | RecurrentState
 PagesByPool = Mapping[KVPool, Sequence[int]]  # some pages of each pool
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """What every shard makes room for."""
+    """The sizes that every shard allocates for: pages, sequences and the largest batch."""
 
     pools: tuple[KVPool, ...]
     pages: tuple[int, ...]  # of each pool, NO_PAGE included
     sequences: int
     context: int  # tokens in a pool that keeps them all
-    sequence_tokens: int
+    sequence_tokens: int  # the longest sequence
     step_tokens: int
     step_outputs: int  # rows of logits
     cache_type: str
-    spare_slots: int = 0  # for checkpoints; 0 if no layer has a Slot
+    spare_slots: int = 0  # for checkpoints; 0 if no layer has recurrent state
 
     @property
     def all_pools(self) -> tuple[KVPool, ...]:
@@ -117,6 +124,7 @@ class Capacity:
         return (*self.pools, SLOTS) if self.spare_slots else self.pools
 
     def units(self, state: StateSpec) -> int:
+        """How many pages or slots a state's buffer has."""
         if isinstance(state, RecurrentState):
             return self.sequences + self.spare_slots
         return self.pages[self.pools.index(state.pool)]

@@ -1,4 +1,4 @@
-"""Which shard holds which layers, and what those layers weigh."""
+"""Layouts, which say where each layer is, and footprints, which say what each layer needs."""
 
 from __future__ import annotations
 
@@ -13,29 +13,31 @@ from .kv_spec import Capacity, PagedKV, StateSpec
 
 
 class LayerWork(NamedTuple):
-    """What one layer reads and multiplies. A product is one multiplication and its addition."""
+    """What one layer reads and multiplies, for the cost model. A product is a multiply-add."""
 
     ops: float = 0
     step_bytes: float = 0  # of weights that every step reads
     token_products: float = 0
-    output_bytes: float = 0  # of the head, which only steps with outputs read
+    output_bytes: float = 0  # of the head, which only a batch that wants logits reads
     output_products: float = 0
     expert_bytes: float = 0
-    expert_share: float = 0  # of those, for one token
-    miss_seconds: float = 0  # to get all of those that are not cached
+    expert_share: float = 0  # the share of those that one token uses
+    miss_seconds: float = 0  # to fetch every expert that is not cached
     slot_bytes: float = 0  # for each sequence
-    history_bytes: float = 0  # for each sequence, and each position in sight
-    history_products: float = 0  # for each token, and each position in sight
+    history_bytes: float = 0  # for each sequence and each position that it attends to
+    history_products: float = 0  # for each token and each position that it attends to
     window: float = float("inf")
 
 
 @dataclass(frozen=True)
 class Layout:
+    """Which consecutive layers each shard holds. A shard may hold none."""
+
     boundaries: tuple[int, ...]  # each shard's exclusive end
 
     @classmethod
     def checked(cls, boundaries: object, shards: int, layers: int) -> Layout:
-        """From what a user sent. The last boundary may be left out."""
+        """Build a layout from a user's boundaries, of which the last may be left out."""
         example = [layers * (shard + 1) // shards for shard in range(shards)]
 
         def refuse(problem: str) -> LayoutError:
@@ -61,7 +63,7 @@ class Layout:
 
     @property
     def depth(self) -> int:
-        """How many shards have layers."""
+        """The depth of the pipeline: how many shards have layers."""
         return sum(map(bool, self.ranges))
 
     def moved_layers(self, to: Layout) -> int:
@@ -72,10 +74,10 @@ class Layout:
 
 @dataclass(frozen=True)
 class Footprint:
-    """A model's memory, as blocks and the layers that need each.
+    """A model's memory, as allocations and the layers that use each.
 
-    The embedding counts as part of the first layer, and the head as part of the last. A block of
-    several layers (a tied embedding, shared KV) is on every shard that holds one of them.
+    The embedding counts as part of the first layer, and the head as part of the last. What several
+    layers use (a tied embedding, shared KV) is on every shard that holds one of them.
     """
 
     layers: int
@@ -88,8 +90,8 @@ class Footprint:
     hidden_bytes: Sequence[int] = ()  # of a token, at each boundary from 0 to `layers`
 
     def storing(self, slots: Mapping[int, int], miss_speed: float) -> Footprint:
-        """If these layers hold only so many experts each, and misses come at this many bytes a
-        second."""
+        """The footprint if these layers cache only `slots` experts each. `miss_speed` is in
+        bytes a second."""
         weights, work, stacks = list(self.weights), list(self.work), dict(self.stacks)
         for layer, kept in slots.items():
             count, size = self.stacks[layer]
@@ -99,7 +101,7 @@ class Footprint:
         return replace(self, weights=weights, work=work, stacks=stacks)
 
     def expert_bytes(self, layers: Collection[int]) -> int:
-        """They are part of `weight_bytes`."""
+        """The bytes of these layers' experts, which `weight_bytes` includes."""
         return sum(count * size for i, (count, size) in self.stacks.items() if i in layers)
 
     def weight_bytes(self, layers: Collection[int]) -> int:
@@ -112,7 +114,7 @@ class Footprint:
         return sum(capacity.state_bytes(self.states[i][1]) for i in self.states_in(layers))
 
     def blocks(self, capacity: Capacity) -> list[tuple[frozenset[int], int]]:
-        """Weights, state and scratch."""
+        """Every allocation, with its layers: weights, KV and scratch."""
         return [
             *self.weights,
             *((users, capacity.state_bytes(state)) for users, state in self.states),
@@ -129,7 +131,7 @@ def describe_layers(start: int, end: int) -> str:
 
 
 def section_names(footprint: Footprint) -> list[str]:
-    """A state is known by its layer and its place there, whichever shard has it."""
+    """Name each state as snapshots do: by its layer and its place there, whatever the layout."""
     seen: Counter[str] = Counter()
     names = []
     for users, state in footprint.states:
@@ -143,5 +145,5 @@ def section_names(footprint: Footprint) -> list[str]:
 
 
 def is_required(section: str) -> bool:
-    """A draft's state is optional: without it, guesses are only worse."""
+    """Whether a snapshot must have this section. Without a draft's KV, drafts are only worse."""
     return section.startswith("layer.")

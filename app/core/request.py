@@ -1,7 +1,4 @@
-"""What the decode loop needs of a grammar.
-
-What a caller asks for, and what comes back.
-"""
+"""Requests, and the chunks of a reply that come back."""
 
 from __future__ import annotations
 
@@ -17,32 +14,34 @@ from .errors import ContextOverflowError, RequestError
 
 MAX_LOGPROBS = 1000
 MAX_STOPS = 256
-MAX_STOP_CHARACTERS = 8192  # of all together, which is what each token may cost
-NO_TOKEN = -1  # what a sampler gives for logits that are not numbers
+MAX_STOP_CHARACTERS = 8192  # of all stop strings together, which bounds the cost of each token
+NO_TOKEN = -1  # what a sampler returns for NaN or infinite logits
 
 Json = dict[str, Any]
 FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class Matcher(Protocol):
-    """Follows one reply. It is used by one thread at a time."""
+    """A grammar's state for one reply. One thread uses it at a time."""
 
     def allowed(self, kept: int, tokens: Sequence[int]) -> bytes:
-        """What may follow the first `kept` tokens that it has been given, and then `tokens`.
+        """Roll back to the first `kept` tokens, take `tokens`, and return the next bitmask.
 
-        Token i is bit i % 8 of byte i // 8; tokens past the end are not allowed. Where the text
-        may end, the stop tokens are. It frees the GIL, and raises `RequestError` at a dead end.
+        Token i is bit i % 8 of byte i // 8, and tokens past the end are forbidden. The stop tokens
+        are allowed where the text may end. It releases the GIL, and raises `RequestError` at a dead
+        end.
         """
 
 
 class Grammar(Protocol):
     def start(self) -> Matcher:
-        """Quick, as the event loop calls it."""
+        """Make a matcher for a new reply. The event loop calls this, so it must be quick."""
 
 
 def check_number(
     name: str, value: object, low: float = -math.inf, high: float = math.inf, whole: bool = False
 ) -> None:
+    """Refuse a value that is no number in this range."""
     is_number = isinstance(value, int if whole else int | float) and not isinstance(value, bool)
     if not (is_number and low <= value <= high and abs(value) < 1e30):  # type: ignore[operator, arg-type]
         kind = "a whole number" if whole else "a number"
@@ -52,7 +51,7 @@ def check_number(
 
 @dataclass(frozen=True)
 class Sampling:
-    """How a token is chosen from logits. The defaults and the order are llama.cpp's."""
+    """Sampling parameters. The defaults, and the order in which they apply, are llama.cpp's."""
 
     temperature: float = 0.8
     top_k: int = 40  # 0 or -1: no limit
@@ -81,28 +80,28 @@ class Sampling:
 
 
 class Parser(Protocol):
-    """Follows one reply. Each chunk that it gives has just text, reasoning or a piece of a call."""
+    """Splits one reply into chunks, each of only text, reasoning or a piece of a tool call."""
 
-    is_done: bool  # the reply has said all that it may
+    is_done: bool  # the reply must end here, as after the last call that is allowed
     reasoning_tokens: int
 
     def push(self, token: int) -> list[Chunk]: ...
 
     def flush(self, is_cut: bool) -> list[Chunk]:
-        """End the reply, and give what was held back. `is_cut`: the model would have gone on."""
+        """End the reply, and return what was held back. `is_cut` means that a limit ended it."""
 
     def has_unfinished_call(self) -> bool: ...
 
 
 class ParserFactory(Protocol):
-    """How to tell a reply's text from its reasoning and its calls. Replies may share one."""
+    """Makes a parser for each reply to one prompt."""
 
     def start(self) -> Parser: ...
 
 
 @dataclass(frozen=True)
 class Prompt:
-    """A conversation, ready for any number of requests."""
+    """A tokenized prompt, with the grammar and the parser for any number of replies."""
 
     tokens: tuple[int, ...]
     grammar: Grammar | None = None
@@ -111,6 +110,8 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt, and everything that shapes one reply to it."""
+
     prompt: tuple[int, ...]
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None  # None: until the context is full
@@ -120,7 +121,7 @@ class Request:
     echo: bool = False  # the reply starts with the prompt, scored if `logprobs` is set
     cache_prompt: bool = True  # reuse what earlier requests computed, and keep this for later ones
     cache_salt: str = ""  # only requests with the same salt share KV
-    choice: int = 0  # among the replies to one prompt. It is added to the seed
+    choice: int = 0  # its index among the replies to one prompt; it is added to the seed
     grammar: Grammar | None = None
     reader: ParserFactory | None = None  # None: the whole reply is text
 
@@ -141,7 +142,7 @@ class Request:
             )
 
     def check(self, vocabulary: int, context: int) -> int:
-        """Hold it against a model, and return how many tokens it may generate."""
+        """Refuse it if it does not suit the model. Returns how many tokens it may generate."""
         if not self.prompt:
             raise RequestError("The prompt is empty. Send at least one token.")
         room = context - len(self.prompt)
@@ -160,9 +161,9 @@ _OPTIONS = {f.name for f in fields(Request)} - {"prompt", "sampling", "grammar",
 
 
 def make_request(prompt: Prompt, defaults: Sampling, options: Mapping[str, Any]) -> Request:
-    """Build a request from one flat mapping of `Request` and `Sampling` fields. None is the default.
+    """Build a request from one flat mapping of `Request` and `Sampling` fields.
 
-    Every API and `Engine` come through here.
+    Every API and `Engine` come through here. A value of None means the default.
     """
     given = {name: value for name, value in options.items() if value is not None}
     sampling = {f.name: given.pop(f.name) for f in fields(Sampling) if f.name in given}
@@ -188,14 +189,14 @@ class Usage:
     cached_tokens: int
     prompt_ms: float  # from admission to the first token
     completion_ms: float  # from the first token to the last
-    reasoning_tokens: int = 0  # among the completion's
-    drafted_tokens: int = 0  # by a draft
-    accepted_tokens: int = 0  # among those
+    reasoning_tokens: int = 0  # a part of `completion_tokens`
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # a part of `drafted_tokens`
 
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
-    """A piece of a call. Only a call's first piece has its id and name."""
+    """A piece of a tool call. Only a call's first piece has its id and name."""
 
     index: int
     id: str | None = None
@@ -204,7 +205,7 @@ class ToolCall:
 
 
 def are_whole_arguments(text: str) -> bool:
-    """Whether a call's arguments are a JSON object. Only then is the call finished."""
+    """Whether a tool call's arguments are a complete JSON object, so that it is finished."""
     try:
         msgspec.json.decode(text, type=dict)
     except (msgspec.DecodeError, RecursionError):
@@ -227,7 +228,7 @@ class Chunk:
 
     @staticmethod
     def join(chunks: Sequence[Chunk]) -> Chunk:
-        """Consecutive chunks of a reply as one, with one piece for each call."""
+        """Merge consecutive chunks of a reply, with one piece for each tool call."""
         pieces = (call for chunk in chunks for call in chunk.tool_calls)
         calls = [list(group) for _, group in groupby(pieces, lambda call: call.index)]
         return replace(

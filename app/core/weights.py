@@ -1,7 +1,4 @@
-"""The tensor types of a GGUF file, and the size of their blocks.
-
-A tensor of a model file, described without its bytes.
-"""
+"""The tensors of a model file and their types, described without their bytes."""
 
 from __future__ import annotations
 
@@ -13,6 +10,8 @@ from gguf import GGML_QUANT_SIZES
 
 
 class TensorType(NamedTuple):
+    """A GGUF tensor type, with the size of its quantization block."""
+
     name: str
     number: int  # in a file's header
     columns: int  # of a block
@@ -25,7 +24,7 @@ class TensorType(NamedTuple):
 FLOAT_TYPES = ("F32", "F16", "BF16", "F8_E4M3")
 # A block of these holds indices into a codebook.
 CODEBOOK_TYPES = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
-# Every back end has kernels for matrices of all these.
+# Every backend has kernels for matrices of all these.
 MATRIX_TYPES = (
     *FLOAT_TYPES,
     *("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
@@ -45,6 +44,8 @@ TENSOR_TYPES = {kind.name: kind for kind in _KNOWN if kind.name in MATRIX_TYPES 
 
 @dataclass(frozen=True)
 class Weight:
+    """One tensor of a model file: its type, its shape, and where its bytes are."""
+
     name: str
     type: str  # a key of `TENSOR_TYPES`: "F32", "Q4_K", ...
     shape: tuple[int, ...]  # in NumPy order: a row is the last dimension
@@ -70,7 +71,7 @@ class Weight:
         return self.nbytes // self.rows
 
     def cut(self, start: int, count: int) -> Weight:
-        """Some of its rows, as a matrix of their own."""
+        """Return some of its rows as a matrix of their own."""
         return replace(
             self,
             shape=(count, self.columns),
@@ -80,7 +81,7 @@ class Weight:
 
 
 def cut_expert(gate: Weight, up: Weight, down: Weight, index: int) -> tuple[Weight, Weight, Weight]:
-    """One expert's matrices. `gate` and `up` are one tensor if the file joins them, gate first."""
+    """Return one expert's matrices. `gate` and `up` may be one tensor, with the gate first."""
     _, width, hidden = down.shape
     rows = up.shape[1]
     return (
@@ -92,4 +93,4 @@ def cut_expert(gate: Weight, up: Weight, down: Weight, index: int) -> tuple[Weig
 
 class WeightReader(Protocol):
     def read_into(self, weight: Weight, out: memoryview) -> None:
-        """Fill `out` with the weight's `nbytes` bytes. Safe from any thread; releases the GIL."""
+        """Fill `out` with the weight's bytes. Any thread may call it, and it releases the GIL."""

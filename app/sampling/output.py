@@ -1,7 +1,4 @@
-"""A sequence's tokens as chunks of text, kept until their reader comes for them.
-
-Stop strings, which may arrive cut anywhere.
-"""
+"""Output processing: from a sequence's sampled tokens to the chunks of its reply."""
 
 from __future__ import annotations
 
@@ -17,6 +14,8 @@ _NOTHING = Chunk("")
 
 
 class _PlainText:
+    """The parser of a reply that has no reasoning and no tool calls."""
+
     is_done, reasoning_tokens = False, 0
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -99,7 +98,7 @@ class OutputProcessor:
         return [*chunks, Chunk.join([*parts, end])]
 
     def _before_stop(self, parts: list[Chunk]) -> list[Chunk]:
-        """Stop strings count in the text alone, and do not reach across a call."""
+        """Cut the parts at a stop string. Only text counts, and a match cannot span a call."""
         shown = []
         for part in parts:
             if part.tool_calls:
@@ -111,7 +110,7 @@ class OutputProcessor:
         return shown
 
     def _begin(self) -> list[Chunk]:
-        """Before the first token: note the time, and echo the prompt if the request asks for that."""
+        """Before the first token, note the time and echo the prompt if that was asked for."""
         if self._generated:
             return []
         self._first = self._last = time.perf_counter()
@@ -123,7 +122,7 @@ class OutputProcessor:
 
 
 class StopFinder:
-    """Passes text through, except for an end that may turn out to begin a stop string."""
+    """Finds stop strings in streamed text. It holds back any suffix that may begin one."""
 
     def __init__(self, stops: Iterable[str]) -> None:
         self._stops = tuple(sorted(filter(None, stops)))
@@ -131,7 +130,7 @@ class StopFinder:
         self.found: str | None = None
 
     def push(self, text: str) -> str:
-        """The first stop string to be complete wins. A character costs about two bisections."""
+        """Return the text that can be shown. The first stop string to be complete wins."""
         if not self._stops:
             return text
         shown: list[str] = []

@@ -1,7 +1,4 @@
-"""Choosing a token from a row of logits in host memory.
-
-The sampling that a request gets unless it asks for another.
-"""
+"""Sampling on the CPU, and the default sampling parameters."""
 
 from __future__ import annotations
 
@@ -22,7 +19,7 @@ Logits = NDArray[np.float32]
 Ids = NDArray[np.intp]
 
 _GROUP = 64
-LEAST_ALLOWED = -1e30  # a grammar outranks a ban, or nothing might be left
+MIN_ALLOWED = -1e30  # a grammar outranks a ban, since otherwise no token might be left
 
 log = logging.getLogger("layershift")
 
@@ -39,6 +36,7 @@ _UNSUPPORTED = ("sequence", "xtc_probability", "mirostat")  # unless they are em
 
 
 def sample(logits: Logits, meta: SamplingMetadata) -> Token:
+    """Sample or score one token from a row of logits, with the logprobs that were asked for."""
     best = int(logits.argmax())  # finds a NaN too
     if not math.isfinite(logits[best]):
         return Token(NO_TOKEN)
@@ -57,6 +55,7 @@ def sample(logits: Logits, meta: SamplingMetadata) -> Token:
 
 
 def _penalize(logits: Logits, meta: SamplingMetadata) -> Logits:
+    """Apply the penalties, the biases and the grammar's mask, on a copy."""
     if not (meta.recent or meta.offsets or meta.allowed):
         return logits
     logits = logits.copy()
@@ -68,14 +67,14 @@ def _penalize(logits: Logits, meta: SamplingMetadata) -> Logits:
         bits = np.unpackbits(
             np.frombuffer(meta.allowed, np.uint8), count=len(logits), bitorder="little"
         )
-        logits = np.where(bits.view(bool), np.maximum(logits, LEAST_ALLOWED), -np.inf)
+        logits = np.where(bits.view(bool), np.maximum(logits, MIN_ALLOWED), -np.inf)
     return logits
 
 
 def _likeliest(logits: Logits, count: int) -> Ids:
     """The ids of the largest logits, best first, and the lower id first among equals."""
     groups = len(logits) // _GROUP
-    if count < groups:  # `count` groups reach this bar, so the best all do; few others will
+    if count < groups:  # the `count`-th largest group maximum is a bound that few others reach
         peaks = logits[: groups * _GROUP].reshape(_GROUP, groups).max(axis=0)
         ids = np.flatnonzero(logits >= np.partition(peaks, -count)[-count])
     else:
@@ -84,7 +83,7 @@ def _likeliest(logits: Logits, count: int) -> Ids:
 
 
 def draw_from(logits: Logits, sampling: Sampling, draw: float) -> int:
-    """Top-k, top-p and min-p narrow the candidates, in that order; then temperature applies."""
+    """Apply top-k, top-p, min-p and then the temperature, and draw a token."""
     if not sampling.temperature:
         return int(logits.argmax())
     ids = _candidates(logits, sampling)
@@ -93,7 +92,7 @@ def draw_from(logits: Logits, sampling: Sampling, draw: float) -> int:
         kept = below_best >= math.log(sampling.min_p)
         ids, below_best = ids[kept], below_best[kept]
     running = np.exp(below_best / max(sampling.temperature, 1e-10)).cumsum()
-    last = running.searchsorted(running[-1])  # of those that have any chance
+    last = running.searchsorted(running[-1])  # the last with a probability above 0
     return int(ids[min(last, running.searchsorted(draw * running[-1], "right"))])
 
 
@@ -116,7 +115,7 @@ def _candidates(logits: Logits, sampling: Sampling) -> Ids:
 
 
 def default_sampling(metadata: Mapping[str, Any], flags: Mapping[str, Any]) -> Sampling:
-    """The flags, then the file's `general.sampling.*` keys, then llama.cpp's defaults."""
+    """Take each parameter from the flags, the file's `general.sampling.*` keys, or llama.cpp."""
     sampling = Sampling(**flags)
     for key, name in _FIELDS.items():
         if name in flags or (value := metadata.get(_PREFIX + key)) is None:

@@ -1,1 +1,1 @@
-"""What runs next, and where. Integer work: no tensors here."""
+"""What runs next, and where. It works on integers, and never imports torch."""

@@ -193,7 +193,7 @@ class Scheduler:
             self._prefill_beside_decode = max(_MIN_PREFILL_CHUNK, affordable)
 
     def abandon(self, batch: Batch) -> list[Sequence]:
-        """Invalidate the KV that a failed batch was to write. Returns the sequences that need it."""
+        """Invalidate the KV that a failed batch was to write. Returns the sequences affected."""
         self.cache.clear(since_step=batch.step)
         for job in self._saving:
             job.is_invalid |= job.prefix.last_step >= batch.step
@@ -227,7 +227,7 @@ class Scheduler:
             self._requeue(sequence)
 
     def status(self) -> Json:
-        """The counts of sequences, and a row for each that runs or is near the head of the queue."""
+        """Count the sequences, and describe those that run or are near the queue's head."""
         listed = islice(chain(self.running, self.waiting), _LISTED_REQUESTS)
         return {
             "sequences": {"running": len(self.running), "waiting": len(self.waiting)},

@@ -1,4 +1,5 @@
-"""Deciding when a better layout is worth a move. It acts on nothing, and is told the time."""
+"""The balancer: deciding when a better layout is worth a move. It only decides, and has no
+clock."""
 
 from __future__ import annotations
 
@@ -18,10 +19,10 @@ from .profiler import ShardSample, SlowdownEstimator
 from .solver import MANY_STREAMS, ONE_STREAM, MemoryLimits, place
 
 _DEAD_BAND = 0.02  # a loss this small is never worth a move
-_TOLERATED_LOSS = 1.2  # seconds of lost work to put up with, beyond what the move costs
-_HASTY_SECONDS = 60  # undoing a move this soon triples the patience
-_RESTLESS_SECONDS = 600  # for this long
-_LESSON_SECONDS = 600  # for which moves like one that was taken back are expected to fail too
+_TOLERATED_LOSS = 1.2  # seconds of lost work before a move, beyond what the move costs
+_REVERSAL_SECONDS = 60  # a move that is reversed this soon triples the tolerated loss
+_FLAPPING_SECONDS = 600  # for which that lasts
+_DISCOUNT_SECONDS = 600  # for which a move that was undone discounts similar ones
 _DRIFT = 0.03  # of the estimates, before the best layout is worked out again
 _LOPSIDED = 0.15  # how uneven a layout may stay while there is only one stream
 _EVALUATION_SAMPLES = 8
@@ -31,6 +32,8 @@ _TRAFFIC_SAMPLES = 9
 
 @dataclass
 class Decision:
+    """A proposed move, with its reason, its predicted gain and its outcome."""
+
     time: float
     start: Layout
     target: Layout
@@ -38,23 +41,28 @@ class Decision:
     traffic: BatchLoad
     predicted_gain: float  # speed after over speed before
     predicted_tokens_per_second: float
-    is_forced: bool = True  # by memory, or by a move that did harm
+    is_forced: bool = True  # by a memory limit, or to undo a harmful move
     achieved_gain: float | None = None
     outcome: str = "not measured"  # or "measuring", "kept", "taken back", "failed: ..."
 
 
 @dataclass
 class _MoveEvaluation:
+    """The measurements from before a move, to compare with those after it."""
+
     decision: Decision
     cycle_before: float
-    crowding: list[float]
+    contention: list[float]
     samples: int = 0
 
 
 class Balancer:
-    """It adds up the time that the present layout loses against the best one, and moves once that
-    exceeds the cost of moving. So a large loss is mended in seconds and a small one in minutes,
-    and a disturbance that passes before then costs no move at all."""
+    """Decides when to move layers, and judges each move afterwards.
+
+    It adds up the time that the current layout loses against the best one, and moves once that
+    exceeds the cost of moving. A large loss is thus mended in seconds and a small one in minutes,
+    and a disturbance that passes sooner costs no move.
+    """
 
     def __init__(self, names: Sequence[str], objective: str) -> None:
         self.objective = objective
@@ -69,7 +77,7 @@ class Balancer:
         self._placed: tuple[Table, object, Layout | None] | None = None
 
     def observe(self, samples: Sequence[ShardSample], in_flight: BatchLoad | None) -> None:
-        usual = self.traffic_of_late()
+        usual = self.recent_traffic()
         is_steady = not in_flight or 0.5 < in_flight.tokens / usual.tokens < 2
         self.estimates.observe(samples, is_steady)
         if in_flight:
@@ -77,12 +85,12 @@ class Balancer:
         if self._evaluation and any(sample.predicted for sample in samples):
             self._evaluation.samples += 1
 
-    def traffic_of_late(self) -> BatchLoad:
+    def recent_traffic(self) -> BatchLoad:
         return sorted(self._loads)[(len(self._loads) - 1) // 2] if self._loads else ONE_STREAM
 
     def traffic(self) -> BatchLoad:
-        """What to place for: the typical load of late, unless the objective overrules it."""
-        typical = self.traffic_of_late()
+        """The load to place for: the recent median, unless the objective overrules it."""
+        typical = self.recent_traffic()
         if self.objective == "latency":
             return ONE_STREAM._replace(context=typical.context)
         if self.objective == "throughput" and typical.tokens < len(self._names):
@@ -93,36 +101,37 @@ class Balancer:
         return replace(probed, slowness=self.estimates.slowness())
 
     def decide(
-        self, now: float, layout: Layout, probed: CostModel, room: MemoryLimits
+        self, now: float, layout: Layout, probed: CostModel, memory: MemoryLimits
     ) -> Decision | None:
+        """Return the move to make now, if there is one."""
         elapsed, self._last_look = min(1.0, now - (self._last_look or now)), now
         costs, traffic = self.adjusted(probed), self.traffic()
-        if not (best := self._best(costs, room, traffic)):
+        if not (best := self._best(costs, memory, traffic)):
             return None
-        if over := room.exceeded(layout):
+        if over := memory.exceeded(layout):
             return self.propose(
                 now, layout, best, probed, f"Another program needs memory on {over.name}"
             )
         if self._evaluation and self._judge(self._evaluation, probed):
             failed = self._evaluation.decision
-            if not room.exceeded(failed.start):
+            if not memory.exceeded(failed.start):
                 return self.propose(now, layout, failed.start, probed, "The last move did not help")
 
         loss = 1 - (1 - _loss(costs, traffic, layout, best)) / self._discount(now, layout, best)
         loss = max(0.0, loss)
         self._lost_seconds = max(0.0, self._lost_seconds + (loss - _DEAD_BAND) * elapsed)
-        recent = (old for old in self.decisions if old.time > now - _RESTLESS_SECONDS)
+        recent = (old for old in self.decisions if old.time > now - _FLAPPING_SECONDS)
         pairs = pairwise(old for old in recent if not old.is_forced)
-        hasty = sum(b.time - a.time < _HASTY_SECONDS and _undoes(b, a) for a, b in pairs)
-        moving = layout.moved_layers(best) / layout.boundaries[-1] * room.sizes[0, -1]
-        price = _TOLERATED_LOSS * 3**hasty + moving / self.move_bytes_per_second
+        reversals = sum(b.time - a.time < _REVERSAL_SECONDS and _undoes(b, a) for a, b in pairs)
+        moving = layout.moved_layers(best) / layout.boundaries[-1] * memory.sizes[0, -1]
+        price = _TOLERATED_LOSS * 3**reversals + moving / self.move_bytes_per_second
         if loss <= _DEAD_BAND or self._lost_seconds < price:
             return None
         decision = self.propose(now, layout, best, probed, self._reason(layout, best, traffic))
         decision.is_forced = False
         if before := self._measured_cycle(layout, probed, traffic):
             self._evaluation = _MoveEvaluation(
-                decision, before, [s.crowding for s in self.estimates.shards]
+                decision, before, [s.contention for s in self.estimates.shards]
             )
             decision.outcome = "measuring"
         return decision
@@ -130,7 +139,7 @@ class Balancer:
     def propose(
         self, now: float, start: Layout, target: Layout, probed: CostModel, reason: str
     ) -> Decision:
-        """Put a move on record."""
+        """Record a move, with its predicted gain."""
         self.end_evaluation()
         costs, traffic = self.adjusted(probed), self.traffic()
         before, after = costs.cycle(start, traffic), costs.cycle(target, traffic)
@@ -141,9 +150,9 @@ class Balancer:
         return decision
 
     def moved(self) -> None:
-        """The layout has changed, or an attempt has failed, on anybody's word."""
+        """Start afresh after any move or failed move, whoever asked for it."""
         self._lost_seconds = 0.0
-        self.estimates.forget_paces()
+        self.estimates.forget_ratios()
 
     def withdraw(self, decision: Decision) -> None:
         """Forget a decision that was not carried out."""
@@ -174,23 +183,26 @@ class Balancer:
             self._evaluation.decision.outcome = "not measured"
         self._evaluation = None
 
-    def _best(self, costs: CostModel, room: MemoryLimits, traffic: BatchLoad) -> Layout | None:
+    def _best(self, costs: CostModel, memory: MemoryLimits, traffic: BatchLoad) -> Layout | None:
+        """The best layout. It is solved again only once the estimates or the limits have
+        changed."""
         slowness = np.log(costs.slowness)
         sizes = np.log([traffic.tokens, 1 + traffic.outputs, 256 + traffic.context])
         links = np.log([costs.link_seconds(shard, traffic).max() for shard in costs.links])
         basis = np.concatenate([slowness - slowness.mean(), sizes / 4, links / 4])
-        last, exact = self._placed, (room.limits, costs.speeds)
+        last, exact = self._placed, (memory.limits, costs.speeds)
         if not last or last[1] != exact or np.abs(basis - last[0]).max() > _DRIFT:
-            last = self._placed = basis, exact, place(costs, room, traffic)
+            last = self._placed = basis, exact, place(costs, memory, traffic)
         return last[2]
 
     def _discount(self, now: float, layout: Layout, best: Layout) -> float:
-        """How far short of its prediction a like move fell, if one was lately taken back."""
+        """The share of its predicted gain that a similar move achieved, if one was lately
+        undone."""
         for old in reversed(self.decisions):
             if (
                 old.outcome == "taken back"
                 and old.achieved_gain
-                and now < old.time + _LESSON_SECONDS
+                and now < old.time + _DISCOUNT_SECONDS
             ):
                 ends = (np.array(x.boundaries) for x in (old.start, old.target, layout, best))
                 before, after, present, proposed = ends
@@ -199,13 +211,13 @@ class Balancer:
         return 1.0
 
     def _judge(self, evaluation: _MoveEvaluation, probed: CostModel) -> bool:
-        """Record what a move achieved, once that shows, and tell whether to take it back."""
+        """Record what a move achieved, once enough samples are in. Returns whether to undo it."""
         decision = evaluation.decision
         if decision.outcome != "measuring" or evaluation.samples < _EVALUATION_SAMPLES:
             return False
         after = self._measured_cycle(decision.target, probed, decision.traffic)
-        pairs = zip(self.estimates.shards, evaluation.crowding, strict=True)
-        changes = [shard.crowding / before for shard, before in pairs if shard.pace]
+        pairs = zip(self.estimates.shards, evaluation.contention, strict=True)
+        changes = [shard.contention / before for shard, before in pairs if shard.ratio]
         changes.append((self.traffic().tokens / decision.traffic.tokens) ** 0.5)
         if not after or not all(0.7 < change < 1.4 for change in changes):
             decision.outcome = "not measured"  # before and after cannot be compared
@@ -218,9 +230,9 @@ class Balancer:
         self, layout: Layout, probed: CostModel, traffic: BatchLoad
     ) -> float | None:
         measured = self.estimates.measured()
-        if not all(pace for pace, layers in zip(measured, layout.ranges, strict=True) if layers):
+        if not all(ratio for ratio, layers in zip(measured, layout.ranges, strict=True) if layers):
             return None
-        return replace(probed, slowness=[pace or 1 for pace in measured]).cycle(layout, traffic)
+        return replace(probed, slowness=[ratio or 1 for ratio in measured]).cycle(layout, traffic)
 
     def _reason(self, layout: Layout, best: Layout, traffic: BatchLoad) -> str:
         changes = [len(new) - len(old) for old, new in zip(layout.ranges, best.ranges, strict=True)]
@@ -234,13 +246,13 @@ class Balancer:
 
 
 def _undoes(later: Decision, earlier: Decision) -> bool:
-    """Whether it moves the boundaries mostly the opposite way."""
+    """Whether the later move takes the boundaries mostly the opposite way."""
     a, b = (np.subtract(x.target.boundaries, x.start.boundaries) for x in (later, earlier))
     return bool(a @ b < -0.5 * np.linalg.norm(a) * np.linalg.norm(b))
 
 
 def _loss(costs: CostModel, traffic: BatchLoad, layout: Layout, best: Layout) -> float:
-    """The share of time that `layout` wastes."""
+    """The share of time that `layout` wastes against `best`."""
     now, then = (costs.cycle(each, traffic, hops=False) for each in (layout, best))
     if traffic.tokens < 2 and then < 1.02 * now:
         # One stream does as well either way. Count half of what a second one would lose.

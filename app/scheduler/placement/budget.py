@@ -1,7 +1,4 @@
-"""How much memory each device may use, and how much a layout needs of it.
-
-How large the pools and steps are, for a context.
-"""
+"""Memory budgets: what each device may use, and what a layout and a context need of it."""
 
 from __future__ import annotations
 
@@ -19,21 +16,26 @@ from ...core.request import Json
 from .cost_model import Table
 from .solver import MemoryLimit, MemoryLimits, least_max
 
-_MOST_MARGIN = 256 << 20
+_MAX_MARGIN = 256 << 20
 _STEP_OUTPUTS = 32  # rows of logits that a step has at least, for scoring prompts
-# Checkpoints use whatever running sequences leave. These are there even when all of them run.
+# Checkpoints use whatever running sequences leave free, and these even when every sequence runs.
 _SPARE_WINDOWS, _SPARE_SLOTS = 2, 4
 
 
 @dataclass(frozen=True)
 class Budgets:
+    """The memory limits of every shard. It is immutable; `PlacementManager` holds the current
+    one."""
+
     footprint: Footprint
     devices: Sequence[Device]  # of each shard
     available: Mapping[str, int]  # by memory: what other programs and the reserve leave us
     reserves: Mapping[str, int] = field(default_factory=dict)
-    caps: Mapping[frozenset[int], int] = field(default_factory=dict)  # the user's, by their shards
-    overhead: int = 0  # what each shard on a GPU takes besides: kernels, graphs
-    lost: frozenset[int] = frozenset()  # shards whose node is away
+    caps: Mapping[frozenset[int], int] = field(
+        default_factory=dict
+    )  # --memory, by the shards it covers
+    overhead: int = 0  # what each shard on a GPU takes for kernels and graphs
+    lost: frozenset[int] = frozenset()  # shards whose node is lost
 
     @classmethod
     def from_settings(
@@ -86,10 +88,14 @@ class Budgets:
         }
 
     def host_room(self) -> int:
+        """The host memory that may be used, on this machine."""
         return min(self.available.get("cpu", 0), self.caps.get(self._sharing("cpu"), 1 << 62))
 
     def less(self, memory: str, nbytes: int, shard: int | None = None) -> Budgets:
-        """After something that is no layer has taken that much, perhaps from one shard's cap."""
+        """The budgets after something other than a layer has taken `nbytes` of a memory.
+
+        With `shard`, that shard's own cap is charged too.
+        """
         charged = {s for s in self.caps if shard in s or s == self._sharing(memory)}
         caps = {s: max(0, n - nbytes * (s in charged)) for s, n in self.caps.items()}
         available = {m: max(0, n - nbytes * (m == memory)) for m, n in self.available.items()}
@@ -101,21 +107,23 @@ class Budgets:
     def following(
         self, readings: Sequence[DeviceReading], capacity: Capacity, layout: Layout
     ) -> Budgets:
-        """Less for a GPU where another program runs short, and more where one has left.
+        """The budgets under new readings: less on a GPU that another program needs, and more once
+        it has left.
 
-        Between one margin of free memory and two nothing changes, so that layers do not bounce.
+        While the free memory is between one margin and two, nothing changes, so layers do not
+        bounce.
         """
         available = dict(self.available)
         for device, reading in zip(self.devices, readings, strict=True):
             if device.kind != "cpu" and reading.memory_total and reading.memory_free is not None:
-                margin = min(_MOST_MARGIN, reading.memory_total // 100)
+                margin = min(_MAX_MARGIN, reading.memory_total // 100)
                 free = reading.memory_free - self.reserves.get(device.memory, 0)
                 shards, memory = self._sharing(device.memory), device.memory
                 need = self._need(shards, capacity, layout)
                 if margin <= free <= 2 * margin:
                     available[memory] = need
                     continue
-                # What it gains beyond its last budget keeps the same headroom as at the start.
+                # A budget grows only as far as leaves the same headroom as at the start.
                 gained = (
                     self._resident(shards, capacity, layout) + free - self.overhead * len(shards)
                 )
@@ -124,8 +132,8 @@ class Budgets:
                 )
         return replace(self, available=available)
 
-    def room(self, capacity: Capacity, spare_layers: int = 0) -> MemoryLimits:
-        """With `spare_layers`, each limit leaves space for that many more to arrive."""
+    def memory_limits(self, capacity: Capacity, spare_layers: int = 0) -> MemoryLimits:
+        """The limits as the solver takes them. Each leaves room for `spare_layers` to arrive."""
         sizes = _size_table(self.footprint, capacity)
         spare = spare_layers * int(np.median(sizes.diagonal(1)))
         return MemoryLimits(
@@ -136,7 +144,7 @@ class Budgets:
         return all(self._need(x.shards, capacity, layout) <= x.nbytes for x in self.limits())
 
     def fits_move(self, capacity: Capacity, start: Layout, end: Layout) -> bool:
-        """At the moment when both copies exist. A device that is over its limit may only shrink."""
+        """Whether a move fits while both copies exist. A device over its limit may only shrink."""
         return all(
             self._need(x.shards, capacity, start, end)
             <= max(x.nbytes, self._need(x.shards, capacity, start))
@@ -144,7 +152,7 @@ class Budgets:
         )
 
     def describe(self, capacity: Capacity, *layouts: Layout) -> str:
-        """Need and have for each device; without a layout, for the one that comes closest."""
+        """Say what each device needs and has. Without a layout, use the one that fits best."""
         if not layouts:
             sizes = _size_table(self.footprint, capacity)
             shares = np.stack([sizes / max(1, self.of_shard(i)) for i in range(len(self.devices))])
@@ -161,7 +169,7 @@ class Budgets:
         return sum(self.footprint.total_bytes(layers, capacity) for layers in held)
 
     def _resident(self, shards: frozenset[int], capacity: Capacity, layout: Layout) -> int:
-        """Without scratch, which is taken only once a step needs it."""
+        """The bytes of weights and KV. Scratch is left out, since it is allocated on first use."""
         footprint, held = self.footprint, [layout.ranges[shard] for shard in shards]
         return sum(footprint.weight_bytes(r) + footprint.state_bytes(r, capacity) for r in held)
 
@@ -181,7 +189,7 @@ class Budgets:
 
 
 def _size_table(footprint: Footprint, capacity: Capacity) -> Table:
-    """`Footprint.total_bytes` of every range at once."""
+    """`Footprint.total_bytes` for every range of layers, as [start, end]."""
     sizes = np.zeros((footprint.layers + 1,) * 2)
     for users, nbytes in footprint.blocks(capacity):
         previous = -1
@@ -192,6 +200,7 @@ def _size_table(footprint: Footprint, capacity: Capacity) -> Table:
 
 
 def make_capacity(footprint: Footprint, settings: Settings, context: int, trained: int) -> Capacity:
+    """Size the KV pools and the batches for a context."""
     pools = tuple(dict.fromkeys(s.pool for _, s in footprint.states if isinstance(s, PagedKV)))
     step_tokens = min(settings.step_tokens, context)
 

@@ -1,4 +1,4 @@
-"""Predicted times, from each layer's work and each device's speed."""
+"""The cost model: a batch's predicted time, from each layer's work and each device's speed."""
 
 from __future__ import annotations
 
@@ -18,9 +18,14 @@ Table = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class CostModel:
+    """A roofline model of every layer on every shard.
+
+    *Traffic* is the load of all batches in flight together.
+    """
+
     work: Sequence[LayerWork]  # of each layer
     speeds: Sequence[DeviceSpeed]  # of each shard
-    slowness: Sequence[float]  # of each shard, against its speed
+    slowness: Sequence[float]  # of each shard, as a factor on its probed time
     links: Mapping[int, LinkCost] = field(default_factory=dict)  # of the shards on other machines
     hidden_bytes: Sequence[int] = ()
 
@@ -29,6 +34,7 @@ class CostModel:
         return LayerWork(*np.array(self.work, np.float64).T)
 
     def layer_seconds(self, shard: int, load: BatchLoad) -> Table:
+        """Each layer's seconds on a shard, for a batch of this size."""
         w, speed = self._columns, self.speeds[shard]
         seen = np.minimum(load.context, w.window)
         experts = 1 - (1 - w.expert_share) ** load.tokens
@@ -46,7 +52,8 @@ class CostModel:
         return np.asarray(self.slowness[shard] * (both + waits))
 
     def link_seconds(self, shard: int, load: BatchLoad) -> Table:
-        """[start, end]: to bring it a step's carry, and to fetch the next one."""
+        """[start, end]: the seconds to send a remote shard its hidden states, and to fetch its
+        own."""
         edges = len(self.work) + 1
         if not (link := self.links.get(shard)):
             return np.zeros((edges, edges))
@@ -54,7 +61,8 @@ class CostModel:
         return np.triu(link.seconds + crossing * link.byte_seconds, 1)
 
     def table(self, load: BatchLoad) -> Table:
-        """[shard, start, end]: a step's seconds there. Of hand-offs, only links count."""
+        """[shard, start, end]: a batch's seconds there, with the link but without the host's
+        hop."""
         layers = np.stack([self.layer_seconds(shard, load) for shard in range(len(self.speeds))])
         before = np.pad(layers.cumsum(axis=1), ((0, 0), (1, 0)))
         links = np.stack([self.link_seconds(shard, load) for shard in range(len(self.speeds))])
@@ -64,7 +72,7 @@ class CostModel:
         return float(self.layer_seconds(shard, load)[layers.start : layers.stop].sum())
 
     def stages(self, layout: Layout, traffic: BatchLoad, hops: bool = True) -> list[float]:
-        """The seconds of each shard with layers, for one of the steps that share the traffic."""
+        """The seconds of each shard with layers, for one of the batches that share the traffic."""
         load = traffic.shared(steps_in_flight(layout.depth, traffic))
         return [
             self.stage_seconds(shard, layers, load)
@@ -77,8 +85,8 @@ class CostModel:
     def cycle(self, layout: Layout, traffic: BatchLoad, hops: bool = True) -> float:
         """The seconds in which all the traffic advances by one step.
 
-        For one stream that is the sum of the stages, and for many the slowest sets the pace. But
-        each step in flight reads the weights anew, so one more shard is not always faster.
+        For one stream that is the sum of the stages, and for many the slowest stage decides. But
+        each batch in flight reads the weights again, so one more shard is not always faster.
         """
         stages = self.stages(layout, traffic, hops)
         return float(max(sum(stages), steps_in_flight(layout.depth, traffic) * max(stages)))

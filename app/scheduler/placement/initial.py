@@ -1,4 +1,4 @@
-"""The context and the layout to start with: those of the flags, or the most that fits."""
+"""The initial context and layout: those that the flags give, or else the most that fits."""
 
 from __future__ import annotations
 
@@ -18,11 +18,13 @@ from .budget import Budgets, make_capacity
 from .cost_model import CostModel, Table
 from .solver import MANY_STREAMS, ONE_STREAM, least_sum, place
 
-_MOST, _MODEST, _LEAST = 32_768, 4096, 512  # default contexts
+_LONG_CONTEXT, _MODEST_CONTEXT, _SHORT_CONTEXT = 32_768, 4096, 512  # default contexts
 
 
 @dataclass(frozen=True)
 class InitialPlacement:
+    """Chooses the context and the first layout, from the model's header and the budgets alone."""
+
     budgets: Budgets
     settings: Settings
     trained: int  # the longest sequence that the model takes
@@ -48,13 +50,16 @@ class InitialPlacement:
         return any(flag is not None for flag in flags)
 
     def capacity(self) -> Capacity:
-        """From the header alone. By default the context shrinks before layers spill to the CPU,
-        and leaves room to move if it can."""
+        """Choose the context, or refuse a model that does not fit.
+
+        By default the context shrinks before layers spill to the CPU, and leaves room for moves if
+        it can.
+        """
         if context := self.settings.context:
             if self._fits(context):
                 return self._sized(context)
         else:
-            context = min(self.trained, _LEAST)
+            context = min(self.trained, _SHORT_CONTEXT)
             for least, most, spare, on_gpus in self._preferences():
                 least, most = min(least, self.trained), min(most, self.trained)
                 if self._fits(least, spare, on_gpus):
@@ -66,8 +71,10 @@ class InitialPlacement:
             remedy = "No context fits: use a smaller quantization, or allow more memory."
         raise SettingError(f"The model does not fit with -c {context}: {needs}. {remedy}")
 
-    def has_room(self, on_gpus: bool = False, context: int = _MODEST, spare: int = 0) -> bool:
-        """For the context that was asked for, or else for this one."""
+    def has_room(
+        self, on_gpus: bool = False, context: int = _MODEST_CONTEXT, spare: int = 0
+    ) -> bool:
+        """Whether the model fits with the context that was asked for, or else with this one."""
         context = self.settings.context or min(context, self.trained)
         return self._fits(context, spare, on_gpus and bool(self.gpus))
 
@@ -80,7 +87,9 @@ class InitialPlacement:
         traffic = MANY_STREAMS if self.settings.objective == "throughput" else ONE_STREAM
         # Room for a layer to arrive, unless that would push one onto the CPU.
         spare = int(self._fits(capacity.context, 1, on_gpus=bool(self.gpus)))
-        layout = place(costs, self.budgets.room(capacity, spare), traffic, self._barred(False))
+        layout = place(
+            costs, self.budgets.memory_limits(capacity, spare), traffic, self._barred(False)
+        )
         assert layout, "the capacity was chosen to fit"
         return layout
 
@@ -94,7 +103,7 @@ class InitialPlacement:
 
     @property
     def _gpu_layers(self) -> int | None:
-        """-ngl, unless it asks for as many as fit, or has no GPU and CPU to choose between."""
+        """The value of -ngl, or None if it means "all that fit" or there is no choice to make."""
         count = self.settings.gpu_layers
         has_choice = 0 < len(self.gpus) < len(self.budgets.devices)
         return (
@@ -104,23 +113,28 @@ class InitialPlacement:
         )
 
     def _preferences(self) -> Iterator[tuple[int, int, int, bool]]:
-        """Best first: the least and most context, room for so many layers, and all on GPUs."""
+        """Yield (least context, most context, spare layers, only on GPUs), the best first."""
         if len(self.gpus) > 1:
-            yield from ((_MODEST, _MOST, spare, True) for spare in (3, 2, 1))
-            yield _MODEST // 4, _MODEST, 1, True
+            yield from ((_MODEST_CONTEXT, _LONG_CONTEXT, spare, True) for spare in (3, 2, 1))
+            yield _MODEST_CONTEXT // 4, _MODEST_CONTEXT, 1, True
         if self.gpus:
-            yield _MODEST, _MOST, 0, True
-        most = 2 * _MODEST if self.gpus else _MOST
+            yield _MODEST_CONTEXT, _LONG_CONTEXT, 0, True
+        most = 2 * _MODEST_CONTEXT if self.gpus else _LONG_CONTEXT
         if len(self.budgets.devices) > 1:
-            yield from ((least, most, spare, False) for least, spare in ((_MODEST, 3), (_LEAST, 1)))
-        yield _LEAST, most, 0, False
+            yield from (
+                (least, most, spare, False)
+                for least, spare in ((_MODEST_CONTEXT, 3), (_SHORT_CONTEXT, 1))
+            )
+        yield _SHORT_CONTEXT, most, 0, False
 
     def _sized(self, context: int) -> Capacity:
         return make_capacity(self.budgets.footprint, self.settings, context, self.trained)
 
     def _fits(self, context: int, spare: int = 0, on_gpus: bool = False) -> bool:
         return bool(
-            least_sum(self._barred(on_gpus), self.budgets.room(self._sized(context), spare))
+            least_sum(
+                self._barred(on_gpus), self.budgets.memory_limits(self._sized(context), spare)
+            )
         )
 
     def _barred(self, on_gpus: bool) -> Table:
@@ -133,7 +147,7 @@ class InitialPlacement:
             if self.given:
                 own = self.given.ranges[shard]
                 allowed[shard] = (start == own.start) & (end == own.stop)
-            elif count is not None:  # the GPUs take the end of the model that they stand nearest
+            elif count is not None:  # GPUs that are listed first take the first layers
                 gpus_lead = 0 in self.gpus
                 edge = count if gpus_lead else layers - count
                 is_before = (shard in self.gpus) == gpus_lead
@@ -141,7 +155,11 @@ class InitialPlacement:
         return np.where(allowed, 0, np.inf)
 
     def _from_shares(self, shares: list[float]) -> Layout:
-        """A share for each shard; or, as in llama.cpp, for each GPU, the CPU taking the rest."""
+        """The layout for -ts.
+
+        There is a share for each shard or, as in llama.cpp, for each GPU. The CPU then takes the
+        rest.
+        """
         shards, gpus = len(self.budgets.devices), self.gpus
         if len(shares) == len(gpus) < shards:
             on_gpus = self._layers if self._gpu_layers is None else self._gpu_layers

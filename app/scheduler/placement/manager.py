@@ -146,7 +146,7 @@ class PlacementManager:
 
     async def nearest(self, budgets: Budgets) -> Layout | None:
         """The layout within these budgets that is closest to the preferred one."""
-        return await run_blocking(nearest, self._preferred, budgets.room(self._capacity))
+        return await run_blocking(nearest, self._preferred, budgets.memory_limits(self._capacity))
 
     async def reload(self, target: Layout, reason: str) -> None:
         """Load a layout without copying KV, and end the loop's interruption. Hold `lock`."""
@@ -200,7 +200,7 @@ class PlacementManager:
             if found := await profiler.probe_an_empty_shard(self.layout, self.budgets):
                 balancer.estimates.probed(*found)
             costs = await profiler.costs()
-            limits = await run_blocking(self.budgets.room, self._capacity)
+            limits = await run_blocking(self.budgets.memory_limits, self._capacity)
             decision = await run_blocking(
                 balancer.decide, time.monotonic(), self.layout, costs, limits
             )

@@ -179,7 +179,7 @@ async def load_layers(
     on_loaded: Callable[[int, int], None] = lambda shard, layer: None,
     timeout: float | None = None,
 ) -> None:
-    """Load a whole layout onto idle shards, all at once. A failure is raised when all have ended."""
+    """Load a layout onto idle shards, all at once. A failure is raised when all have ended."""
     used = {index: layers for index, layers in enumerate(layout.ranges) if layers}
     calls = ShardTimeout([shards[index] for index in used], timeout)
 

@@ -40,7 +40,7 @@ class Recovery:
             if is_due or loop.health is Health.RECOVERING or self._lost() != placement.budgets.lost:
                 async with placement.lock:
                     await self._adapt()
-            # A shard comes back empty, so it may reconnect only once the layout has done without it.
+            # A shard comes back empty, so it may reconnect only once it has no layers.
             for index in placement.budgets.lost:
                 if loop.health is Health.OUTAGE or self._has_backed_off(index):
                     self._shards[index].reconnect()

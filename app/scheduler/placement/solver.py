@@ -1,7 +1,4 @@
-"""The best layout for a table of stage costs, exactly. Infinity marks a stage that is ruled out.
-
-Where layers should go. These functions are pure.
-"""
+"""The placement solver: the best layout for given costs and memory limits. It is pure."""
 
 from __future__ import annotations
 
@@ -24,7 +21,7 @@ _NEAR = 1.04  # cycles this close count as equal
 
 @dataclass(frozen=True)
 class MemoryLimit:
-    """Some shards may use this many bytes together."""
+    """The bytes that some shards may use together."""
 
     name: str
     shards: frozenset[int]
@@ -33,11 +30,13 @@ class MemoryLimit:
 
 @dataclass(frozen=True)
 class MemoryLimits:
+    """All limits, and the size of every range of layers."""
+
     sizes: Table  # [start, end]: the bytes of a shard with those layers
     limits: Sequence[MemoryLimit]
 
     def allowed(self, costs: Table) -> Table:
-        """The costs of the stages that fit, each taken on its own."""
+        """Return the costs with infinity for each stage that does not fit even on its own."""
         costs = np.where(np.tri(len(self.sizes), k=-1, dtype=bool), np.inf, costs)
         for limit in self.limits:
             for shard in limit.shards:
@@ -45,6 +44,7 @@ class MemoryLimits:
         return costs
 
     def exceeded(self, layout: Layout) -> MemoryLimit | None:
+        """Return a limit that the layout exceeds, if there is one."""
         sizes = [self.sizes[layers.start, layers.stop] for layers in layout.ranges]
         over = (
             x for x in self.limits if sum(sizes[shard] for shard in x.shards) > max(0, x.nbytes)
@@ -52,15 +52,17 @@ class MemoryLimits:
         return next(over, None)
 
     def shared(self) -> list[MemoryLimit]:
-        """The limits that stages which fit on their own may still exceed together."""
+        """The limits that several stages may exceed together, though each fits on its own."""
         whole = self.sizes[0, -1]
         return [x for x in self.limits if len(x.shards) > 1 and x.nbytes < whole * len(x.shards)]
 
 
-def least_sum(costs: Table, room: MemoryLimits) -> Layout | None:
-    """A best-first search. The least cost of the rest, were no limit shared, leads it straight to
-    the answer unless a shared limit gets in the way."""
-    costs, shared = room.allowed(costs), room.shared()
+def least_sum(costs: Table, memory: MemoryLimits) -> Layout | None:
+    """The layout with the least sum of stage costs, or None. Infinity rules a stage out.
+
+    This is an A* search. Its heuristic is exact unless a limit that shards share gets in the way.
+    """
+    costs, shared = memory.allowed(costs), memory.shared()
     rest = _best_rests(costs, np.add)
     # The bound, minus the shards placed (deepest first), their ends, their cost, bytes by limit.
     queue: list[tuple[float, int, tuple[int, ...], float, tuple[float, ...]]]
@@ -77,7 +79,7 @@ def least_sum(costs: Table, room: MemoryLimits) -> Layout | None:
         earlier.append(used)
         bounds = cost + costs[shard, start] + rest[shard + 1]
         for end in np.flatnonzero(bounds < np.inf).tolist():
-            size = float(room.sizes[start, end])
+            size = float(memory.sizes[start, end])
             more = tuple(u + size * (shard in x.shards) for u, x in zip(used, shared, strict=True))
             if all(u <= max(0, x.nbytes) for u, x in zip(more, shared, strict=True)):
                 step = cost + costs[shard, start, end]
@@ -87,13 +89,13 @@ def least_sum(costs: Table, room: MemoryLimits) -> Layout | None:
     return None
 
 
-def least_max(costs: Table, room: MemoryLimits) -> Layout | None:
-    """The least slowest stage; among those, the least sum, and then the most even."""
-    costs = room.allowed(costs)
+def least_max(costs: Table, memory: MemoryLimits) -> Layout | None:
+    """The layout with the fastest slowest stage. Ties go to the least sum, then the most even."""
+    costs = memory.allowed(costs)
 
     def within(ceiling: float) -> Layout | None:
         return least_sum(
-            np.where(costs <= ceiling, costs + 1e-3 * costs**2 / ceiling, np.inf), room
+            np.where(costs <= ceiling, costs + 1e-3 * costs**2 / ceiling, np.inf), memory
         )
 
     floor = _best_rests(costs, np.maximum)[0][0]
@@ -115,7 +117,7 @@ def _best_rests(costs: Table, combine: np.ufunc) -> list[Table]:
 
 
 def place(
-    costs: CostModel, room: MemoryLimits, traffic: BatchLoad, barred: Table | float = 0
+    costs: CostModel, memory: MemoryLimits, traffic: BatchLoad, barred: Table | float = 0
 ) -> Layout | None:
     """The layout that serves this traffic fastest, or None if none fits.
 
@@ -123,7 +125,7 @@ def place(
     shards. Among near equals the most spread out wins, so that equal devices split evenly.
     """
     alone = costs.table(traffic) + barred
-    if not (quickest := least_sum(alone, room)):
+    if not (quickest := least_sum(alone, memory)):
         return None
     whole = [
         costs.layer_seconds(shard, traffic).sum() + costs.link_seconds(shard, traffic).max()
@@ -135,7 +137,7 @@ def place(
     for depth in range(len(alone), 1, -1):
         table = costs.table(traffic.shared(steps_in_flight(depth, traffic))) + barred
         table[by_speed[depth:]] += np.where(holds_layers, np.inf, 0)
-        if balanced := least_max(table, room):
+        if balanced := least_max(table, memory):
             candidates.append(balanced)
     cycles = {
         layout: costs.cycle(layout, traffic, hops=False) for layout in (*candidates, quickest)
@@ -143,18 +145,18 @@ def place(
     return next(layout for layout, cycle in cycles.items() if cycle <= _NEAR * min(cycles.values()))
 
 
-def nearest(wanted: Layout, room: MemoryLimits) -> Layout | None:
+def nearest(wanted: Layout, memory: MemoryLimits) -> Layout | None:
     """The layout that fits with the fewest layers away from where `wanted` has them."""
-    edges = np.arange(len(room.sizes), dtype=np.float64)
+    edges = np.arange(len(memory.sizes), dtype=np.float64)
     strays = [edges - np.clip(edges, layers.start, layers.stop) for layers in wanted.ranges]
-    return least_sum(np.stack([before - before[:, None] for before in strays]), room)
+    return least_sum(np.stack([before - before[:, None] for before in strays]), memory)
 
 
 def series(start: Layout, target: Layout, fits: Callable[[Layout, Layout], bool]) -> list[Layout]:
-    """Layouts that lead to `target`, such that each move `fits`. Empty if there is no way.
+    """A series of layouts to `target` in which each move `fits`. It is empty if there is none.
 
-    A move holds two copies of the layers that it moves, so a full device takes a few at a time,
-    and only after it has passed its own on.
+    A move holds two copies of its layers, so a full device takes a few at a time, and only after it
+    has passed its own on.
     """
     layouts = [start]
     while (now := layouts[-1]) != target:
@@ -165,7 +167,10 @@ def series(start: Layout, target: Layout, fits: Callable[[Layout, Layout], bool]
 
 
 def _steps(now: Layout, target: Layout) -> Iterator[Layout]:
-    """The whole way first; then one boundary, pushing along any that it passes, ever less far."""
+    """Candidates for the next move: the whole way, and then one boundary by ever less.
+
+    A boundary pushes along any other that it passes.
+    """
     yield target
     gaps = [goal - end for end, goal in zip(now.boundaries, target.boundaries, strict=True)]
     for distance in range(max(map(abs, gaps)), 0, -1):

@@ -30,12 +30,12 @@ DraftStage = Callable[[Sequence, list[int], tuple[SamplingMetadata, ...]], Await
 
 
 class Proposer(Protocol):
-    """A source of draft tokens. A bad draft costs only time, since the model verifies each token."""
+    """A source of draft tokens. A bad draft costs only time, since the model verifies it."""
 
     max_tokens: int  # in one draft
 
     async def propose(self, sequence: Sequence, count: int, run_stage: DraftStage) -> list[int]:
-        """Return up to `count` tokens. Meanwhile the sequence is in no batch, and no move commits."""
+        """Return up to `count` tokens. Meanwhile the sequence is idle, and no move commits."""
 
     def remove(self, sequence: Sequence) -> None:
         """Forget a sequence that has ended."""

@@ -103,7 +103,7 @@ class DraftModelProposer:
 
 
 def _namespace_for(target: Sequence) -> str:
-    """A draft needs the prefix cache even with `cache_prompt` off, so it then gets a private one."""
+    """A draft needs the prefix cache, so with `cache_prompt` off it gets a private namespace."""
     return target.cache_key.namespace if target.request.cache_prompt else f"private-{target.id}"
 
 

@@ -22,14 +22,14 @@ class World:
         footprint, count = make_footprint(sizes), len(speeds)
         devices = [Device.parse(f"cuda:{n}") for n in range(count)]
         budgets = Budgets(footprint, devices, {device.memory: 10**13 for device in devices})
-        self.room = budgets.room(make_capacity(footprint, Settings(), 16, 16))
+        self.memory = budgets.memory_limits(make_capacity(footprint, Settings(), 16, 16))
         self.probed = make_costs(footprint, speeds)
         # The cost model is off for each device, and again for each layer on it.
         self.error = self.random.uniform(1 - misjudged, 1 + misjudged, (count, len(sizes)))
         self.error *= self.random.uniform(1 - 2 * misjudged, 1 + 2 * misjudged, (count, 1))
-        self.rivals, self.throttle = np.zeros(count), np.ones(count)
+        self.external_load, self.throttle = np.zeros(count), np.ones(count)
         self.balancer = Balancer([str(device) for device in devices], "auto")
-        self.layout = place(self.probed, self.room, traffic or BatchLoad())
+        self.layout = place(self.probed, self.memory, traffic or BatchLoad())
         self.now, self.moves = 1.0, []
 
     def true_table(self, depth):
@@ -37,7 +37,7 @@ class World:
             min(depth, (self.traffic or BatchLoad()).tokens)
         )
         layers = np.stack([self.probed.layer_seconds(s, load) for s in range(len(self.error))])
-        layers *= self.error * (self.throttle * (1 + self.rivals))[:, None]
+        layers *= self.error * (self.throttle * (1 + self.external_load))[:, None]
         before = np.pad(layers.cumsum(axis=1), ((0, 0), (1, 0)))
         return before[:, None] - before[..., None], self.probed.table(load)
 
@@ -46,7 +46,7 @@ class World:
         return max(table[shard, r.start, r.stop] for shard, r in enumerate(layout.ranges))
 
     def against_the_best(self):
-        best = least_max(self.true_table(len(self.error))[0], self.room)
+        best = least_max(self.true_table(len(self.error))[0], self.memory)
         return self.slowest(self.layout) / self.slowest(best)
 
     def run(self, seconds):
@@ -59,12 +59,16 @@ class World:
             for shard, layers in enumerate(self.layout.ranges):
                 stage = shard, layers.start, layers.stop
                 wall = table[stage] * self.random.lognormal(0, self.noise)
-                running = ShardSample(wall, wall / (1 + self.rivals[shard]), predicted[stage])
+                running = ShardSample(
+                    wall, wall / (1 + self.external_load[shard]), predicted[stage]
+                )
                 samples.append(
-                    running if layers and self.traffic else ShardSample(rivals=self.rivals[shard])
+                    running
+                    if layers and self.traffic
+                    else ShardSample(external_load=self.external_load[shard])
                 )
             self.balancer.observe(samples, self.traffic)
-            if decision := self.balancer.decide(self.now, self.layout, self.probed, self.room):
+            if decision := self.balancer.decide(self.now, self.layout, self.probed, self.memory):
                 self.layout = decision.target
                 self.balancer.moved()
                 self.moves.append(self.now)
@@ -81,10 +85,10 @@ def test_eight_unequal_devices_come_within_5_percent_after_each_disturbance(seed
     sizes, speeds = random.integers(40, 200, 80).tolist(), random.uniform(0.4, 1.5, 8)
     world = World(sizes, speeds, BatchLoad(512, 512, 512), misjudged=0.05, seed=seed)
     for disturbed, shard, to in (
-        (world.rivals, 0, 0),
-        (world.rivals, 2, 1),
+        (world.external_load, 0, 0),
+        (world.external_load, 2, 1),
         (world.throttle, 5, 2.5),
-        (world.rivals, 2, 0),
+        (world.external_load, 2, 0),
         (world.throttle, 5, 1),
     ):
         disturbed[shard] = to
@@ -96,7 +100,7 @@ def test_eight_unequal_devices_come_within_5_percent_after_each_disturbance(seed
 def test_a_rival_is_answered_in_seconds_and_the_layers_return_after_it():
     world = two_equal()
     assert not world.run(30)
-    world.rivals[1] = 1
+    world.external_load[1] = 1
     assert len(world.run(20)) == 1
     assert world.layout.boundaries[0] in (21, 22)
     assert not world.run(300)
@@ -104,7 +108,7 @@ def test_a_rival_is_answered_in_seconds_and_the_layers_return_after_it():
     assert decision.reason == "cuda:1 is shared with another program."
     assert decision.outcome == "kept"
     assert decision.achieved_gain == pytest.approx(decision.predicted_gain, rel=0.2)
-    world.rivals[1] = 0
+    world.external_load[1] = 0
     assert len(world.run(20)) == 1
     assert world.layout == Layout((16, 32))
 
@@ -118,17 +122,17 @@ def test_noise_moves_nothing(seed):
 def test_a_rival_that_comes_and_goes_does_not_make_it_oscillate(period):
     world = two_equal()
     for turn in range(300 // period):
-        world.rivals[1] = turn % 2
+        world.external_load[1] = turn % 2
         world.run(period)
     assert len(world.moves) <= 5
 
 
 def test_it_acts_on_others_load_while_idle():
     world = two_equal(traffic=None)
-    world.rivals[0] = 1
+    world.external_load[0] = 1
     world.run(10)
     assert world.layout == Layout((0, 32))
-    world.rivals[0] = 0
+    world.external_load[0] = 0
     world.run(15)
     assert world.layout == Layout((16, 32))
 
@@ -149,7 +153,7 @@ def test_a_move_that_does_harm_is_taken_back_and_not_tried_again():
     world = two_equal(noise=0.02)
     world.error[0, 16:] = 8  # nothing shows this until those layers get there
     world.run(10)
-    world.rivals[1] = 1
+    world.external_load[1] = 1
     world.run(12)
     first, second = world.balancer.decisions
     assert (first.outcome, second.reason) == ("taken back", "The last move did not help.")

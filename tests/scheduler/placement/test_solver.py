@@ -45,8 +45,8 @@ def random_case(seed):
 @pytest.mark.parametrize("seed", range(300))
 def test_the_search_equals_brute_force(seed):
     choose, budgets, capacity, fitting = random_case(seed)
-    room, shards = budgets.room(capacity), len(budgets.devices)
-    before = np.random.default_rng(seed).uniform(size=(shards, len(room.sizes))).cumsum(axis=1)
+    memory, shards = budgets.memory_limits(capacity), len(budgets.devices)
+    before = np.random.default_rng(seed).uniform(size=(shards, len(memory.sizes))).cumsum(axis=1)
     table = before[:, None, :] - before[:, :, None]
 
     def stages(layout):
@@ -56,11 +56,11 @@ def test_the_search_equals_brute_force(seed):
 
     wanted = Layout((0,) * (shards - 1) + (budgets.footprint.layers,))
     costs = make_costs(budgets.footprint, [choose.uniform(0.2, 1) for _ in range(shards)])
-    placed = place(costs, room, ONE_STREAM)
+    placed = place(costs, memory, ONE_STREAM)
     for found, measure in (
-        (least_sum(table, room), lambda layout: sum(stages(layout))),
-        (least_max(table, room), lambda layout: max(stages(layout))),
-        (nearest(wanted, room), wanted.moved_layers),
+        (least_sum(table, memory), lambda layout: sum(stages(layout))),
+        (least_max(table, memory), lambda layout: max(stages(layout))),
+        (nearest(wanted, memory), wanted.moved_layers),
     ):
         assert found in (fitting or [None])
         assert not found or measure(found) == pytest.approx(min(map(measure, fitting)))
@@ -118,8 +118,8 @@ def test_many_streams_share_by_speed():
 def test_a_slow_device_is_left_out_where_steps_only_read_weights():
     footprint, devices = make_footprint([100] * 20), [Device.parse(name) for name in TWO]
     budgets = Budgets(footprint, devices, dict.fromkeys(TWO, 10**12))
-    room = budgets.room(make_capacity(footprint, Settings(), 16, 16))
-    assert place(make_costs(footprint, [3, 1]), room, BatchLoad(2, 2, 2)) == Layout((20, 20))
+    memory = budgets.memory_limits(make_capacity(footprint, Settings(), 16, 16))
+    assert place(make_costs(footprint, [3, 1]), memory, BatchLoad(2, 2, 2)) == Layout((20, 20))
 
 
 def test_the_default_context_shrinks_before_layers_spill_and_leaves_room():
