@@ -1,1 +1,1 @@
-"""A device and the layers on it."""
+"""Devices, their backends, and the shards that hold layers on them."""

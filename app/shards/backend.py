@@ -1,7 +1,4 @@
-"""A lane: an ordered queue of work on one device. Shards are written once, against this.
-
-How a lane has spent its time lately.
-"""
+"""The `Backend` protocol, which hides the kind of device from a shard, and its step timings."""
 
 from __future__ import annotations
 
@@ -23,28 +20,16 @@ from ..ir.values import Op, Parameter
 from ..kernels.dequantize import Floats
 from .expert_cache import ExpertSource
 
-# Loaded weights, state buffers and recordings are opaque: only their lane looks inside.
+# Loaded weights, state buffers and runners are opaque: only their backend looks inside.
 BufferUnits = tuple[Any, Sequence[int]]
 _WINDOW_SECONDS = 2.0
 
 
-class DeviceHiddenStates(Protocol):
-    """A carry that is on a device, and may still be being computed. The CPU's is a plain array."""
-
-    def to_host(self) -> Callable[[], Floats]:
-        """Start a copy. The result blocks until it has arrived, so call that in a thread."""
-
-
-async def on_host(result: Any) -> Any:
-    """A shard's result as plain data: a `DeviceHiddenStates` is fetched."""
-    return await run_blocking(result.to_host()) if hasattr(result, "to_host") else result
-
-
 class Backend(Protocol):
-    """Only `run` is ordered. The rest goes on beside it, so that a move holds up no step."""
+    """Runs stages on one device. Only `execute` is ordered, so that a move stalls no step."""
 
     device: Device
-    kernels: str  # their name, for people
+    kernels: str  # their name, as shown to the user
     meter: StepMeter
     source: ExpertSource | None  # None if no layer takes its experts from a store
     rules: Sequence[Rule]  # they rewrite each stage before `compile` gets it
@@ -57,10 +42,10 @@ class Backend(Protocol):
     async def load(self, bundle: Bundle, reader: WeightReader) -> Mapping[Parameter, Any]: ...
 
     async def load_experts(self, layer: int) -> Any:
-        """In place of the stack of a layer that uses the expert store."""
+        """Cache a layer's offloaded experts, and return what stands in for their weights."""
 
     async def retain_experts(self, layers: range) -> None:
-        """Drop what is cached for the others."""
+        """Drop the cached experts of all other layers."""
 
     async def count_heat(self) -> None:
         """Bring `source.usage.heat` up to date."""
@@ -76,19 +61,33 @@ class Backend(Protocol):
     ) -> Any: ...
 
     def execute(self, runner: Any, batch: Batch, hidden: Any) -> Awaitable[Any]:
-        """As `Shard.execute`."""
+        """Queue a batch, as `Shard.execute` does."""
 
     async def read(self, wanted: Sequence[BufferUnits]) -> Sequence[memoryview]: ...
 
     async def write(self, wanted: Sequence[BufferUnits], data: Sequence[memoryview]) -> None: ...
 
-    async def free(self, things: list[Any]) -> None:
-        """Give their memory back once no queued work uses it. These are the last references."""
+    async def free(self, objects: list[Any]) -> None:
+        """Free their memory once no queued work uses it. The list must hold the last references."""
 
     async def close(self) -> None: ...
 
 
+class DeviceHiddenStates(Protocol):
+    """Hidden states on a device, which may still be computing them. The CPU uses plain arrays."""
+
+    def to_host(self) -> Callable[[], Floats]:
+        """Start a copy to the host. The callable blocks until it has ended: call it in a thread."""
+
+
+async def on_host(result: Any) -> Any:
+    """Return a shard's result as plain data, downloading it if it is on a device."""
+    return await run_blocking(result.to_host()) if hasattr(result, "to_host") else result
+
+
 class StepMeter:
+    """The timings of a shard's recent steps, for the profiler and the status."""
+
     def __init__(self) -> None:
         self.probed = StepTiming(BatchLoad(), range(0), 0, 0)  # the latest step that was a probe
         self._recent: deque[tuple[float, StepTiming]] = deque(maxlen=4096)  # with when each ended
@@ -97,30 +96,29 @@ class StepMeter:
     def add(
         self, batch: Batch, layers: range, seconds: float, own_seconds: float | None = None
     ) -> None:
-        """From any thread, before a step's tokens are handed on. Waiting is not counted."""
-        timing = StepTiming(
-            BatchLoad.of([batch]), layers, seconds, min(seconds, own_seconds or seconds)
-        )
+        """Record a step's time without waits. Call it, on any thread, before its tokens leave."""
+        own_seconds = min(seconds, own_seconds or seconds)
+        timing = StepTiming(BatchLoad.of([batch]), layers, seconds, own_seconds)
         if batch.is_probe:
             self.probed = timing
         elif batch.stage == MAIN:
-            self.note(timing)
+            self.add_timing(timing)
 
-    def note(self, timing: StepTiming) -> None:
-        """Of a step that has just ended."""
+    def add_timing(self, timing: StepTiming) -> None:
+        """Record the timing of a step that has just ended."""
         self._recent.append((time.monotonic(), timing))
         self._unread.append(timing)
 
     def take(self) -> list[StepTiming]:
-        """Those since the last call."""
+        """Return the timings since the last call."""
         return [self._unread.popleft() for _ in range(len(self._unread))]
 
     def latest(self, count: int) -> list[tuple[float, StepTiming]]:
-        """With when each ended, the oldest first."""
+        """The latest timings with their end times, oldest first."""
         return list(islice(reversed(self._recent.copy()), count))[::-1]
 
     def busy(self) -> float:
-        """The share of the last moments in which a step ran."""
+        """The fraction of the last `_WINDOW_SECONDS` in which a step was running."""
         since = time.monotonic() - _WINDOW_SECONDS
         recent = takewhile(lambda entry: entry[0] > since, reversed(self._recent.copy()))
         spent = sum(min(t.seconds, end - since) for end, t in recent)

@@ -1,7 +1,4 @@
-"""The CPU as a lane: a thread that leads a team of native ones, on its own cores.
-
-A CPU lane's experts.
-"""
+"""The CPU backend: one Python thread leads a team of native threads, on the shard's cores."""
 
 from __future__ import annotations
 
@@ -44,6 +41,8 @@ from .expert_cache import Counts, ExpertCache, ExpertSource, Wave
 
 
 class CpuBackend:
+    """The `Backend` of one CPU shard. It owns the step thread, the team and an expert cache."""
+
     rules: Sequence[Rule] = ()
 
     def __init__(
@@ -58,24 +57,22 @@ class CpuBackend:
         self.kernels = library.instructions if library else "reference"
         self._threads, self._library = threads, library
         self.source = source
-        self._experts = CpuExperts(source, library) if source else None
+        self._experts = _CpuExperts(source, library) if source else None
         self._team: ThreadTeam | None = None
-        self._steps, self._background = (
-            ThreadPool(f"{device} steps"),
-            ThreadPool(f"{device} background"),
-        )
+        self._steps = ThreadPool(f"{device} steps")
+        self._background = ThreadPool(f"{device} background")
 
     def covers(self, op: Op) -> bool:
         return registry.has_c_kernel(op, self._library)
 
     async def start(self) -> None:
-        def settle() -> None:
+        def set_up_thread() -> None:
             if self.device.numbers and hasattr(os, "sched_setaffinity"):
                 os.sched_setaffinity(0, self.device.numbers)  # of this thread alone
             if self._library:
                 self._team = ThreadTeam(self._library, self._threads)
 
-        await self._steps.run(settle)
+        await self._steps.run(set_up_thread)
 
     async def load(self, bundle: Bundle, reader: WeightReader) -> Mapping[Parameter, Loaded]:
         return await self._background.run(lambda: load_bundle(bundle, reader, self._library))
@@ -89,7 +86,7 @@ class CpuBackend:
             await self._background.run(lambda: experts.cache.retain(layers))
 
     async def count_heat(self) -> None:
-        """The kernels count in place."""
+        """Do nothing, since the kernels count in place."""
 
     async def allocate(self, units: int, unit_bytes: int) -> Bytes:
         return allocate(units * unit_bytes).reshape(units, unit_bytes)
@@ -119,9 +116,8 @@ class CpuBackend:
                 buffer[target] = buffer[source]
             rows = runner.replay(to_arrays(batch), received)
             result = list(map(sample, rows, batch.sampling)) if stage.has_head else rows
-            self.meter.add(
-                batch, stage.layers, time.perf_counter() - started, time.thread_time() - own
-            )
+            seconds, own_seconds = time.perf_counter() - started, time.thread_time() - own
+            self.meter.add(batch, stage.layers, seconds, own_seconds)
             return result
 
         return self._steps.run(run)
@@ -138,43 +134,41 @@ class CpuBackend:
 
         await self._background.run(write)
 
-    async def free(self, things: list[Any]) -> None:
-        await self._background.run(things.clear)  # unmapping gigabytes takes a while
+    async def free(self, objects: list[Any]) -> None:
+        await self._background.run(objects.clear)  # unmapping gigabytes takes a while
 
     async def close(self) -> None:
-        def disband() -> None:
+        def stop_team() -> None:
             if self._team:
                 self._team.stop()
 
-        stopped = self._steps.run(disband)
+        stopped = self._steps.run(stop_team)
         self._steps.shutdown()
         self._background.shutdown()
         await stopped
 
 
-class CpuExperts:
+class _CpuExperts:
     def __init__(self, source: ExpertSource, library: Library | None) -> None:
         self.cache = ExpertCache(source, allocate_slots)
         self._source, self._library = source, library
 
     def load(self, layer: int) -> HostStack | CachedStack:
-        """Blocks. What is in host memory already needs no cache."""
+        """Make a layer's operand, which blocks. The `host` store's experts need no cache."""
         source, fill = self._source, partial(fill_slots, self._library)
         if isinstance(source.store, HostStore):
             return source.store.stacks[layer]
 
         def waves(
-            visits: Counts, tokens: int, team: Any
+            counts: Counts, tokens: int, team: Any
         ) -> Generator[tuple[Wave[ExpertSlot], bool], None, None]:
             def fetch(keys: list[ExpertKey], slots: list[ExpertSlot]) -> bool:
                 read = partial(read_slots, self._library, team, stack, slots)
                 assert isinstance(source.store, DiskStore)
                 return source.store.read_with(keys, read)
 
-            can_fetch = team and isinstance(source.store, DiskStore)
-            return self.cache.waves(
-                layer, visits, tokens, partial(fill, team), fetch if can_fetch else None
-            )
+            direct = fetch if team and isinstance(source.store, DiskStore) else None
+            return self.cache.waves(layer, counts, tokens, partial(fill, team), direct)
 
         self.cache.add(layer, partial(fill, None))
         stack = source.stacks[layer]

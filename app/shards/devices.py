@@ -45,60 +45,11 @@ GPU_RESERVE = 512 << 20
 _CPU_BUILD = "this torch is built for the CPU only. Install a CUDA build of torch"
 
 
-class MemoryGrant(NamedTuple):
-    """The memory that the pool lets one model use."""
-
-    devices: Sequence[Device]
-    free: dict[str, int]  # by `Device.memory`
-    overhead: int  # what each further shard on a GPU would take, besides its layers
-
-
-class LocalMachine:
-    """The devices that this process drives. A node has one too."""
-
-    def __init__(self, devices: Sequence[Device], settings: Settings) -> None:
-        self._devices, self._settings = devices, settings
-        self._monitor = Monitor(devices)
-
-    @property
-    def readings(self) -> Sequence[DeviceReading]:
-        return self._monitor.readings
-
-    async def free_memory(self) -> dict[str, int]:
-        """By `Device.memory`. The host's is always included."""
-        host = Device("cpu", node=self._devices[0].node if self._devices else None)
-        return await run_blocking(free_memory, [*self._devices, host])
-
-    async def create_shards(
-        self,
-        model: Model,
-        capacity: Capacity,
-        experts: ExpertSource | None,
-        cleanup: AsyncExitStack,
-        devices: Sequence[Device] | None = None,
-    ) -> list[LocalShard]:
-        """Start an empty shard on each of its devices, or of those given. They go on `cleanup`."""
-        shards = []
-        for backend in make_backends(devices or self._devices, self._settings, experts):
-            shards.append(shard := LocalShard(backend, model, capacity))
-            cleanup.push_async_callback(shard.close)
-
-        async def start_backends() -> None:
-            for shard in shards:
-                await shard.backend.start()
-
-        await asyncio.gather(self._monitor.start(), start_backends())
-        return shards
-
-    async def close(self) -> None:
-        await self._monitor.close()
-
-
 class DevicePool:
     """Every device in use, on this machine and on nodes.
 
     It owns what outlives a model: the device monitor and the connections to nodes. A model gets a
-    grant of memory and shards from it, and closes those shards itself.
+    grant of memory and shards from it, and closes those shards itself. A node serves one model.
     """
 
     def __init__(self, devices: list[Device], local: LocalMachine, nodes: Sequence[Node]) -> None:
@@ -145,6 +96,117 @@ class DevicePool:
         return [next(left[device.node]) for device in self.devices]
 
 
+class MemoryGrant(NamedTuple):
+    """The memory that the pool lets one model use."""
+
+    devices: Sequence[Device]
+    free: dict[str, int]  # by `Device.memory`
+    overhead: int  # what each further shard on a GPU would take, besides its layers
+
+
+class LocalMachine:
+    """The devices that this process drives, and their monitor. Each node's worker has one too."""
+
+    def __init__(self, devices: Sequence[Device], settings: Settings) -> None:
+        self._devices, self._settings = devices, settings
+        self._monitor = Monitor(devices)
+
+    @property
+    def readings(self) -> Sequence[DeviceReading]:
+        return self._monitor.readings
+
+    async def free_memory(self) -> dict[str, int]:
+        """The free bytes by `Device.memory`. Host memory is always included."""
+        host = Device("cpu", node=self._devices[0].node if self._devices else None)
+        return await run_blocking(free_memory, [*self._devices, host])
+
+    async def create_shards(
+        self,
+        model: Model,
+        capacity: Capacity,
+        experts: ExpertSource | None,
+        cleanup: AsyncExitStack,
+        devices: Sequence[Device] | None = None,
+    ) -> list[LocalShard]:
+        """Start an empty shard on each device, or on those given. `cleanup` closes them."""
+        shards = []
+        for backend in make_backends(devices or self._devices, self._settings, experts):
+            shards.append(shard := LocalShard(backend, model, capacity))
+            cleanup.push_async_callback(shard.close)
+
+        async def start_backends() -> None:
+            for shard in shards:
+                await shard.backend.start()
+
+        await asyncio.gather(self._monitor.start(), start_backends())
+        return shards
+
+    async def close(self) -> None:
+        await self._monitor.close()
+
+
+def find_devices(typed: str | Sequence[str] | None) -> list[Device]:
+    """Parse `--device`, whose default is every GPU, then the CPU. Nodes check their own devices."""
+    devices = [Device.parse(name) for name in split_list(typed or "")]
+    check_devices([device for device in devices if not device.node])
+    return devices or [*_every_gpu(), Device("cpu")]
+
+
+def check_devices(devices: Sequence[Device]) -> None:
+    cores = usable_cores()
+    for device in devices:
+        if device.kind == "cuda":
+            if problem := _why_missing(device):
+                raise SettingError(f"--device names {device}, but {problem}, or use --device cpu.")
+        elif not cores.issuperset(device.numbers):
+            have = ", ".join(map(str, sorted(cores)))
+            raise SettingError(f"--device names {device}, but the usable cores are {have}.")
+
+
+def free_memory(devices: Sequence[Device]) -> dict[str, int]:
+    """The bytes that weights, KV cache and activations may take, by `Device.memory`."""
+    free = {d.memory: available_memory() for d in devices if d.kind == "cpu"}
+    for device, shards in Counter(d for d in devices if d.kind == "cuda").items():
+        from .cuda import runtime
+
+        try:
+            free[device.memory] = max(0, runtime.free_bytes(_gpu(device)) - shards * GPU_RESERVE)
+        except RuntimeError as error:  # no room even for a context, or another program owns it
+            log.warning("%s cannot be used: %s.", device, str(error).partition("\n")[0])
+            free[device.memory] = 0
+    return free
+
+
+def make_backends(
+    devices: Sequence[Device], settings: Settings, source: ExpertSource | None = None
+) -> list[Backend]:
+    on_cpu = [device for device in devices if device.kind == "cpu"]
+    on_gpu = [device for device in devices if device.kind == "cuda"]
+    backends = {
+        "cpu": iter(_cpu_backends(on_cpu, settings, source)),
+        "cuda": iter(_cuda_backends(on_gpu, settings, source)),
+    }
+    return [next(backends[device.kind]) for device in devices]
+
+
+def peer_links(devices: Sequence[Device]) -> dict[tuple[str, str], str]:
+    """Probe each ordered pair of GPUs, as a start does, and describe its copy path. It blocks."""
+    gpus = [_gpu(device) for device in devices if device.kind == "cuda"]
+    if not gpus:
+        return {}
+    from .cuda.p2p import probe_peers
+
+    return {(f"cuda:{a}", f"cuda:{b}"): link.value for (a, b), link in probe_peers(gpus).items()}
+
+
+def has_nvidia_driver() -> bool:
+    try:
+        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
 async def _open_nodes(
     devices: Sequence[Device], settings: Settings, cleanup: AsyncExitStack
 ) -> list[Node]:
@@ -173,68 +235,6 @@ async def _open_nodes(
         cleanup.push_async_callback(nodes[-1].close)
         await nodes[-1].open(members)
     return nodes
-
-
-def has_nvidia_driver() -> bool:
-    try:
-        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
-    except OSError:
-        return False
-    return True
-
-
-def find_devices(typed: str | Sequence[str] | None) -> list[Device]:
-    """By default every GPU, then the CPU. Those of other machines are for them to check."""
-    devices = [Device.parse(name) for name in split_list(typed or "")]
-    check_devices([device for device in devices if not device.node])
-    return devices or [*_every_gpu(), Device("cpu")]
-
-
-def check_devices(devices: Sequence[Device]) -> None:
-    cores = usable_cores()
-    for device in devices:
-        if device.kind == "cuda":
-            if problem := _why_missing(device):
-                raise SettingError(f"--device names {device}, but {problem}, or use --device cpu.")
-        elif not cores.issuperset(device.numbers):
-            have = ", ".join(map(str, sorted(cores)))
-            raise SettingError(f"--device names {device}, but the usable cores are {have}.")
-
-
-def free_memory(devices: Sequence[Device]) -> dict[str, int]:
-    """What weights, state and a step's results may take, by `Device.memory`."""
-    free = {d.memory: available_memory() for d in devices if d.kind == "cpu"}
-    for device, shards in Counter(d for d in devices if d.kind == "cuda").items():
-        from .cuda import runtime
-
-        try:
-            free[device.memory] = max(0, runtime.free_bytes(_gpu(device)) - shards * GPU_RESERVE)
-        except RuntimeError as error:  # no room even for a context, or another program owns it
-            log.warning("%s cannot be used: %s.", device, str(error).partition("\n")[0])
-            free[device.memory] = 0
-    return free
-
-
-def peer_links(devices: Sequence[Device]) -> dict[tuple[str, str], str]:
-    """Probe each ordered pair of GPUs, as a start does, and say how bytes will travel. Blocks."""
-    gpus = [_gpu(device) for device in devices if device.kind == "cuda"]
-    if not gpus:
-        return {}
-    from .cuda.p2p import probe_peers
-
-    return {(f"cuda:{a}", f"cuda:{b}"): link.value for (a, b), link in probe_peers(gpus).items()}
-
-
-def make_backends(
-    devices: Sequence[Device], settings: Settings, source: ExpertSource | None = None
-) -> list[Backend]:
-    on_cpu = [device for device in devices if device.kind == "cpu"]
-    on_gpu = [device for device in devices if device.kind == "cuda"]
-    backends = {
-        "cpu": iter(_cpu_backends(on_cpu, settings, source)),
-        "cuda": iter(_cuda_backends(on_gpu, settings, source)),
-    }
-    return [next(backends[device.kind]) for device in devices]
 
 
 def _gpu(device: Device) -> int:

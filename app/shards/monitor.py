@@ -1,7 +1,4 @@
-"""What each shard's device is doing, for all programs together: from NVML, or from psutil.
-
-GPUs as NVIDIA's management library sees them. Its calls can block, so keep them off the loop.
-"""
+"""The device monitor: each device's load and memory, for all programs, from NVML or psutil."""
 
 from __future__ import annotations
 
@@ -23,35 +20,36 @@ import pynvml
 from ..core.concurrency import ThreadPool
 from ..core.devices import Device, DeviceReading
 
-_FIRST_SAMPLE_SECONDS = 0.1  # a core's load is the difference of two looks at its clocks
-_CLOSE_SECONDS = 2.0  # a driver that has lost a card may never answer
+_FIRST_SAMPLE_SECONDS = 0.1  # a core's load is the difference between two samples
+_CLOSE_SECONDS = 2.0  # a driver that has lost a GPU may never answer
 
 # For cgroups v2 and v1: the controller's name, and its files for the limit and for what is in use.
 _CGROUP_FILES = {
     "": ("memory.max", "memory.current"),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes"),
 }
-Identity = tuple[str | None, str | None, str | None]  # UUID, PCI bus id, name
 
-# The other bits say that a card is idle, or that its owner chose the clock.
+# The other bits say that a GPU is idle, or that its owner chose the clock.
 _THROTTLE_BITS = {"power": 0x4, "heat": 0x20 | 0x40, "hardware": 0x8 | 0x80}
+
+_Identity = tuple[str | None, str | None, str | None]  # UUID, PCI bus id, name
 
 
 class Monitor:
+    """Polls devices into `readings`. It owns a thread for that, since NVML's calls can block."""
+
     def __init__(
         self,
         devices: Sequence[Device],
         interval: float = 0.5,
-        identify: Callable[[Device], Identity] | None = None,  # default: ask CUDA
+        identify: Callable[[Device], _Identity] | None = None,  # default: ask CUDA
     ) -> None:
-        self.readings = [DeviceReading()] * len(
-            devices
-        )  # one per shard; each poll makes a new list
+        self.readings = [DeviceReading()] * len(devices)  # each poll makes a new list
         self.nvml = "not started"  # then "driver 580.65", or "unavailable: " and why
         self._devices, self._interval, self._identify = list(devices), interval, identify
         self._cores: dict[Device, Cores] = {}
-        self._gpus: dict[Device, NvmlGpu] = {}
-        self._library: Nvml | None = None
+        self._gpus: dict[Device, _NvmlGpu] = {}
+        self._library: _Nvml | None = None
         self._worker: ThreadPool | None = None
         self._closing = threading.Event()
 
@@ -72,7 +70,7 @@ class Monitor:
             await asyncio.wait([closed], timeout=_CLOSE_SECONDS)
 
     def _open(self) -> None:
-        self._library = Nvml()
+        self._library = _Nvml()
         self.nvml = self._library.status
         for device in dict.fromkeys(self._devices):
             if device.kind == "cpu":
@@ -94,14 +92,36 @@ class Monitor:
         if self._cores:
             clocks, (free, total) = _core_clocks(), host_memory()
             for device, cores in self._cores.items():
-                found[device] = DeviceReading(
-                    _processor_name(), cores.utilization(clocks), free, total
-                )
+                load = cores.utilization(clocks)
+                found[device] = DeviceReading(_processor_name(), load, free, total)
         self.readings = [found[device] for device in self._devices]
 
 
+def usable_cores() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def available_memory() -> int:
+    """The bytes of RAM that this process can still take."""
+    return host_memory()[0]
+
+
+def host_memory(root: Path = Path("/")) -> tuple[int, int]:
+    """Available and total bytes. psutil sees the whole machine, even from inside a container."""
+    machine = psutil.virtual_memory()
+    free, total = machine.available, machine.total
+    for folder, limit_file, usage_file in _cgroups(root):
+        with suppress(OSError, ValueError):  # no such group, or its limit is "max"
+            if (limit := int((folder / limit_file).read_text())) < machine.total:
+                used = int((folder / usage_file).read_text()) - _page_cache(folder)
+                free, total = min(free, max(0, limit - used)), min(total, limit)
+    return free, total
+
+
 class Cores:
-    """The cores of one shard."""
+    """Measures the utilization of one shard's cores."""
 
     def __init__(self, numbers: Collection[int]) -> None:
         self._numbers = numbers
@@ -113,22 +133,94 @@ class Cores:
         own = [clocks[number] for number in self._numbers if number < len(clocks)]
         idle, total = sum(idle for idle, _ in own), sum(total for _, total in own)
         if self._before and total > self._before[1]:
-            resting = (idle - self._before[0]) / (total - self._before[1])
-            self._share = min(1.0, max(0.0, 1 - resting))
+            idle_share = (idle - self._before[0]) / (total - self._before[1])
+            self._share = min(1.0, max(0.0, 1 - idle_share))
         self._before = idle, total
         return self._share
 
 
-def usable_cores() -> set[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return os.sched_getaffinity(0)
-    return set(range(os.cpu_count() or 1))
+class _Nvml:
+    """NVIDIA's management library. If it is missing, its GPUs report only their names."""
+
+    def __init__(self) -> None:
+        try:
+            pynvml.nvmlInit()
+        except pynvml.NVMLError as error:
+            self._is_open, self.status = False, f"unavailable: {error}"
+        else:
+            version = _call_nvml("nvmlSystemGetDriverVersion") or "of unknown version"
+            self._is_open, self.status = True, f"driver {version}"
+
+    def gpu(self, identity: _Identity) -> _NvmlGpu:
+        uuid, pci_bus_id, name = identity
+        handle = _find_handle(uuid, pci_bus_id) if self._is_open else None
+        return _NvmlGpu(
+            handle, name or (_call_nvml("nvmlDeviceGetName", handle) if handle else None)
+        )
+
+    def close(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            _call_nvml("nvmlShutdown")
 
 
-def _gpu_identity(device: Device) -> Identity:
+class _NvmlGpu:
+    def __init__(self, handle: Any, name: str | None) -> None:
+        self._handle, self._name = handle, name
+
+    def read(self) -> DeviceReading:
+        """Read each field alone: MIG, WSL and laptops each lack some, and a lost GPU lacks all."""
+        if not self._handle:
+            return DeviceReading(self._name)
+        rates, memory = self._get("UtilizationRates"), self._get("MemoryInfo")
+        reasons = self._get("CurrentClocksEventReasons", "CurrentClocksThrottleReasons")
+        return DeviceReading(
+            name=self._name,
+            utilization=None if rates is None else min(1.0, rates.gpu / 100),
+            memory_free=None if memory is None else memory.free,
+            memory_total=None if memory is None else memory.total,
+            temperature=self._get("TemperatureV", "Temperature", of=(pynvml.NVML_TEMPERATURE_GPU,)),
+            power_watts=_watts(self._get("PowerUsage")),
+            power_limit_watts=_watts(self._get("EnforcedPowerLimit")),
+            throttled=None if reasons is None else _throttle_causes(reasons),
+        )
+
+    def _get(self, *fields: str, of: tuple[int, ...] = ()) -> Any:
+        """Read the first field that answers. A driver may know the new name, the old, or both."""
+        answers = (_call_nvml(f"nvmlDeviceGet{field}", self._handle, *of) for field in fields)
+        return next((answer for answer in answers if answer is not None), None)
+
+
+def _gpu_identity(device: Device) -> _Identity:
     from .cuda import runtime  # it imports torch
 
     return runtime.gpu_identity(device.numbers[0])
+
+
+def _call_nvml(call: str, *arguments: object) -> Any:
+    """Call NVML. Returns None if the GPU, the driver or this release of `pynvml` has no answer."""
+    if function := getattr(pynvml, call, None):
+        with suppress(pynvml.NVMLError):
+            return function(*arguments)
+    return None
+
+
+def _find_handle(uuid: str | None, pci_bus_id: str | None) -> Any:
+    """Find a GPU's handle. Indices would not do: NVML has its own order, and sees hidden GPUs."""
+    # CUDA gives a UUID without the prefix that NVML wants.
+    bare = (uuid or "").removeprefix("GPU-").removeprefix("MIG-")
+    for prefix in ("GPU-", "MIG-") if bare else ():
+        if handle := _call_nvml("nvmlDeviceGetHandleByUUID", prefix + bare):
+            return handle
+    return _call_nvml("nvmlDeviceGetHandleByPciBusId", pci_bus_id) if pci_bus_id else None
+
+
+def _watts(milliwatts: int | None) -> float | None:
+    return None if milliwatts is None else milliwatts / 1000
+
+
+def _throttle_causes(reasons: int) -> tuple[str, ...]:
+    return tuple(cause for cause, bits in _THROTTLE_BITS.items() if reasons & bits)
 
 
 def _core_clocks() -> list[tuple[float, float]]:
@@ -152,23 +244,6 @@ def _processor_name() -> str | None:
     return platform.machine() or None
 
 
-def available_memory() -> int:
-    """The bytes of RAM that this process can still take."""
-    return host_memory()[0]
-
-
-def host_memory(root: Path = Path("/")) -> tuple[int, int]:
-    """Available and total bytes. psutil sees the whole machine, even from inside a container."""
-    machine = psutil.virtual_memory()
-    free, total = machine.available, machine.total
-    for folder, limit_file, usage_file in _cgroups(root):
-        with suppress(OSError, ValueError):  # no such group, or its limit is "max"
-            if (limit := int((folder / limit_file).read_text())) < machine.total:
-                used = int((folder / usage_file).read_text()) - _page_cache(folder)
-                free, total = min(free, max(0, limit - used)), min(total, limit)
-    return free, total
-
-
 def _cgroups(root: Path) -> Iterator[tuple[Path, str, str]]:
     """This process's memory groups and all above them, since any of them may set a limit."""
     with suppress(OSError):
@@ -188,79 +263,3 @@ def _page_cache(folder: Path) -> int:
         return 0
     kinds = ("active_file", "inactive_file")
     return sum(int(stat.get(f"total_{kind}", stat.get(kind, 0))) for kind in kinds)
-
-
-class Nvml:
-    """Without the library, it still gives cards: they know nothing but their names."""
-
-    def __init__(self) -> None:
-        try:
-            pynvml.nvmlInit()
-        except pynvml.NVMLError as error:
-            self._is_open, self.status = False, f"unavailable: {error}"
-        else:
-            version = _ask("nvmlSystemGetDriverVersion") or "of unknown version"
-            self._is_open, self.status = True, f"driver {version}"
-
-    def gpu(self, identity: Identity) -> NvmlGpu:
-        uuid, pci_bus_id, name = identity
-        handle = _find(uuid, pci_bus_id) if self._is_open else None
-        return NvmlGpu(handle, name or (_ask("nvmlDeviceGetName", handle) if handle else None))
-
-    def close(self) -> None:
-        if self._is_open:
-            self._is_open = False
-            _ask("nvmlShutdown")
-
-
-class NvmlGpu:
-    def __init__(self, handle: Any, name: str | None) -> None:
-        self._handle, self._name = handle, name
-
-    def read(self) -> DeviceReading:
-        """Field by field, since MIG, WSL and laptops each lack others. A lost card lacks all."""
-        if not self._handle:
-            return DeviceReading(self._name)
-        rates, memory = self._get("UtilizationRates"), self._get("MemoryInfo")
-        reasons = self._get("CurrentClocksEventReasons", "CurrentClocksThrottleReasons")
-        return DeviceReading(
-            name=self._name,
-            utilization=None if rates is None else min(1.0, rates.gpu / 100),
-            memory_free=None if memory is None else memory.free,
-            memory_total=None if memory is None else memory.total,
-            temperature=self._get("TemperatureV", "Temperature", of=(pynvml.NVML_TEMPERATURE_GPU,)),
-            power_watts=_watts(self._get("PowerUsage")),
-            power_limit_watts=_watts(self._get("EnforcedPowerLimit")),
-            throttled=None if reasons is None else _causes(reasons),
-        )
-
-    def _get(self, *fields: str, of: tuple[int, ...] = ()) -> Any:
-        """The first answer. Drivers know a field by its new name, its old one, or both."""
-        answers = (_ask(f"nvmlDeviceGet{field}", self._handle, *of) for field in fields)
-        return next((answer for answer in answers if answer is not None), None)
-
-
-def _ask(call: str, *arguments: object) -> Any:
-    """None if the card, the driver or this release of `pynvml` has no answer."""
-    if function := getattr(pynvml, call, None):
-        with suppress(pynvml.NVMLError):
-            return function(*arguments)
-    return None
-
-
-def _find(uuid: str | None, pci_bus_id: str | None) -> Any:
-    """Never by index: NVML counts in another order than CUDA, and sees hidden cards too."""
-    # CUDA gives a UUID without the prefix that NVML wants.
-    bare = (uuid or "").removeprefix("GPU-").removeprefix("MIG-")
-    for prefix in ("GPU-", "MIG-") if bare else ():
-        if handle := _ask("nvmlDeviceGetHandleByUUID", prefix + bare):
-            return handle
-    return _ask("nvmlDeviceGetHandleByPciBusId", pci_bus_id) if pci_bus_id else None
-
-
-def _watts(milliwatts: int | None) -> float | None:
-    return None if milliwatts is None else milliwatts / 1000
-
-
-def _causes(reasons: int) -> tuple[str, ...]:
-    return tuple(cause for cause, bits in _THROTTLE_BITS.items() if reasons & bits)

@@ -1,4 +1,4 @@
-"""Measuring a lane's speed on made-up weights, so that placement needs only a model's header."""
+"""Measures a backend's speed on dummy weights, so that placement needs only a model's header."""
 
 from __future__ import annotations
 
@@ -16,31 +16,18 @@ from ..ir.values import Value
 from .backend import Backend
 
 # Larger than the caches in front of each kind of memory.
-_MOST_BYTES = {"cpu": 48 << 20, "cuda": 192 << 20}
-_MANY_TOKENS = {"cpu": 16, "cuda": 256}  # enough for multiplying to outweigh reading
+_MAX_BYTES = {"cpu": 48 << 20, "cuda": 192 << 20}
+_MANY_TOKENS = {"cpu": 16, "cuda": 256}  # enough to be bound by compute, not by bandwidth
 _SMALL_OPS = 32
 
 
-class _Zeros:
-    def read_into(self, weight: Weight, out: memoryview) -> None:
-        out.cast("B")[: weight.nbytes] = bytes(weight.nbytes)
-
-
-@dataclass(frozen=True)
-class _Timed:
-    seconds: float  # on the device
-    waited: float  # beyond that
-
-
-async def measure(backend: Backend, type: str, most_bytes: int) -> DeviceSpeed:
-    """With a matrix of the model's main tensor type. It runs in turn with any steps."""
-    most_bytes, tokens = (
-        min(most_bytes, _MOST_BYTES[backend.device.kind]),
-        _MANY_TOKENS[backend.device.kind],
-    )
-    columns = 2048 if most_bytes > 8 << 20 else 256
+async def measure(backend: Backend, type: str, max_bytes: int) -> DeviceSpeed:
+    """Time a matmul of the model's main tensor type. The probe queues with any other batches."""
+    kind = backend.device.kind
+    max_bytes, tokens = min(max_bytes, _MAX_BYTES[kind]), _MANY_TOKENS[kind]
+    columns = 2048 if max_bytes > 8 << 20 else 256
     row_bytes = TENSOR_TYPES[type].bytes_of(columns)
-    rows = max(1, most_bytes // row_bytes // 64) * 64
+    rows = max(1, max_bytes // row_bytes // 64) * 64
     tokens = min(tokens, row_bytes // 4)  # keeps the result smaller than the matrix
     x = ops.embed(Weight("input", "F32", (1, columns), 4 * columns))
     product = ops.matmul(x, Weight("matrix", type, (rows, columns), rows * row_bytes))
@@ -60,18 +47,16 @@ async def measure(backend: Backend, type: str, most_bytes: int) -> DeviceSpeed:
 
 
 async def _time(backend: Backend, result: Value, token_counts: list[int]) -> list[_Timed]:
-    """The best of a few runs: others can only slow one down."""
-    graph, most = Graph([ops.outputs(result)]), max(token_counts)
-    capacity = Capacity((), (), 1, most, most, most, 1, "f16")
+    """Time a graph at each token count. The best run counts, since noise can only slow one down."""
+    graph, longest = Graph([ops.outputs(result)]), max(token_counts)
+    capacity = Capacity((), (), 1, longest, longest, longest, 1, "f16")
     (bundle,), held = graph.bundles.values(), []
     try:
         held.append(await backend.load(bundle, _Zeros()))
         held.append(await backend.compile(graph.stage(range(1)), capacity, held[0], {}))
-        timed = []
+        timed, greedy = [], (SamplingMetadata(Sampling(temperature=0)),)
         for count in token_counts:
-            chunk = ScheduledChunk(
-                0, 0, 0, [0] * count, (), (SamplingMetadata(Sampling(temperature=0)),)
-            )
+            chunk = ScheduledChunk(0, 0, 0, [0] * count, (), greedy)
             runs = []
             for _ in range(5 if count == 1 else 3):
                 started = time.perf_counter()
@@ -83,3 +68,14 @@ async def _time(backend: Backend, result: Value, token_counts: list[int]) -> lis
         return timed
     finally:
         await backend.free(held)
+
+
+class _Zeros:
+    def read_into(self, weight: Weight, out: memoryview) -> None:
+        out.cast("B")[: weight.nbytes] = bytes(weight.nbytes)
+
+
+@dataclass(frozen=True)
+class _Timed:
+    seconds: float  # on the device
+    waited: float  # the host's overhead, on top of that

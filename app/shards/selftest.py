@@ -1,4 +1,4 @@
-"""Holding a lane's kernels against the reference, through nothing but what a shard asks of it."""
+"""The self-test: checks a backend's kernels against the reference, through `Backend` alone."""
 
 from __future__ import annotations
 
@@ -10,8 +10,6 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from logging.handlers import BufferingHandler
 
-import numpy as np
-
 from ..core.concurrency import run_blocking
 from ..core.config import Settings
 from ..core.devices import Device, DeviceReading
@@ -22,20 +20,20 @@ from ..ir.graph import Graph, parameters_of
 from ..ir.values import Stack, weights_of
 from ..kernels.dequantize import Floats
 from ..kernels.selftest import CASES, RandomWeights, in_order, make_steps, relative_errors
-from .backend import Backend
+from .backend import Backend, on_host
 from .cpu import CpuBackend
 from .devices import make_backends, peer_links
 from .monitor import Monitor
 
 log = logging.getLogger("layershift")
 
-# A prompt's chunk, a decoding step and a small batch: back ends have other kernels for each.
+# A prefill chunk, decode steps and a small batch: backends have different kernels for each.
 _LENGTHS, _CHUNKS = (83, 17, 42), (40, 1, 1, 1, 3, 37)
 
 # The largest relative error of a row. Rounding stays well below; a wrong kernel is near 1.
 _TOLERANCE = {"cpu": 1e-3, "cuda": 1e-2}  # a GPU multiplies in 16 bits
 _QUANTIZED_TOLERANCE = 3e-2  # activations may be rounded to 8 bits
-_QUANTIZED_EXPERTS_TOLERANCE = 1e-1  # twice over, with a product between
+_QUANTIZED_EXPERTS_TOLERANCE = 1e-1  # they are rounded twice, with a matmul in between
 
 
 @dataclass(frozen=True)
@@ -62,12 +60,12 @@ class DeviceSurvey:
     readings: list[DeviceReading]
     nvml: str
     links: dict[tuple[str, str], str]  # how bytes travel from one GPU to another
-    warnings: list[str]  # why slower kernels are in use, for one
+    warnings: list[str]  # such as why slower kernels are in use
 
 
 @asynccontextmanager
 async def survey(devices: Sequence[Device]) -> AsyncIterator[DeviceSurvey]:
-    """The devices, set up as a server would, and their readings from before that."""
+    """Start the devices as a server would. The readings are from before that."""
     monitor = Monitor(devices)
     try:
         await monitor.start()
@@ -81,7 +79,7 @@ async def survey(devices: Sequence[Device]) -> AsyncIterator[DeviceSurvey]:
                 backends += await run_blocking(lambda: make_backends(devices, Settings()))
                 for backend in backends:
                     await backend.start()
-            except (RuntimeError, MemoryError) as error:  # a card that is full, or not ours to use
+            except (RuntimeError, MemoryError) as error:  # a GPU that is full, or not ours to use
                 raise EngineError(
                     f"Cannot start {', '.join(map(str, devices))}: {_first_line(error)}. "
                     "Try each alone with --device."
@@ -95,17 +93,17 @@ async def survey(devices: Sequence[Device]) -> AsyncIterator[DeviceSurvey]:
 async def check_kernels(
     backend: Backend, cases: Iterable[str] = CASES
 ) -> AsyncGenerator[CaseResult, None]:
-    """Run each case on a started lane, and on the reference."""
+    """Run each case on a started backend and on the reference, and yield how they compare."""
     reference = CpuBackend(Device("cpu"), threads=1, library=None)
     try:
         await reference.start()
         for case in cases:
-            yield await _try(case, backend, reference)
+            yield await _check_case(case, backend, reference)
     finally:
         await reference.close()
 
 
-async def _try(case: str, backend: Backend, reference: Backend) -> CaseResult:
+async def _check_case(case: str, backend: Backend, reference: Backend) -> CaseResult:
     weights = RandomWeights()
     result = CASES[case](weights)
     # The head is a layer of its own, which never runs: it would hand back tokens, not rows.
@@ -131,13 +129,10 @@ async def _run(backend: Backend, graph: Graph, weights: RandomWeights) -> Floats
     runner = await backend.compile(graph.stage(range(1)), capacity, loaded, states)
     results = []
     for batch in steps:
-        hidden = await backend.execute(runner, batch, None)
-        results.append(
-            hidden if isinstance(hidden, np.ndarray) else await run_blocking(hidden.to_host())
-        )
-    spare = [runner, loaded, *states.values()]
-    del runner, loaded, states  # the lane must get the last references
-    await backend.free(spare)
+        results.append(await on_host(await backend.execute(runner, batch, None)))
+    unused = [runner, loaded, *states.values()]
+    del runner, loaded, states  # the backend must get the last references
+    await backend.free(unused)
     return in_order(steps, results)
 
 
@@ -155,7 +150,7 @@ def _tolerance(graph: Graph, device: Device) -> float:
 
 
 def _first_line(error: Exception) -> str:
-    """torch follows a CUDA error with a paragraph of advice."""
+    """An error's type and first line. torch follows a CUDA error with a paragraph of advice."""
     return f"{type(error).__name__}: {error}".splitlines()[0]
 
 

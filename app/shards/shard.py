@@ -1,4 +1,4 @@
-"""A shard in this process: the layers that one lane holds."""
+"""A shard in this process: the layers that one backend holds."""
 
 from __future__ import annotations
 
@@ -21,12 +21,14 @@ from .probe import measure
 
 
 class LocalShard:
+    """Implements `Shard` on a backend. It owns its layers' weights, state and compiled stages."""
+
     link = problem = None
 
     def __init__(self, backend: Backend, model: Model, capacity: Capacity) -> None:
         self.backend, self.device, self.meter = backend, backend.device, backend.meter
         self._model, self._graph, self._capacity = model, model.graph, capacity
-        self._numbered = list(model.graph.states)
+        self._state_specs = list(model.graph.states)
         self._bundles: dict[frozenset[int], Mapping[Parameter, Any]] = {}  # by their layers
         self._states: dict[StateSpec, Any] = {}
         self._runners: dict[tuple[range, str], Any] = {}  # by layers and `Batch.stage`
@@ -41,10 +43,10 @@ class LocalShard:
         return {op.name for op in self._graph.ops if not self.backend.covers(op)}
 
     def reconnect(self) -> None:
-        """It is never lost."""
+        """Do nothing, since a local shard is never lost."""
 
     async def receive(self, layer: int) -> None:
-        """The file is here."""
+        """Do nothing, since the model's file is on this machine."""
 
     async def load(self, layer: int) -> None:
         capacity = self._capacity
@@ -57,7 +59,7 @@ class LocalShard:
                 self._states[state] = await self.backend.allocate(*shape)
 
     async def prepare(self, layers: range) -> None:
-        # A recording keeps alive what it is given, so it gets only what it uses.
+        # A runner keeps alive what it is given, so it gets only what it uses.
         bundles = (b for users, b in self._bundles.items() if not users.isdisjoint(layers))
         weights = {parameter: loaded for bundle in bundles for parameter, loaded in bundle.items()}
         states = {
@@ -71,22 +73,19 @@ class LocalShard:
 
     async def retain(self, layers: range) -> None:
         users_of = self._graph.states
-        spare = [self._runners.pop(r) for r in list(self._runners) if r[0] != layers]
-        spare += [
-            self._bundles.pop(users) for users in list(self._bundles) if users.isdisjoint(layers)
+        unused = [self._runners.pop(r) for r in list(self._runners) if r[0] != layers]
+        unused += [self._bundles.pop(b) for b in list(self._bundles) if b.isdisjoint(layers)]
+        unused += [
+            self._states.pop(s) for s in list(self._states) if users_of[s].isdisjoint(layers)
         ]
-        spare += [self._states.pop(s) for s in list(self._states) if users_of[s].isdisjoint(layers)]
         await self.backend.retain_experts(layers)
-        await self.backend.free(spare)
+        await self.backend.free(unused)
 
     def execute(self, layers: range, batch: Batch, hidden: Any) -> Awaitable[Any]:
         if batch.rollback and (layers, ROLLBACK) in self._runners:
-            rolled_back = self.backend.execute(
-                self._runners[layers, ROLLBACK], batch.rollback, None
-            )
-            return _after(
-                rolled_back, self.backend.execute(self._runners[layers, MAIN], batch, hidden)
-            )
+            rollback = self.backend.execute(self._runners[layers, ROLLBACK], batch.rollback, None)
+            main = self.backend.execute(self._runners[layers, MAIN], batch, hidden)
+            return _after(rollback, main)
         return self.backend.execute(self._runners[layers, batch.stage], batch, hidden)
 
     async def read_state(self, wanted: Sequence[Units]) -> Sequence[memoryview]:
@@ -95,11 +94,11 @@ class LocalShard:
     async def write_state(self, wanted: Sequence[Units], data: Sequence[memoryview]) -> None:
         await self.backend.write(self._buffers(wanted), data)
 
-    async def measure(self, most_bytes: int) -> DeviceSpeed:
+    async def measure(self, max_bytes: int) -> DeviceSpeed:
         sizes: Counter[str] = Counter()
         for weight in self._model.file.weights.values():
             sizes[weight.type] += weight.nbytes
-        return await measure(self.backend, max(sizes, key=sizes.__getitem__), most_bytes)
+        return await measure(self.backend, max(sizes, key=sizes.__getitem__), max_bytes)
 
     def take_timings(self) -> Sequence[StepTiming]:
         return self.meter.take()
@@ -119,12 +118,12 @@ class LocalShard:
         if not (source and layer in source.slots and source.stacks[layer] in bundle):
             return await self.backend.load(bundle, self._model)
         stack = source.stacks[layer]
-        experts = await self.backend.load_experts(layer)  # first, or its error would hold the rest
+        experts = await self.backend.load_experts(layer)  # first, or its error would pin `rest`
         rest = await self.backend.load(tuple(p for p in bundle if p != stack), self._model)
         return {**rest, stack: experts}
 
     def _buffers(self, wanted: Sequence[Units]) -> list[BufferUnits]:
-        return [(self._states[self._numbered[state]], units) for state, units in wanted]
+        return [(self._states[self._state_specs[state]], units) for state, units in wanted]
 
 
 async def count_heat(shards: Iterable[LocalShard]) -> None:

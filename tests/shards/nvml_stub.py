@@ -1,4 +1,4 @@
-"""The real `pynvml` on a stub of NVIDIA's library, with cards that a test changes at any time.
+"""The real `pynvml` on a stub of NVIDIA's library, with GPUs that a test changes at any time.
 
 stub = install_nvml(tmp_path, monkeypatch)  # cuda:0 and cuda:1, idle
 stub.cards[1].percent = 100
@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pynvml
 
-from layershift.shards import devices
+from layershift.shards import monitor
 
 UNSUPPORTED = -1
 MEMORY = 24 << 30
@@ -28,7 +28,7 @@ _IDLE = {
 }
 
 
-class Card(ctypes.Structure):
+class Gpu(ctypes.Structure):
     _fields_ = (
         ("uuid", ctypes.c_char * 48),
         ("pci_bus_id", ctypes.c_char * 32),
@@ -52,12 +52,12 @@ class NvmlStub:
         self.users = ctypes.c_int.in_dll(library, "users")
         self.init_error = ctypes.c_int.in_dll(library, "init_error")
         # In CUDA's order, which is the reverse of the library's.
-        self.cards = list((Card * count).in_dll(library, "cards"))[::-1]
-        for number, card in enumerate(self.cards):
-            uuid, card.pci_bus_id, card.name = map(str.encode, identity(number))
-            card.uuid = b"GPU-" + uuid
+        self.cards = list((Gpu * count).in_dll(library, "gpus"))[::-1]
+        for number, gpu in enumerate(self.cards):
+            uuid, gpu.pci_bus_id, gpu.name = map(str.encode, identity(number))
+            gpu.uuid = b"GPU-" + uuid
             for name, value in _IDLE.items():
-                setattr(card, name, value)
+                setattr(gpu, name, value)
 
 
 def look_for_nvml_in(folder, monkeypatch):
@@ -65,12 +65,12 @@ def look_for_nvml_in(folder, monkeypatch):
     monkeypatch.setattr(pynvml, "CDLL", lambda name: ctypes.CDLL(folder / name))
     monkeypatch.setattr(pynvml, "nvmlLib", None)
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
-    monkeypatch.setattr(devices, "gpu_identity", lambda device: identity(device.numbers[0]))
+    monkeypatch.setattr(monitor, "_gpu_identity", lambda device: identity(device.numbers[0]))
 
 
-def install_nvml(folder, monkeypatch, cards=2, old_driver=False):
+def install_nvml(folder, monkeypatch, gpus=2, old_driver=False):
     path, source = folder / "libnvidia-ml.so.1", Path(__file__).with_suffix(".c")
     flags = ["-shared", "-fPIC", *["-DOLD_DRIVER"] * old_driver]
     subprocess.run(["cc", *flags, source, "-o", path], check=True)
     look_for_nvml_in(folder, monkeypatch)
-    return NvmlStub(path, cards)
+    return NvmlStub(path, gpus)

@@ -65,7 +65,7 @@ async def test_a_step_reads_each_expert_once_through_a_cache_of_one(kernels, mon
 
 
 async def test_the_cache_follows_a_hot_set_that_changes():
-    """One token over and over visits the same few experts. Another one visits others."""
+    """One token over and over uses the same few experts. Another one uses others."""
     size = expert_bytes(GRANITE) * 4 // 10
 
     async def misses(engine, token):

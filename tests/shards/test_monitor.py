@@ -9,7 +9,6 @@ import psutil
 import pytest
 
 from layershift.core.devices import Device, DeviceReading
-from layershift.shards import devices
 from layershift.shards.monitor import Cores, Monitor, available_memory, host_memory
 from tests.shards.nvml_stub import MEMORY, UNSUPPORTED, identity, install_nvml, look_for_nvml_in
 
@@ -19,7 +18,7 @@ IDLE = DeviceReading("Card 0", 0.0, MEMORY, MEMORY, 40, 30.5, 350.0, ())
 
 @pytest.fixture
 def no_first_load():
-    """Overridden: these want the first reading whole."""
+    """Overrides the global fixture, since these tests need a complete first reading."""
 
 
 @pytest.fixture
@@ -47,9 +46,9 @@ async def fresh(monitor):
 
 
 @pytest.mark.parametrize("old_driver", [False, True])
-async def test_each_shard_reads_its_own_card(tmp_path, monkeypatch, old_driver):
-    card = install_nvml(tmp_path, monkeypatch, old_driver=old_driver).cards[1]
-    card.percent, card.memory_free, card.temperature, card.reasons = 85, 5 * GIB, 83, 0x24
+async def test_each_shard_reads_its_own_gpu(tmp_path, monkeypatch, old_driver):
+    gpu = install_nvml(tmp_path, monkeypatch, old_driver=old_driver).cards[1]
+    gpu.percent, gpu.memory_free, gpu.temperature, gpu.reasons = 85, 5 * GIB, 83, 0x24
     busy = DeviceReading("Card 1", 0.85, 5 * GIB, MEMORY, 83, 30.5, 350.0, ("power", "heat"))
     async with watching("cuda:1", "cuda:0", "cuda:1") as monitor:
         assert monitor.readings == [busy, IDLE, busy]
@@ -65,26 +64,26 @@ async def test_each_shard_reads_its_own_card(tmp_path, monkeypatch, old_driver):
         (None, identity(1)[1], None),
     ],
 )
-async def test_a_card_is_found_by_uuid_and_else_by_pci_id(stub, known_as):
+async def test_a_gpu_is_found_by_uuid_and_else_by_pci_id(stub, known_as):
     async with watching("cuda:0", identify=lambda device: known_as) as monitor:
         assert monitor.readings == [replace(IDLE, name="Card 1")]
 
 
-async def test_a_card_that_nvml_does_not_list_has_only_a_name(stub):
+async def test_a_gpu_that_nvml_does_not_list_has_only_a_name(stub):
     async with watching("cuda:0", "cuda:5") as monitor:
         assert monitor.readings == [IDLE, DeviceReading("Card 5")]
 
 
 async def test_an_unsupported_field_spoils_no_other(stub):
-    card = stub.cards[0]
-    card.percent = card.milliwatts = card.reasons = UNSUPPORTED
+    gpu = stub.cards[0]
+    gpu.percent = gpu.milliwatts = gpu.reasons = UNSUPPORTED
     async with watching("cuda:0") as monitor:
         assert monitor.readings == [
             replace(IDLE, utilization=None, power_watts=None, throttled=None)
         ]
 
 
-async def test_readings_follow_a_card_that_gets_busy_is_lost_and_returns(stub):
+async def test_readings_follow_a_gpu_that_gets_busy_is_lost_and_returns(stub):
     async with watching("cuda:0", "cuda:1") as monitor:
         stub.cards[1].percent = 100
         assert [reading.utilization for reading in await fresh(monitor)] == [0, 1]
@@ -124,7 +123,7 @@ async def test_a_cpu_shard_reads_its_own_cores_off_the_loop(monkeypatch):
         return [Times(4 * t, 0, 0, 0), Times(t, 2 * t, t, t), Times(0, 4 * t, 0, 0)]
 
     monkeypatch.setattr(psutil, "cpu_times", cpu_times)
-    monkeypatch.setattr(devices, "usable_cores", lambda: {0, 2})
+    monkeypatch.setattr("layershift.shards.monitor.usable_cores", lambda: {0, 2})
     async with watching("cpu:0", "cpu:1", "cpu:1-2", "cpu", "cpu:7") as monitor:
         loads = [reading.utilization for reading in await fresh(monitor)]
     assert loads == [1, 0.25, 0.125, 0.5, None]

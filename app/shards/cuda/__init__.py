@@ -1,1 +1,1 @@
-"""A GPU as a lane."""
+"""The CUDA backend: streams, CUDA graphs, memory, peer copies and expert offload."""

@@ -1,7 +1,4 @@
-"""A GPU as a lane: a stream that the event loop fills, and never waits for.
-
-The visits to experts that are all on a card. Kernels count them there; no step waits for it.
-"""
+"""The CUDA backend: the event loop enqueues batches on a GPU, and never blocks on it."""
 
 from __future__ import annotations
 
@@ -37,7 +34,7 @@ from .experts import OffloadedExperts
 from .graphs import CudaGraphs
 from .memory import Staging
 from .p2p import CudaHiddenStates, PeerLinks
-from .runner import CudaRunner, StoredStack, triton_works, warm_up
+from .runner import CudaRunner, OffloadedStack, triton_works, warm_up
 from .runtime import Streams, capture_lock
 from .step import InFlightBatch
 
@@ -52,6 +49,8 @@ class _GpuResources:
 
 
 class CudaBackend:
+    """The `Backend` of one GPU shard. It owns the streams, CUDA graphs and offloaded experts."""
+
     rules: Sequence[Rule] = ()
 
     def __init__(
@@ -62,15 +61,15 @@ class CudaBackend:
         threads: int = 1,
         source: ExpertSource | None = None,
     ) -> None:
-        """`threads` compute the experts that are cheaper on the CPU."""
+        """`threads` is the number of CPU threads for experts that cost more to upload."""
         self.device, self.meter = device, StepMeter()
         self.kernels = "triton" if tuned else "reference"
         self.source = source
         self._links, self._threads = links, threads
         self._resources: _GpuResources | None = None
-        self._stored: OffloadedExperts | None = None  # from when the first layer needs it
-        self._heats: dict[CudaRunner, HeatCounter] = {}
-        self._order = asyncio.Lock()  # held while a step is enqueued; first come, first served
+        self._offloaded: OffloadedExperts | None = None  # made when a layer first needs it
+        self._heats: dict[CudaRunner, _HeatCounter] = {}
+        self._enqueue_lock = asyncio.Lock()  # FIFO; held while a batch is enqueued
 
     @property
     def _tuned(self) -> bool:
@@ -80,7 +79,7 @@ class CudaBackend:
         return self._tuned and registry.has_triton_kernel(op)
 
     async def start(self) -> None:
-        """A card that is full or taken stops nothing until it is given layers."""
+        """Open the GPU. If it is full or taken, that is an error only once it gets layers."""
         try:
             await self._open()
         except (MemoryError, EngineError) as error:
@@ -92,24 +91,24 @@ class CudaBackend:
             lambda: bind(bundle, resources.uploader.upload(bundle, reader), self._tuned)
         )
 
-    async def load_experts(self, layer: int) -> StoredStack:
+    async def load_experts(self, layer: int) -> OffloadedStack:
         resources = await self._open()
 
         def add() -> None:
             assert self.source
-            if not self._stored:
-                self._stored = OffloadedExperts(
+            if not self._offloaded:
+                self._offloaded = OffloadedExperts(
                     self.source, resources.streams, self._tuned, self._threads
                 )
-            self._stored.add(layer, resources.uploader)
+            self._offloaded.add(layer, resources.uploader)
 
         await resources.streams.run_job(add)
-        return StoredStack(layer)
+        return OffloadedStack(layer)
 
     async def retain_experts(self, layers: Collection[int]) -> None:
         def retain() -> None:
-            if self._stored:  # a chore that is ahead of this one may be making it
-                self._stored.retain(layers)
+            if self._offloaded:  # checked here, since an earlier job may be creating it
+                self._offloaded.retain(layers)
 
         if self._resources and self.source and self.source.slots:
             await self._resources.streams.run_job(retain)
@@ -125,17 +124,17 @@ class CudaBackend:
         self,
         stage: Stage,
         capacity: Capacity,
-        weights: Mapping[Parameter, Operand | StoredStack],
+        weights: Mapping[Parameter, Operand | OffloadedStack],
         states: Mapping[StateSpec, Tensor],
     ) -> CudaRunner:
         streams = (await self._open()).streams
 
-        def build() -> tuple[CudaRunner, HeatCounter | None]:
+        def build() -> tuple[CudaRunner, _HeatCounter | None]:
             heat = None
-            if self.source and resident_stacks(self.source, weights):
-                heat = HeatCounter(self.source, weights, streams.background)
+            if self.source and _resident(self.source, weights):
+                heat = _HeatCounter(self.source, weights, streams.background)
             counted = heat.attach(weights) if heat else weights
-            # On the stream that will run it: scratch memory and cuBLAS's workspace go by stream.
+            # Use the compute stream, since scratch memory and cuBLAS's workspace are per stream.
             warm_up(streams.compute, stage, capacity, counted, self._tuned)
             if heat:
                 heat.counts.zero_()  # only now, as the warm-up counted too
@@ -150,12 +149,12 @@ class CudaBackend:
         self, runner: CudaRunner, batch: Batch, hidden: CudaHiddenStates | Floats | None
     ) -> Awaitable[Any]:
         assert self._resources, "a recording comes from an open card"
-        answer = asyncio.get_running_loop().create_future()
-        task = self._resources.streams.detach(
-            self._execute(self._resources, runner, batch, hidden, answer)
+        result = asyncio.get_running_loop().create_future()
+        task = self._resources.streams.spawn(
+            self._execute(self._resources, runner, batch, hidden, result)
         )
-        task.add_done_callback(partial(_pass_on_failure, answer))
-        return answer
+        task.add_done_callback(partial(_forward_failure, result))
+        return result
 
     async def read(self, wanted: Sequence[BufferUnits]) -> Sequence[memoryview]:
         streams = (await self._open()).streams
@@ -165,38 +164,38 @@ class CudaBackend:
         streams = (await self._open()).streams
         await streams.run_job(lambda: memory.write(streams.background, wanted, data))
 
-    async def free(self, things: list[Any]) -> None:
+    async def free(self, items: list[Any]) -> None:
         if not (resources := self._resources):
             return
 
         def free() -> None:
-            resources.graphs.forget(things)
-            things.clear()
+            resources.graphs.forget(items)
+            items.clear()
             runtime.release_cached_memory()
 
-        await resources.streams.settle()  # steps hold what they use, so until then nothing would go
-        await self._collect([self._heats.pop(r) for r in list(self._heats) if _among(r, things)])
+        await resources.streams.wait_idle()  # batches in flight still hold references
+        await self._collect([self._heats.pop(r) for r in list(self._heats) if _among(r, items)])
         await resources.streams.run_job(free)
 
     async def close(self) -> None:
         if resources := self._resources:
-            await resources.streams.settle()
+            await resources.streams.wait_idle()
             await resources.streams.run_job(resources.graphs.clear)
-            if self._stored:
-                await resources.streams.run_job(self._close_stored)
+            if self._offloaded:
+                await resources.streams.run_job(self._close_offloaded)
             await self.free(list(self._heats))
             resources.streams.stop()
             self._resources = None
 
-    def _close_stored(self) -> None:
-        assert self._stored
-        self._stored.close()
-        self._stored = None
+    def _close_offloaded(self) -> None:
+        assert self._offloaded
+        self._offloaded.close()
+        self._offloaded = None
 
-    async def _collect(self, heats: list[HeatCounter]) -> None:
+    async def _collect(self, heats: list[_HeatCounter]) -> None:
         if self._resources and heats:
             streams = self._resources.streams
-            await asyncio.shield(streams.detach(_collect_heat(heats, streams)))
+            await asyncio.shield(streams.spawn(_collect_heat(heats, streams)))
 
     async def _open(self) -> _GpuResources:
         if not self._resources:
@@ -209,9 +208,9 @@ class CudaBackend:
         try:
             with runtime.translate_errors(gpu):
                 self._links.probe()
-                trial = runtime.Stream(gpu)
-                with trial.current():
-                    if self._tuned and not triton_works(trial):
+                stream = runtime.Stream(gpu)
+                with stream.current():
+                    if self._tuned and not triton_works(stream):
                         self.kernels = "reference"
                 streams = Streams(gpu)
                 with streams.background.current():
@@ -228,47 +227,38 @@ class CudaBackend:
         runner: CudaRunner,
         batch: Batch,
         hidden: CudaHiddenStates | Floats | None,
-        answer: asyncio.Future[Any],
+        result: asyncio.Future[Any],
     ) -> None:
         async with AsyncExitStack() as until_done:
-            async with self._order:
+            async with self._enqueue_lock:
                 in_flight = InFlightBatch(
-                    resources.streams, self._links, self._stored, runner, batch, hidden
+                    resources.streams, self._links, self._offloaded, runner, batch, hidden
                 )
                 await in_flight.find_graph(resources.graphs)
                 await until_done.enter_async_context(capture_lock().shared())
                 if runner.breaks:  # an expert's upload may outlast the step
                     until_done.push_async_callback(
-                        resources.streams.drain, resources.streams.supplies
+                        resources.streams.drain, resources.streams.experts
                     )
                 await in_flight.enqueue()
-            if in_flight.handed_on and not answer.done():
-                answer.set_result(in_flight.handed_on)
+            if in_flight.output and not result.done():
+                result.set_result(in_flight.output)
             tokens, seconds = await in_flight.wait()
             self.meter.add(batch, runner.stage.layers, seconds)
-            if not answer.done():
-                answer.set_result(tokens)
+            if not result.done():
+                result.set_result(tokens)
 
 
-def _among(thing: object, things: list[Any]) -> bool:
-    return any(thing is other for other in things)  # `in` would compare tensors
+class _HeatCounter:
+    """Counts the tokens routed to one runner's resident experts, on the GPU.
 
-
-def _pass_on_failure(answer: asyncio.Future[Any], task: asyncio.Task[None]) -> None:
-    if task.cancelled():
-        answer.cancel()
-    elif (error := task.exception()) and not answer.done():
-        traceback.clear_frames(error.__traceback__)  # or the error would keep the layers alive
-        answer.set_exception(error)
-
-
-class HeatCounter:
-    """One recording's. The card's counts only grow, so reading them races with no kernel."""
+    Kernels do the counting, and no step waits for it. Counts only grow, so a read cannot race.
+    """
 
     def __init__(
         self, source: ExpertSource, weights: Mapping[Parameter, Any], stream: runtime.Stream
     ) -> None:
-        self._usage, self._stacks = source.usage, resident_stacks(source, weights)
+        self._usage, self._stacks = source.usage, _resident(source, weights)
         shape = len(self._stacks), source.usage.heat.shape[1]
         self.counts = torch.zeros(shape, dtype=torch.int64, device=stream.device)
         self._added: Counts = np.zeros(shape, np.int64)
@@ -278,18 +268,18 @@ class HeatCounter:
         return {**weights, **{stack: replace(weights[stack], heat=row) for stack, row in rows}}
 
     def add(self, counts: Counts) -> None:
-        counts = np.maximum(counts, self._added)  # two readings may end out of turn
+        counts = np.maximum(counts, self._added)  # two reads may finish out of order
         self._usage.heat[list(self._stacks)] += counts - self._added
         self._added = counts
 
 
-def resident_stacks(source: ExpertSource, weights: Mapping[Parameter, Any]) -> dict[int, Parameter]:
+def _resident(source: ExpertSource, weights: Mapping[Parameter, Any]) -> dict[int, Parameter]:
     stacks = source.stacks.items()
     return {layer: s for layer, s in stacks if isinstance(weights.get(s), DeviceStack)}
 
 
-async def _collect_heat(heats: Sequence[HeatCounter], streams: Streams) -> None:
-    """Add what is new to the usage. It is no chore, as one of those would put off a capture."""
+async def _collect_heat(heats: Sequence[_HeatCounter], streams: Streams) -> None:
+    """Add new counts to the usage. It does not lock as a job, which would put off a capture."""
     staging = Staging(streams.outbound.device)
     async with capture_lock().shared():
         with runtime.translate_errors(streams.gpu):
@@ -301,3 +291,15 @@ async def _collect_heat(heats: Sequence[HeatCounter], streams: Streams) -> None:
         for heat in heats:
             heat.add(readings.pop(0))
         staging.clear()
+
+
+def _among(wanted: object, items: list[Any]) -> bool:
+    return any(wanted is other for other in items)  # `in` would compare tensors
+
+
+def _forward_failure(result: asyncio.Future[Any], task: asyncio.Task[None]) -> None:
+    if task.cancelled():
+        result.cancel()
+    elif (error := task.exception()) and not result.done():
+        traceback.clear_frames(error.__traceback__)  # or the error would keep the layers alive
+        result.set_exception(error)

@@ -1,4 +1,4 @@
-"""A lane's decode steps as CUDA graphs, captured for each batch size once that size recurs."""
+"""CUDA graph capture and replay. A decode batch size is captured once it has recurred."""
 
 from __future__ import annotations
 
@@ -18,96 +18,49 @@ from .runtime import Streams, capture_lock
 
 log = logging.getLogger("layershift")
 
-MOST_GRAPHS = 64  # of one segment, and so the largest batch that has any
-EAGER_STEPS = 2  # of a size before it is captured, so the steps after a move wait for no capture
+MAX_GRAPHS = 64  # for each segment; also the most tokens in a captured batch
+EAGER_STEPS = 2  # of each size before its capture, so no capture delays the steps after a move
 
-Size = tuple[int, int]  # tokens and sequences; they differ where there are guesses
-
-
-@dataclass(frozen=True)
-class CapturedGraph:
-    """A graph for each segment, and the buffers whose addresses they hold."""
-
-    graphs: list[runtime.Graph]
-    breaks: list[
-        GraphBreak
-    ]  # between them. Each one's `result` is where the next graph looks for it
-    arrays: Tensor
-    hidden: Tensor | None
-    result: Tensor  # lasts until the next replay of any graph
-
-    def replay(self, arrays: BatchArrays[Ints], hidden: Tensor | None, staging: Staging) -> Slices:
-        staging.upload(pack(arrays), into=self.arrays)
-        if self.hidden is not None and hidden is not None:
-            self.hidden.copy_(hidden)
-        self.graphs[0].replay()
-        for fixed, graph in zip(self.breaks, self.graphs[1:], strict=True):
-            yield (pause := replace(fixed, result=None))
-            assert fixed.result is not None and pause.result is not None
-            fixed.result.copy_(pause.result)
-            graph.replay()
-        return self.result
-
-
-@dataclass
-class _Generation:
-    """The graphs of one recording, which they keep alive. They share their scratch memory, and
-    destroying one can free the others' cuBLAS workspace, so they only ever go together."""
-
-    runner: CudaRunner
-    results: Tensor
-    crossings: dict[tuple[str, int], Tensor]  # what passes a break, by its name and width
-    by_size: dict[Size, CapturedGraph] = field(default_factory=dict)
-
-    def segments(self, captured: CapturedGraph, slices: Slices) -> Iterator[None]:
-        """Enqueue one at a time. All breaks and sizes pass values through the same buffers."""
-        size = len(captured.result)
-        while isinstance(reached := enqueue_segment(slices), GraphBreak):
-            x, routing, result = (self.crossings[kind][:size] for kind in _crossing(reached.op))
-            x.copy_(reached.arguments["x"])
-            routing.copy_(reached.arguments["routing"])
-            arguments = reached.arguments | {"x": x, "routing": routing}
-            captured.breaks.append(replace(reached, arguments=arguments, result=result))
-            yield
-            reached.result = result.clone()  # it may be read after the next break too
-        captured.result.copy_(reached)
+Size = tuple[int, int]  # tokens and sequences; they differ where there are draft tokens
 
 
 class CudaGraphs:
+    """Decides when to capture, and owns one backend's CUDA graphs. A failure ends all capture."""
+
     def __init__(self, streams: Streams) -> None:
         self._streams = streams
-        self._generation: _Generation | None = None
+        self._graph_set: _GraphSet | None = None
         self._has_failed = False
 
     async def find(self, runner: CudaRunner, arrays: BatchArrays[Ints]) -> CapturedGraph | None:
-        """For a decode step. Capturing is part of the step, so never of a move's pause."""
+        """Find a decode step's graph, or capture it: in the step, never in a move's pause."""
         size = len(arrays.tokens), len(arrays.slots)
-        if self._has_failed or runner.needs_host or size[0] > MOST_GRAPHS:
+        if self._has_failed or runner.needs_host or size[0] > MAX_GRAPHS:
             return None
         if captured := self._current(runner).get(size):
             return captured
-        if size[0] > size[1] and len(self._current(runner)) >= MOST_GRAPHS:
+        if size[0] > size[1] and len(self._current(runner)) >= MAX_GRAPHS:
             return None
         runner.eager_steps[size] += 1
         if runner.eager_steps[size] <= EAGER_STEPS or not capture_lock().admits_capture:
             return None
-        async with capture_lock().alone():
-            # That thread did the warm-up, so it has its cuBLAS handle: none can be made now.
+        async with capture_lock().exclusive():
+            # The warm-up gave that thread a cuBLAS handle. None can be created during a capture.
             await self._streams.background_thread.run(lambda: self._try_capture(runner, arrays))
         return self._current(runner).get(size)
 
-    def forget(self, things: list[object]) -> None:
-        """Destroy the graphs if their recording is among these."""
-        if self._generation and any(thing is self._generation.runner for thing in things):
+    def forget(self, objects: list[object]) -> None:
+        """Destroy the graphs if their runner is among these objects."""
+        if self._graph_set and any(each is self._graph_set.runner for each in objects):
             self.clear()
 
     def clear(self) -> None:
-        self._generation = None
+        self._graph_set = None
 
     def _current(self, runner: CudaRunner) -> dict[Size, CapturedGraph]:
-        """Another recording's graphs would run other layers, or point at freed memory."""
-        generation = self._generation
-        return generation.by_size if generation and generation.runner is runner else {}
+        """This runner's graphs. Another's would run other layers, or point at freed memory."""
+        graph_set = self._graph_set
+        return graph_set.by_size if graph_set and graph_set.runner is runner else {}
 
     def _try_capture(self, runner: CudaRunner, arrays: BatchArrays[Ints]) -> None:
         streams = self._streams
@@ -129,24 +82,71 @@ class CudaGraphs:
         def floats(rows: int, width: int) -> Tensor:
             return torch.empty((rows, width), dtype=torch.float32, device=stream.device)
 
-        if not self._generation or self._generation.runner is not runner:
+        if not self._graph_set or self._graph_set.runner is not runner:
             self.clear()
-            rows = max(size, min(MOST_GRAPHS, runner.capacity.step_outputs))
-            kinds = {kind for op in runner.breaks for kind in _crossing(op)}
-            crossings = {(name, width): floats(rows, width) for name, width in kinds}
+            rows = max(size, min(MAX_GRAPHS, runner.capacity.step_outputs))
+            kinds = {kind for op in runner.breaks for kind in _break_values(op)}
+            break_buffers = {(name, width): floats(rows, width) for name, width in kinds}
             results = floats(rows, runner.output_width)
-            self._generation = _Generation(runner, results, crossings)
-        generation = self._generation
+            self._graph_set = _GraphSet(runner, results, break_buffers)
+        graph_set = self._graph_set
         packed = torch.empty(len(pack(arrays)), dtype=torch.int32, device=stream.device)
         hidden = floats(size, runner.input_width) if runner.input_width else None
-        captured = CapturedGraph([], [], packed, hidden, generation.results[:size])
-        segments = generation.segments(captured, runner.slices(unpack(packed, arrays), hidden))
-        beside = next((other.graphs[0] for other in generation.by_size.values()), None)
+        captured = CapturedGraph([], [], packed, hidden, graph_set.results[:size])
+        segments = graph_set.segments(captured, runner.slices(unpack(packed, arrays), hidden))
+        sibling = next((other.graphs[0] for other in graph_set.by_size.values()), None)
         for _ in range(len(runner.breaks) + 1):
-            beside = stream.capture(lambda: next(segments, None), beside)
-            captured.graphs.append(beside)
-        generation.by_size[size, len(arrays.slots)] = captured
+            sibling = stream.capture(lambda: next(segments, None), sibling)
+            captured.graphs.append(sibling)
+        graph_set.by_size[size, len(arrays.slots)] = captured
 
 
-def _crossing(op: Op) -> list[tuple[str, int]]:
+@dataclass(frozen=True)
+class CapturedGraph:
+    """One batch size's CUDA graphs, one for each segment, and the static buffers that they use."""
+
+    graphs: list[runtime.Graph]
+    breaks: list[GraphBreak]  # between the graphs; the next graph reads each one's `result`
+    arrays: Tensor
+    hidden: Tensor | None
+    result: Tensor  # valid until the next replay of any graph
+
+    def replay(self, arrays: BatchArrays[Ints], hidden: Tensor | None, staging: Staging) -> Slices:
+        staging.upload(pack(arrays), into=self.arrays)
+        if self.hidden is not None and hidden is not None:
+            self.hidden.copy_(hidden)
+        self.graphs[0].replay()
+        for static, graph in zip(self.breaks, self.graphs[1:], strict=True):
+            yield (graph_break := replace(static, result=None))
+            assert static.result is not None and graph_break.result is not None
+            static.result.copy_(graph_break.result)
+            graph.replay()
+        return self.result
+
+
+@dataclass
+class _GraphSet:
+    """All CUDA graphs of one runner, which they keep alive. They share a memory pool, and
+    destroying one can free the others' cuBLAS workspace, so they are destroyed together."""
+
+    runner: CudaRunner
+    results: Tensor
+    break_buffers: dict[tuple[str, int], Tensor]  # by the value's name and width
+    by_size: dict[Size, CapturedGraph] = field(default_factory=dict)
+
+    def segments(self, captured: CapturedGraph, slices: Slices) -> Iterator[None]:
+        """Enqueue one segment for each `next`. All breaks and sizes share the same buffers."""
+        size = len(captured.result)
+        while isinstance(end := enqueue_segment(slices), GraphBreak):
+            x, routing, result = (self.break_buffers[kind][:size] for kind in _break_values(end.op))
+            x.copy_(end.arguments["x"])
+            routing.copy_(end.arguments["routing"])
+            arguments = end.arguments | {"x": x, "routing": routing}
+            captured.breaks.append(replace(end, arguments=arguments, result=result))
+            yield
+            end.result = result.clone()  # it may be read after the next break too
+        captured.result.copy_(end)
+
+
+def _break_values(op: Op) -> list[tuple[str, int]]:
     return [("x", op.width), ("routing", op.arguments["routing"].width), ("result", op.width)]

@@ -1,6 +1,6 @@
-"""Which GPUs can copy straight to each other. Some say that they can, then deliver zeros.
+"""Passing hidden states between shards: peer to peer where that works, or through the host.
 
-Handing a step from one shard to the next. Events chain them; the host waits for neither.
+Events order the copies, so the host waits for neither GPU.
 """
 
 from __future__ import annotations
@@ -28,85 +28,18 @@ log = logging.getLogger("layershift")
 _PROBE_BYTES = (4 << 10, 1 << 20)  # drivers take another path for small copies
 
 
-class PeerPath(Enum):
-    PEER = "peer to peer"
-    HOST = "through the host: no peer access"
-    BROKEN = "through the host: a peer copy lost bytes"
-
-
-class PeerLinks:
-    """Probed once, by whichever of an engine's lanes starts first."""
-
-    def __init__(self, gpus: Iterable[int]) -> None:
-        self._gpus = list(gpus)
-        self._found: dict[tuple[int, int], PeerPath] | None = None
-        self._lock = threading.Lock()
-
-    def probe(self) -> None:
-        with self._lock:
-            if self._found is None:
-                self._found = probe_peers(self._gpus)
-
-    def is_proven(self, source: int, target: int) -> bool:
-        return (self._found or {}).get((source, target)) is PeerPath.PEER
-
-
-def probe_peers(gpus: Iterable[int]) -> dict[tuple[int, int], PeerPath]:
-    """For each ordered pair. Blocks."""
-    return {pair: _probe_pair(*pair) for pair in permutations(dict.fromkeys(gpus), 2)}
-
-
-def copy_across(
-    tensor: Tensor, source: runtime.Stream, into: Tensor, target: runtime.Stream
-) -> None:
-    """torch copies on the source card's current stream, and makes the target card's wait."""
-    with target.current(), source.current():
-        into.copy_(tensor, non_blocking=True)
-
-
-def _probe_pair(source: int, target: int) -> PeerPath:
-    try:
-        with runtime.translate_errors(source):
-            if not runtime.claims_peer_access(source, target):
-                return PeerPath.HOST
-            streams = runtime.Stream(source), runtime.Stream(target)
-            if all(_arrives(nbytes, *streams) for nbytes in _PROBE_BYTES):
-                return PeerPath.PEER
-    except (RuntimeError, MemoryError):
-        return PeerPath.HOST
-    log.warning(
-        "Peer copies from cuda:%d to cuda:%d lose bytes, so they go through host memory instead. "
-        "The usual cause is IOMMU or ACS in the BIOS.",
-        source,
-        target,
-    )
-    return PeerPath.BROKEN
-
-
-def _arrives(nbytes: int, source: runtime.Stream, target: runtime.Stream) -> bool:
-    """The bytes are fresh, so that nothing left in memory by an earlier copy can pass for them."""
-    sent = np.frombuffer(bytearray(os.urandom(nbytes)), np.uint8)
-    here, there = Staging(source.device), Staging(target.device)
-    with source.current():
-        tensor = here.upload(sent)
-    with target.current():
-        into = torch.zeros(nbytes, dtype=torch.uint8, device=target.device)
-        copy_across(tensor, source, into, target)
-        received = there.download(into)
-    target.mark().synchronize()
-    return np.array_equal(sent, received)
-
-
 @dataclass(frozen=True)
 class CudaHiddenStates:
+    """Hidden states on a GPU. They are valid once the event `ready` has passed."""
+
     tensor: Tensor
     ready: runtime.Event
     source: Streams
 
     def to_host(self) -> Callable[[], Floats]:
-        # The caller's thread waits for a future and not for the card, as a capture may be on.
+        # The caller's thread waits for a future, not for the GPU, since a capture may be running.
         arrived: Future[Floats] = Future()
-        self.source.detach(self._download(arrived))
+        self.source.spawn(self._download(arrived))
         return arrived.result
 
     async def _download(self, arrived: Future[Floats]) -> None:
@@ -126,7 +59,7 @@ class CudaHiddenStates:
 def receive(
     hidden: CudaHiddenStates | Floats, streams: Streams, links: PeerLinks, staging: Staging
 ) -> Tensor:
-    """The carry on this lane's card, for the compute stream to read."""
+    """Bring hidden states to this backend's GPU, and make the compute stream wait for them."""
     staging.hold(hidden)
     if isinstance(hidden, np.ndarray):
         with streams.inbound.current():
@@ -136,7 +69,7 @@ def receive(
         return hidden.tensor
     else:
         tensor = _fetch(hidden, streams.inbound, links, staging)
-    streams.compute.wait(streams.inbound.mark())
+    streams.compute.wait(streams.inbound.record())
     return tensor
 
 
@@ -148,11 +81,80 @@ def _fetch(
         tensor = torch.empty(hidden.tensor.shape, dtype=torch.float32, device=inbound.device)
     staging.hold(tensor)
     outbound.wait(hidden.ready)
-    if links.is_proven(outbound.gpu, inbound.gpu):
-        copy_across(hidden.tensor, outbound, tensor, inbound)
+    if links.has_peer_access(outbound.gpu, inbound.gpu):
+        _peer_copy(hidden.tensor, outbound, tensor, inbound)
         return tensor
     with outbound.current():
         staged = staging.pinned(tensor.shape, tensor.dtype).copy_(hidden.tensor, non_blocking=True)
-    inbound.wait(outbound.mark())
+    inbound.wait(outbound.record())
     with inbound.current():
         return tensor.copy_(staged, non_blocking=True)
+
+
+def _peer_copy(
+    tensor: Tensor, source: runtime.Stream, into: Tensor, target: runtime.Stream
+) -> None:
+    """Copy between GPUs. torch uses the source's current stream, and makes the target's wait."""
+    with target.current(), source.current():
+        into.copy_(tensor, non_blocking=True)
+
+
+class PeerPath(Enum):
+    PEER = "peer to peer"
+    HOST = "through the host: no peer access"
+    BROKEN = "through the host: a peer copy lost bytes"
+
+
+class PeerLinks:
+    """Which GPUs can copy directly to each other. The first backend to start probes for all."""
+
+    def __init__(self, gpus: Iterable[int]) -> None:
+        self._gpus = list(gpus)
+        self._paths: dict[tuple[int, int], PeerPath] | None = None
+        self._lock = threading.Lock()
+
+    def probe(self) -> None:
+        with self._lock:
+            if self._paths is None:
+                self._paths = probe_peers(self._gpus)
+
+    def has_peer_access(self, source: int, target: int) -> bool:
+        return (self._paths or {}).get((source, target)) is PeerPath.PEER
+
+
+def probe_peers(gpus: Iterable[int]) -> dict[tuple[int, int], PeerPath]:
+    """Test each ordered pair, since some GPUs claim peer access but deliver zeros. It blocks."""
+    return {pair: _probe_pair(*pair) for pair in permutations(dict.fromkeys(gpus), 2)}
+
+
+def _probe_pair(source: int, target: int) -> PeerPath:
+    try:
+        with runtime.translate_errors(source):
+            if not runtime.claims_peer_access(source, target):
+                return PeerPath.HOST
+            streams = runtime.Stream(source), runtime.Stream(target)
+            if all(_copies_intact(nbytes, *streams) for nbytes in _PROBE_BYTES):
+                return PeerPath.PEER
+    except (RuntimeError, MemoryError):
+        return PeerPath.HOST
+    log.warning(
+        "Peer copies from cuda:%d to cuda:%d lose bytes, so they go through host memory instead. "
+        "The usual cause is IOMMU or ACS in the BIOS.",
+        source,
+        target,
+    )
+    return PeerPath.BROKEN
+
+
+def _copies_intact(nbytes: int, source: runtime.Stream, target: runtime.Stream) -> bool:
+    """Test a copy with random bytes, so that the remains of an earlier copy cannot pass."""
+    sent = np.frombuffer(bytearray(os.urandom(nbytes)), np.uint8)
+    here, there = Staging(source.device), Staging(target.device)
+    with source.current():
+        tensor = here.upload(sent)
+    with target.current():
+        into = torch.zeros(nbytes, dtype=torch.uint8, device=target.device)
+        _peer_copy(tensor, source, into, target)
+        received = there.download(into)
+    target.record().synchronize()
+    return np.array_equal(sent, received)

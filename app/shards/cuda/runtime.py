@@ -1,10 +1,6 @@
-"""Every call that only a real card can answer. Tests put a simulation in the place of `cuda`.
+"""The CUDA runtime as the backend uses it: streams, events, the capture lock and errors.
 
-What an error from a card means: the request's bad luck, or the end of the process.
-
-Keeps all other CUDA work out of the process while a graph is captured.
-
-A lane's five streams, and the threads that block on its behalf.
+Every call that needs a real GPU is here, so tests can put a simulation in the place of `cuda`.
 """
 
 from __future__ import annotations
@@ -29,47 +25,82 @@ from ...core.concurrency import Tasks, ThreadPool
 log = logging.getLogger("layershift")
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|CUBLAS_STATUS_ALLOC_FAILED")
-# The driver's words for the errors after which every later call of the process fails too.
+# The driver's messages for errors after which every later call of the process fails too.
 _STICKY = re.compile(
     r"illegal memory access|misaligned address|device-side assert|illegal instruction"
     r"|unspecified launch failure|launch timed out|uncorrectable (ECC|NVLink)|hardware stack error"
     r"|invalid program counter|not supported on global/shared address space"
 )
+
 T = TypeVar("T")
+Event = cuda.Event
+Graph = cuda.CUDAGraph
+
+_capture_locks: WeakKeyDictionary[asyncio.AbstractEventLoop, CaptureLock] = WeakKeyDictionary()
 
 
-def has_cuda_build() -> bool:
-    return bool(torch.backends.cuda.is_built())
+class Streams:
+    """One backend's five streams, and the threads that block on its behalf.
 
+    torch returns a freed tensor's memory at once to the stream that allocated it. Code that uses a
+    tensor on another stream must therefore hold a reference until that work has ended.
+    """
 
-def gpu_count() -> int:
-    """The GPUs that CUDA_VISIBLE_DEVICES leaves in sight."""
-    return cuda.device_count() if cuda.is_available() else 0
+    def __init__(self, gpu: int) -> None:
+        self.gpu = gpu
+        self.compute, self.background = Stream(gpu), Stream(gpu)
+        # A copy between GPUs blocks a stream on each, so neither may be a compute stream.
+        self.inbound, self.outbound = Stream(gpu), Stream(gpu)
+        self.experts = Stream(gpu)  # uploads the experts that a step misses
+        watched = self.compute, self.outbound, self.experts
+        self._watchers = {stream: EventWatcher(stream) for stream in watched}
+        self.step_thread = ThreadPool(f"cuda:{gpu} steps")  # for kernels that synchronize
+        self.background_thread = ThreadPool(f"cuda:{gpu} background")
+        self._tasks = Tasks()
 
+    async def drain(self, stream: Stream) -> None:
+        """Wait until the work enqueued so far on a stream has ended."""
+        await self.wait_for(stream, stream.record())
 
-def gpu_identity(gpu: int) -> tuple[str, str, str]:
-    """Its UUID and PCI bus id, as NVML spells them, and its name."""
-    properties: Any = cuda.get_device_properties(gpu)  # torch's stubs lack the PCI fields
-    bus = f"{properties.pci_domain_id:08X}:{properties.pci_bus_id:02X}:{properties.pci_device_id:02X}.0"
-    return f"GPU-{properties.uuid}", bus, properties.name
+    async def wait_for(self, stream: Stream, event: Event) -> None:
+        try:
+            await self._watchers[stream].wait_for(event)
+        except RuntimeError as error:  # a wait fails only after a kernel or the GPU has failed
+            exit_on_gpu_failure(self.gpu, error)
 
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Run work in a task of its own, since queued GPU work cannot be cancelled."""
+        return self._tasks.spawn(work)
 
-def free_bytes(gpu: int) -> int:
-    """Asking creates this process's context on the card, so that is paid for already."""
-    return cuda.mem_get_info(gpu)[0]
+    async def run_job(self, job: Callable[[], T]) -> T:
+        """Run a background job on the background thread and stream, and wait for both."""
 
+        def run() -> T:
+            with translate_errors(self.gpu), self.background.current():
+                try:
+                    return job()
+                finally:
+                    self.background.record().synchronize()
 
-def claims_peer_access(gpu: int, other: int) -> bool:
-    return cuda.can_device_access_peer(gpu, other)
+        async def run_locked() -> T:
+            async with capture_lock().shared(is_job=True):
+                try:
+                    return await self.background_thread.run(run)
+                except Exception as error:
+                    traceback.clear_frames(error.__traceback__)  # they hold the job's tensors
+                    raise
 
+        return await asyncio.shield(self.spawn(run_locked()))
 
-def release_cached_memory() -> None:
-    """Blocks until the cards that get memory back are idle."""
-    cuda.empty_cache()
+    async def wait_idle(self) -> None:
+        """Wait for every batch and background job that has been started so far."""
+        await self._tasks.wait()
 
-
-def pinned(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return torch.empty(shape, dtype=dtype, pin_memory=True)
+    def stop(self) -> None:
+        for watcher in self._watchers.values():
+            watcher.stop()
+        self.step_thread.shutdown()
+        self.background_thread.shutdown()
 
 
 class Stream:
@@ -79,13 +110,13 @@ class Stream:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """Makes its card current too, as Triton needs. Both are the thread's: never await in it."""
-        # `stream` alone would switch back to card 0 afterwards, and open a context on that.
+        """Make this stream current, and its GPU for Triton. Both are per thread: never await."""
+        # `stream` alone would switch back to GPU 0 afterwards, and open a context on that.
         with cuda.device(self.gpu), cuda.stream(self._stream):
             yield
 
-    def mark(self, timed: bool = False) -> Event:
-        """An event for the end of the work so far. A thread that waits for it sleeps."""
+    def record(self, timed: bool = False) -> Event:
+        """Record an event after the work so far. A thread that waits for it does not spin."""
         event = cuda.Event(enable_timing=timed, blocking=True)
         event.record(self._stream)
         return event
@@ -93,9 +124,9 @@ class Stream:
     def wait(self, event: Event) -> None:
         self._stream.wait_event(event)
 
-    def capture(self, enqueue: Callable[[], object], beside: Graph | None) -> Graph:
-        """Record work without running it. The graph shares its scratch memory with `beside`."""
-        graph, pool = cuda.CUDAGraph(), beside.pool() if beside else cuda.graph_pool_handle()
+    def capture(self, enqueue: Callable[[], object], sibling: Graph | None) -> Graph:
+        """Capture work as a CUDA graph, without running it. It shares `sibling`'s memory pool."""
+        graph, pool = cuda.CUDAGraph(), sibling.pool() if sibling else cuda.graph_pool_handle()
         with self.current(), contextlib.ExitStack() as cleanup:
             if gc.isenabled():  # a destructor's CUDA calls would end up in the graph
                 gc.disable()
@@ -118,13 +149,13 @@ class Stream:
             raise
 
 
-class Watcher:
+class EventWatcher:
     """Awaits one stream's events, in order, on a thread that sleeps in the driver."""
 
     def __init__(self, stream: Stream) -> None:
         self._gpu, self._worker = stream.gpu, ThreadPool(f"{stream.device} events")
 
-    def reached(self, event: Event) -> asyncio.Future[None]:
+    def wait_for(self, event: Event) -> asyncio.Future[None]:
         def wait() -> None:
             with cuda.device(self._gpu):
                 event.synchronize()
@@ -135,20 +166,59 @@ class Watcher:
         self._worker.shutdown()
 
 
-Event = cuda.Event
-Graph = cuda.CUDAGraph
+class CaptureLock:
+    """A read/write lock: steps and background jobs share it, and graph capture holds it alone."""
+
+    def __init__(self) -> None:
+        self._sharers = self._jobs = 0
+        self._capture_done: asyncio.Event | None = None  # exists once a capture starts to wait
+        self._unshared: asyncio.Event | None = None
+
+    @property
+    def admits_capture(self) -> bool:
+        """False during a job: it may compile for a minute, with steps behind the capture."""
+        return not (self._jobs or self._capture_done)
+
+    @asynccontextmanager
+    async def shared(self, is_job: bool = False) -> AsyncIterator[None]:
+        while self._capture_done:
+            await self._capture_done.wait()
+        self._sharers, self._jobs = self._sharers + 1, self._jobs + is_job
+        try:
+            yield
+        finally:
+            self._sharers, self._jobs = self._sharers - 1, self._jobs - is_job
+            if self._unshared and not self._sharers:
+                self._unshared.set()
+
+    @asynccontextmanager
+    async def exclusive(self) -> AsyncIterator[None]:
+        assert self.admits_capture
+        self._capture_done, self._unshared = asyncio.Event(), asyncio.Event()
+        try:
+            if self._sharers:
+                await self._unshared.wait()
+            yield
+        finally:
+            self._capture_done.set()
+            self._capture_done = self._unshared = None
+
+
+def capture_lock() -> CaptureLock:
+    """The lock that all CUDA backends on this event loop share, even those of other engines."""
+    return _capture_locks.setdefault(asyncio.get_running_loop(), CaptureLock())
 
 
 @contextmanager
 def translate_errors(gpu: int) -> Iterator[None]:
-    """Around CUDA calls. Out-of-memory becomes MemoryError; a sticky error ends the process."""
+    """Turn CUDA's out-of-memory into MemoryError, and end the process on a sticky error."""
     try:
         yield
     except RuntimeError as error:
         if _STICKY.search(str(error)):
             exit_on_gpu_failure(gpu, error)
         if isinstance(error, torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(error)):
-            traceback.clear_frames(error.__traceback__)  # their tensors are the memory we lack
+            traceback.clear_frames(error.__traceback__)  # so that their tensors are freed
             raise MemoryError(f"cuda:{gpu} is full") from error
         raise
 
@@ -160,117 +230,42 @@ def exit_on_gpu_failure(gpu: int, error: Exception) -> NoReturn:
         gpu,
         first_line(error),
     )
-    os._exit(1)  # an orderly exit would call the dead card from every tensor's destructor
+    os._exit(1)  # an orderly exit would call the dead GPU from every tensor's destructor
 
 
 def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
 
 
-class CaptureLock:
-    """Steps and chores pass together. A capture passes alone."""
-
-    def __init__(self) -> None:
-        self._inside = self._jobs = 0
-        self._captured: asyncio.Event | None = None  # from when a capture starts waiting
-        self._emptied: asyncio.Event | None = None
-
-    @property
-    def admits_capture(self) -> bool:
-        """A chore may compile for a minute, and steps would queue behind a capture that waited."""
-        return not (self._jobs or self._captured)
-
-    @asynccontextmanager
-    async def shared(self, is_job: bool = False) -> AsyncIterator[None]:
-        while self._captured:
-            await self._captured.wait()
-        self._inside, self._jobs = self._inside + 1, self._jobs + is_job
-        try:
-            yield
-        finally:
-            self._inside, self._jobs = self._inside - 1, self._jobs - is_job
-            if self._emptied and not self._inside:
-                self._emptied.set()
-
-    @asynccontextmanager
-    async def alone(self) -> AsyncIterator[None]:
-        assert self.admits_capture
-        self._captured, self._emptied = asyncio.Event(), asyncio.Event()
-        try:
-            if self._inside:
-                await self._emptied.wait()
-            yield
-        finally:
-            self._captured.set()
-            self._captured = self._emptied = None
+def has_cuda_build() -> bool:
+    return bool(torch.backends.cuda.is_built())
 
 
-_capture_locks: WeakKeyDictionary[asyncio.AbstractEventLoop, CaptureLock] = WeakKeyDictionary()
+def gpu_count() -> int:
+    """The number of GPUs that CUDA_VISIBLE_DEVICES leaves visible."""
+    return cuda.device_count() if cuda.is_available() else 0
 
 
-def capture_lock() -> CaptureLock:
-    """The one that all lanes on this loop share, those of another engine too."""
-    return _capture_locks.setdefault(asyncio.get_running_loop(), CaptureLock())
+def gpu_identity(gpu: int) -> tuple[str, str, str]:
+    """A GPU's UUID and PCI bus id, as NVML spells them, and its name."""
+    info: Any = cuda.get_device_properties(gpu)  # torch's stubs lack the PCI fields
+    bus = f"{info.pci_domain_id:08X}:{info.pci_bus_id:02X}:{info.pci_device_id:02X}.0"
+    return f"GPU-{info.uuid}", bus, info.name
 
 
-class Streams:
-    """torch hands a freed tensor's memory straight back to the stream that allocated it. So
-    whoever uses a tensor on another stream keeps hold of it until that work has ended."""
+def free_bytes(gpu: int) -> int:
+    """A GPU's free memory, net of this process's CUDA context, which the query creates."""
+    return cuda.mem_get_info(gpu)[0]
 
-    def __init__(self, gpu: int) -> None:
-        self.gpu = gpu
-        self.compute, self.background = Stream(gpu), Stream(gpu)
-        # A copy between cards holds up a stream on each, so neither may be one that computes.
-        self.inbound, self.outbound = Stream(gpu), Stream(gpu)
-        self.supplies = Stream(gpu)  # uploads the experts that a step misses
-        watched = self.compute, self.outbound, self.supplies
-        self._watchers = {stream: Watcher(stream) for stream in watched}
-        self.step_thread = ThreadPool(f"cuda:{gpu} steps")  # for kernels that wait for the card
-        self.background_thread = ThreadPool(f"cuda:{gpu} background")
-        self._tasks = Tasks()
 
-    async def drain(self, stream: Stream) -> None:
-        """Until the work so far has ended."""
-        await self.reached(stream, stream.mark())
+def claims_peer_access(gpu: int, other: int) -> bool:
+    return cuda.can_device_access_peer(gpu, other)
 
-    async def reached(self, stream: Stream, event: Event) -> None:
-        try:
-            await self._watchers[stream].reached(event)
-        except RuntimeError as error:  # waiting fails only once a kernel or the card has
-            exit_on_gpu_failure(self.gpu, error)
 
-    def detach(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """A caller can be cancelled but queued work cannot, so that gets a task of its own."""
-        return self._tasks.spawn(work)
+def release_cached_memory() -> None:
+    """Return torch's cached memory to the driver. It blocks until those GPUs are idle."""
+    cuda.empty_cache()
 
-    async def run_job(self, job: Callable[[], T]) -> T:
-        """Run it beside the steps, in a thread and on the chore stream, until that has ended."""
 
-        def run() -> T:
-            with translate_errors(self.gpu), self.background.current():
-                try:
-                    return job()
-                finally:
-                    self.background.mark().synchronize()
-
-        async def admit() -> T:
-            async with capture_lock().shared(is_job=True):
-                try:
-                    return await self.background_thread.run(run)
-                except Exception as error:
-                    traceback.clear_frames(
-                        error.__traceback__
-                    )  # or it keeps what the job allocated
-                    raise
-
-        return await asyncio.shield(self.detach(admit()))
-
-    async def settle(self) -> None:
-        """Until all that was begun so far has ended."""
-        await self._tasks.wait()
-
-    def stop(self) -> None:
-        for watcher in self._watchers.values():
-            watcher.stop()
-        self.step_thread.shutdown()
-        self.background_thread.shutdown()
+def pinned(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, pin_memory=True)

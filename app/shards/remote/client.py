@@ -1,7 +1,4 @@
-"""The server's side of a node: starting its shards, hearing from it, losing and finding it.
-
-A shard on a node, as the scheduler sees it.
-"""
+"""The server's side of a node: its connection, heartbeat and reconnection, and its shards."""
 
 from __future__ import annotations
 
@@ -34,51 +31,39 @@ from .worker import Report, Started, code_digest
 
 log = logging.getLogger("layershift")
 
-_REPORT_SECONDS, _SEEK_SECONDS, _RETRY_SECONDS, _CLOSE_SECONDS = 0.5, 0.5, 10, 2
+_REPORT_SECONDS, _POLL_SECONDS, _RETRY_SECONDS, _CLOSE_SECONDS = 0.5, 0.5, 10, 2
 _UNUSED = "The node is no longer in use."
-_AT_ONCE = PIECE_BYTES - 1024  # so that a call is one piece
-_PINGS = (2 * LARGE,) * 3 + (0,) * 16
-
-
-class _Served(NamedTuple):
-    """The model that a node serves. A node that comes back is started with it again."""
-
-    model: Model
-    files: list[ModelFileInfo]
-    capacity: Capacity
-    experts: ExpertSource
+_SEND_BYTES = PIECE_BYTES - 1024  # so that a call fits one piece
+_PINGS = (2 * LARGE,) * 3 + (0,) * 16  # payload sizes that measure bandwidth and latency
 
 
 class Node:
-    """To the engine, what a `Machine` is in its own process."""
+    """A remote `LocalMachine`. It owns the connection to the node's worker, and restores it."""
 
     connection: Connection
     started: Started
-    sender: WeightSender
+    sender: _WeightSender
 
     def __init__(self, name: str, devices: Sequence[Device], settings: Settings) -> None:
         self.name, self.devices, self._settings = name, devices, settings
         self.link = LinkMeter()
         self._served: _Served | None = None
         self._readings: Sequence[DeviceReading] = ()
-        self._is_wanted = False
-        self._refusal: str | None = None  # why it could not be taken back
-        self._attempts, self._listeners = Tasks(), Tasks()
+        self._wants_reconnect = False
+        self._failure: str | None = None  # why the latest reconnection failed
+        self._attempts, self._heartbeats = Tasks(), Tasks()
 
     @property
     def problem(self) -> str | None:
-        return self.connection.problem and (self._refusal or self.connection.problem)
+        return self.connection.problem and (self._failure or self.connection.problem)
 
     @property
     def readings(self) -> Sequence[DeviceReading]:
-        return (
-            [DeviceReading(known.name) for known in self._readings]
-            if self.problem
-            else self._readings
-        )
+        known = self._readings
+        return [DeviceReading(reading.name) for reading in known] if self.problem else known
 
     async def open(self, members: Sequence[discovery.Member]) -> None:
-        """With the first that answers, since the others are dead."""
+        """Connect to the first member that answers. Any others are dead runs of Ray."""
         failures = []
         attempts = [self._attempts.spawn(self._connect(member)) for member in members]
         for attempt in asyncio.as_completed(attempts):
@@ -109,28 +94,28 @@ class Node:
         return [RemoteShard(self, i, model.graph, capacity) for i in range(len(self.devices))]
 
     def reconnect(self) -> None:
-        self._is_wanted = bool(self.problem)
+        self._wants_reconnect = bool(self.problem)
 
     async def _watch(self, served: _Served) -> None:
-        """Runs until cancelled."""
+        """Reconnect whenever the node is lost. It runs until it is cancelled."""
         while True:
             while not self.problem:  # noqa: ASYNC110
-                await asyncio.sleep(_SEEK_SECONDS)
+                await asyncio.sleep(_POLL_SECONDS)
             log.warning("%s", self.problem)
-            await self._find_again(served)
+            await self._rediscover(served)
 
     async def close(self) -> None:
         await self._attempts.close()
-        await self._listeners.close()
+        await self._heartbeats.close()
         if hasattr(self, "connection"):
             with suppress(TimeoutError):
                 await asyncio.wait_for(self.connection.end(_UNUSED), _CLOSE_SECONDS)
 
     async def _connect(self, member: discovery.Member) -> Connection:
-        name, patience = self.name, self._settings.resize_timeout
+        name, timeout = self.name, self._settings.resize_timeout
         connection = await run_blocking(lambda: Connection(name, member.id, self.link))
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 if await connection.call("hello") != await run_blocking(code_digest):
                     raise SettingError(
                         f"The node {name} has another version of layershift. Install this one."
@@ -141,10 +126,10 @@ class Node:
             connection.end(_UNUSED)
             if isinstance(error, TimeoutError):
                 remedy = "See that no firewall stands between the machines."
-                message = f"The node {name} has not answered for {patience:g} s. {remedy}"
+                message = f"The node {name} has not answered for {timeout:g} s. {remedy}"
                 raise ShardLostError(message) from None
             raise
-        self._listeners.spawn(self._listen(connection))
+        self._heartbeats.spawn(self._heartbeat(connection))
         return connection
 
     async def _start_shards(self, connection: Connection, served: _Served) -> Started:
@@ -159,67 +144,67 @@ class Node:
             log.info("The node %s reads its own copy of the model.", self.name)
         for nbytes in _PINGS:
             await connection.call("ping", bytes(nbytes))
-        self._take_in(await connection.call("report"))
+        self._apply_report(await connection.call("report"))
         return started
 
-    async def _listen(self, connection: Connection) -> None:
-        """Silence is counted in rounds, so that a pause of the server's own is none."""
+    async def _heartbeat(self, connection: Connection) -> None:
+        """Poll for reports. Silence counts in rounds, so a pause of the server's is no timeout."""
 
         async def ask() -> None:
             with suppress(LayershiftError):
-                self._take_in(await connection.call("report"))
+                self._apply_report(await connection.call("report"))
 
-        patience, silence, asking = self._settings.node_timeout, 0.0, None
+        timeout, silence, asking = self._settings.node_timeout, 0.0, None
         while not connection.problem:
             if not asking or asking.done():
-                asking = self._listeners.spawn(ask())
+                asking = self._heartbeats.spawn(ask())
             answers = connection.answers
             await asyncio.sleep(_REPORT_SECONDS)
             silence = 0 if connection.answers > answers else silence + _REPORT_SECONDS
-            if silence >= patience:
-                connection.end(f"The node {self.name} has not answered for {patience:g} s.")
+            if silence >= timeout:
+                connection.end(f"The node {self.name} has not answered for {timeout:g} s.")
 
-    async def _find_again(self, served: _Served) -> None:
+    async def _rediscover(self, served: _Served) -> None:
         attempts: dict[str, asyncio.Task[None]] = {}
         while self.problem:
-            await asyncio.sleep(_SEEK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
             try:
-                members = await run_blocking(discovery.members) if self._is_wanted else []
+                members = await run_blocking(discovery.members) if self._wants_reconnect else []
             except LayershiftError as error:
-                self._refuse(error)
+                self._record_failure(error)
                 continue
             for member in members:
                 is_tried = member.id in attempts and not attempts[member.id].done()
                 if member.answers_to(self.name) and not is_tried:
-                    attempts[member.id] = self._attempts.spawn(self._take_back(member, served))
+                    attempts[member.id] = self._attempts.spawn(self._try_reconnect(member, served))
         await self._attempts.close()
 
-    async def _take_back(self, member: discovery.Member, served: _Served) -> None:
+    async def _try_reconnect(self, member: discovery.Member, served: _Served) -> None:
         connection = None
         try:
             connection = await self._connect(member)
             started = await self._start_shards(connection, served)
-            if self._is_wanted:
+            if self._wants_reconnect:
                 return self._adopt(connection, started, served)
         except (LayershiftError, MemoryError) as error:
-            self._refuse(error)
+            self._record_failure(error)
         finally:
             if connection and connection is not self.connection:
                 connection.end(_UNUSED)
         return await asyncio.sleep(_RETRY_SECONDS)
 
-    def _refuse(self, error: Exception) -> None:
-        """Ray lists a dead node for a while, so one more death is no news."""
+    def _record_failure(self, error: Exception) -> None:
+        """Record why a reconnection failed. Ray lists a dead node for a while, so skip deaths."""
         if self.problem and str(error) not in (self.problem, DIED.format(self.name)):
-            self._refusal = str(error)
+            self._failure = str(error)
             log.warning("%s", error)
 
     def _adopt(self, connection: Connection, started: Started, served: _Served) -> None:
-        self.connection, self.started, self._is_wanted = connection, started, False
-        self._refusal = None
-        self.sender = WeightSender(served.model, connection, started.wanted_parts)
+        self.connection, self.started, self._wants_reconnect = connection, started, False
+        self._failure = None
+        self.sender = _WeightSender(served.model, connection, started.wanted_parts)
 
-    def _take_in(self, report: Report) -> None:
+    def _apply_report(self, report: Report) -> None:
         self._readings = report.readings
         for warning in report.warnings:
             log.warning("On the node %s: %s", self.name, warning)
@@ -228,8 +213,10 @@ class Node:
 
 
 class RemoteShard:
+    """Implements `Shard` by calls to a node. Batches are sent, and end, in order."""
+
     def __init__(self, node: Node, index: int, graph: Graph, capacity: Capacity) -> None:
-        """`index` counts the node's own shards."""
+        """`index` is its position among the node's shards."""
         self.device, self.meter = node.devices[index], StepMeter()
         self._node, self._index, self._hidden_bytes = node, index, graph.hidden_bytes
         self._unit_bytes = [state.unit_bytes(capacity.cache_type) for state in graph.states]
@@ -266,7 +253,7 @@ class RemoteShard:
         await self._call("change", "prepare", layers)
 
     async def retain(self, layers: range) -> None:
-        with suppress(ShardLostError):  # then it holds nothing
+        with suppress(ShardLostError):  # a lost shard holds nothing
             await self._call("change", "retain", layers)
 
     def execute(self, layers: range, batch: Batch, hidden: Any) -> Awaitable[Any]:
@@ -280,8 +267,8 @@ class RemoteShard:
     async def write_state(self, wanted: Sequence[Units], data: Sequence[memoryview]) -> None:
         await self._call("write_state", wanted, [np.frombuffer(part, np.uint8) for part in data])
 
-    async def measure(self, most_bytes: int) -> DeviceSpeed:
-        speed: DeviceSpeed = await self._call("change", "measure", most_bytes)
+    async def measure(self, max_bytes: int) -> DeviceSpeed:
+        speed: DeviceSpeed = await self._call("change", "measure", max_bytes)
         return speed
 
     def take_timings(self) -> Sequence[StepTiming]:
@@ -299,19 +286,21 @@ class RemoteShard:
                 )
             result, timings = await answer
         finally:
-            if previous and not previous.done():  # answers may overtake each other
+            if previous and not previous.done():  # responses may arrive out of order
                 await asyncio.wait([previous])
-        if self.problem:  # the answer to an earlier step may be missing
+        if self.problem:  # the response to an earlier batch may be missing
             raise ShardLostError(self.problem)
         for timing in timings:
-            self.meter.note(timing)
+            self.meter.add_timing(timing)
         return result
 
     def _call(self, name: str, *arguments: object, **options: Any) -> Awaitable[Any]:
         return self._node.connection.call(name, self._index, *arguments, **options)
 
 
-class WeightSender:
+class _WeightSender:
+    """Sends a node the weights of which it has no copy, a layer at a time."""
+
     def __init__(self, model: Model, connection: Connection, wanted_parts: Container[int]) -> None:
         self._model, self._connection, self._wanted_parts = model, connection, wanted_parts
         self._sent: set[Weight] = set()  # the node keeps them, so a layer returns to it for free
@@ -326,8 +315,17 @@ class WeightSender:
                     self._sent.add(weight)
 
     async def _send(self, weight: Weight) -> None:
-        for start in range(0, weight.nbytes, _AT_ONCE):
-            data = bytearray(min(_AT_ONCE, weight.nbytes - start))
+        for start in range(0, weight.nbytes, _SEND_BYTES):
+            data = bytearray(min(_SEND_BYTES, weight.nbytes - start))
             piece = replace(weight, offset=weight.offset + start, nbytes=len(data))
             await run_blocking(self._model.read_into, piece, memoryview(data))
             await self._connection.call("receive", piece.part, piece.offset, data)
+
+
+class _Served(NamedTuple):
+    """The model that a node serves. A node that comes back is started with it again."""
+
+    model: Model
+    files: list[ModelFileInfo]
+    capacity: Capacity
+    experts: ExpertSource

@@ -14,7 +14,7 @@ from ...core.errors import EngineError, SettingError
 
 _PORT = 6379
 _CONNECT_SECONDS = 5
-_START = "Run `ray start --head` here, or `ray start --address` if the head is elsewhere."
+_START_HINT = "Run `ray start --head` here, or `ray start --address` if the head is elsewhere."
 
 
 class Member(NamedTuple):
@@ -30,13 +30,13 @@ class Member(NamedTuple):
 
 
 def join(address: str) -> None:
-    """A process joins one cluster, and stays in it until it ends."""
+    """Join the cluster at `address`. A process joins only one, and stays in it until it ends."""
     if ray.is_initialized():
         return
     if (address := address.strip()).lower() != "auto":
-        address = _reach(address)
+        address = _check_address(address)
     if not any(process.info["name"] == "raylet" for process in psutil.process_iter(["name"])):
-        raise SettingError(f"--ray needs Ray to run on this machine too. {_START}")
+        raise SettingError(f"--ray needs Ray to run on this machine too. {_START_HINT}")
     try:
         # Off the main thread, Ray leaves our signal handlers alone.
         ray.init(address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
@@ -69,7 +69,7 @@ def members() -> list[Member]:
 
 
 def find(names: Collection[str]) -> dict[str, list[Member]]:
-    """Ray takes a while to notice a death, so one that has restarted may be listed twice."""
+    """Find each name's members. Ray is slow to notice a death, so a restarted node may have two."""
     known = members()
     found = {name: [member for member in known if member.answers_to(name)] for name in names}
     named: dict[str, str] = {}
@@ -90,8 +90,8 @@ def describe(listed: Collection[Member]) -> str:
     return ", ".join(sorted({f"{member.host} ({member.ip})" for member in listed}))
 
 
-def _reach(address: str) -> str:
-    """With its port. Ray itself would try a wrong one for minutes."""
+def _check_address(address: str) -> str:
+    """Check that the address answers, and add its port. Ray would retry a wrong one for minutes."""
     example = f"Give the address that `ray start --head` printed, such as 192.168.1.5:{_PORT}"
     host, colon, port = address.rpartition(":")
     host, port = (host, port) if colon else (address, str(_PORT))

@@ -1,4 +1,4 @@
-"""A model's files on a node: its own copy if that is identical, or else the parts that it is sent."""
+"""A model's files on a node: its own copy if that is identical, or else what the server sends."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class ModelFileInfo:
 
     @classmethod
     def of(cls, file: GGUFFile) -> ModelFileInfo:
-        """Blocks."""
+        """Describe and hash a file on the server, which blocks."""
         headers = [replace(header, metadata=dict(_settings(header))) for header in file.headers]
         sizes = [part.size for part in file.parts]
         return cls(
@@ -37,7 +37,7 @@ class ModelFileInfo:
         )
 
     def open(self) -> GGUFFile:
-        """On the node. Blocks."""
+        """Open the node's own copy, or else empty parts to receive into. It blocks."""
         for path in self._likely_paths():
             with suppress(ModelError, OSError), ExitStack() as if_different:
                 file = if_different.enter_context(GGUFFile.open(path))
@@ -55,7 +55,7 @@ class ModelFileInfo:
 
 
 class ReceivedPart(Part):
-    """A sparse file, with only what has arrived. It has no name, and so goes with the process."""
+    """A sparse file with only what has arrived. It is unlinked, so it goes with the process."""
 
     def __init__(self, original: Path, size: int) -> None:
         self._folder = default_cache_dir()
@@ -82,7 +82,7 @@ class ReceivedPart(Part):
         super().close()
 
     def _stamp(self) -> Stamp:
-        return Stamp(0, self._size, 0, 0)  # it grows fuller, but what has been read never changes
+        return Stamp(0, self._size, 0, 0)  # it fills up, but what has been read never changes
 
     def _unwritable(self, error: OSError) -> ModelError:
         return ModelError(

@@ -1,4 +1,4 @@
-"""A node's side: the same shards as in the server's process, answering its calls."""
+"""The worker on a node: it runs ordinary local shards, and answers the server's calls."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Started(NamedTuple):
 
 
 class Report(NamedTuple):
-    """What is new since the last one."""
+    """What has happened on the node since its last report."""
 
     readings: Sequence[DeviceReading]
     warnings: list[str]
@@ -50,31 +50,11 @@ class Report(NamedTuple):
     store: StoreStatistics
 
 
-@cache
-def code_digest() -> str:
-    """Both sides must compute alike, and read each other's messages. Blocks."""
-    package, digest = Path(__file__).parents[2], hashlib.sha256()
-    for folder in _SHARED_CODE:
-        for path in sorted((package / folder).rglob("*")):
-            if path.suffix in (".py", ".c", ".h"):
-                digest.update(path.read_bytes())
-    return digest.hexdigest()
-
-
-class _Warnings(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self.unread: deque[str] = deque(maxlen=32)
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.unread.append(self.format(record))
-
-
 class NodeWorker:
-    """Its methods are the calls."""
+    """Owns a node's devices, model files and shards. Each public method is a remote call."""
 
     def __init__(self) -> None:
-        self._warnings, self._cleanup = _Warnings(), AsyncExitStack()
+        self._warnings, self._cleanup = _WarningBuffer(), AsyncExitStack()
         log.addHandler(self._warnings)
         self._cleanup.callback(log.removeHandler, self._warnings)
         self._changing: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -87,8 +67,8 @@ class NodeWorker:
     async def hello(self) -> str:
         return await run_blocking(code_digest)
 
-    async def ping(self, ballast: bytes) -> None:
-        """It only times the link."""
+    async def ping(self, payload: bytes) -> None:
+        """Do nothing. The server uses this call to time the link."""
 
     async def open(self, devices: Sequence[Device], settings: Settings) -> None:
         await run_blocking(lambda: check_devices(devices))
@@ -107,7 +87,7 @@ class NodeWorker:
         slots: Mapping[int, int],
         heat: Counts,
     ) -> Started:
-        """`files` are the model's, and then a DFlash draft's if there is one."""
+        """Start empty shards. `files` has the model's file, then a DFlash draft's if any."""
         opened = [self._cleanup.enter_context(await run_blocking(file.open)) for file in files]
         dflash = opened[1] if opened[1:] else None
         model = await run_blocking(lambda: trace_model(opened[0], draft_tokens, dflash, overrides))
@@ -135,8 +115,8 @@ class NodeWorker:
         await run_blocking(self._received[part].write, offset, data)
 
     async def change(self, shard: int, name: str, argument: object) -> Any:
-        """`load`, `prepare`, `retain` or `measure`. One that the server has given up on still runs
-        to its end, so they take turns."""
+        """Call a shard's `load`, `prepare`, `retain` or `measure`. They hold a lock, since a call
+        that the server has given up on still runs to its end."""
         async with self._changing[shard]:
             return await getattr(self._shards[shard], name)(argument)
 
@@ -156,11 +136,11 @@ class NodeWorker:
         await self._shards[shard].write_state(wanted, [part.data for part in data])
 
     async def close(self) -> None:
-        """An actor needs none: its process ends."""
+        """Close the shards and files. An actor need not call this, since its process ends."""
         await self._cleanup.aclose()
 
     async def report(self) -> Report:
-        """It is also the sign of life, so it waits for no device."""
+        """Report what is new. This is also the heartbeat, so it waits for no device."""
         if not self._counting or self._counting.done():
             self._counting = self._tasks.spawn(count_heat(self._shards))
         counts, read = self._source.usage.counts(), self._source.local_reads()
@@ -173,3 +153,23 @@ class NodeWorker:
             {layer: row for layer, row in enumerate(new) if row.any()},
             StoreStatistics(read.reads - before.reads, read.bytes_read - before.bytes_read),
         )
+
+
+@cache
+def code_digest() -> str:
+    """Hash the code that both sides need to compute alike and read messages. It blocks."""
+    package, digest = Path(__file__).parents[2], hashlib.sha256()
+    for folder in _SHARED_CODE:
+        for path in sorted((package / folder).rglob("*")):
+            if path.suffix in (".py", ".c", ".h"):
+                digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+class _WarningBuffer(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.unread: deque[str] = deque(maxlen=32)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.unread.append(self.format(record))

@@ -1,4 +1,4 @@
-"""Runs on simulated cards, held against the reference kernels on the CPU."""
+"""Runs on simulated GPUs, checked against the reference kernels on the CPU."""
 
 import inspect
 import sys
@@ -36,7 +36,7 @@ async def assert_right(fixture, *runs):
         assert run.tokens[-1] == np.argmax(expected[-1])
 
 
-def lanes_of(engine):
+def backends_of(engine):
     return [shard.backend for shard in engine._loaded.shards]
 
 
@@ -46,14 +46,14 @@ def storing(fixture, store, experts):
     return {"expert_store": store, "expert_cache": experts * size}
 
 
-def fix_misses(monkeypatch, most_visits):
-    """The CPU takes the misses with up to so many visits, whatever this machine's clock says."""
-    split, costs = MissCosts.split, MissCosts(upload=most_visits, first_visit=1, further_visit=1)
-    monkeypatch.setattr(MissCosts, "split", lambda self, visits: split(costs, visits))
+def fix_misses(monkeypatch, max_tokens):
+    """Make the CPU take the misses with up to `max_tokens` tokens, whatever the timings say."""
+    split, costs = MissCosts.split, MissCosts(upload=max_tokens, first_token=1, further_token=1)
+    monkeypatch.setattr(MissCosts, "split", lambda self, counts: split(costs, counts))
 
 
 def remove_wait(monkeypatch, site):
-    """Leave a wait out. Gives a list that grows each time.
+    """Leave a wait out. Returns a list that grows each time it is skipped.
 
     `site` is a function's name, and the wait's number among those that the function reaches.
     """
@@ -90,6 +90,6 @@ def intercept_waits(monkeypatch, is_skipped):
         (runtime.Stream, "wait"),
         (api.Event, "synchronize"),
         (runtime.Streams, "drain"),
-        (runtime.Streams, "reached"),
+        (runtime.Streams, "wait_for"),
     ):
         monkeypatch.setattr(owner, name, intercepted(getattr(owner, name)))

@@ -20,14 +20,14 @@ async def run_step(engine, *lengths):
     step = Batch(
         tuple(ScheduledChunk(i, i, 20, [1] * n, tables, metadata) for i, n in enumerate(lengths))
     )
-    for shard, layers in zip(loop.shards, loop.layout.ranges, strict=True):
+    for shard, layers in zip(engine._loaded.shards, loop.executor.layout.ranges, strict=True):
         result = await shard.execute(layers, step, result)
     assert len(result) == len(lengths)
 
 
 @pytest.mark.parametrize("fixture", CASES, ids=str)
 async def test_a_step_never_waits_mixes_devices_or_compiles(fixture):
-    """The simulation raises on tensors of two devices, and counts every wait for a card."""
+    """The simulation raises on tensors of two devices, and counts every wait for a GPU."""
     with simulate(Gpu(), Gpu(), kernels="dry", peers="absent") as machine:
         async with opened(
             fixture, "cuda:0,cuda:1", [1], cache_type="f16", step_tokens=40

@@ -1,4 +1,4 @@
-"""Order, time and memory on simulated cards."""
+"""Order, time and memory on simulated GPUs."""
 
 import asyncio
 
@@ -9,22 +9,22 @@ from layershift.core.request import Sampling
 from layershift.shards.cuda import memory, runner
 from tests.logits import run_alone, run_together
 from tests.shards.cuda.simulated import Gpu, simulate
-from tests.shards.cuda.support import HYBRID, LLAMA, assert_right, lanes_of, opened
+from tests.shards.cuda.support import HYBRID, LLAMA, assert_right, backends_of, opened
 from tests.support import reply_ids
 
 
-def chunk(start, length):
+def batch_of(start, length):
     metadata = (SamplingMetadata(Sampling(temperature=0)),)
     return Batch(
         (ScheduledChunk(0, 0, start, LLAMA.tokens[start : start + length], ([1, 2],), metadata),)
     )
 
 
-async def test_a_step_passes_through_all_cards_before_any_has_begun():
+async def test_a_step_passes_through_all_gpus_before_any_has_begun():
     with simulate(Gpu(), Gpu(), Gpu()) as machine:
         async with opened(LLAMA, "cuda:0,cuda:1,cuda:2", [2, 4]) as engine:
             first, second, last = engine._loaded.shards
-            now, step = machine.now, chunk(0, 9)
+            now, step = machine.now, batch_of(0, 9)
             hidden = await second.execute(
                 range(2, 4), step, await first.execute(range(2), step, None)
             )
@@ -34,13 +34,13 @@ async def test_a_step_passes_through_all_cards_before_any_has_begun():
 
 
 @pytest.mark.parametrize("ahead", [2, 1000])
-async def test_sliced_steps_let_the_loop_turn_and_keep_their_order(ahead, monkeypatch):
+async def test_sliced_steps_let_the_loop_run_and_keep_their_order(ahead, monkeypatch):
     monkeypatch.setattr(runner, "SLICE_LAUNCHES", 4)
     monkeypatch.setattr("layershift.shards.cuda.step._SLICES_AHEAD", ahead)
     with simulate(Gpu()) as machine:
         async with opened(LLAMA, "cuda:0", None) as engine:
             (shard,), bursts = engine._loaded.shards, []
-            steps = [chunk(0, 12), chunk(12, 1), chunk(13, 5)]
+            steps = [batch_of(0, 12), batch_of(12, 1), batch_of(13, 5)]
             answers = asyncio.gather(*(shard.execute(range(6), step, None) for step in steps))
             while not answers.done():
                 launched = len(machine.timeline)
@@ -54,14 +54,14 @@ async def test_a_step_that_nobody_waits_for_still_ends_whole():
     with simulate(Gpu()):
         async with opened(LLAMA, "cuda:0", None) as engine:
             (shard,) = engine._loaded.shards
-            abandoned = shard.execute(range(6), chunk(0, 12), None)
+            abandoned = shard.execute(range(6), batch_of(0, 12), None)
             await asyncio.sleep(0)
             abandoned.cancel()
-            (token,) = await shard.execute(range(6), chunk(12, 1), None)
+            (token,) = await shard.execute(range(6), batch_of(12, 1), None)
     assert token.id == LLAMA.logits[12].argmax()
 
 
-async def test_two_cards_work_at_the_same_time():
+async def test_two_gpus_work_at_the_same_time():
     with simulate(Gpu(), Gpu()) as machine:
         async with opened(LLAMA, "cuda:0,cuda:1", [3]) as engine:
             machine.timeline.clear()
@@ -74,7 +74,7 @@ async def test_step_times_leave_out_the_wait_for_the_shard_before():
     with simulate(Gpu(speed=0.1), Gpu()):
         async with opened(LLAMA, "cuda:0,cuda:1", [3]) as engine:
             await run_alone(engine, LLAMA.tokens[:1], generate=8)
-            slow, fast = (backend.meter.layer_ms() for backend in lanes_of(engine))
+            slow, fast = (backend.meter.layer_ms() for backend in backends_of(engine))
     assert slow / fast == pytest.approx(10, rel=0.2)
 
 
@@ -104,11 +104,11 @@ async def test_layers_that_leave_give_their_memory_back():
 async def test_weights_go_through_two_pinned_chunks():
     with simulate(Gpu()) as machine:
         async with opened(LLAMA, "cuda:0", None) as engine:
-            assert machine.most_pinned < 3 * memory.CHUNK_BYTES < LLAMA.path.stat().st_size / 10
+            assert machine.peak_pinned < 3 * memory.CHUNK_BYTES < LLAMA.path.stat().st_size / 10
             await assert_right(LLAMA, await run_alone(engine, LLAMA.tokens[:4]))
 
 
-async def test_units_out_of_range_never_reach_the_card():
+async def test_units_out_of_range_never_reach_the_gpu():
     with simulate(Gpu()):
         async with opened(LLAMA, "cuda:0", None) as engine:
             with pytest.raises(IndexError):

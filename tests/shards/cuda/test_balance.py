@@ -1,4 +1,4 @@
-"""Placement and the balancer, over the CUDA back end on simulated cards."""
+"""Placement and the balancer, over the CUDA backend on simulated GPUs."""
 
 import pytest
 
@@ -14,15 +14,15 @@ from tests.web.harness import GREEDY, run_server
 BOTH = "cuda:0,cuda:1"
 
 
-async def test_one_stream_gives_a_three_times_slower_card_nothing():
+async def test_one_stream_gives_a_three_times_slower_gpu_nothing():
     with simulate(Gpu(speed=1 / 3), Gpu()):
         async with Engine.open(LLAMA.path, devices=BOTH) as engine:
             assert ends(engine.status()) == [0, 6]
 
 
-async def test_a_default_start_on_two_nearly_full_cards_can_resize_both_ways():
-    cards = Gpu(memory=8 << 20), Gpu(memory=8 << 20)
-    with simulate(*cards):
+async def test_a_default_start_on_two_nearly_full_gpus_can_resize_both_ways():
+    gpus = Gpu(memory=8 << 20), Gpu(memory=8 << 20)
+    with simulate(*gpus):
         async with Engine.open(
             LLAMA.path, cache_type="f32", step_tokens=16, devices=BOTH
         ) as engine:
@@ -39,8 +39,8 @@ def nvml(tmp_path, monkeypatch):
     monkeypatch.setattr(balancer, "_TOLERATED_LOSS", 0.1)
     monkeypatch.setattr(profiler, "_READING_SECONDS", 0.1)
     stub = install_nvml(tmp_path, monkeypatch)
-    for card in stub.cards:
-        card.memory_free = card.memory_total = 64 << 20
+    for gpu in stub.cards:
+        gpu.memory_free = gpu.memory_total = 64 << 20
     return stub
 
 

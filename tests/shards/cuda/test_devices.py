@@ -24,11 +24,11 @@ def test_a_machine_without_a_driver_does_not_import_torch():
     script = """
 import sys
 from layershift.core.config import Settings
-from layershift.shards import hardware
-hardware.has_nvidia_driver = lambda: False
-devices = hardware.find_devices(None)
-hardware.free_memory(devices), hardware.make_lanes(devices, Settings())
-print(*devices, "torch" in sys.modules)
+from layershift.shards import devices
+devices.has_nvidia_driver = lambda: False
+found = devices.find_devices(None)
+devices.free_memory(found), devices.make_backends(found, Settings())
+print(*found, "torch" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "cpu False\n"
 
@@ -38,7 +38,7 @@ print(*devices, "torch" in sys.modules)
     [
         (2, None, "CUDA sees only cuda:0, cuda:1. Check"),
         (0, None, "CUDA sees no GPU"),
-        (3, (runtime, "is_built"), "built for the CPU only"),
+        (3, (runtime, "has_cuda_build"), "built for the CPU only"),
         (3, (devices, "has_nvidia_driver"), "no NVIDIA driver"),
     ],
 )
@@ -65,7 +65,7 @@ def test_free_memory_keeps_a_reserve_for_each_shard():
 
 def test_identity_is_spelled_as_nvml_does():
     with simulate(Gpu(), Gpu()):
-        uuid, bus, name = devices.gpu_identity(Device.parse("cuda:1"))
+        uuid, bus, name = runtime.gpu_identity(1)
     assert (uuid[:12], bus, name) == ("GPU-00000000", "00000000:02:00.0", "Simulated GPU 1")
 
 

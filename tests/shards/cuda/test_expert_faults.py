@@ -1,4 +1,4 @@
-"""Stored experts when a store fails, a card is full, or a wait is left out on purpose."""
+"""Offloaded experts when a store fails, a GPU is full, or a wait is left out on purpose."""
 
 import itertools
 from collections import Counter
@@ -15,9 +15,9 @@ from tests.shards.cuda.support import MOE, assert_right, fix_misses, opened, rem
 
 PROMPT = MOE.tokens[:6]
 WAITS = [
-    ("fill_slots", 0),  # for the kernels that read the slot's last expert
-    ("reading_slots", 0),
-    ("_learn_routing", 0),
+    ("_fill_slots", 0),  # for the kernels that read the slot's last expert
+    ("_reading_slots", 0),
+    ("_download_routing", 0),
     ("finish", 0),
     ("retain", 0),
 ]
@@ -42,7 +42,7 @@ def count_leases(store, monkeypatch):
 
 @pytest.mark.parametrize("fault", ["store", "memory"])
 async def test_a_failure_between_two_waves_ends_only_that_request(fault, monkeypatch):
-    with simulate(card := Gpu()):
+    with simulate(gpu := Gpu()):
         async with opened(MOE, "cuda:0,cpu", [2], **storing(MOE, "disk", 12)) as engine:
             store = engine._loaded.experts.store
             held = count_leases(store, monkeypatch)
@@ -56,18 +56,18 @@ async def test_a_failure_between_two_waves_ends_only_that_request(fault, monkeyp
             assert not any(held.values())
             await assert_right(MOE, await run_alone(engine, PROMPT))
             await engine.resize([0])
-            assert card.free == card.memory
+            assert gpu.free == gpu.memory
 
 
 async def test_a_store_that_fails_in_a_move_fails_only_the_move(monkeypatch):
-    with simulate(card := Gpu()):
+    with simulate(gpu := Gpu()):
         async with opened(MOE, "cuda:0,cpu", [1], **storing(MOE, "disk", 12)) as engine:
             await run_alone(engine, PROMPT)
-            store, used = engine._loaded.experts.store, card.used
+            store, used = engine._loaded.experts.store, gpu.used
             monkeypatch.setattr(store, "_read_at_once", failing_at(3, lambda key: None, OSError))
             with pytest.raises(LayershiftError, match="expert store"):
                 await engine.resize([3])
-            assert card.used <= used and not card.cached
+            assert gpu.used <= used and not gpu.cached
             await assert_right(MOE, await run_alone(engine, PROMPT))
 
 
@@ -75,8 +75,8 @@ async def serve(seed, monkeypatch):
     """Two layers share one slot, which is layer 1's. That layer leaves and returns at the worst
     moment: when kernels that read the slot have just been enqueued."""
 
-    def compute_and_move(self, pause, staging):
-        total = compute(self, pause, staging)
+    def compute_and_move(self, graph_break, staging):
+        total = compute(self, graph_break, staging)
         self.retain([0])
         self.add(1, *self._fill.args)
         return total
@@ -84,9 +84,9 @@ async def serve(seed, monkeypatch):
     compute = OffloadedExperts.compute
     with simulate(Gpu(), seed=seed):
         async with opened(MOE, "cuda:0,cpu", [2], cpu_moe=2, **storing(MOE, "host", 1)) as engine:
-            for most_visits in 0, 1000:
+            for max_tokens in 0, 1000:
                 with monkeypatch.context() as patch:
-                    fix_misses(patch, most_visits)
+                    fix_misses(patch, max_tokens)
                     patch.setattr(OffloadedExperts, "compute", compute_and_move)
                     await assert_right(MOE, await run_alone(engine, PROMPT))
 

@@ -1,4 +1,4 @@
-"""Experts from a store, on simulated cards: the same logits, wherever each was computed."""
+"""Experts from a store, on simulated GPUs: the same logits, wherever each was computed."""
 
 import numpy as np
 import pytest
@@ -60,17 +60,17 @@ async def test_every_mixture_across_a_resize(fixture, devices, store, experts, m
     [("cuda:0,cpu", "disk", 0), slow("cpu,cuda:0", "host", 7), slow("cuda:0,cuda:0", "disk", 24)],
 )
 async def test_moved_while_decoding(devices, store, experts):
-    with simulate(card := Gpu()):
+    with simulate(gpu := Gpu()):
         async with opened(MOE, devices, [2], **storing(MOE, store, experts)) as engine:
             run = await run_moving(engine, MOE.tokens[:5], 12, [[5], [0], [3]], steps_each=2)
     await assert_right(MOE, run)
-    assert card.free == card.memory
+    assert gpu.free == gpu.memory
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fixture", [MOE, GPT_OSS], ids=str)
 async def test_interpreted_kernels_sum_waves(fixture, monkeypatch):
-    """A chunk that is sorted by expert, then single tokens. Layer 0 alone is on the card."""
+    """A chunk that is sorted by expert, then single tokens. Layer 0 alone is on the GPU."""
     fix_misses(monkeypatch, 0)
     runs = []
     for settings in storing(fixture, "host", 18), {}:
@@ -82,7 +82,7 @@ async def test_interpreted_kernels_sum_waves(fixture, monkeypatch):
 
 
 async def test_the_cpu_computes_quantized_experts_with_their_biases(monkeypatch):
-    """They differ from the card's by the rounding of activations, and a bias is far more."""
+    """They differ from the GPU's by the rounding of activations, and a bias is far more."""
     fix_misses(monkeypatch, 1000)
     runs = []
     for devices in "cuda:0", "cpu":
@@ -90,8 +90,8 @@ async def test_the_cpu_computes_quantized_experts_with_their_biases(monkeypatch)
             async with opened(GPT_OSS, devices, None, cpu_moe=6) as engine:
                 runs.append(await run_alone(engine, GPT_OSS.tokens[:9]))
                 assert not counts(engine)["reads"]
-    on_card, on_cpu = (np.median(errors(run.logits, GPT_OSS.logits[:9])) for run in runs)
-    assert on_card < min(GPT_OSS.tuned_limit, 2 * on_cpu)
+    on_gpu, on_cpu = (np.median(errors(run.logits, GPT_OSS.logits[:9])) for run in runs)
+    assert on_gpu < min(GPT_OSS.tuned_limit, 2 * on_cpu)
 
 
 @pytest.mark.parametrize("store", ["disk", slow("host")])
@@ -102,7 +102,7 @@ async def test_reference_kernels(store):
             await assert_right(MOE, await run_alone(engine, MOE.tokens[:4], generate=2))
 
 
-async def test_each_stretch_between_breaks_is_a_graph():
+async def test_each_segment_between_breaks_is_a_graph():
     with simulate(Gpu(), watchers="threads") as machine:
         async with opened(MOE, "cuda:0", None, cpu_moe=2, **storing(MOE, "disk", 3)) as engine:
             before = machine.counts.copy()
@@ -115,7 +115,7 @@ async def test_each_stretch_between_breaks_is_a_graph():
 
 
 async def test_the_warm_up_launches_what_waves_do_and_reads_nothing(monkeypatch):
-    monkeypatch.setattr(experts, "count_visits", lambda _, count: np.arange(count) % 2)
+    monkeypatch.setattr(experts, "count_assignments", lambda _, count: np.arange(count) % 2)
     with simulate(Gpu(), kernels="dry") as machine:
         settings = storing(GPT_OSS, "disk", 2) | {"cpu_moe": 1, "step_tokens": 40}
         async with opened(GPT_OSS, "cuda:0", None, **settings) as engine:
@@ -132,7 +132,7 @@ async def test_uploads_take_bounded_pinned_memory():
     with simulate(Gpu()) as machine:
         async with opened(MOE, "cuda:0", None, **storing(MOE, "disk", 7)) as engine:
             await reply_ids(engine, MOE.tokens[:12], 1, logprobs=None)
-            assert machine.most_pinned < 6 * memory.CHUNK_BYTES < counts(engine)["bytes_read"] / 5
+            assert machine.peak_pinned < 6 * memory.CHUNK_BYTES < counts(engine)["bytes_read"] / 5
 
 
 async def bytes_needed():
@@ -142,7 +142,7 @@ async def bytes_needed():
     return sum(shard[f"{kind}_bytes"] for kind in ("weight", "state", "scratch"))
 
 
-async def test_half_the_layers_on_the_host_fit_two_equal_cards():
+async def test_half_the_layers_on_the_host_fit_two_equal_gpus():
     """The two cannot hold all experts. Three layers are light, so the halves are not equal."""
     layer = stacks_of(MOE.path)[0].nbytes
     need = await bytes_needed()
@@ -157,19 +157,19 @@ async def test_half_the_layers_on_the_host_fit_two_equal_cards():
 
 async def test_a_model_that_fits_only_the_host_gets_that_store():
     size = await bytes_needed() - 2 * stacks_of(MOE.path)[0].nbytes
-    with simulate(card := Gpu(memory=size), reserve=128 << 10):
+    with simulate(gpu := Gpu(memory=size), reserve=128 << 10):
         async with opened(MOE, "cuda:0", None, step_tokens=8) as engine:
             assert counts(engine)["store"] == "host"
-            assert 0 < counts(engine)["cache_bytes"] < card.used
+            assert 0 < counts(engine)["cache_bytes"] < gpu.used
             await assert_right(MOE, await run_alone(engine, MOE.tokens[:6], generate=3))
 
 
 @pytest.mark.parametrize("store", ["disk", "host"])
 async def test_the_cache_follows_a_hot_set_that_changes(store, monkeypatch):
-    """One token visits two experts of the layer, and the cache holds two; a prompt visits more.
+    """One token uses two experts of the layer, and the cache holds two; a prompt uses more.
     With `host`, the CPU takes every miss, so only promotions fill the cache."""
     fix_misses(monkeypatch, 1000)
-    monkeypatch.setattr(experts, "BREAKS_EACH", 1)
+    monkeypatch.setattr(experts, "PROMOTION_INTERVAL", 1)
 
     async def steps_that_miss(token):
         for step in range(60):
@@ -190,13 +190,13 @@ async def test_promotions_are_rationed(monkeypatch):
     with simulate(Gpu()):
         async with opened(MOE, "cuda:0", None, **storing(MOE, "host", 48)) as engine:
             await reply_ids(engine, MOE.tokens[:8], 4)
-            assert 0 < counts(engine)["reads"] <= 4 * 6 / experts.BREAKS_EACH
+            assert 0 < counts(engine)["reads"] <= 4 * 6 / experts.PROMOTION_INTERVAL
 
 
 async def test_no_capture_begins_while_slots_are_written(monkeypatch):
     """The CPU takes every miss, so no kernel waits for a new slot or the latest promotion."""
     fix_misses(monkeypatch, 1000)
-    monkeypatch.setattr(experts, "BREAKS_EACH", 1)
+    monkeypatch.setattr(experts, "PROMOTION_INTERVAL", 1)
     with simulate(Gpu()) as machine:
         async with opened(MOE, "cuda:0", None, **storing(MOE, "host", 48)) as engine:
             assert machine.is_surely_idle

@@ -1,4 +1,4 @@
-"""Full cards, dead cards, lying links and a Triton that does not work."""
+"""Full GPUs, dead GPUs, lying links and a Triton that does not work."""
 
 import asyncio
 import subprocess
@@ -17,40 +17,40 @@ from tests.shards.cuda.support import LLAMA, assert_right, opened
 PROMPT = LLAMA.tokens[:20]
 
 
-def fill_up(card, leaving):
+def fill_up(gpu, leaving):
     """Behind the back of the budgets, as another program would."""
-    card.cached = 0
-    card.taken = card.memory - card.used - leaving
+    gpu.cached = 0
+    gpu.taken = gpu.memory - gpu.used - leaving
 
 
 @pytest.mark.parametrize("leaving", [0, 12_000])
 async def test_out_of_memory_in_the_second_shard_fails_only_the_request(leaving):
-    with simulate(Gpu(), card := Gpu()):
+    with simulate(Gpu(), gpu := Gpu()):
         async with opened(LLAMA, "cuda:0,cuda:1", [2]) as engine:
-            fill_up(card, leaving)
+            fill_up(gpu, leaving)
             with pytest.raises(EngineError, match="out of memory: cuda:1 is full"):
                 await run_alone(engine, PROMPT)
             assert engine.problem
-            card.taken = 0
+            gpu.taken = 0
             await assert_right(LLAMA, await run_alone(engine, PROMPT))
             assert not engine.problem
             await engine.resize([6])
-            assert card.free == card.memory  # the error kept nothing alive
+            assert gpu.free == gpu.memory  # the error kept nothing alive
 
 
 async def test_out_of_memory_in_a_move_fails_only_the_move():
-    with simulate(card := Gpu(), Gpu()):
+    with simulate(gpu := Gpu(), Gpu()):
         async with opened(LLAMA, "cuda:0,cuda:1", [1]) as engine:
-            used = card.used
-            fill_up(card, leaving=used)
+            used = gpu.used
+            fill_up(gpu, leaving=used)
             with pytest.raises(LayershiftError, match="cuda:0 is full"):
                 await engine.resize([5])
             assert engine._loaded.placement.layout.ranges[0] == range(1)
-            assert (card.used, card.cached) == (used, 0)
+            assert (gpu.used, gpu.cached) == (used, 0)
             await assert_right(LLAMA, await run_alone(engine, PROMPT[:4]))
 
 
-async def test_a_full_card_that_gets_no_layers_stops_nothing(caplog):
+async def test_a_full_gpu_that_gets_no_layers_stops_nothing(caplog):
     with simulate(Gpu(memory=1 << 20, taken=1 << 20), Gpu()):
         async with opened(LLAMA, "cuda:0,cuda:1", [0]) as engine:
             await assert_right(LLAMA, await run_alone(engine, PROMPT))
@@ -69,9 +69,9 @@ async def test_an_error_in_a_kernel_ends_the_process(caplog):
 
 def test_a_sticky_error_really_exits_with_one_line():
     script = """
-from layershift.shards.cuda import faults
+from layershift.shards.cuda import runtime
 try:
-    with faults.translated(1):
+    with runtime.translate_errors(1):
         raise RuntimeError("Triton Error [CUDA]: an illegal memory access was encountered")
 finally:
     print("went on")
@@ -85,7 +85,7 @@ finally:
     ("peers", "said"),
     [("work", "peer to peer"), ("absent", "no peer access"), ("drop", "lost bytes")],
 )
-async def test_only_a_proven_link_is_used(peers, said, caplog):
+async def test_only_a_tested_peer_link_is_used(peers, said, caplog):
     with simulate(Gpu(), Gpu(), peers=peers) as machine:
         async with opened(LLAMA, "cuda:0,cuda:1", [2]) as engine:
             probes = machine.counts["peer copies"]

@@ -21,7 +21,7 @@ async def test_one_graph_a_shard_serves_every_position():
 
 
 async def test_their_number_is_bounded(monkeypatch):
-    monkeypatch.setattr(graphs, "MOST_GRAPHS", 2)
+    monkeypatch.setattr(graphs, "MAX_GRAPHS", 2)
     with simulate(Gpu()) as machine:
         async with opened(LLAMA, "cuda:0", None) as engine:
             for size in (1, 2, 3, 2):
@@ -39,13 +39,13 @@ async def test_they_are_captured_again_after_a_move_but_not_in_its_pause(monkeyp
     with simulate(Gpu(), Gpu()):
         async with opened(LLAMA, "cuda:0,cuda:1", [2]) as engine:
             loop = loop_of(engine)
-            # The first captures must have ended when the move begins: its chores put them off.
+            # The first captures must have ended when the move begins: its jobs put them off.
             run = await run_moving(engine, PROMPT, 24, [[4]], steps_each=graphs.EAGER_STEPS + 4)
     assert in_flight == [1] * 4  # a pause begins only once no step is in flight
     await assert_right(LLAMA, run)
 
 
-async def test_steps_do_not_queue_behind_a_capture_that_a_chore_would_hold_up(monkeypatch):
+async def test_steps_do_not_queue_behind_a_capture_that_a_job_would_hold_up(monkeypatch):
     def slow_upload(*args):
         began.set()
         assert release.wait(60)
@@ -66,11 +66,11 @@ async def test_steps_do_not_queue_behind_a_capture_that_a_chore_would_hold_up(mo
 
 async def test_after_a_failed_capture_steps_stay_eager(monkeypatch, caplog):
     def syncing(self, captured, slices):
-        yield captured.batch.tolist()
+        yield captured.arrays.tolist()
 
     with simulate(Gpu()) as machine:
         async with opened(LLAMA, "cuda:0", None) as engine:
-            monkeypatch.setattr(graphs._Generation, "segments", syncing)
+            monkeypatch.setattr(graphs._GraphSet, "segments", syncing)
             run = await run_alone(engine, PROMPT, generate=8)
     assert caplog.text.count("could not capture a graph") == 1
     assert not machine.counts["replays"]

@@ -1,10 +1,10 @@
-"""Each expert's visits are counted on a card as they are on the CPU."""
+"""Token-expert assignments are counted on a GPU as they are on the CPU."""
 
 import pytest
 
 from tests.logits import run_alone
 from tests.shards.cuda.simulated import Gpu, simulate
-from tests.shards.cuda.support import MOE, lanes_of, opened
+from tests.shards.cuda.support import MOE, backends_of, opened
 
 
 async def heat_after_a_move(devices, **settings):
@@ -12,7 +12,7 @@ async def heat_after_a_move(devices, **settings):
         await run_alone(engine, MOE.tokens[:3], generate=6)
         await engine.resize([1])
         await run_alone(engine, MOE.tokens[5:7])
-        for backend in lanes_of(engine) * 2:
+        for backend in backends_of(engine) * 2:
             await backend.count_heat()
         return engine.status()["experts"]["heat"]
 

@@ -1,4 +1,4 @@
-"""Whole models through the back end's own code, on simulated streams."""
+"""Whole models through the backend's own code, on simulated streams."""
 
 import pytest
 
@@ -15,7 +15,7 @@ from tests.shards.cuda.support import HYBRID, LLAMA, MOE, assert_right, opened
 
 @pytest.mark.parametrize("fixture", [LLAMA, MOE, HYBRID], ids=str)
 async def test_interpreted_kernels_give_the_expected_logits_across_a_resize(fixture):
-    """Between two chunks, layers go from the CPU to a card, to another card, and to the CPU."""
+    """Between two chunks, layers go from the CPU to a GPU, to another GPU, and to the CPU."""
     with simulate(Gpu(), Gpu(), kernels="interpreted") as machine:
         async with opened(fixture, "cuda:0,cpu,cuda:1", [1, 2], step_tokens=4) as engine:
             assert "triton" in engine.properties()["kernels"]
@@ -60,7 +60,7 @@ async def test_prompts_and_batches_of_every_size_share_a_pipeline(watchers):
     await assert_right(MOE, *runs)
 
 
-async def test_reference_kernels_wait_for_the_card_but_not_on_the_loop():
+async def test_reference_kernels_wait_for_the_gpu_but_not_on_the_loop():
     with simulate(Gpu()) as machine:
         async with opened(HYBRID, "cuda:0,cpu", [2], kernels="reference") as engine:
             before = machine.counts["syncs"]
@@ -69,7 +69,7 @@ async def test_reference_kernels_wait_for_the_card_but_not_on_the_loop():
     await assert_right(HYBRID, run)
 
 
-async def test_torch_kernels_that_gather_history_take_a_long_step_in_slices(monkeypatch):
+async def test_torch_kernels_that_gather_kv_take_a_long_step_in_slices(monkeypatch):
     monkeypatch.setattr(runner, "_GATHER_TOKENS", 5)
     fixture = Fixture("deepseek4")
     with simulate(Gpu()):
@@ -78,20 +78,18 @@ async def test_torch_kernels_that_gather_history_take_a_long_step_in_slices(monk
     assert errors(run.logits, fixture.logits[:18]).max() < FLOAT32_LIMIT
 
 
-async def test_an_8_bit_cache_moves_between_a_card_and_the_cpu():
+async def test_an_8_bit_cache_moves_between_a_gpu_and_the_cpu():
     with simulate(Gpu(), kernels="interpreted"):
         async with opened(LLAMA, "cuda:0,cpu", [1], step_tokens=4, cache_type="q8_0") as engine:
             run = await run_moving(engine, LLAMA.tokens[:13], 1, [[2], [0]], steps_each=1)
     assert FLOAT32_LIMIT < errors(run.logits, LLAMA.logits[:13]).max() < 3e-2
 
 
-async def test_the_doctor_can_try_a_cards_kernels():
+async def test_the_doctor_can_self_test_a_gpus_kernels():
     with simulate(Gpu()):
         (backend,) = make_backends([Device.parse("cuda:0")], Settings())
         await backend.start()
-        trials = [
-            trial
-            async for trial in check_kernels(backend, ["matmul Q4_K", "attention", "convolve"])
-        ]
+        cases = ["matmul Q4_K", "attention", "convolve"]
+        results = [result async for result in check_kernels(backend, cases)]
         await backend.close()
-    assert [trial.error < trial.tolerance for trial in trials] == [True] * 3
+    assert [result.error < result.tolerance for result in results] == [True] * 3

@@ -67,10 +67,10 @@ async def test_freeing_pinned_memory_early(monkeypatch):
     await assert_caught("cuda:0,cuda:1")
 
 
-async def test_freeing_a_carry_early(monkeypatch):
-    def receive_and_free(handed_on, *others):
-        tensor = p2p.receive(handed_on, *others)
-        object.__setattr__(handed_on, "tensor", None)
+async def test_freeing_hidden_states_early(monkeypatch):
+    def receive_and_free(hidden, *others):
+        tensor = p2p.receive(hidden, *others)
+        object.__setattr__(hidden, "tensor", None)
         return tensor
 
     monkeypatch.setattr(step, "receive", receive_and_free)

@@ -1,4 +1,4 @@
-"""Every architecture's contract, on two real cards or on two shards of one."""
+"""Every architecture's contract, on two real GPUs or on two shards of one."""
 
 import numpy as np
 import pytest
@@ -54,9 +54,9 @@ async def test_stored_experts_across_a_resize(devices, fixture, store, experts, 
     assert "could not capture" not in caplog.text
 
 
-@pytest.mark.parametrize("most_visits", [0, 1, 1000])
-async def test_stored_experts_between_graphs(devices, most_visits, monkeypatch, caplog):
-    fix_misses(monkeypatch, most_visits)
+@pytest.mark.parametrize("max_tokens", [0, 1, 1000])
+async def test_stored_experts_between_graphs(devices, max_tokens, monkeypatch, caplog):
+    fix_misses(monkeypatch, max_tokens)
     async with opened(MOE, devices, [2], **storing(MOE, "host", 7)) as engine:
         await assert_right(MOE, await run_alone(engine, MOE.tokens[:8], generate=24))
     assert "could not capture" not in caplog.text
@@ -71,6 +71,6 @@ async def test_resident_experts_are_counted(devices):
         assert {sum(row) for row in engine.status()["experts"]["heat"]} == {2 * 20}
 
 
-def test_every_pair_of_cards_is_probed():
+def test_every_pair_of_gpus_is_probed():
     count = torch.cuda.device_count()
     assert len(p2p.probe_peers(range(count))) == count * (count - 1)

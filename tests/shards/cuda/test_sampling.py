@@ -1,4 +1,4 @@
-"""Sampling on a card gives the tokens that sampling on the host does."""
+"""Sampling on a GPU gives the tokens that sampling on the host does."""
 
 import asyncio
 import random
@@ -22,7 +22,7 @@ class InPlace:
     upload, download = staticmethod(torch.from_numpy), staticmethod(torch.Tensor.numpy)
 
 
-def random_pick(draw):
+def random_metadata(draw):
     sampling = Sampling(
         temperature=draw.choice([0, 1e-20, 0.3, 1, 5]),
         top_k=draw.choice([-1, 0, 1, 40, 1024, 2000, 10**12]),
@@ -45,7 +45,7 @@ def random_pick(draw):
 
 def random_case(seed):
     draw = random.Random(seed)
-    metadata = [random_pick(draw) for _ in range(draw.choice([1, 2, 12]))]
+    metadata = [random_metadata(draw) for _ in range(draw.choice([1, 2, 12]))]
     logits = np.random.default_rng(seed).normal(0, 3, (len(metadata), VOCABULARY))
     if seed % 2:  # many ties, and zeros of both signs among the best
         logits = np.minimum(logits.round(), np.where(logits > 5, 0.0, -0.0))
@@ -63,16 +63,16 @@ def assert_as_on_the_host(tokens, logits, metadata):
         assert dict(token.top) == pytest.approx(dict(expected.top), abs=1e-6)
 
 
-def choose_on_card(logits, metadata):
+def sample_on_gpu(logits, metadata):
     stream = runtime.Stream(0)
     staging = Staging(stream.device)
     with stream.current():
         finish = start_sampling(staging.upload(logits), metadata, staging)
-    stream.mark().synchronize()
+    stream.record().synchronize()
     return finish()
 
 
-def test_every_kind_of_pick():
+def test_every_kind_of_sampling():
     for seed in range(80):
         logits, metadata = random_case(seed)
         tokens = start_sampling(torch.from_numpy(logits.copy()), metadata, InPlace)()
@@ -81,7 +81,7 @@ def test_every_kind_of_pick():
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_logits_that_are_not_numbers(bad):
-    metadata = [random_pick(random.Random(seed)) for seed in range(40)]
+    metadata = [random_metadata(random.Random(seed)) for seed in range(40)]
     logits = np.zeros((len(metadata), VOCABULARY), np.float32)
     logits[1:, 77] = bad
     first, *others = start_sampling(torch.from_numpy(logits), metadata, InPlace)()
@@ -89,14 +89,14 @@ def test_logits_that_are_not_numbers(bad):
     assert {token.id for token in others} == {NO_TOKEN}
 
 
-async def test_it_never_waits_and_only_candidates_leave_the_card():
+async def test_it_never_waits_and_only_candidates_leave_the_gpu():
     metadata = [
         SamplingMetadata(Sampling(top_k=k, top_p=p), 0.5, 3) for k in (0, 40) for p in (0.9, 1)
     ]
     metadata += [SamplingMetadata(Sampling(temperature=0), recent=[1], offsets={2: 1.0})]
     logits = np.random.default_rng(0).normal(0, 3, (len(metadata), VOCABULARY)).astype(np.float32)
     with simulate(Gpu()) as machine:
-        tokens = await asyncio.to_thread(choose_on_card, logits, metadata)
+        tokens = await asyncio.to_thread(sample_on_gpu, logits, metadata)
     assert_as_on_the_host(tokens, logits, metadata)
     assert machine.counts["syncs"] == 1  # the test's own
     assert sum(machine.downloads) < 400 * len(metadata)
@@ -104,7 +104,7 @@ async def test_it_never_waits_and_only_candidates_leave_the_card():
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_on_a_real_card():
+def test_on_a_real_gpu():
     for seed in range(200):
         logits, metadata = random_case(seed)
-        assert_as_on_the_host(choose_on_card(logits, metadata), logits, metadata)
+        assert_as_on_the_host(sample_on_gpu(logits, metadata), logits, metadata)

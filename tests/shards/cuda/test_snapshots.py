@@ -1,4 +1,4 @@
-"""Conversations that are reused on simulated cards, from each tier and across kinds of device."""
+"""Conversations that are reused on simulated GPUs, from each tier and across kinds of device."""
 
 import pytest
 
@@ -9,7 +9,7 @@ from tests.shards.cuda.support import HYBRID, assert_right, opened
 from tests.support import spill_all
 
 SLIDING = Fixture("gemma4")
-LENGTH = 21  # ends inside a page, which whoever goes on from it must copy
+LENGTH = 21  # ends inside a page, so a request that resumes there must copy it
 
 every_kind = pytest.mark.parametrize(
     "fixture", [HYBRID, pytest.param(SLIDING, marks=pytest.mark.slow)], ids=str
@@ -23,7 +23,7 @@ async def ask(engine, prompt, generate=1):
 
 @every_kind
 @pytest.mark.parametrize("tier", ["device", "memory"])
-async def test_reused_on_two_cards(fixture, tier):
+async def test_reused_on_two_gpus(fixture, tier):
     """Regenerating starts with a step of one token: the last time, copies go ahead of a graph."""
     prompt, runs, steps = fixture.tokens[:LENGTH], [], []
     with simulate(Gpu(), Gpu()):
@@ -47,8 +47,8 @@ async def test_reused_from_the_disk_on_another_device(fixture, saved_on, restore
         settings["kernels"] = "reference"
     with simulate(Gpu()):
         async with opened(fixture, saved_on, None, **settings) as engine:
-            history = (await ask(engine, fixture.tokens[:LENGTH], 2)).tokens
+            earlier = (await ask(engine, fixture.tokens[:LENGTH], 2)).tokens
         async with opened(fixture, restored_on, None, **settings) as engine:
-            run = await ask(engine, history + fixture.tokens[40:43], 2)
-    assert run.cached == len(history) - 1
+            run = await ask(engine, earlier + fixture.tokens[40:43], 2)
+    assert run.cached == len(earlier) - 1
     await assert_right(fixture, run)

@@ -1,4 +1,4 @@
-"""Guesses on simulated cards."""
+"""Speculative decoding on simulated GPUs."""
 
 import asyncio
 
@@ -32,22 +32,22 @@ def assert_close(tokens, plain):
     ],
     ids=str,
 )
-async def test_wrong_guesses_are_taken_back_across_a_resize(fixture, count, monkeypatch):
+async def test_rejected_drafts_are_rolled_back_across_a_resize(fixture, count, monkeypatch):
     always_draft(monkeypatch, 3)
     prompt, plain = fixture.tokens[:10], await plain_reply(fixture, count)
     with simulate(Gpu(), Gpu(), kernels="quick") as machine:
         async with opened(fixture, "cuda:0,cuda:1", [2], draft="ngram") as engine:
             Scripted(engine, [prompt + ids(plain)])
             replying = asyncio.create_task(reply(engine, prompt, count))
-            with held_at(engine, 10):  # the move's chores put captures off, so steps must remain
+            with held_at(engine, 10):  # the move's jobs put captures off, so steps must remain
                 await engine.resize([3])
             tokens, chunk = await replying
     assert_close(tokens, plain)
     assert chunk.usage.drafted_tokens > chunk.usage.accepted_tokens > 0
-    assert machine.counts["captures"] or count < 30  # every step has guesses, and yet a graph
+    assert machine.counts["captures"] or count < 30  # steps with drafts are captured too
 
 
-async def test_a_small_model_runs_on_a_card_beside_a_shard(monkeypatch):
+async def test_a_small_model_runs_on_a_gpu_beside_a_shard(monkeypatch):
     always_draft(monkeypatch, 3)
     plain = await plain_reply(LLAMA, 12)
     with simulate(Gpu(), kernels="quick"):
@@ -59,7 +59,7 @@ async def test_a_small_model_runs_on_a_card_beside_a_shard(monkeypatch):
 
 
 @pytest.mark.parametrize("kernels", ["quick", INTERPRETED])
-async def test_a_dflash_step_gathers_its_taps_from_all_cards(kernels, monkeypatch):
+async def test_a_dflash_step_gathers_its_taps_from_all_gpus(kernels, monkeypatch):
     with simulate(Gpu(), Gpu(), kernels=kernels):
         found = await first_block(monkeypatch, DFLASH, [2, 4], devices="cuda:0,cpu,cuda:1")
     assert found.max() < FLOAT32_LIMIT

@@ -57,18 +57,8 @@ async def test_health_follows_a_node_that_the_model_needs_and_a_signal_saves(nod
             "/v1/completions", "POST", prompt=list(range(10, 50)), temperature=0, max_tokens=8
         )
 
-    flags = (
-        "--ray",
-        ADDRESS,
-        *ACROSS,
-        "--boundaries",
-        2,
-        "--cache-dir",
-        tmp_path,
-        "--node-timeout",
-        5,
-    )
-    async with serve(MODEL, *flags) as process:
+    flags = "--ray", ADDRESS, *ACROSS, "--boundaries", 2, "--node-timeout", 5
+    async with serve(MODEL, *flags, "--cache-dir", tmp_path) as process:
         url = await printed(process)
         (_, before), (_, status) = await complete(), await call("/admin/shards")
         held = sum(status["shards"][0][f"{k}_bytes"] for k in ("weight", "state", "scratch"))

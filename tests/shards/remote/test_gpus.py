@@ -1,4 +1,4 @@
-"""Simulated cards at either end of a link."""
+"""Simulated GPUs at either end of a link."""
 
 import pytest
 
@@ -16,7 +16,7 @@ PROMPT = LLAMA.tokens[:12]
 
 
 @pytest.mark.cluster
-async def test_carries_and_state_pass_between_cards_and_a_node(node):
+async def test_hidden_states_and_state_pass_between_gpus_and_a_node(node):
     with simulate(Gpu(), Gpu()):
         devices, settings = "cuda:0,attic/cpu,cuda:1", {"ray": ADDRESS, "node_timeout": 60}
         async with opened(LLAMA, devices, [2, 4], **settings) as engine:
@@ -24,8 +24,8 @@ async def test_carries_and_state_pass_between_cards_and_a_node(node):
     await assert_right(LLAMA, run)
 
 
-async def test_a_card_on_a_node_answers_in_plain_data():
-    steps, host, layers = [], NodeWorker(), range(3)
+async def test_a_gpu_on_a_node_answers_in_plain_data():
+    steps, worker, layers = [], NodeWorker(), range(3)
     async with opened(LLAMA, "cpu,cpu", [3]) as engine:
         with watching(engine, steps.append):
             await run_alone(engine, PROMPT)
@@ -33,14 +33,16 @@ async def test_a_card_on_a_node_answers_in_plain_data():
         expected = await loaded.shards[0].execute(layers, steps[0], None)
         original = ModelFileInfo.of(loaded.plan.model.file)
     with simulate(Gpu()):
-        await host.open([Device.parse("attic/cuda:0")], Settings())
+        await worker.open([Device.parse("attic/cuda:0")], Settings())
         try:
-            assert (await host.free_memory())["attic/cuda:0"]
-            await host.start([original], 0, {}, loaded.plan.capacity, {}, loaded.experts.usage.heat)
+            assert (await worker.free_memory())["attic/cuda:0"]
+            await worker.start(
+                [original], 0, {}, loaded.plan.capacity, {}, loaded.experts.usage.heat
+            )
             for layer in layers:
-                await host.change(0, "load", layer)
-            await host.change(0, "prepare", layers)
-            hidden, _ = await host.execute(0, layers, steps[0], None)
+                await worker.change(0, "load", layer)
+            await worker.change(0, "prepare", layers)
+            hidden, _ = await worker.execute(0, layers, steps[0], None)
         finally:
-            await host.close()
+            await worker.close()
     assert errors(hidden, expected).max() < FLOAT32_LIMIT

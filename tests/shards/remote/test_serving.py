@@ -29,7 +29,7 @@ from tests.support import ends, held_at, one_line, spill_all, stacks_of, until
 
 pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("node")]
 
-# Every kind of state and carry, a split file, and a quantized one.
+# Every kind of KV cache and hidden states, a split file, and a quantized one.
 KINDS = ["llama-split", "llama256-Q4_K_M", "qwen35moe", "gemma4", "deepseek4", "gpt-oss"]
 
 
@@ -58,7 +58,7 @@ async def test_the_head_moves_to_the_node_and_back_under_several_streams():
         assert await replies == [await in_one_process(HYBRID.path, p, 60) for p in prompts]
 
 
-async def test_a_long_carry_and_much_state_travel_in_parts():
+async def test_long_hidden_states_and_much_kv_travel_in_parts():
     model, prompt = Fixture("llama256-Q8_0").path, LLAMA.tokens[:20] * 20
     async with opened(model, "attic/cpu,cpu", [1], step_tokens=400) as engine:
         first = await scores(engine, prompt, 4)
@@ -131,15 +131,17 @@ async def test_experts_that_are_not_resident_work_and_are_counted(node, caplog, 
     settings = {"expert_store": store, "expert_cache": cache}
     async with opened(out_of_sight(node, MOE), "attic/cpu", **settings) as engine:
         assert await scores(engine) == await in_one_process(MOE.path)
-        visits = (len(PROMPT) + 23) * MOE.metadata["qwen3moe.expert_used_count"]
-        await until(lambda: {sum(row) for row in engine.status()["experts"]["heat"]} == {visits})
+        assignments = (len(PROMPT) + 23) * MOE.metadata["qwen3moe.expert_used_count"]
+        await until(
+            lambda: {sum(row) for row in engine.status()["experts"]["heat"]} == {assignments}
+        )
         experts = engine.status()["experts"]
         assert experts["reads"] >= experts["misses"] > 0
     assert ("reads experts from disk" in caplog.text) == (store == "host")
 
 
 @pytest.mark.parametrize("kind", ["dflash", "model"])
-async def test_drafts_guess_for_a_head_on_the_node(node, monkeypatch, kind):
+async def test_drafts_are_proposed_for_a_head_on_the_node(node, monkeypatch, kind):
     always_draft(monkeypatch)
     fixture = QWEN3 if kind == "dflash" else HYBRID
     draft = shutil.copy(DFLASH, node.hidden) if kind == "dflash" else fixture.path

@@ -68,26 +68,22 @@ def test_a_size_without_a_device_is_for_each_machines_memory():
 
 
 @pytest.mark.parametrize(
-    ("link", "traffic", "boundaries"),
+    ("link", "load", "boundaries"),
     [
         (LinkCost(1e-3, 1e-9), ONE_STREAM, (0, 20)),
         (LinkCost(5e-2, 1e-9), ONE_STREAM, (20, 20)),  # its latency outweighs its speed
         (LinkCost(1e-3, 1e-9), BatchLoad(256, 1, 1), (7, 20)),
-        (
-            LinkCost(1e-3, 4e-7),
-            BatchLoad(256, 1, 1),
-            (0, 20),
-        ),  # carries cost more than a split gains
+        (LinkCost(1e-3, 4e-7), BatchLoad(256, 1, 1), (0, 20)),  # hidden states cost too much
     ],
 )
-def test_placement_counts_the_link_to_a_node_twice_as_fast(link, traffic, boundaries):
+def test_placement_counts_the_link_to_a_node_twice_as_fast(link, load, boundaries):
     footprint, devices = make_footprint([100] * 20), ["cuda:0", "attic/cuda:0"]
     budgets = Budgets(footprint, list(map(Device.parse, devices)), dict.fromkeys(devices, 10**12))
     costs = replace(
         make_costs(footprint, [1, 2]), links={1: link}, hidden_bytes=[0, *[7500] * 19, 0]
     )
     room = budgets.room(make_capacity(footprint, Settings(), 16, 16))
-    assert place(costs, room, traffic) == Layout(boundaries)
+    assert place(costs, room, load) == Layout(boundaries)
 
 
 def test_a_links_cost_ignores_calls_that_queued():

@@ -1,11 +1,11 @@
-"""Simulated GPUs, under the CUDA back end's own code. `torch.cuda` is what they replace.
+"""Simulated GPUs, under the CUDA backend's own code. `torch.cuda` is what they replace.
 
     with simulate(Gpu(), Gpu(memory=8 << 20, speed=0.5)) as machine:
         async with Engine.open(path, devices="cuda:0,cuda:1,cpu") as engine: ...
     machine.timeline  # when each kernel ran, in virtual seconds
 
 Work runs only once somebody waits for it, in a random order that the events allow. Fresh and freed
-memory reads as NaN. Leaving the block fails if the event loop waited for a card, if work went to a
+memory reads as NaN. Leaving the block fails if the event loop waited for a GPU, if work went to a
 default stream, or if anything else happened during a capture.
 """
 
@@ -29,20 +29,17 @@ def simulate(*gpus, kernels="quick", peers="work", seed=0, watchers="virtual", r
     """`kernels`: "quick" (the reference's arithmetic in a tuned kernel's place), "interpreted"
     (Triton's own, slowly) or "dry" (all work is checked as it is enqueued, and none runs).
 
-    `peers`: copies between cards "work", are "absent", or "drop" their bytes.
+    `peers`: copies between GPUs "work", are "absent", or "drop" their bytes.
     `watchers`: "virtual" keeps the clock exact; "threads" are the real ones, and it stands still.
     `reserve`: what `free_memory` keeps back for each shard.
     """
     machine = Machine(list(gpus), peers, seed, is_dry=kernels == "dry")
     simulated = Kernels(machine)
+    watcher = {"virtual": Watchers(machine).make, "threads": runtime.EventWatcher}
     patches = [
         (runtime, "cuda", FakeCuda(machine)),
-        (
-            runtime,
-            "Watcher",
-            {"virtual": Watchers(machine).make, "threads": runtime.Watcher}[watchers],
-        ),
-        (runtime, "is_built", lambda: True),
+        (runtime, "EventWatcher", watcher[watchers]),
+        (runtime, "has_cuda_build", lambda: True),
         (devices, "has_nvidia_driver", lambda: True),
         (devices, "GPU_RESERVE", reserve),
         (memory, "CHUNK_BYTES", 16 << 10),  # so that a tiny layer takes several

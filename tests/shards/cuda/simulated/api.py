@@ -1,4 +1,4 @@
-"""The part of `torch.cuda` that the back end calls, with the same signatures."""
+"""The part of `torch.cuda` that the backend calls, with the same signatures."""
 
 import asyncio
 import itertools
@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 from tests.shards.cuda.simulated.tensors import Devices, Operations
 
-_MOST_TURNS = 100  # of the loop, in which it may get idle before virtual time moves on
+_MAX_ITERATIONS = 100  # that the loop gets to become idle, before virtual time moves on
 
 
 class Event:
@@ -79,16 +79,16 @@ class FakeCuda:
         )
 
     def mem_get_info(self, device):
-        card = self._machine.gpus[device]
-        return card.free, card.memory
+        gpu = self._machine.gpus[device]
+        return gpu.free, gpu.memory
 
     def can_device_access_peer(self, device, peer_device):
         return self._machine.peers != "absent"
 
     def empty_cache(self):
         with self._machine.call():
-            for card in self._machine.gpus:
-                card.cached = 0
+            for gpu in self._machine.gpus:
+                gpu.cached = 0
 
     def graph_pool_handle(self):
         return object()
@@ -97,7 +97,7 @@ class FakeCuda:
         return self._machine.new_stream(device.index)
 
     def device(self, device):
-        return nullcontext()  # `stream` makes its card current too
+        return nullcontext()  # `stream` makes its GPU current too
 
     @contextmanager
     def stream(self, stream):
@@ -115,16 +115,16 @@ class FakeCuda:
 
 
 class Watchers:
-    """In the place of the threads that sleep on events. Whenever the loop is idle, the earliest
-    event comes about, so the host takes no virtual time and the clock owes nothing to chance."""
+    """Stands in for the threads that sleep on events. Whenever the loop is idle, the earliest event
+    fires, so the host takes no virtual time and the clock is deterministic."""
 
     def __init__(self, machine):
         self._machine, self._waiting, self._numbers = machine, [], itertools.count()
 
     def make(self, stream):
-        return SimpleNamespace(reached=self._reached, stop=lambda: None)
+        return SimpleNamespace(wait_for=self._wait_for, stop=lambda: None)
 
-    def _reached(self, event):
+    def _wait_for(self, event):
         loop = asyncio.get_running_loop()
         if not self._waiting:
             loop.call_soon(self._advance, loop, 0)
@@ -132,9 +132,9 @@ class Watchers:
         self._waiting.append((event.mark.time, next(self._numbers), event.mark, future))
         return future
 
-    def _advance(self, loop, turns):
-        if getattr(loop, "_ready", True) and turns < _MOST_TURNS:
-            loop.call_soon(self._advance, loop, turns + 1)
+    def _advance(self, loop, iterations):
+        if getattr(loop, "_ready", True) and iterations < _MAX_ITERATIONS:
+            loop.call_soon(self._advance, loop, iterations + 1)
             return
         self._waiting.sort()
         time, _, mark, future = self._waiting.pop(0)

@@ -13,7 +13,7 @@ from tests.kernels.cuda.guard import guarded_launch
 from tests.shards.cuda.simulated.machine import Job, unobserved
 from tests.shards.cuda.simulated.tensors import tensors_in
 
-KERNEL_SECONDS = 1e-4  # for one token, on a card of speed 1
+KERNEL_SECONDS = 1e-4  # for one token, on a GPU of speed 1
 _TOKENS_PER_KERNEL = 16  # so many more take as long again
 
 
@@ -36,7 +36,7 @@ class Kernels:
         stream.enqueue(Job(run, KERNEL_SECONDS, is_kernel=True))
 
     def quick(self, op):
-        """In the place of `table.kernel_for`: the whole reference kernel is one queued job."""
+        """Stands in for `registry.gpu_kernel`: the whole reference kernel is one queued job."""
         machine = self._machine
 
         def kernel(batch, **arguments):
@@ -59,9 +59,9 @@ class Kernels:
         return kernel
 
     def _stream(self, tensors):
-        """A launch goes to the current card, wherever its tensors are."""
+        """A launch goes to the current GPU, wherever its tensors are."""
         machine = self._machine
-        if (gpu := machine.card_of(tensors)) != machine.local.gpu:
+        if (gpu := machine.common_gpu(tensors)) != machine.local.gpu:
             raise RuntimeError(f"A launch on cuda:{machine.local.gpu} has tensors of cuda:{gpu}")
         return machine.current(gpu)
 

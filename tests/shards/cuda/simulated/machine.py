@@ -1,4 +1,4 @@
-"""Cards, their memory, and streams whose work runs late."""
+"""GPUs, their memory, and streams whose work runs late."""
 
 import random
 import threading
@@ -34,7 +34,7 @@ class Gpu:
 
 
 class Interval(NamedTuple):
-    """One tuned kernel, in virtual seconds. Streams on one card do not slow each other."""
+    """One tuned kernel, in virtual seconds. Streams on one GPU do not slow each other."""
 
     gpu: int
     start: float
@@ -132,7 +132,7 @@ class Machine:
         self.timeline = []
         self.counts = Counter()  # of "captures", "replays", "peer copies" and "syncs"
         self.problems = []
-        self.pinned = self.most_pinned = 0
+        self.pinned = self.peak_pinned = 0
         self.downloads = []  # the bytes of each copy to the host
         self.launches = []  # (GPU, variant, whether on the loop), unless the kernels are quick
         self.failure = None  # the next wait for an event raises it
@@ -178,11 +178,11 @@ class Machine:
         return streams[gpu]
 
     def block_until(self, mark):
-        """The calling thread waits for the card."""
+        """The calling thread waits for the GPU."""
         if self.capturer is threading.current_thread():
             raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
         if self.on_loop:
-            self.problems.append("the event loop waited for a card")
+            self.problems.append("the event loop waited for a GPU")
         self.counts["syncs"] += 1
         self.run_until(mark)
 
@@ -208,7 +208,7 @@ class Machine:
             self.failure = RuntimeError(f"CUDA error: an illegal memory access: {error!r}")
 
     def allocate(self, gpu, shape, dtype, strides=None):
-        """On a card's current stream, or pinned if `gpu` is None."""
+        """On a GPU's current stream, or pinned if `gpu` is None."""
         with self.call(), unobserved():
             like = torch.empty(shape, dtype=dtype)
             nbytes = -(-max(1, like.nbytes) // 64) * 64
@@ -225,12 +225,12 @@ class Machine:
     def _charge(self, stream, nbytes):
         if not stream:
             self.pinned += nbytes
-            self.most_pinned = max(self.most_pinned, self.pinned)
+            self.peak_pinned = max(self.peak_pinned, self.pinned)
             return
-        card = self.gpus[stream.gpu]
-        if nbytes > card.free + card.cached:
+        gpu = self.gpus[stream.gpu]
+        if nbytes > gpu.free + gpu.cached:
             raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {nbytes} bytes.")
-        card.used, card.cached = card.used + nbytes, max(0, card.cached - nbytes)
+        gpu.used, gpu.cached = gpu.used + nbytes, max(0, gpu.cached - nbytes)
 
     def _free(self, block):
         """The stream that allocated it reuses it at once. For pinned memory, the host does."""
@@ -241,8 +241,8 @@ class Machine:
                 self.pinned -= nbytes
                 block.data.fill_(POISON)
                 return
-        card = self.gpus[block.stream.gpu]
-        card.used, card.cached = card.used - nbytes, card.cached + nbytes
+        gpu = self.gpus[block.stream.gpu]
+        gpu.used, gpu.cached = gpu.used - nbytes, gpu.cached + nbytes
         if not block.in_graph:
             block.stream.jobs.append(Job(lambda: block.data.fill_(POISON)))
 
@@ -268,8 +268,8 @@ class Machine:
         layout = tensor.storage_offset(), tensor.shape, tensor.stride()
         return torch.empty(0, dtype=tensor.dtype).set_(block.data.untyped_storage(), *layout)
 
-    def card_of(self, tensors):
-        """The one card that they are on. As in torch, a lone number may be on the host."""
+    def common_gpu(self, tensors):
+        """The one GPU that they are on. As in torch, a lone number may be on the host."""
         gpus = {self.gpu_of(t) for t in tensors if t.dim() or self.gpu_of(t) is not None}
         if len(gpus) != 1 or None in gpus:
             raise RuntimeError(f"Expected all tensors to be on the same device, but found {gpus}")

@@ -1,4 +1,4 @@
-"""Host tensors that behave as if on a card: torch's operations on them are queued, not run."""
+"""Host tensors that behave as if on a GPU: torch's operations on them are queued, not run."""
 
 import torch
 from torch import Tensor
@@ -39,9 +39,9 @@ class Devices(TorchFunctionMode):
                 machine.block_until(machine.current(gpu).mark())
                 with unobserved():
                     return function(args[0].clone())
-        elif function is Tensor.to and _is_card(args[-1]):
+        elif function is Tensor.to and _is_gpu(args[-1]):
             return self._upload(args[0], args[-1].index)
-        if not _is_card(device := kwargs.get("device")):
+        if not _is_gpu(device := kwargs.get("device")):
             return function(*args, **kwargs)
         if function in (torch.tensor, torch.as_tensor):
             return self._upload(function(*args, **kwargs | {"device": "cpu"}), device.index)
@@ -55,7 +55,7 @@ class Devices(TorchFunctionMode):
         return self.machine.allocate(gpu, tensor.shape, tensor.dtype).copy_(tensor)
 
 
-def _is_card(device):
+def _is_gpu(device):
     return isinstance(device, torch.device) and device.type == "cuda"
 
 
@@ -79,7 +79,7 @@ class Operations(TorchDispatchMode):
             return function(*args, **kwargs)
         if function is aten.copy_.default:
             return self._copy(*args, **kwargs)
-        stream = machine.current(machine.card_of(tensors) if gpu is None else gpu)
+        stream = machine.current(machine.common_gpu(tensors) if gpu is None else gpu)
         held, held_kwargs = tree_map(machine.alias, (args, kwargs))
 
         def run():
