@@ -1,7 +1,4 @@
-"""A whole model's operations, and the stage of them that a range of layers needs.
-
-How much reading and multiplying some operations take.
-"""
+"""A traced model's graph of operations, and the stages that shards cut from it by layer."""
 
 from __future__ import annotations
 
@@ -19,21 +16,13 @@ from .passes import Rewriter, Rule, fuse_matmul_epilogue
 from .values import Matrix, Op, Parameter, Stack, Value, find
 
 T = TypeVar("T")
-Bundle = tuple[Parameter, ...]  # parameters that come and go together, so they share an allocation
-_FLOAT_COST = 3  # a product of floats, in products of quantized weights
-
-
-def parameters_of(op: Op) -> list[Parameter]:
-    return [leaf for leaf in op.leaves if isinstance(leaf, Parameter)]
-
-
-def states_of(op: Op) -> list[StateSpec]:
-    return [leaf for leaf in op.leaves if isinstance(leaf, StateSpec)]
+Bundle = tuple[Parameter, ...]  # parameters with the same layers, which share an allocation
+_FLOAT_COST = 3  # the cost of a float product, in products of quantized weights
 
 
 @dataclass(frozen=True)
 class Stage:
-    """What one shard runs. The carry between two is some operations' results, side by side."""
+    """The operations that one shard runs. `inputs` and `outputs` are its hidden states."""
 
     layers: range
     ops: tuple[Op, ...]
@@ -43,34 +32,34 @@ class Stage:
 
     @cached_property
     def buffers(self) -> tuple[dict[Op, int], list[Op]]:
-        """A buffer number for each result, and an operation of each buffer's shape.
+        """Assign each result a buffer number, and list one operation of each buffer's shape.
 
-        A buffer is used again as soon as its result has been read for the last time.
+        A buffer is reused as soon as its result has been read for the last time.
         """
-        last_reader = {source: op for op in self.ops for source in op.inputs}
+        last_use = {source: op for op in self.ops for source in op.inputs}
         numbers: dict[Op, int] = {}
         shapes: list[Op] = []
         free: dict[tuple[int, bool], list[int]] = {}
         for op in (*self.inputs, *self.ops):
-            if spare := free.get((op.width, op.per_output)):
-                numbers[op] = spare.pop()
+            if unused := free.get((op.width, op.per_output)):
+                numbers[op] = unused.pop()
             elif op.width:
                 numbers[op] = len(shapes)
                 shapes.append(op)
             for source in dict.fromkeys(op.inputs if op not in self.inputs else ()):
-                if source.width and last_reader[source] is op and source not in self.outputs:
+                if source.width and last_use[source] is op and source not in self.outputs:
                     free.setdefault((source.width, source.per_output), []).append(numbers[source])
         return numbers, shapes
 
     def rewritten(self, rule: Rule) -> Stage:
-        """The same stage under a backend's rule, without the operations that the rule made dead."""
+        """Apply a backend's rule to every operation, and drop those that it makes dead."""
         rewrite = Rewriter(rule, self.inputs).rewrite
         inputs, ops, outputs = (
             tuple(map(rewrite, own)) for own in (self.inputs, self.ops, self.outputs)
         )
         given = dict.fromkeys(inputs, 0)
-        live = set(_visit([*outputs, *(op for op in ops if states_of(op))], dict(given)))
-        ops = tuple(op for op in _visit(ops, given) if op in live)
+        live = set(_toposort([*outputs, *(op for op in ops if states_of(op))], dict(given)))
+        ops = tuple(op for op in _toposort(ops, given) if op in live)
         return replace(self, ops=ops, inputs=inputs, outputs=outputs)
 
 
@@ -101,16 +90,16 @@ class Graph:
         self._order: dict[Op, int] = {}
         self._layers: list[list[Op]] = []
         self._rollbacks: dict[Op, list[Op]] = {}
-        for own in (_visit(layer, self._order) for layer in roots):
+        for own in (_toposort(layer, self._order) for layer in roots):
             if draft_tokens:
-                own += _visit(self._logs(own, 1 + draft_tokens), self._order)
+                own += _toposort(self._logs(own, 1 + draft_tokens), self._order)
             # A layer that reads an earlier layer's KV also writes it, unless that layer is on the
-            # same shard. This mirror is what makes every boundary legal.
+            # same shard. Repeating that write makes every boundary legal.
             mirrored = [source for op in own for source in op.inputs if not source.width]
             self._layers.append([*mirrored, *own])
         self.ops = tuple(self._order)
         self._side_stages = {
-            name: tuple(_visit([fuse(result.op)], {}))
+            name: tuple(_toposort([fuse(result.op)], {}))
             for name, result in (side_stages or {}).items()
         }
         self.side_ops = tuple(op for ops in self._side_stages.values() for op in ops)
@@ -121,22 +110,21 @@ class Graph:
 
     @cached_property
     def stacks(self) -> dict[int, Stack]:
-        """Each layer's experts. Should a layer have several stacks, the others stay resident."""
+        """One stack of experts for each layer. A layer's other stacks, if any, stay resident."""
         own = ((users, p) for users, bundle in self.bundles.items() for p in bundle)
         found = {min(users): p for users, p in own if isinstance(p, Stack) and len(users) == 1}
         return dict(sorted(found.items()))
 
     @cached_property
     def hidden_bytes(self) -> list[int]:
-        """Of a token, at each boundary. Only token ids pass the two outer ones."""
+        """The bytes of a token's hidden states at each boundary. The outer two pass only ids."""
         inner = (self._hidden(boundary) for boundary in range(1, self.layers))
         return [0, *(4 * sum(op.width for op in hidden) for hidden in inner), 0]
 
     def stage(self, layers: range) -> Stage:
         inputs, outputs = self._hidden(layers.start), self._hidden(layers.stop)
-        return Stage(
-            layers, self._ops(layers), inputs, outputs, has_head=layers.stop == self.layers
-        )
+        has_head = layers.stop == self.layers
+        return Stage(layers, self._ops(layers), inputs, outputs, has_head)
 
     def stages(self, layers: range) -> dict[str, Stage]:
         """Every stage that a shard with these layers runs, by the name that a batch gives it."""
@@ -150,13 +138,10 @@ class Graph:
 
     def footprint(self) -> Footprint:
         _, buffers = self.stage(range(self.layers)).buffers
-        # Kernels need about as much again for themselves; experts need it for each one used.
-        visits = [
-            op.width * op.arguments["routing"].width for op in self.ops if op.name == "experts"
-        ]
-        token_floats = 2 * sum(op.width for op in buffers if not op.per_output) + max(
-            visits, default=0
-        )
+        # Kernels need about as much again as scratch; experts need a row for each assignment.
+        moe = [op.width * op.arguments["routing"].width for op in self.ops if op.name == "experts"]
+        token_floats = 2 * sum(op.width for op in buffers if not op.per_output)
+        token_floats += max(moe, default=0)
         return Footprint(
             self.layers,
             weights=[
@@ -171,15 +156,15 @@ class Graph:
         )
 
     def _logs(self, ops: Sequence[Op], tokens: int) -> list[Op]:
+        """Return operations that log the inputs of recurrent `ops`, and trace their rollbacks."""
         logs = []
         for op in ops:
             if any(isinstance(state, RecurrentState) for state in states_of(op)):
                 given = ((name, x) for name, x in op.arguments.items() if isinstance(x, Value))
                 kept = {name: keep(x, tokens) for name, x in given}
                 recalled = {name: recall for name, (_, recall) in kept.items()}
-                self._rollbacks[op] = _visit(
-                    [replace(op, arguments={**op.arguments, **recalled})], {}
-                )
+                repeated = replace(op, arguments={**op.arguments, **recalled})
+                self._rollbacks[op] = _toposort([repeated], {})
                 logs += [log.op for log, _ in kept.values()]
         return logs
 
@@ -188,7 +173,7 @@ class Graph:
         return tuple(sorted(ops, key=self._order.__getitem__))
 
     def _hidden(self, boundary: int) -> tuple[Op, ...]:
-        """The results that are made before a boundary, and read after it."""
+        """The hidden states at a boundary: results computed before it and read after it."""
         if boundary == self.layers:
             return (self.logits,)
         later = set(self._ops(range(boundary, self.layers)))
@@ -196,6 +181,7 @@ class Graph:
         return tuple(sorted(earlier, key=self._order.__getitem__))
 
     def _users(self, needs_of: Callable[[Op], Iterable[T]]) -> dict[T, frozenset[int]]:
+        """Map each parameter or state that `needs_of` finds to the layers that use it."""
         users: dict[T, frozenset[int]] = {}
         for layer, ops in [*enumerate(self._layers), (self.layers - 1, self.side_ops)]:
             for need in (need for op in ops for need in needs_of(op)):
@@ -203,17 +189,16 @@ class Graph:
         return users
 
 
-def _visit(roots: Iterable[Op], order: dict[Op, int]) -> list[Op]:
-    """Number the operations behind `roots` that have no number yet, inputs first."""
-    new: list[Op] = []
-    for op in roots:
-        if op not in order:
-            new += [*_visit(op.inputs, order), op]
-            order[op] = len(order)
-    return new
+def parameters_of(op: Op) -> list[Parameter]:
+    return [leaf for leaf in op.leaves if isinstance(leaf, Parameter)]
+
+
+def states_of(op: Op) -> list[StateSpec]:
+    return [leaf for leaf in op.leaves if isinstance(leaf, StateSpec)]
 
 
 def work_of(ops: Iterable[Op]) -> LayerWork:
+    """Count the bytes that these operations read and their products, for the cost model."""
     sums: dict[str, float] = Counter()  # type: ignore[assignment]
     window = 0.0
     for op in ops:
@@ -230,9 +215,19 @@ def work_of(ops: Iterable[Op]) -> LayerWork:
             elif isinstance(leaf, RecurrentState) and not leaf.is_log:
                 sums["slot_bytes"] += 2 * 4 * leaf.size  # read and written
                 sums["token_products"] += 3 * _FLOAT_COST * leaf.size
-            elif isinstance(leaf, Value) and not leaf.width:  # a history
+            elif isinstance(leaf, Value) and not leaf.width:  # a KV cache
                 rows = leaf.op.arguments["rows"]
                 sums["history_bytes"] += 2 * rows.width / rows.pool.stride
                 sums["history_products"] += 2 * _FLOAT_COST * op.width / rows.pool.stride
                 window = max(window, rows.pool.window or float("inf"))
     return LayerWork(**sums, window=window)
+
+
+def _toposort(roots: Iterable[Op], order: dict[Op, int]) -> list[Op]:
+    """Add the operations behind `roots` to `order`, inputs first, and return the new ones."""
+    new: list[Op] = []
+    for op in roots:
+        if op not in order:
+            new += [*_toposort(op.inputs, order), op]
+            order[op] = len(order)
+    return new

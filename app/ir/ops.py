@@ -1,9 +1,7 @@
 """The operations that models are written in.
 
-Each checks its shapes and records itself. The function of the same name in `reference/` defines
-what it computes.
-
-The operations of compressed attention and hyper-connections.
+Each checks its shapes and adds itself to the trace. The function of the same name in
+`kernels/reference/` defines what it computes.
 """
 
 from __future__ import annotations
@@ -21,41 +19,29 @@ Scoring = Literal["softmax", "sigmoid", "sqrt_softplus"]
 
 
 class Rope(NamedTuple):
-    """How to turn each head of `size` values."""
+    """How to rotate each head of `size` values."""
 
     angles: Value
     size: int
     adjacent: bool = False  # a pair is two neighbours, not one value from each half
-    offset: int = 0  # the first value that turns
-
-
-def vector(weight: Weight | None, size: int) -> Vector | None:
-    if weight is None:
-        return None
-    require(weight.size == size, f"{weight.name} has {weight.size} values, not {size}")
-    return Vector(weight)
-
-
-def _require_matrix_type(*weights: Weight) -> None:
-    for weight in weights:
-        require(weight.type in MATRIX_TYPES, f"the matrix {weight.name} is of type {weight.type}")
+    offset: int = 0  # the first value that is rotated
 
 
 def embed(table: Weight) -> Value:
-    """Each token's row of a table."""
+    """Look up each token's row of an embedding table."""
     _require_matrix_type(table)
     rows = trace_op("embed", table.columns, table=Matrix(table))
     return rows * table.scale if table.scale else rows
 
 
 def outputs(x: Value) -> Value:
-    """Only the tokens whose logits are wanted."""
+    """Keep only the tokens whose logits are wanted."""
     return trace_op("outputs", x.width, x=x)
 
 
 def columns(x: Value, start: int, size: int, period: int) -> Value:
-    """`size` columns from `start`, out of every `period`."""
-    require(x.width % period == 0, f"{x.width} values are no whole number of heads")
+    """Take `size` columns from `start`, out of every `period`."""
+    require(x.width % period == 0, f"{x.width} values do not split into heads of {period}")
     return trace_op("columns", x.width // period * size, x=x, start=start, size=size, period=period)
 
 
@@ -70,20 +56,20 @@ def softcap(x: Value, cap: float) -> Value:
 
 
 def norm(x: Value, weight: Weight | None, eps: float, size: int | None = None) -> Value:
-    """RMS norm of each `size` columns; by default, of all."""
+    """RMS norm over each group of `size` columns; by default, over all."""
     size = size or x.width
-    require(x.width % size == 0, f"{x.width} values are no whole number of heads of {size}")
+    require(x.width % size == 0, f"{x.width} values do not split into heads of {size}")
     return trace_op("norm", x.width, x=x, weight=vector(weight, size), size=size, eps=eps)
 
 
 def gate(gate: Value, x: Value, activation: Activation, limit: float = math.inf) -> Value:
-    """activation(gate) * x, both cut at `limit` first. A narrower gate has a value per head."""
-    require(x.width % gate.width == 0, f"{gate.width} gates do not suit {x.width} values")
+    """activation(gate) * x, both clamped at `limit` first. A shorter gate has a value per head."""
+    require(x.width % gate.width == 0, f"{gate.width} gates do not divide {x.width} values")
     return trace_op("gate", x.width, gate=gate, x=x, activation=activation, limit=limit)
 
 
 def matmul(x: Value, *weights: Weight, biases: Sequence[Weight | None] = ()) -> Value:
-    """x times each matrix, side by side."""
+    """Multiply x by each matrix, and concatenate the results."""
     _require_matrix_type(*weights)
     for weight in weights:
         wrong = f"{weight.name} has rows of {weight.columns} values, not {x.width}"
@@ -118,21 +104,15 @@ def angles(
     )
 
 
-def _rotation(x: Value, rope: Rope, norm: Weight | None, eps: float) -> dict[str, Any]:
-    fits = x.width % rope.size == 0 and 0 <= rope.offset <= rope.size - rope.angles.width
-    require(fits, f"rope of {rope.angles.width} in heads of {rope.size} misfits {x.width} values")
-    return rope._asdict() | {"norm": vector(norm, rope.size), "eps": eps}
-
-
 def rope(x: Value, rope: Rope, norm: Weight | None = None, eps: float = 0.0) -> Value:
-    """Turn each head, after an RMS norm if there is a weight for one."""
+    """Rotate each head, after an RMS norm if there is a weight for one."""
     return trace_op("rope", x.width, x=x, **_rotation(x, rope, norm, eps))
 
 
 def store(
     k: Value, v: Value, rope: Rope, window: int | None, norm: Weight | None = None, eps: float = 0.0
 ) -> Value:
-    """Declare a KV history, and add these keys (turned as by `rope`) and values to it."""
+    """Declare a KV cache, and write these keys (rotated as by `rope`) and values to it."""
     require(k.width == v.width, f"keys have {k.width} values, but values have {v.width}")
     rows = PagedKV(2 * k.width, KVPool(window=window), head_size=rope.size)
     return trace_op("store", 0, k=k, v=v, rows=rows, **_rotation(k, rope, norm, eps))
@@ -141,10 +121,10 @@ def store(
 def attention(
     q: Value, history: Value, factor: float, sinks: Weight | None = None, ahead: int = 0
 ) -> Value:
-    """Attention over what `store` returned, in this layer or an earlier one. It is causal, but for
-    the next `ahead` tokens of the same step."""
+    """Attend to the KV cache that `store` returned, in this layer or an earlier one. The mask is
+    causal, except that a token also sees the next `ahead` tokens of its chunk."""
     size, keys = history.op.arguments["size"], history.op.arguments["k"].width
-    require(q.width % keys == 0, f"{q.width} query values do not suit {keys} key values")
+    require(q.width % keys == 0, f"{q.width} query values are no multiple of {keys} key values")
     per_head = vector(sinks, q.width // size)
     return trace_op(
         "attention",
@@ -165,11 +145,11 @@ def route(
     *,
     normalize: bool = True,
     factor: float = 1.0,
-    bias: Weight | None = None,  # added for the choice, not for the weights
+    bias: Weight | None = None,  # affects which experts are chosen, but not their weights
     scales: Weight | None = None,  # a factor for each expert
-    table: Weight | None = None,  # [token id, used]: makes the choice instead
+    table: Weight | None = None,  # [token id, used]: fixed choices, which replace top-k
 ) -> Value:
-    """The numbers of each token's `used` experts, then their weights."""
+    """Choose each token's `used` experts. A row holds their numbers, then their weights."""
     require(0 < used <= logits.width, f"cannot use {used} of {logits.width} experts")
     require(not table or table.columns == used, f"the routing table does not name {used} experts")
     return trace_op(
@@ -197,11 +177,8 @@ def experts(
     """The weighted sum of the chosen experts, each a gated feed-forward network."""
     count, hidden = routing.op.arguments["logits"].width, stack.down.columns
     wide = (count, hidden * (2 if stack.gate == stack.up else 1), x.width)
-    for weight, shape in (
-        (stack.gate, wide),
-        (stack.up, wide),
-        (stack.down, (count, x.width, hidden)),
-    ):
+    shapes = wide, wide, (count, x.width, hidden)
+    for weight, shape in zip(weights_of(stack), shapes, strict=True):
         require(weight.shape == shape, f"{weight.name} has the shape {weight.shape}, not {shape}")
         _require_matrix_type(weight)
     rows = hidden, hidden, x.width
@@ -220,11 +197,9 @@ def experts(
 
 def convolve(x: Value, weight: Weight) -> Value:
     """A causal convolution of each column by its row of `weight`, then SiLU."""
-    require(weight.columns > 1, f"{weight.name} looks at no earlier token")
-    taps, slot = (
-        vector(weight, x.width * weight.columns),
-        RecurrentState(x.width * (weight.columns - 1)),
-    )
+    require(weight.columns > 1, f"{weight.name} must have at least 2 taps")
+    taps = vector(weight, x.width * weight.columns)
+    slot = RecurrentState(x.width * (weight.columns - 1))
     return trace_op("convolve", x.width, x=x, weight=taps, slot=slot)
 
 
@@ -250,41 +225,40 @@ def delta_rule(
 
 
 def keep(x: Value, tokens: int) -> tuple[Value, Value]:
-    """One operation that logs x for a sequence's latest tokens, and one that reads it back."""
+    """Return an operation that logs x for a sequence's last `tokens`, and one that reads it."""
     log = RecurrentState(tokens * x.width, is_log=True)
     return trace_op("keep", 0, x=x, log=log), trace_op("recall", x.width, log=log, width=x.width)
 
 
 def custom(function: Callable[..., Any], width: int, /, **arguments: Any) -> Value:
-    """A model's own operation: `function(batch, **arguments)` in torch, as in `reference/`."""
+    """Trace a model's own operation: `function(batch, **arguments)`, written in torch."""
     given = {k: Vector(v) if isinstance(v, Weight) else v for k, v in arguments.items()}
     return trace_op(function.__name__, width, function, **given)
 
 
 def append(x: Value, pool: KVPool, exact: bool = False) -> Value:
-    """Declare a history, and add x to it at each token that ends a stride."""
+    """Declare a KV cache of plain rows, and write x to it at each token that ends a stride."""
     return trace_op("append", 0, x=x, rows=PagedKV(x.width, pool, exact))
 
 
 def compress(values_and_gates: Value, bias: Weight, size: int) -> Value:
-    """A gated mean of each group of tokens, at its last token, and zeros at the others.
+    """Compute a gated mean of each group of tokens at its last token, and zeros at the others.
 
-    `bias` has a row for each member of a group. Values of twice `size` mean that the group before
-    takes part too.
+    `bias` has a row for each member of a group. If the values are twice `size` wide, the previous
+    group takes part too.
     """
     ratio, width = bias.rows, values_and_gates.width // 2
     require(width in (size, 2 * size), f"cannot compress {width} values to {size}")
-    history = append(values_and_gates, KVPool(window=ratio * width // size), exact=True)
+    cache = append(values_and_gates, KVPool(window=ratio * width // size), exact=True)
     members = vector(bias, ratio * width)
-    return trace_op(
-        "compress", size, history=history, bias=members, ratio=ratio, overlap=width > size
-    )
+    overlap = width > size
+    return trace_op("compress", size, history=cache, bias=members, ratio=ratio, overlap=overlap)
 
 
 def select(q: Value, weights: Value, history: Value, count: int) -> Value:
-    """The numbers of the `count` rows that best match q's weighted heads.
+    """Choose the `count` rows of the KV cache that best match q's weighted heads.
 
-    They come in ascending order, padded with -1. Of rows that match alike, the earliest win.
+    Their numbers come in ascending order, padded with -1. Ties go to the earliest rows.
     """
     size = history.op.arguments["x"].width
     require(q.width == weights.width * size, f"the indexer's heads do not have {size} values")
@@ -296,8 +270,9 @@ def sparse_attention(
 ) -> Value:
     """Attention over a window and the `chosen` (or all) `distant` rows. Keys are values too."""
     size = recent.op.arguments["x"].width
-    require(q.width % size == 0, f"{q.width} query values are no whole number of heads of {size}")
-    require(not distant or distant.op.arguments["x"].width == size, "its keys differ in size")
+    require(q.width % size == 0, f"{q.width} query values do not split into heads of {size}")
+    fits = not distant or distant.op.arguments["x"].width == size
+    require(fits, "a layer's recent and compressed keys differ in size")
     require(distant or not chosen, "a layer has an indexer, but no compressed rows")
     per_head = vector(sinks, q.width // size)
     return trace_op(
@@ -312,7 +287,7 @@ def sparse_attention(
 
 
 def collapse(streams: Value, logits: Value, scale: Weight, base: Weight, eps: float) -> Value:
-    """A weighted sum of the streams. `logits` has a value for each."""
+    """A weighted sum of the hyper-connection streams. `logits` has a value for each stream."""
     require(base.size >= logits.width, f"{base.name} is too short")
     return trace_op(
         "collapse",
@@ -328,7 +303,7 @@ def collapse(streams: Value, logits: Value, scale: Weight, base: Weight, eps: fl
 def expand(
     streams: Value, x: Value, logits: Value, scale: Weight, base: Weight, eps: float, rounds: int
 ) -> Value:
-    """The streams, mixed with each other, each plus its share of x."""
+    """Mix the hyper-connection streams with each other, and add to each its share of x."""
     count = streams.width // x.width
     require(
         logits.width == count * (count + 1), f"{logits.width} weights cannot mix {count} streams"
@@ -344,3 +319,21 @@ def expand(
         eps=eps,
         rounds=rounds,
     )
+
+
+def vector(weight: Weight | None, size: int) -> Vector | None:
+    if weight is None:
+        return None
+    require(weight.size == size, f"{weight.name} has {weight.size} values, not {size}")
+    return Vector(weight)
+
+
+def _require_matrix_type(*weights: Weight) -> None:
+    for weight in weights:
+        require(weight.type in MATRIX_TYPES, f"the matrix {weight.name} is of type {weight.type}")
+
+
+def _rotation(x: Value, rope: Rope, norm: Weight | None, eps: float) -> dict[str, Any]:
+    fits = x.width % rope.size == 0 and 0 <= rope.offset <= rope.size - rope.angles.width
+    require(fits, f"cannot rotate {rope.angles.width} of every {rope.size} of {x.width} values")
+    return rope._asdict() | {"norm": vector(norm, rope.size), "eps": eps}

@@ -16,7 +16,7 @@ class Rewriter:
     """Applies a rule bottom-up. Each operation is rewritten once, so shared inputs stay shared."""
 
     def __init__(self, rule: Rule, inputs: Iterable[Op] = ()) -> None:
-        """`inputs` are computed elsewhere. They become opaque, so that no rule reaches past them."""
+        """`inputs` are computed elsewhere. They become opaque, so no rule reaches past them."""
         self._rule = rule
         self._done = {op: Op("input", {}, op.width, op.per_output) for op in inputs}
 

@@ -1,6 +1,6 @@
-"""The forms in which operations take weights. Each device keeps them in a layout of its own.
+"""The nodes of the graph. Calling a model's code on symbolic `Value`s traces it into `Op`s.
 
-Operations and their results, as symbols. Running a model's code on these records it.
+Weights enter as a `Matrix`, `Vector` or `Stack`. Each backend chooses their memory layout.
 """
 
 from __future__ import annotations
@@ -17,102 +17,19 @@ from ..core.weights import Weight, cut_expert
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Matrix:
-    """Multiplied by or looked up in. It stays in the file's type."""
-
-    weight: Weight
-
-    @property
-    def nbytes(self) -> int:
-        return self.weight.nbytes
-
-
-@dataclass(frozen=True)
-class Vector:
-    """Something small, such as a norm's weight. It becomes flat float32."""
-
-    source: Weight | tuple[float, ...]
-
-    @property
-    def size(self) -> int:
-        return self.source.size if isinstance(self.source, Weight) else len(self.source)
-
-    @property
-    def nbytes(self) -> int:
-        return 4 * self.size
-
-
-@dataclass(frozen=True)
-class Stack:
-    """A layer's experts: each weight is [expert, rows, columns].
-
-    Kernels reach an expert through a table of addresses, so whoever fills that table decides
-    where experts live.
-    """
-
-    gate: Weight
-    up: Weight  # the same weight as `gate` if the file joins them, gate first
-    down: Weight
-
-    @property
-    def count(self) -> int:
-        return self.down.shape[0]
-
-    @cached_property
-    def expert_bytes(self) -> int:
-        return sum(weight.nbytes for weight in self.expert(0))
-
-    @cached_property
-    def form(self) -> str:
-        """Experts of one form take the same room, on any device."""
-        return " ".join(f"{weight.type}{weight.shape}" for weight in self.expert(0))
-
-    @property
-    def nbytes(self) -> int:
-        return self.count * self.expert_bytes
-
-    def expert(self, index: int) -> tuple[Weight, Weight, Weight]:
-        """The gate, up and down matrices of one."""
-        return cut_expert(self.gate, self.up, self.down, index)
-
-
-Parameter = Matrix | Vector | Stack
-
-
-def weights_of(parameter: Parameter) -> tuple[Weight, ...]:
-    if isinstance(parameter, Stack):
-        return parameter.gate, parameter.up, parameter.down
-    source = parameter.weight if isinstance(parameter, Matrix) else parameter.source
-    return (source,) if isinstance(source, Weight) else ()
-
-
-def require(condition: object, problem: str) -> None:
-    """Kernels trust shapes, so every shape that a file decides is checked while recording."""
-    if not condition:
-        raise ModelError(problem)
-
-
-def find(kind: type[T], nest: object) -> Iterator[T]:
-    """Each `kind` in nested tuples, lists and mappings."""
-    if isinstance(nest, kind):
-        yield nest
-    elif isinstance(nest, tuple | list | Mapping):
-        for item in nest.values() if isinstance(nest, Mapping) else nest:
-            yield from find(kind, item)
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Op:
+    """One traced call of a kernel. Operations compare by identity."""
+
     name: str  # of its kernel
     arguments: Mapping[str, Any]
     width: int  # of its result; 0 if it only writes state
-    per_output: bool  # it has a row for each token whose logits are wanted, not for each token
+    per_output: bool  # its rows are only the tokens whose logits are wanted
     function: Callable[..., Any] | None = None  # a model's own kernel, in torch
 
     @cached_property
     def leaves(self) -> list[Any]:
-        """Its arguments, with tuples spread out."""
+        """Its arguments, with tuples flattened."""
         return [x for a in self.arguments.values() for x in (a if isinstance(a, tuple) else (a,))]
 
     @cached_property
@@ -130,7 +47,7 @@ class Value:
 
     def __getitem__(self, columns: slice) -> Value:
         start, stop = columns.start or 0, self.width if columns.stop is None else columns.stop
-        require(0 <= start < stop <= self.width, f"{self.width} values end before {stop}")
+        require(0 <= start < stop <= self.width, f"{self.width} values lack [{start}:{stop}]")
         return Value(self.op, self.start + start, stop - start)
 
     def split(self, *widths: int) -> list[Value]:
@@ -142,7 +59,7 @@ class Value:
         return trace_op("add", self.width, x=self, y=other)
 
     def __mul__(self, by: float | Weight) -> Value:
-        """By a number, or by a weight of one element or one per column."""
+        """Multiply by a number, or by a weight of one element or one per column."""
         if isinstance(by, Weight):
             require(by.size in (1, self.width), f"{by.name} does not have {self.width} values")
             return trace_op(
@@ -161,3 +78,87 @@ def trace_op(
 ) -> Value:
     per_output = name == "outputs" or any(v.op.per_output for v in find(Value, arguments))
     return Value(Op(name, arguments, width, per_output, function), 0, width)
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A weight for a matmul or an embedding lookup. It keeps the file's quantization."""
+
+    weight: Weight
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight.nbytes
+
+
+@dataclass(frozen=True)
+class Vector:
+    """A small weight, such as a norm's, or a tuple of constants. It is loaded as flat float32."""
+
+    source: Weight | tuple[float, ...]
+
+    @property
+    def size(self) -> int:
+        return self.source.size if isinstance(self.source, Weight) else len(self.source)
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.size
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A layer's experts: each weight is [expert, rows, columns].
+
+    Kernels find an expert through a table of addresses, so the table's owner decides where it is.
+    """
+
+    gate: Weight
+    up: Weight  # the same weight as `gate` if the file joins them, gate first
+    down: Weight
+
+    @property
+    def count(self) -> int:
+        return self.down.shape[0]
+
+    @cached_property
+    def expert_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self.expert(0))
+
+    @cached_property
+    def form(self) -> str:
+        """An expert's types and shapes. Experts of one form fit the same slots on any device."""
+        return " ".join(f"{weight.type}{weight.shape}" for weight in self.expert(0))
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.expert_bytes
+
+    def expert(self, index: int) -> tuple[Weight, Weight, Weight]:
+        """The gate, up and down matrices of one expert."""
+        return cut_expert(self.gate, self.up, self.down, index)
+
+
+Parameter = Matrix | Vector | Stack
+
+
+def weights_of(parameter: Parameter) -> tuple[Weight, ...]:
+    if isinstance(parameter, Stack):
+        return parameter.gate, parameter.up, parameter.down
+    source = parameter.weight if isinstance(parameter, Matrix) else parameter.source
+    return (source,) if isinstance(source, Weight) else ()
+
+
+def require(condition: object, problem: str) -> None:
+    """Raise `ModelError` unless `condition`. Kernels trust shapes, so tracing checks them all."""
+    if not condition:
+        raise ModelError(problem)
+
+
+def find(kind: type[T], nest: object) -> Iterator[T]:
+    """Yield each instance of `kind` in nested tuples, lists and mappings."""
+    if isinstance(nest, kind):
+        yield nest
+    elif isinstance(nest, tuple | list | Mapping):
+        for item in nest.values() if isinstance(nest, Mapping) else nest:
+            yield from find(kind, item)

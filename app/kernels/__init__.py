@@ -1,1 +1,1 @@
-"""The operations that models are made of, and their implementations."""
+"""The implementations of the operations in `ir/ops.py`: in torch, in C and in Triton."""

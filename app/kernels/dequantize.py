@@ -1,4 +1,4 @@
-"""Weights as the file has them, turned into float32 for vectors and for the reference kernels."""
+"""Reads weights in the file's layout and dequantizes them to float32, with NumPy."""
 
 from __future__ import annotations
 
@@ -19,20 +19,20 @@ _PLAIN = {"F32": "<f4", "F64": "<f8", "I8": "i1", "I16": "<i2", "I32": "<i4", "I
 
 
 def dequantize(rows: Bytes, type: str) -> Floats:
-    """[rows, bytes] to [rows, columns]."""
+    """Convert [rows, bytes] of a tensor type to [rows, columns] of float32."""
     if type in _PLAIN:
         return rows.view(_PLAIN[type]).astype(np.float32, copy=False)
-    if type in _BEYOND_GGUF:
+    if type in _OWN_DEQUANTIZERS:
         blocks = rows.reshape(-1, TENSOR_TYPES[type].nbytes)
-        return _BEYOND_GGUF[type](blocks).reshape(*rows.shape[:-1], -1)
+        return _OWN_DEQUANTIZERS[type](blocks).reshape(*rows.shape[:-1], -1)
     return gguf.dequantize(rows, gguf.GGMLQuantizationType[type])
 
 
 def codebook(type: str) -> NDArray[np.int8]:
     """The [entry, column] values that the blocks of an IQ type index."""
-    decoder = getattr(gguf.quants, type)
-    decoder.init_grid()
-    return np.array(decoder.grid.reshape(decoder.grid_shape), np.int8)
+    quant = getattr(gguf.quants, type)
+    quant.init_grid()
+    return np.array(quant.grid.reshape(quant.grid_shape), np.int8)
 
 
 def read_bytes(reader: WeightReader, weight: Weight) -> Bytes:
@@ -48,7 +48,7 @@ def read_vector(reader: WeightReader, vector: Vector) -> Floats:
 
 
 def _scaled_codes(blocks: Bytes, levels: tuple[int, ...]) -> Floats:
-    """A float16 scale, then codes that index `levels`, from each byte's lowest bits up."""
+    """Dequantize a float16 scale, then codes that index `levels`, from each byte's low bits up."""
     shifts = np.arange(0, 8, (len(levels) - 1).bit_length(), dtype=np.uint8)
     codes = (blocks[:, 2:, None] >> shifts & len(levels) - 1).reshape(len(blocks), -1)
     scales = blocks[:, :2].copy().view("<f2").astype(np.float32)
@@ -57,14 +57,14 @@ def _scaled_codes(blocks: Bytes, levels: tuple[int, ...]) -> Floats:
 
 
 def _f8_e4m3(codes: Bytes) -> Floats:
-    """Its bits, moved into a float16, make a number that is 256 times too small."""
+    """Convert 8-bit floats. Their bits, moved into a float16, are 256 times too small."""
     wide = codes.astype(np.uint16)
     halves = ((wide & 0x80) << 8 | (wide & 0x7F) << 7).astype(np.uint16).view(np.float16)
     return np.where(wide & 0x7F == 0x7F, np.float32("nan"), halves.astype(np.float32) * 256)
 
 
 # The types that `gguf` 0.19 cannot dequantize.
-_BEYOND_GGUF: dict[str, Callable[[Bytes], Floats]] = {
+_OWN_DEQUANTIZERS: dict[str, Callable[[Bytes], Floats]] = {
     "Q1_0": partial(_scaled_codes, levels=(-1, 1)),
     "Q2_0": partial(_scaled_codes, levels=(-1, 0, 1, 2)),
     "F8_E4M3": _f8_e4m3,

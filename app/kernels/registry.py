@@ -1,6 +1,6 @@
-"""The one table of kernels: where each operation is implemented, and which shapes each takes.
+"""The table of kernels: which backend implements each operation, and for which shapes.
 
-Only asking for a kernel imports torch or Triton.
+Torch and Triton are imported only when one of their kernels is requested.
 """
 
 from __future__ import annotations
@@ -18,13 +18,13 @@ if TYPE_CHECKING:
 
 TorchKernel = Callable[..., "Tensor | None"]
 
-_VECTOR = 8  # floats in the widest vector whose kernels need whole ones
+_VECTOR = 8  # floats: the C kernels need heads that are a multiple of this
 _MAX_QUERY_VALUES = 1 << 17  # the C indexer keeps a token's queries on the stack
 _MAX_GPU_HEAD = 512  # a Triton program keeps whole heads in registers
 
 
 class _Entry(NamedTuple):
-    """One operation. Its kernels have its name: in two Python modules, and in the C library."""
+    """Where one operation's kernels are, and their limits. Each kernel has the operation's name."""
 
     reference: str  # the module in `reference/`
     triton: str  # the module in `cuda/`
@@ -32,7 +32,7 @@ class _Entry(NamedTuple):
     fits_triton: Callable[[Op], bool] = lambda op: True
     # What a runner must know of the reference kernel:
     needs_host: bool = False  # it reads tensors' values, which on a GPU means a synchronization
-    gathers_kv: bool = False  # it copies many rows for each token, and takes any slice of a batch
+    gathers_kv: bool = False  # it copies many KV rows per token, and accepts any slice of a batch
     is_batch_invariant: bool = False  # its bits do not depend on the other tokens
 
 
@@ -61,7 +61,7 @@ _SPARSE = _Entry(
     lambda op: _sparse_key_size(op) <= _MAX_GPU_HEAD,
     gathers_kv=True,
 )
-OPERATIONS = {
+_OPERATIONS = {
     **dict.fromkeys(("add", "collapse", "columns", "concat", "gate", "norm"), _ROWWISE),
     **dict.fromkeys(("scale", "softcap"), _ROWWISE),
     **dict.fromkeys(("embed", "outputs"), _ROWWISE._replace(is_batch_invariant=True)),
@@ -109,12 +109,12 @@ OPERATIONS = {
     "keep": _RECURRENT,
     "recall": _RECURRENT,
 }
-# Nothing is known of a model's own function.
+# A model's own function has no tuned kernel, and may synchronize with the host.
 _CUSTOM = _Entry("", "", lambda op, c: False, lambda op: False, needs_host=True)
 
 
 def entry(op: Op) -> _Entry:
-    return _CUSTOM if op.function else OPERATIONS[op.name]
+    return _CUSTOM if op.function else _OPERATIONS[op.name]
 
 
 def has_c_kernel(op: Op, library: Library | None) -> bool:
@@ -135,7 +135,7 @@ def gpu_kernel(op: Op) -> TorchKernel:
 
 
 def gpu_fallback(op: Op) -> TorchKernel:
-    """The reference kernel, except that experts on a GPU need a wrapper for waves and heat."""
+    """The reference kernel. That of `experts` is wrapped, to accept waves and to count heat."""
     is_experts = op.name == "experts" and not op.function
     return _load("cuda.torch_fallback", op) if is_experts else reference_kernel(op)
 

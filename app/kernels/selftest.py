@@ -1,8 +1,6 @@
-"""Random weights of any tensor type, in memory.
+"""The kernel self-test: a small graph for each operation, on random weights and odd shapes.
 
-Each operation on ragged shapes. Every back end is held against these.
-
-Steps to run a case on, and how to compare what comes out.
+Every backend runs `CASES` on the batches of `make_steps`, and must agree with the reference.
 """
 
 from __future__ import annotations
@@ -34,7 +32,7 @@ def block_columns(kind: str) -> int:
 
 @cache
 def random_blocks(kind: str) -> Bytes:
-    """Random bytes that decode to values of a sane size, so that every bit of a block varies."""
+    """Blocks of random bytes, so that every bit varies, which dequantize to moderate values."""
     blocks = np.random.default_rng(0).integers(0, 256, (8192, TENSOR_TYPES[kind].nbytes), np.uint8)
     with np.errstate(all="ignore"):
         largest = np.abs(dequantize(blocks, kind)).max(axis=1)
@@ -42,7 +40,7 @@ def random_blocks(kind: str) -> Bytes:
 
 
 class RandomWeights:
-    """Makes weights, and reads them as a model file would."""
+    """Makes random weights of any tensor type in memory, and serves them as a `WeightReader`."""
 
     def __init__(self, seed: int = 0) -> None:
         self.random = np.random.default_rng(seed)
@@ -104,10 +102,10 @@ def gate(
     return ops.gate(rows(w, gates) * 4, rows(w, 45), activation, limit)
 
 
-def make_rope(w: RandomWeights, size: int, turned: int, adjacent: bool = False) -> ops.Rope:
-    frequencies = [100 ** (-i / turned) for i in range(0, turned, 2)]
-    angles = ops.angles(frequencies, w.floats(turned // 2, mean=2, spread=0.1), 1.1, shift=-1)
-    return ops.Rope(angles, size, adjacent, offset=(size - turned) * adjacent)
+def make_rope(w: RandomWeights, size: int, rotated: int, adjacent: bool = False) -> ops.Rope:
+    frequencies = [100 ** (-i / rotated) for i in range(0, rotated, 2)]
+    angles = ops.angles(frequencies, w.floats(rotated // 2, mean=2, spread=0.1), 1.1, shift=-1)
+    return ops.Rope(angles, size, adjacent, offset=(size - rotated) * adjacent)
 
 
 def rope(w: RandomWeights, adjacent: bool) -> Value:
@@ -122,10 +120,10 @@ def attention(
     window: int | None = None,
     sinks: bool = False,
 ) -> Value:
-    k, v, turning = rows(w, key_heads * size), rows(w, key_heads * size), make_rope(w, size, size)
-    history = ops.store(k, v, turning, window, w.floats(size) if sinks else None, 1e-5)
+    k, v, rotation = rows(w, key_heads * size), rows(w, key_heads * size), make_rope(w, size, size)
+    cache = ops.store(k, v, rotation, window, w.floats(size) if sinks else None, 1e-5)
     per_head = w.floats(heads) if sinks else None
-    return ops.attention(rows(w, heads * size), history, size**-0.5, per_head)
+    return ops.attention(rows(w, heads * size), cache, size**-0.5, per_head)
 
 
 def route(w: RandomWeights, scoring: ops.Scoring, hashed: bool = False) -> Value:
@@ -171,7 +169,7 @@ def compressed(w: RandomWeights, size: int, ratio: int, overlap: bool = False) -
 
 
 def compress(w: RandomWeights, ratio: int, overlap: bool) -> Value:
-    """Something is added, since a row of zeros has no relative error."""
+    """Adds an offset to the result, since a row of zeros has no relative error."""
     return rows(w, 20) * 0.1 + compressed(w, 20, ratio, overlap)
 
 
@@ -241,7 +239,7 @@ CASES: dict[str, Callable[[RandomWeights], Value]] = {
 
 
 def make_graph(case: str) -> tuple[Graph, RandomWeights]:
-    """The case's result stands where a model's logits would."""
+    """Build the graph of a case, with the case's result in the place of the logits."""
     weights = RandomWeights()
     return Graph([ops.outputs(CASES[case](weights))]), weights
 
@@ -249,39 +247,33 @@ def make_graph(case: str) -> tuple[Graph, RandomWeights]:
 def make_steps(
     graph: Graph, lengths: Sequence[int], chunks: Sequence[int], cache_type: str = "f32"
 ) -> tuple[list[Batch], Capacity]:
-    """Sequences of these lengths, fed in turn in chunks of these sizes, on scattered pages."""
+    """Batch sequences of these lengths, cycling through the chunk sizes, on scattered pages."""
     random = np.random.default_rng(1)
     pools = tuple({state.pool for state in graph.states if isinstance(state, PagedKV)})
     each = -(-max(lengths) // PAGE_ROWS)
     pages = (1 + random.permutation(each * len(lengths))).reshape(len(lengths), each).tolist()
     tokens = [random.integers(VOCABULARY, size=length).tolist() for length in lengths]
-    steps: list[Batch] = []
+    batches: list[Batch] = []
     start = 0
     while start < max(lengths):
-        end = start + chunks[len(steps) % len(chunks)]
+        end = start + chunks[len(batches) % len(chunks)]
         parts = {number: ids[start:end] for number, ids in enumerate(tokens) if ids[start:]}
+        sampling = SamplingMetadata(Sampling())
         scheduled = (
-            ScheduledChunk(
-                n,
-                n,
-                start,
-                ids,
-                (pages[n],) * len(pools),
-                (SamplingMetadata(Sampling()),) * len(ids),
-            )
+            ScheduledChunk(n, n, start, ids, (pages[n],) * len(pools), (sampling,) * len(ids))
             for n, ids in parts.items()
         )
-        steps.append(Batch(tuple(scheduled)))
+        batches.append(Batch(tuple(scheduled)))
         start = end
-    most, count = max(step.token_count for step in steps), 1 + each * len(lengths)
-    sizes = len(lengths), sum(lengths), max(lengths), most, most
-    return steps, Capacity(pools, (count,) * len(pools), *sizes, cache_type)
+    longest, count = max(batch.token_count for batch in batches), 1 + each * len(lengths)
+    sizes = len(lengths), sum(lengths), max(lengths), longest, longest
+    return batches, Capacity(pools, (count,) * len(pools), *sizes, cache_type)
 
 
-def in_order(steps: Sequence[Batch], results: Sequence[Floats]) -> Floats:
-    """Every step's result rows, sorted by sequence and position."""
-    places = [(s.sequence, p) for step in steps for s in step.chunks for p in range(s.start, s.end)]
-    return np.concatenate(results)[sorted(range(len(places)), key=places.__getitem__)]
+def in_order(batches: Sequence[Batch], results: Sequence[Floats]) -> Floats:
+    """Join the batches' result rows, sorted by sequence and position."""
+    keys = [(c.sequence, p) for b in batches for c in b.chunks for p in range(c.start, c.end)]
+    return np.concatenate(results)[sorted(range(len(keys)), key=keys.__getitem__)]
 
 
 def relative_errors(got: Floats, expected: Floats) -> Floats:

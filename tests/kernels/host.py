@@ -1,4 +1,4 @@
-"""Running a graph's steps on the CPU, with tuned kernels or the reference."""
+"""Runs a graph's batches on the CPU, with the C kernels or the reference."""
 
 import numpy as np
 
@@ -11,12 +11,8 @@ from layershift.kernels.selftest import in_order
 def run_on_host(graph, reader, steps, capacity, library=None, threads=1):
     (bundle,) = graph.bundles.values()
     # All ones is a NaN in each float type: state that was never written must not be read.
-    states = {
-        state: np.full(
-            (capacity.units(state), state.unit_bytes(capacity.cache_type)), 255, np.uint8
-        )
-        for state in graph.states
-    }
+    shapes = {s: (capacity.units(s), s.unit_bytes(capacity.cache_type)) for s in graph.states}
+    states = {state: np.full(shape, 255, np.uint8) for state, shape in shapes.items()}
     stage, team = graph.stage(range(1)), library and ThreadTeam(library, threads)
     try:
         operands = Operands(stage, capacity, load_bundle(bundle, reader, library), states)

@@ -1,1 +1,1 @@
-"""The tuned CPU kernels, in C, and what it takes to replay a stage with them."""
+"""The tuned CPU kernels, in C, and the runner that executes a stage with them."""

@@ -1,4 +1,4 @@
-"""An operation run by its reference kernel, on the same memory as the tuned ones."""
+"""Runs an operation on its reference kernel, in the same buffers as the C kernels."""
 
 from __future__ import annotations
 
@@ -11,14 +11,16 @@ import torch
 from ...core.batch import BatchArrays, Ints, one_token
 from ...ir.values import Op
 from .. import registry
-from ..reference.operands import Arguments, Arriving, Table
+from ..reference.operands import Arguments, StreamedExperts, Table
 from .runner import Operands, count_assignments
 from .weights import CachedStack, HostMatrix, HostStack
 
 
 class Fallback:
+    """The segment of one operation that has no C kernel. It owns torch views of the operands."""
+
     def __init__(self, op: Op, operands: Operands, row_by_row: bool) -> None:
-        """Among tuned kernels it goes `row_by_row`, to keep the batch out of the bits."""
+        """`row_by_row` keeps the bits independent of the batch, as the C kernels do."""
         self._op, self._operands, self._row_by_row = op, operands, row_by_row
         self._kernel = registry.reference_kernel(op)
         self._arguments = Arguments(
@@ -33,15 +35,14 @@ class Fallback:
         op = self._op
         rows = len(batch.outputs if op.per_output else batch.tokens)
         if self._row_by_row and torch.get_num_threads() > 1:
-            torch.set_num_threads(1)  # torch's threads would fight the team's for the same cores
+            torch.set_num_threads(1)  # torch's threads would compete with the team's for cores
         if self._row_by_row and not registry.entry(op).is_batch_invariant:
             for row in range(rows):
                 alone = one_token(batch, batch.outputs[row] if op.per_output else row)
                 self._run(alone, slice(row, row + 1), slice(row, row + 1))
         elif rows:
-            self._run(
-                batch, slice(len(batch.tokens) if op.name == "outputs" else rows), slice(rows)
-            )
+            read = len(batch.tokens) if op.name == "outputs" else rows
+            self._run(batch, slice(read), slice(rows))
 
     def _run(self, batch: BatchArrays[Ints], read: slice, written: slice) -> None:
         columns = self._operands.columns
@@ -54,24 +55,21 @@ class Fallback:
             self._out[written] = result
 
     def _experts(self, arguments: dict[str, Any], cleanup: ExitStack) -> Any:
-        stack, routing, loaded = (
-            self._op.arguments["stack"],
-            arguments["routing"],
-            arguments["stack"],
-        )
-        visits = count_assignments(routing.numpy(), stack.count)
+        stack = self._op.arguments["stack"]
+        routing, loaded = arguments["routing"], arguments["stack"]
+        assignments = count_assignments(routing.numpy(), stack.count)
         if (heat := self._operands.heat.get(stack)) is not None:
-            heat += visits
+            heat += assignments
         if not isinstance(loaded, CachedStack):
             return loaded
 
-        def arrivals() -> Iterator[tuple[int, list[Table]]]:
+        def stream() -> Iterator[tuple[int, list[Table]]]:
             for wave, _ in waves:
                 for expert, slot in wave.items():
                     yield expert, list(map(self._weights, loaded.matrices(slot)))
 
-        waves = cleanup.enter_context(closing(loaded.waves(visits, len(routing), None)))
-        return Arriving(stack.count, arrivals())
+        waves = cleanup.enter_context(closing(loaded.waves(assignments, len(routing), None)))
+        return StreamedExperts(stack.count, stream())
 
     def _weights(self, loaded: Any) -> Any:
         if isinstance(loaded, CachedStack):

@@ -1,7 +1,4 @@
-"""The compiled kernels: whether they are here, and which operations they cover.
-
-Memory straight from the system: zeroed, resident only once touched, returned when dropped.
-"""
+"""Loads the compiled C kernels through cffi, and allocates host memory for them."""
 
 from __future__ import annotations
 
@@ -29,6 +26,8 @@ _HUGE_PAGE = 2 << 20
 
 @dataclass(frozen=True)
 class Library:
+    """The C library, and the instruction set whose kernels to use."""
+
     ffi: Any
     c: Any
     instructions: str
@@ -40,14 +39,9 @@ class Library:
         return int(getattr(self.c, name))
 
 
-def pointer(library: Library, to: str, array: Any) -> Any:
-    """It does not keep the array alive."""
-    return library.ffi.cast(f"{to} *", array.ctypes.data)
-
-
 @cache
 def load(instructions: str | None = None) -> Library | None:
-    """The best kernels that this processor runs, or those named; None if there are none."""
+    """Load the best kernels that this processor runs, or those named. None if there are none."""
     if not (opened := _open()):
         return None
     ffi, c = opened
@@ -55,6 +49,31 @@ def load(instructions: str | None = None) -> Library | None:
         Library(ffi, c, name) for name in INSTRUCTION_SETS if instructions in (None, name)
     )
     return next((library for library in candidates if library.kernel("matmul")), None)
+
+
+def pointer(library: Library, to: str, array: Any) -> Any:
+    """A C pointer to the array's data. It does not keep the array alive."""
+    return library.ffi.cast(f"{to} *", array.ctypes.data)
+
+
+def allocate(nbytes: int, huge: bool = False) -> Bytes:
+    """Map zeroed memory, which is resident only once touched and is unmapped when dropped.
+
+    `huge` asks for huge pages, which avoid the TLB misses that slow a stream of weights.
+    """
+    huge = huge and nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
+    try:
+        mapped = mmap.mmap(-1, max(1, nbytes) + 2 * _HUGE_PAGE * huge, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as error:
+        raise MemoryError(f"the system refused {nbytes:,} bytes") from error
+    memory = np.frombuffer(mapped, np.uint8)
+    if not huge:
+        return memory[:nbytes]
+    start, padding = -memory.ctypes.data % _HUGE_PAGE, -nbytes % _HUGE_PAGE
+    length = nbytes + padding if padding < nbytes // 8 else nbytes + padding - _HUGE_PAGE
+    with contextlib.suppress(OSError):  # the system may lack huge pages
+        mapped.madvise(mmap.MADV_HUGEPAGE, start, length)
+    return memory[start : start + nbytes]
 
 
 @cache
@@ -68,20 +87,3 @@ def _open() -> tuple[Any, Any] | None:
     for name in CODEBOOK_TYPES:
         c.set_codebook(getattr(c, name), ffi.from_buffer("int8_t[]", codebook(name)))
     return ffi, c
-
-
-def allocate(nbytes: int, huge: bool = False) -> Bytes:
-    """Huge pages spare the address lookups that otherwise slow a stream of weights."""
-    huge = huge and nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
-    try:
-        mapped = mmap.mmap(-1, max(1, nbytes) + 2 * _HUGE_PAGE * huge, flags=mmap.MAP_PRIVATE)
-    except (OSError, OverflowError) as error:
-        raise MemoryError(f"the system refused {nbytes:,} bytes") from error
-    memory = np.frombuffer(mapped, np.uint8)
-    if not huge:
-        return memory[:nbytes]
-    start, padding = -memory.ctypes.data % _HUGE_PAGE, -nbytes % _HUGE_PAGE
-    length = nbytes + padding if padding < nbytes // 8 else nbytes + padding - _HUGE_PAGE
-    with contextlib.suppress(OSError):  # a kernel without them
-        mapped.madvise(mmap.MADV_HUGEPAGE, start, length)
-    return memory[start : start + nbytes]

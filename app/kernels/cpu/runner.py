@@ -1,11 +1,4 @@
-"""Where in host memory a stage's results, weights and state lie.
-
-Operations as a list of C calls, which one call from Python replays without the GIL.
-
-Experts that lie in a cache: computed in waves, and summed as if they had all been there.
-
-A stage, ready to replay on the CPU. One recording serves every step shape.
-"""
+"""Compiles a stage for the CPU into lists of C calls, which run without the GIL."""
 
 from __future__ import annotations
 
@@ -27,8 +20,54 @@ from .library import Library, allocate, pointer
 from .weights import PANEL, CachedStack, HostMatrix, HostStack, Loaded, expert_struct
 
 
+class CpuRunner:
+    """A stage compiled for the CPU, for batches of any shape.
+
+    It owns a list of segments. Consecutive C kernels form one segment; an operation that falls back
+    to torch, or whose experts are cached, is a segment of its own.
+    """
+
+    def __init__(self, stage: Stage, operands: Operands, team: ThreadTeam | None) -> None:
+        """Without a team, every operation runs on its reference kernel."""
+        self.stage, self.states = stage, operands.states
+        self._inputs = [operands.results[op] for op in stage.inputs]
+        self._outputs = [operands.results[op] for op in stage.outputs]
+        self._segments: list[_Segment] = []
+        cached = [op for op in stage.ops if _is_cached(op, operands)]
+        floats = (_result_floats(op, operands.capacity.step_tokens) for op in cached)
+        results = allocate(4 * max(floats, default=0)).view(np.float32)
+
+        def kind(op: Op) -> str:
+            if not team or not registry.has_c_kernel(op, team.library):
+                return "torch"
+            return "waves" if op in cached else "calls"
+
+        for name, ops in groupby(stage.ops, kind):
+            if not team or name == "torch":
+                from .fallback import Fallback  # torch takes seconds to import, so only if needed
+
+                self._segments += [Fallback(op, operands, row_by_row=bool(team)) for op in ops]
+            elif name == "waves":
+                self._segments += [_Waves(op, operands, team, results) for op in ops]
+            else:
+                self._segments.append(_Calls(list(ops), operands, team))
+
+    def replay(self, batch: BatchArrays[Ints], hidden: Floats | None) -> Floats:
+        """Run a batch. Return hidden states, or logits that are valid until the next call."""
+        rows, column = len(batch.tokens), 0
+        for buffer in self._inputs:
+            assert hidden is not None
+            buffer[:rows] = hidden[:, column : column + buffer.shape[1]]
+            column += buffer.shape[1]
+        for segment in self._segments:
+            segment.run(batch)
+        if self.stage.has_head:
+            return self._outputs[0][: len(batch.outputs)]
+        return np.concatenate([buffer[:rows] for buffer in self._outputs], axis=1)
+
+
 class Operands:
-    """Holds all the memory that a recording points into."""
+    """The host memory that a runner points into. It owns the buffers for the stage's results."""
 
     def __init__(
         self,
@@ -49,31 +88,31 @@ class Operands:
 
     def _buffer(self, op: Op) -> Floats:
         rows = self.capacity.step_outputs if op.per_output else self.capacity.step_tokens
-        # An odd number of cache lines a row keeps one column of many rows out of one cache set.
+        # An odd number of cache lines per row spreads a column over the cache sets.
         stride = (-(-op.width // 16) | 1) * 16
         return allocate(4 * rows * stride).view(np.float32).reshape(rows, stride)[:, : op.width]
 
 
 class ThreadTeam:
-    """A shard's native threads. They inherit the cores of the thread that starts them."""
+    """A shard's native thread pool. Its threads inherit the cores of the thread that starts it."""
 
     def __init__(self, library: Library, threads: int) -> None:
         self.library = library
-        self._latest: tuple[BatchArrays[Ints] | None, Any] = None, None
+        self._last_batch: tuple[BatchArrays[Ints] | None, Any] = None, None
         self.handle = library.c.team_start(threads)
         if not self.handle:
             raise MemoryError("no memory to start threads")
 
     def native(self, batch: BatchArrays[Ints]) -> Any:
-        """As C takes it. The segments of a step share one."""
-        if batch is not self._latest[0]:
+        """Convert a batch to its C struct. The last one is cached for the step's other segments."""
+        if batch is not self._last_batch[0]:
             counts = len(batch.tokens), len(batch.slots), len(batch.outputs), batch.tables.shape[2]
             ffi = self.library.ffi
             arrays = [
                 ffi.from_buffer("int32_t[]", getattr(batch, f)) for f in BatchArrays.__slots__
             ]
-            self._latest = batch, ffi.new("struct batch *", (*counts, *arrays))
-        return self._latest[1]
+            self._last_batch = batch, ffi.new("struct batch *", (*counts, *arrays))
+        return self._last_batch[1]
 
     def replay(self, calls: Any, batch: Any) -> None:
         if self.library.c.replay(self.handle, calls, len(calls), batch):
@@ -83,7 +122,13 @@ class ThreadTeam:
         self.library.c.team_stop(self.handle)
 
 
-class Calls:
+class _Segment(Protocol):
+    def run(self, batch: BatchArrays[Ints]) -> None: ...
+
+
+class _Calls:
+    """A segment of C kernels, which one call from Python runs. It owns their argument structs."""
+
     def __init__(self, ops: Sequence[Op], operands: Operands, team: ThreadTeam) -> None:
         self._operands, self._team, self._ffi = operands, team, team.library.ffi
         self.structs = [self._struct(op) for op in ops]  # the calls only point to these
@@ -105,7 +150,7 @@ class Calls:
     def _field(self, argument: Any) -> Any:
         operands = self._operands
         match argument:
-            case Value(width=0):  # a history, which stands for its rows
+            case Value(width=0):  # the result of a write, which stands for its KV cache
                 return self._field(argument.op.arguments["rows"])
             case Value():
                 columns = operands.columns(argument)
@@ -145,24 +190,17 @@ class Calls:
         return pointer(self._team.library, to, array)
 
 
-def count_assignments(routing: Floats, experts: int) -> Any:
-    chosen = routing[:, : routing.shape[1] // 2]
-    return np.bincount(chosen.astype(np.intp).ravel(), minlength=experts)
+class _Waves:
+    """The segment of an `experts` operation whose experts are cached.
 
-
-def result_floats(op: Op, tokens: int) -> int:
-    """Every visit's result is kept until the last wave."""
-    return tokens * int(op.arguments["routing"].width) // 2 * (op.width + PANEL)
-
-
-class Waves:
-    """The segment of one operation whose experts are cached."""
+    It computes them in waves, and sums them at the end as if all had been resident.
+    """
 
     def __init__(self, op: Op, operands: Operands, team: ThreadTeam, results: Floats) -> None:
         self._stack = operands.weights[op.arguments["stack"]]
         self._per_output, self._team = op.per_output, team
         self._routing = operands.columns(op.arguments["routing"])
-        self._calls, self._results = Calls([op], operands, team), results
+        self._calls, self._results = _Calls([op], operands, team), results
         (self._struct,) = self._calls.structs
         self._struct.results = pointer(team.library, "float", results)
 
@@ -171,8 +209,8 @@ class Waves:
         assert isinstance(stack, CachedStack)
         if not tokens:
             return
-        visits = count_assignments(self._routing[:tokens], len(stack.addresses))
-        with closing(stack.waves(visits, tokens, self._team.handle)) as waves:
+        assignments = count_assignments(self._routing[:tokens], len(stack.addresses))
+        with closing(stack.waves(assignments, tokens, self._team.handle)) as waves:
             for wave, is_last in waves:
                 stack.addresses.fill(0)
                 for expert, slot in wave.items():
@@ -190,14 +228,14 @@ def compute_on_host(
     vectors: Mapping[str, Sequence[Floats | None]],
     team: ThreadTeam,
 ) -> Floats:
-    """The weighted sum over only these experts, for a shard that computes the others itself.
+    """Compute the weighted sum over only these experts, for a shard that computes the others.
 
     `vectors` holds the operation's "scales" and "biases".
     """
     library, out = team.library, np.empty((len(x), op.width), np.float32)
     addresses = np.zeros_like(stack.addresses)
     addresses[list(experts)] = stack.addresses[list(experts)]
-    results = np.zeros(result_floats(op, len(x)), np.float32)
+    results = np.zeros(_result_floats(op, len(x)), np.float32)
 
     def value(rows: Floats) -> tuple[Any, int, int]:
         return pointer(library, "float", rows), rows.strides[0] // 4, rows.shape[1]
@@ -221,48 +259,15 @@ def compute_on_host(
     return out
 
 
-class Segment(Protocol):
-    def run(self, batch: BatchArrays[Ints]) -> None: ...
+def count_assignments(routing: Floats, experts: int) -> Any:
+    """Count the tokens that are routed to each expert."""
+    chosen = routing[:, : routing.shape[1] // 2]
+    return np.bincount(chosen.astype(np.intp).ravel(), minlength=experts)
 
 
-class CpuRunner:
-    def __init__(self, stage: Stage, operands: Operands, team: ThreadTeam | None) -> None:
-        """Without a team, every operation runs on its reference kernel."""
-        self.stage, self.states = stage, operands.states
-        self._inputs = [operands.results[op] for op in stage.inputs]
-        self._outputs = [operands.results[op] for op in stage.outputs]
-        self._segments: list[Segment] = []
-        cached = [op for op in stage.ops if _is_cached(op, operands)]
-        floats = (result_floats(op, operands.capacity.step_tokens) for op in cached)
-        results = allocate(4 * max(floats, default=0)).view(np.float32)
-
-        def kind(op: Op) -> str:
-            if not team or not registry.has_c_kernel(op, team.library):
-                return "torch"
-            return "waves" if op in cached else "calls"
-
-        for name, ops in groupby(stage.ops, kind):
-            if not team or name == "torch":
-                from .fallback import Fallback  # torch takes seconds to import, so only if needed
-
-                self._segments += [Fallback(op, operands, row_by_row=bool(team)) for op in ops]
-            elif name == "waves":
-                self._segments += [Waves(op, operands, team, results) for op in ops]
-            else:
-                self._segments.append(Calls(list(ops), operands, team))
-
-    def replay(self, batch: BatchArrays[Ints], hidden: Floats | None) -> Floats:
-        """The carry for the next stage, or logits that last until the next replay."""
-        rows, column = len(batch.tokens), 0
-        for buffer in self._inputs:
-            assert hidden is not None
-            buffer[:rows] = hidden[:, column : column + buffer.shape[1]]
-            column += buffer.shape[1]
-        for segment in self._segments:
-            segment.run(batch)
-        if self.stage.has_head:
-            return self._outputs[0][: len(batch.outputs)]
-        return np.concatenate([buffer[:rows] for buffer in self._outputs], axis=1)
+def _result_floats(op: Op, tokens: int) -> int:
+    """The size of the buffer that keeps every assignment's result until the last wave."""
+    return tokens * int(op.arguments["routing"].width) // 2 * (op.width + PANEL)
 
 
 def _is_cached(op: Op, operands: Operands) -> bool:

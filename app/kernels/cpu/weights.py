@@ -1,4 +1,4 @@
-"""Loading parameters into host memory, packed for the kernels where there are kernels."""
+"""Loads parameters into host memory, packed into panels if the C kernels are available."""
 
 from __future__ import annotations
 
@@ -24,9 +24,11 @@ _PIECE_BYTES = 512 << 10  # read and packed at a time, so that it is still in ca
 
 @dataclass(frozen=True)
 class HostMatrix:
+    """A quantized or float matrix in host memory."""
+
     weight: Weight
     data: Bytes
-    library: Library | None  # the one that packed it; without one, it lies as in the file
+    library: Library | None  # the library that packed it; None for the file's layout
 
     def struct(self) -> dict[str, Any]:
         assert self.library
@@ -53,8 +55,10 @@ class HostMatrix:
 
 @dataclass(frozen=True)
 class HostStack:
+    """A layer's experts, all resident in host memory."""
+
     experts: list[tuple[HostMatrix, ...]]  # gate, up and down, one after another in memory
-    addresses: NDArray[np.uintp]  # of each
+    addresses: NDArray[np.uintp]  # of each expert
 
     def as_in_file(self, expert: int) -> Bytes:
         rest = out = np.empty(sum(m.weight.nbytes for m in self.experts[expert]), np.uint8)
@@ -71,22 +75,37 @@ class ExpertSlot(NamedTuple):
 
 @dataclass(frozen=True)
 class CachedStack:
-    """Experts that are brought in as steps want them."""
+    """A layer's experts, which the expert cache loads into slots as batches need them."""
 
     stack: Stack
     library: Library | None
-    addresses: NDArray[np.uintp]  # of the present wave's
-    # From visits to each expert, tokens and a team: slots by expert, and whether that was all.
+    addresses: NDArray[np.uintp]  # of the experts in the current wave; 0 for the others
+    # (assignments per expert, tokens, team) -> each wave's slots by expert, and whether it is last
     waves: Callable[[Any, int, Any], Generator[tuple[dict[int, ExpertSlot], bool], None, None]]
 
     def matrices(self, slot: ExpertSlot) -> list[HostMatrix]:
         return [
             HostMatrix(weight, memory, self.library)
-            for weight, memory in _laid_out(self.stack.expert(0), slot.memory)
+            for weight, memory in _matrix_views(self.stack.expert(0), slot.memory)
         ]
 
 
 Loaded = HostMatrix | HostStack | CachedStack | Floats
+
+
+def load_bundle(
+    bundle: Bundle, reader: WeightReader, library: Library | None
+) -> dict[Parameter, Loaded]:
+    """Load parameters into one allocation, which is freed when the last of them is dropped.
+
+    This call blocks, mostly without the GIL.
+    """
+    sizes = [-(-_padded_bytes(parameter) // 64) * 64 for parameter in bundle]
+    memory = allocate(sum(sizes), huge=True)
+    return {
+        parameter: _load(parameter, memory[end - size : end], reader, library)
+        for parameter, size, end in zip(bundle, sizes, accumulate(sizes), strict=True)
+    }
 
 
 def expert_struct(stack: Stack, library: Library, addresses: Any = None, heat: Any = None) -> Any:
@@ -108,7 +127,7 @@ def allocate_slots(stack: Stack, count: int) -> list[ExpertSlot]:
 def fill_slots(
     library: Library | None, team: Any, stack: Stack, pairs: Sequence[tuple[ExpertSlot, memoryview]]
 ) -> None:
-    """From experts as the file has them. The handle of a team, if any, shares the work."""
+    """Pack experts from the file's layout into slots, on the threads of `team` if there is one."""
     if library:
         struct = _packed_stack(stack, library)
         sources = [library.ffi.from_buffer("uint8_t[]", data) for _, data in pairs]
@@ -117,7 +136,7 @@ def fill_slots(
         return
     for slot, data in pairs:
         rest = np.frombuffer(data, np.uint8)
-        for weight, memory in _laid_out(stack.expert(0), slot.memory):
+        for weight, memory in _matrix_views(stack.expert(0), slot.memory):
             memory[: weight.nbytes], rest = rest[: weight.nbytes], rest[weight.nbytes :]
 
 
@@ -126,27 +145,15 @@ def read_slots(
     team: Any,
     stack: Stack,
     slots: Sequence[ExpertSlot],
-    places: Sequence[tuple[int, int]],
+    locations: Sequence[tuple[int, int]],
     may_wait: bool,
 ) -> bool:
-    """As `fill_slots`, from the (descriptor, offset) of each matrix. False if that did not work."""
+    """Read and pack experts from the (descriptor, offset) of each matrix. False on failure."""
     if not (library and team):
         return False
     struct = _packed_stack(stack, library)
     targets = [library.ffi.cast("uint8_t *", slot.address) for slot in slots]
-    return bool(library.c.read_experts(team, struct, places, targets, len(slots), may_wait))
-
-
-def load_bundle(
-    bundle: Bundle, reader: WeightReader, library: Library | None
-) -> dict[Parameter, Loaded]:
-    """Blocks, mostly without the GIL. The memory goes back when the last result is dropped."""
-    sizes = [-(-_padded_bytes(parameter) // 64) * 64 for parameter in bundle]
-    memory = allocate(sum(sizes), huge=True)
-    return {
-        parameter: _load(parameter, memory[end - size : end], reader, library)
-        for parameter, size, end in zip(bundle, sizes, accumulate(sizes), strict=True)
-    }
+    return bool(library.c.read_experts(team, struct, locations, targets, len(slots), may_wait))
 
 
 def _panel_bytes(weight: Weight) -> int:
@@ -167,7 +174,7 @@ def _load(
     if isinstance(parameter, Stack):
         blocks = memory[: _padded_bytes(parameter)].reshape(parameter.count, -1)
         experts = [
-            tuple(_load_matrix(*each, reader, library) for each in _laid_out(weights, block))
+            tuple(_load_matrix(*each, reader, library) for each in _matrix_views(weights, block))
             for weights, block in ((parameter.expert(i), block) for i, block in enumerate(blocks))
         ]
         return HostStack(experts, np.array([block.ctypes.data for block in blocks], np.uintp))
@@ -190,7 +197,7 @@ def _load_matrix(
     return HostMatrix(weight, memory, library)
 
 
-def _laid_out(weights: Sequence[Weight], memory: Bytes) -> Iterator[tuple[Weight, Bytes]]:
+def _matrix_views(weights: Sequence[Weight], memory: Bytes) -> Iterator[tuple[Weight, Bytes]]:
     for weight in weights:
         yield weight, memory[: _panel_bytes(weight)]
         memory = memory[_panel_bytes(weight) :]

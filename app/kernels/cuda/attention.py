@@ -1,8 +1,8 @@
-"""Paged attention, one kernel for prompts and decoding alike.
+"""Paged attention: one kernel for both prefill and decode.
 
-A *query* is one head of one token. A program takes a tile of a span's queries that share a key
-head, and one split of the history that they see. The grid follows from shapes alone; each program
-finds its span, and its share of the actual length, by itself.
+A *query* is one head of one token. A program takes a tile of a chunk's queries that share a key
+head, and one split of the KV cache that they see. The grid depends only on shapes; each program
+finds its chunk, and its share of the actual length, on the device.
 """
 
 from __future__ import annotations
@@ -16,15 +16,15 @@ from torch import Tensor
 
 from ..reference.attention import head_elements
 from ..reference.operands import Paged, TorchBatch
-from .common import INF, half_unit, has_tensor_cores, kernel, program
+from .common import INF, fp16_unit, has_tensor_cores, kernel, program
 from .launch import launch
 from .rope import PAGE_ROWS, RUN, scales_of
 
-_PROGRAMS = 512  # histories are split until there are about this many
+_PROGRAMS = 512  # the KV cache is split until there are about this many
 _MOST_SPLITS = 32
 LOG2_E = tl.constexpr(math.log2(math.e))
 _CHUNKS = tl.constexpr(128)  # searched at a time
-FLOOR = tl.constexpr(-1e30)  # below any score, yet finite: -inf less -inf would be NaN
+FLOOR = tl.constexpr(-1e30)  # below any score, yet finite: -inf minus -inf would be NaN
 
 
 def attention(
@@ -40,9 +40,9 @@ def attention(
     (tokens, width), chunks = q.shape, len(batch.slots)
     head_stride = head_elements(pages, size)
     heads, key_heads = width // size, pages.shape[1] // head_stride
-    group, block = heads // key_heads, widest(size)
-    is_prompt = tokens > 8 * chunks and not ahead  # looking ahead would spill a prompt's tiles
-    queries, keys, warps, stages = tiling(block, pages, is_prompt)
+    group, block = heads // key_heads, head_block(size)
+    is_prefill = tokens > 8 * chunks and not ahead  # with look-ahead, prefill tiles would spill
+    queries, keys, warps, stages = tiling(block, pages, is_prefill)
     tiles = tokens * group // queries + chunks
     splits = splits_for(tiles * key_heads)
     parts, masses = q.new_empty(tokens, splits * width), q.new_empty(tokens * splits * heads)
@@ -55,37 +55,37 @@ def attention(
     return combine(parts, masses, splits, size)
 
 
-def widest(size: int) -> int:
+def head_block(size: int) -> int:
     """The width of a tile that holds a head."""
     return int(max(16, triton.next_power_of_2(size)))
 
 
 def splits_for(programs: int) -> int:
-    """Into how many splits to cut a history, if each split takes this many programs."""
+    """The number of splits to cut the KV cache into, if each split takes this many programs."""
     return max(1, min(_PROGRAMS // programs, _MOST_SPLITS))
 
 
 def combine(parts: Tensor, masses: Tensor, splits: int, size: int) -> Tensor:
-    """Merge each query's results over the splits, weighed by their masses."""
+    """Merge each query's results over the splits. `masses` holds their log-sum-exps, in base 2."""
     if splits == 1:
         return parts
     out = parts.new_empty(len(parts), parts.shape[1] // splits)
-    shape = splits, size, widest(size), _MOST_SPLITS
+    shape = splits, size, head_block(size), _MOST_SPLITS
     launch(_combine, (len(masses) // splits,), out, parts, masses, *shape)
     return out
 
 
-def tiling(block: int, pages: Tensor, prompt: bool) -> tuple[int, int, int, int]:
-    """Queries and keys at a time, warps and stages: what fits in registers and shared memory."""
+def tiling(block: int, pages: Tensor, prefill: bool) -> tuple[int, int, int, int]:
+    """Choose the queries, keys, warps and stages that fit in registers and shared memory."""
     if pages.dtype == torch.float32 or not has_tensor_cores(pages.device):
         return (16 if block <= 128 else 1024 // block), 16, 8, 1
     if pages.dtype == torch.int8:  # scaling goes through registers
-        return (32 if prompt and block <= 128 else 16), (32 if block <= 128 else 16), 8, 1
+        return (32 if prefill and block <= 128 else 16), (32 if block <= 128 else 16), 8, 1
     if block > 256:
         return 16, 16, 8, 2
     if block > 128:
-        return (32 if prompt else 16), 32, 8, 2
-    return (64 if prompt else 16), 64, 4, 2
+        return (32 if prefill else 16), 32, 8, 2
+    return (64 if prefill else 16), 64, 4, 2
 
 
 @triton.jit
@@ -102,7 +102,8 @@ def scores_of(queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
 def _find_chunk(
     starts: tl.tensor, chunk_count: tl.tensor, GROUP: tl.constexpr, QUERIES: tl.constexpr
 ) -> tl.tensor:
-    """Span s has the tiles from starts[s] * GROUP // QUERIES + s on, at most one of them spare."""
+    """Find this program's chunk. Chunk c's tiles begin at starts[c] * GROUP // QUERIES + c, and at
+    most one of them is empty."""
     chunk = -1
     for first in range(0, chunk_count, _CHUNKS):
         number = first + tl.arange(0, _CHUNKS)
@@ -112,7 +113,7 @@ def _find_chunk(
 
 
 @triton.jit
-def _scaled(
+def _dequantize_kv(
     keys: tl.tensor,
     values: tl.tensor,
     page: tl.tensor,
@@ -122,7 +123,7 @@ def _scaled(
     BLOCK: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """8-bit keys [column, key] and values [key, column], each run times its scale, as float16."""
+    """Scale 8-bit keys [column, key] and values [key, column] run by run, and cast to fp16."""
     RUNS: tl.constexpr = (BLOCK + RUN - 1) // RUN
     run = tl.arange(0, RUNS)[:, None]
     at, there = run * PAGE_ROWS + line[None, :], (run * RUN < SIZE) & seen[None, :]
@@ -171,7 +172,7 @@ def _attend(
     token, head = (start + query // GROUP).to(tl.int64), key_head * GROUP + query % GROUP
     inside = index[None, :] < SIZE
     queries = tl.load(q + (token * q_stride + head * SIZE)[:, None] + index[None, :], inside, 0)
-    unit = half_unit(tl.max(tl.abs(queries), 1))
+    unit = fp16_unit(tl.max(tl.abs(queries), 1))
     queries /= unit[:, None]
     if pages.dtype.element_ty != tl.float32:
         queries = queries.to(tl.float16)
@@ -181,10 +182,10 @@ def _attend(
     position = origin + query // GROUP
     oldest = tl.maximum(origin + first // GROUP + 1 - window, 0)
     end = origin + (tl.minimum(first + QUERIES + AHEAD * GROUP, count) - 1) // GROUP + 1
-    stretches = (end - 1) // KEYS - oldest // KEYS + 1
-    each = (stretches + splits - 1) // splits
+    key_tiles = (end - 1) // KEYS - oldest // KEYS + 1
+    each = (key_tiles + splits - 1) // splits
     begin = oldest // KEYS + split * each
-    stop = tl.minimum(begin + each, oldest // KEYS + stretches)
+    stop = tl.minimum(begin + each, oldest // KEYS + key_tiles)
 
     largest = tl.full((QUERIES,), FLOOR, tl.float32)
     mass, sums = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, BLOCK), tl.float32)
@@ -194,11 +195,11 @@ def _attend(
     table += chunk * table_width
     pages += key_head * HEAD_STRIDE
     line = tl.arange(0, KEYS) % PAGE_ROWS
-    for stretch in range(begin, stop):
-        key = stretch * KEYS + tl.arange(0, KEYS)
+    for key_tile in range(begin, stop):
+        key = key_tile * KEYS + tl.arange(0, KEYS)
         number = tl.minimum(key // PAGE_ROWS, (end - 1) // PAGE_ROWS)
         page = pages + tl.load(table + number).to(tl.int64) * page_stride
-        # Lines that were never written may hold NaN. Such a key spoils only its own scores, which
+        # Rows that were never written may hold NaN. Such a key spoils only its own scores, which
         # are dropped; such a value must not be read.
         keys = tl.load(
             (page + line)[None, :] + index[:, None] * PAGE_ROWS, index[:, None] < SIZE, 0
@@ -207,21 +208,21 @@ def _attend(
         values = tl.load((page + (PAGE_ROWS + line) * SIZE)[:, None] + index[None, :], written, 0)
         if pages.dtype.element_ty == tl.int8:
             seen = (key >= oldest) & (key < end)
-            keys, values = _scaled(keys, values, page, line, seen, SIZE, BLOCK, KEYS)
+            keys, values = _dequantize_kv(keys, values, page, line, seen, SIZE, BLOCK, KEYS)
         scores = scores_of(queries, keys)
         age = position[:, None] - key[None, :]
-        in_sight = (age >= -AHEAD) & (age < window)
+        visible = (age >= -AHEAD) & (age < window)
         if AHEAD:
-            in_sight &= (key < end)[None, :]
-        scores = tl.where(in_sight, scores * unit[:, None], -INF)
+            visible &= (key < end)[None, :]
+        scores = tl.where(visible, scores * unit[:, None], -INF)
         before, largest = largest, tl.maximum(largest, tl.max(scores, 1))
-        weights, fading = tl.exp2(scores - largest[:, None]), tl.exp2(before - largest)
-        mass = mass * fading + tl.sum(weights, 1)
-        sums *= fading[:, None]
+        weights, rescale = tl.exp2(scores - largest[:, None]), tl.exp2(before - largest)
+        mass = mass * rescale + tl.sum(weights, 1)
+        sums *= rescale[:, None]
         sums = tl.dot(weights.to(values.dtype), values, sums, input_precision="ieee")
 
     part = (token * (tl.num_programs(1) * GROUP) + head) * splits + split
-    mass = tl.maximum(mass, 1.0)  # less only if this split saw nothing: its weight stays nil
+    mass = tl.maximum(mass, 1.0)  # below 1 only if this split saw no key: its weight stays 0
     tl.store(masses + part, largest + tl.log2(mass), wanted < count)
     stored = inside & (wanted < count)[:, None]
     tl.store(parts + part[:, None] * SIZE + index[None, :], sums / mass[:, None], stored)

@@ -1,8 +1,7 @@
-"""What several kernels share: how they are compiled, and a few functions of a number.
+"""Helpers for Triton kernels: the `kernel` decorator, activations, and reads of panel fields.
 
-Reading a panel's fields, and turning their bits into floats without a conversion.
-
-An integer-to-float conversion runs at an eighth of the speed of a multiplication, or less.
+Bits become floats without an integer-to-float conversion, which runs at an eighth of the speed of a
+multiplication, or less.
 """
 
 from __future__ import annotations
@@ -16,12 +15,12 @@ import triton.language as tl
 from . import formats
 
 # Triton compiles a variant for each integer that is 1 or a multiple of 16, and for each pointer's
-# alignment. Arguments of these names follow the batch, so they must not choose variants.
-_FOLLOW_THE_BATCH = (
-    *("tokens", "visits", "splits", "span_count", "table_width", "most_rows", "first_token"),
-    *("ids", "positions", "spans", "starts", "slots", "table", "distant_table"),
+# alignment. Arguments of these names vary with the batch, so they must not be specialized on.
+_BATCH_DEPENDENT = (
+    *("tokens", "assignments", "splits", "chunk_count", "table_width", "max_rows"),
+    *("first_token", "ids", "positions", "chunks", "starts", "slots", "table", "distant_table"),
 )
-kernel = triton.jit(do_not_specialize=_FOLLOW_THE_BATCH)
+kernel = triton.jit(do_not_specialize=_BATCH_DEPENDENT)
 
 INF = tl.constexpr(float("inf"))
 PANEL = tl.constexpr(formats.PANEL)
@@ -30,15 +29,16 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 @cache
 def has_tensor_cores(device: torch.device) -> bool:
-    """Triton uses none before Ampere, and large tiles then spill. `device` is the current one."""
+    """Whether Triton uses tensor cores: from Ampere on. Without them, large tiles spill."""
     if triton.knobs.runtime.interpret:
         return True
+    # `device` must be the current device.
     return bool(triton.runtime.driver.active.get_current_target().arch >= 80)
 
 
 @triton.jit
 def program(AXIS: tl.constexpr) -> tl.tensor:
-    """In 64 bits, so that offsets made from it may pass 2 GiB."""
+    """The program id in 64 bits, so that offsets made from it may pass 2 GiB."""
     return tl.program_id(AXIS).to(tl.int64)
 
 
@@ -73,8 +73,8 @@ def activate(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def half_unit(largest: tl.tensor) -> tl.tensor:
-    """A power of two that brings `largest` near the top of float16, and so loses the least."""
+def fp16_unit(largest: tl.tensor) -> tl.tensor:
+    """A power-of-two divisor that brings `largest` near the top of fp16, to keep precision."""
     exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 32)
     return ((exponent - 14) << 23).to(tl.float32, bitcast=True)
 
@@ -105,7 +105,7 @@ def number_at(
 
 @triton.jit
 def table_word(table: tl.tensor, index: tl.tensor) -> tl.tensor:
-    """table[index]. Triton would lay a plain load out anew, and pass it between threads."""
+    """Load table[index]. Triton would re-lay out a plain load, and shuffle it between threads."""
     if _INTERPRETED:
         word = tl.load(table + index)
     else:
@@ -119,7 +119,7 @@ def table_word(table: tl.tensor, index: tl.tensor) -> tl.tensor:
 def words_at(
     block: tl.tensor, lane: tl.tensor, offset: tl.tensor, shift: tl.tensor = 0
 ) -> tl.tensor:
-    """Four words in a row, each moved down by `shift`."""
+    """Load four consecutive words, each shifted right by `shift`."""
     at = (block + offset * PANEL).to(tl.pointer_type(tl.uint32)) + lane
     a, b, c, d = tl.load(at), tl.load(at + PANEL), tl.load(at + 2 * PANEL), tl.load(at + 3 * PANEL)
     return stack(a >> shift, b >> shift, c >> shift, d >> shift)
@@ -127,7 +127,7 @@ def words_at(
 
 @triton.jit
 def stack(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
-    """Along a third axis. Unlike one wider load, this keeps all four in the same thread."""
+    """Stack along a third axis. Unlike one wider load, this keeps all four in the same thread."""
     return tl.join(tl.join(a, c), tl.join(b, d)).reshape(a.shape[0], a.shape[1], 4)
 
 
@@ -145,23 +145,23 @@ def flags_to_bytes(flags: tl.tensor, TO: tl.constexpr = 0) -> tl.tensor:
 
 @triton.jit
 def e4m3(byte: tl.tensor) -> tl.tensor:
-    """An 8-bit float. Its bits, moved into a float16, make a number that is 256 times too small."""
+    """Convert an 8-bit float. Its bits, moved into a float16, are 256 times too small."""
     half = (byte & 0x80) << 8 | (byte & 0x7F) << 7
     return half.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
 
 
 @triton.jit
 def small_float(number: tl.tensor) -> tl.tensor:
-    """The lowest bits of the float 2**23 count in ones."""
+    """Convert a small integer to a float, by writing it into the low bits of the float 2**23."""
     return (number | 0x4B000000).to(tl.float32, bitcast=True) - 2.0**23
 
 
 @triton.jit
-def spread(codes: tl.tensor) -> tl.tuple:
-    """Each byte as a float along a fourth axis, and factors that make those code * 2**-69.
+def bytes_to_floats(codes: tl.tensor) -> tl.tuple:
+    """Return each byte as a float along a fourth axis, and factors that make it code * 2**-69.
 
-    A byte that is merely masked is already a float, if a subnormal one, and cards multiply those at
-    full speed. Only the top byte has to move.
+    A masked byte is already a subnormal float, which GPUs multiply at full speed. Only the top byte
+    has to move.
     """
     byte = tl.arange(0, 4)
     place = tl.minimum(byte, 2) * 8
@@ -173,7 +173,7 @@ def spread(codes: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def levels(words: tl.tensor, RUN: tl.constexpr, TABLE: tl.constexpr) -> tl.tensor:
-    """The byte of a 16-byte table that each low nibble names, or each high one for run 1."""
+    """Look up each low nibble, or each high one for run 1, in a table of 16 bytes."""
     within, halves = words & 0x77777777, words >> 1 & 0x44444444 | 0x32103210
     first = _look_up(within, halves, TABLE)  # the low and high nibbles of two bytes, in turn
     second = _look_up(within >> 16, halves >> 16, TABLE)
@@ -191,7 +191,7 @@ def _look_up(within: tl.tensor, halves: tl.tensor, TABLE: tl.constexpr) -> tl.te
 
 @triton.jit
 def _permute(low: tl.tensor, high: tl.tensor, choices: tl.tensor) -> tl.tensor:
-    """Four of these eight bytes, as the four lowest nibbles of `choices` name them."""
+    """PTX `prmt`: pick four of these eight bytes by the four lowest nibbles of `choices`."""
     if _INTERPRETED:  # the interpreter runs no assembly
         place = tl.arange(0, 4).to(tl.uint64) * 8
         eight = (high.to(tl.uint64) << 32 | low)[:, :, :, None]

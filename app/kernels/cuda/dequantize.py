@@ -1,13 +1,11 @@
-"""One small decoder per quantized type. Offsets are those of a block in the file.
+"""One small dequantizer per quantized type. Offsets are those of a block in the file.
 
 A *run* is 16 columns of a row, where weight = scale * code - min. A *part* is the two runs that
 share four words of a block, so that one thread uses all that it loads. Arguments are 2-D and
 broadcast against each other; codes gain an axis of four words, with a code in each byte.
 
-Decoders of the IQ1, IQ2 and IQ3 types, whose blocks hold indices into a codebook.
-
-They follow the conventions of `decode.py`. A run is two *groups* of eight columns. A group has one
-codebook entry of eight columns or two entries of four, and eight signs.
+The blocks of the IQ1, IQ2 and IQ3 types hold indices into a codebook. There a run is two *groups*
+of eight columns, each with eight signs and one codebook entry of eight columns or two of four.
 """
 
 from __future__ import annotations
@@ -34,7 +32,7 @@ from .common import (
     words_at,
 )
 
-# As four words, and raised so that no level is negative.
+# The tables as four words, offset so that no level is negative.
 IQ4_LEVELS = tl.constexpr(struct.unpack("<4I", bytes(n + 128 for n in formats.IQ4_LEVELS)))
 FP4_LEVELS = tl.constexpr(struct.unpack("<4I", bytes(n + 12 for n in formats.FP4_LEVELS)))
 _ZERO = tl.constexpr(64)  # the code of a signed weight of 0
@@ -46,7 +44,7 @@ def first_column(part: tl.tensor, run: tl.tensor, GAP: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def decode(
+def dequantize(
     block: tl.tensor,
     lane: tl.tensor,
     part: tl.tensor,
@@ -54,10 +52,10 @@ def decode(
     RUN: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> tl.tuple:
-    """The codes, scale and min of a run. `lane` is a row of the panel, `part` one of the block."""
+    """Load a run's codes, scale and min. `lane` is a row of the panel, `part` one of the block."""
     TYPE: tl.constexpr = FORMAT[0]
     if codebook is not None:
-        codes, scale, min = decode_iq(block, lane, part, codebook, RUN, TYPE)
+        codes, scale, min = _dequantize_iq(block, lane, part, codebook, RUN, TYPE)
     elif TYPE == "Q8_0":
         codes = words_at(block, lane, 2 + 16 * RUN) ^ 0x80808080
         scale = half_at(block, lane, 0)
@@ -124,7 +122,7 @@ def decode(
 
 @triton.jit
 def _nibbles(words: tl.tensor, scale: tl.tensor, min: tl.tensor, RUN: tl.constexpr) -> tl.tuple:
-    """High nibbles stay where they are, which saves a shift, and count a sixteenth each."""
+    """Mask a run's nibbles. High ones stay in place, which saves a shift; the scale makes up."""
     return words & 0x0F0F0F0F * 16**RUN, scale * 16.0**-RUN, min
 
 
@@ -138,7 +136,7 @@ def _fields(word: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 def _five_bits(
     block: tl.tensor, lane: tl.tensor, OFFSET: tl.constexpr, RUN: tl.constexpr
 ) -> tl.tensor:
-    """A word of fifth bits, then nibbles."""
+    """Load 5-bit codes, which are stored as a word of fifth bits and then nibbles."""
     high = flags_to_bytes(_fields(word_at(block, lane, OFFSET) >> 16 * RUN, 4), 4)
     return bits(words_at(block, lane, OFFSET + 4), 4 * RUN, 4) | high
 
@@ -237,7 +235,7 @@ def _digits(
 
 
 @triton.jit
-def decode_iq(
+def _dequantize_iq(
     block: tl.tensor,
     lane: tl.tensor,
     part: tl.tensor,
@@ -318,7 +316,7 @@ def _byte(word: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _with_eighth_sign(seven: tl.tensor) -> tl.tensor:
-    """The eighth sign makes the number of negative columns even."""
+    """Add the eighth sign, which makes the number of negative columns even."""
     parity = 0x6996 >> ((seven ^ seven >> 4) & 15) & 1  # that constant lists each nibble's parity
     return seven | parity << 7
 

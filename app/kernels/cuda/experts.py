@@ -1,9 +1,7 @@
-"""Choosing each token's experts.
+"""Mixture of experts: routing and expert products. An *assignment* is a token-expert pair.
 
-Mixtures of experts. A *visit* is one token's use of one expert.
-
-An expert whose address is 0 is left out of the sum. Its rows of the results in between stay
-unwritten, which harms no others, as nothing there mixes rows.
+An expert whose address is 0 is left out of the sum. Its rows of the intermediate results stay
+unwritten, which is harmless, since no kernel there mixes rows.
 """
 
 from __future__ import annotations
@@ -23,13 +21,18 @@ from .formats import codebook_on
 from .launch import launch
 from .matmul import MATVEC_TOKENS
 from .rowwise import gate
-from .tiles import gemm, matvec, matvec_settings, narrow, tiling_for
+from .tiles import cast_to_fp16, gemm, matvec, matvec_settings, tiling_for
 from .weights import DeviceStack
 
 _GATE, _UP, _DOWN = range(3)
-_MOST_UNGROUPED_TOKENS = 32
-_VISITS = 64  # of one expert, at a time
+_MAX_UNGROUPED_TOKENS = 32
+_TILE_TOKENS = 64  # assignments of one expert, at a time
 _BLOCK = 1024
+
+
+class _Groups(NamedTuple):
+    order: Tensor  # the assignments, sorted by expert
+    bounds: Tensor  # [expert, 2]: the start and stop of each expert's assignments in `order`
 
 
 def route(
@@ -50,6 +53,73 @@ def route(
     shape = scoring, normalize, used, ranks, experts
     launch(_route, (tokens,), out, *given, *shape, num_warps=1 if experts <= 512 else 4)
     return out
+
+
+def experts(
+    batch: TorchBatch,
+    x: Tensor,
+    routing: Tensor,
+    stack: DeviceStack,
+    activation: str,
+    limit: float,
+    scales: Sequence[Tensor | None],
+    biases: Sequence[Tensor | None],
+) -> Tensor:
+    (tokens, width), used = x.shape, routing.shape[1] // 2
+    # Grouping pays once experts are likely to have several assignments each.
+    ungrouped = tokens <= max(MATVEC_TOKENS, min(len(stack) // used, _MAX_UNGROUPED_TOKENS))
+    groups = None if ungrouped else _group(routing, len(stack))
+    products = partial(
+        _products, routing=routing, groups=groups, stack=stack, scales=scales, biases=biases
+    )
+    kinds = {(stack.weights[m].type, scales[m] is None, biases[m] is None) for m in (_GATE, _UP)}
+    if len(kinds) == 1:  # one variant of the kernel takes both
+        gates, ups = products(x, (_GATE, _UP))
+    else:
+        gates, ups = *products(x, (_GATE,)), *products(x, (_UP,))
+    (results,) = products(gate(batch, gates, ups, activation, limit), (_DOWN,))
+    out = x.new_empty(tokens, width)
+    grid = tokens, triton.cdiv(width, _BLOCK)
+    choices = routing, routing.stride(0), stack.addresses, stack.heat, used
+    launch(_weighted_sum, grid, out, results, width, *choices, _BLOCK)
+    return out
+
+
+def _group(routing: Tensor, count: int) -> _Groups:
+    used = routing.shape[1] // 2
+    assignments = len(routing) * used
+    groups = _Groups(*(routing.new_empty(n, dtype=torch.int32) for n in (assignments, 2 * count)))
+    launch(_sort, (count,), *groups, routing, routing.stride(0), assignments, used, _BLOCK)
+    return groups
+
+
+def _products(
+    x: Tensor,
+    matrices: tuple[int, ...],
+    routing: Tensor,
+    groups: _Groups | None,
+    stack: DeviceStack,
+    scales: Sequence[Tensor | None],
+    biases: Sequence[Tensor | None],
+) -> tuple[Tensor, ...]:
+    """Multiply by one or two of each expert's matrices. Each result is [assignment, row]."""
+    a, b, used = matrices[0], matrices[-1], routing.shape[1] // 2
+    weight, assignments = stack.weights[a], len(routing) * used
+    sharing = 1 if a == _DOWN else used  # assignments per row of x
+    out = x.new_empty(assignments, len(matrices), weight.rows)
+    both = stack.offsets[a], stack.offsets[b], scales[a], scales[b], biases[a], biases[b]
+    shared = out, stack.addresses, *both, codebook_on(x.device, weight.type), *weight.shape, sharing
+    if groups is None:
+        settings = matvec_settings(weight.type, weight.columns)
+        grid = triton.cdiv(weight.rows, settings["ROWS"]), assignments, len(matrices)
+        choices = routing, routing.stride(0), used
+        launch(_expert_matvec, grid, *shared, x, x.stride(0), *choices, **settings)
+    else:
+        values, units = cast_to_fp16(x, weight.type)
+        settings = tiling_for(weight.type, _TILE_TOKENS, x.device).settings(weight.type)
+        grid = triton.cdiv(weight.rows, settings["ROWS"]), len(stack), len(matrices)
+        launch(_visit_together, grid, *shared, values, values.stride(0), units, *groups, **settings)
+    return out.unbind(1)
 
 
 @kernel
@@ -84,13 +154,13 @@ def _route(
         if bias is not None:
             merit += tl.load(bias + expert, expert < count)
         merit, chosen = tl.where(expert < count, merit, -INF), tl.zeros((RANKS,), tl.int32)
-        for turn in range(USED):
+        for i in range(USED):
             best = tl.min(tl.where(merit == tl.max(merit), expert, count))
             merit, chosen = (
                 tl.where(expert == best, -INF, merit),
-                tl.where(rank == turn, best, chosen),
+                tl.where(rank == i, best, chosen),
             )
-    # These become addresses, so not even a NaN among the logits may name an expert that is not.
+    # These become addresses, so even NaN logits must choose experts that exist.
     chosen = tl.minimum(tl.maximum(chosen, 0), count - 1)
     picked = (chosen[:, None] == expert[None, :]) & (rank < USED)[:, None]
     weights = tl.sum(tl.where(picked, scores[None, :], 0.0), 1)
@@ -102,78 +172,6 @@ def _route(
     tl.store(out + token * 2 * USED + USED + rank, weights * factor, rank < USED)
 
 
-class _Groups(NamedTuple):
-    order: Tensor  # the visits, sorted by expert
-    bounds: Tensor  # [expert, 2]: where each one's start and stop in that order
-
-
-def experts(
-    batch: TorchBatch,
-    x: Tensor,
-    routing: Tensor,
-    stack: DeviceStack,
-    activation: str,
-    limit: float,
-    scales: Sequence[Tensor | None],
-    biases: Sequence[Tensor | None],
-) -> Tensor:
-    (tokens, width), used = x.shape, routing.shape[1] // 2
-    # Grouping pays once experts are likely to have several visits each.
-    alone = tokens <= max(MATVEC_TOKENS, min(len(stack) // used, _MOST_UNGROUPED_TOKENS))
-    groups = None if alone else _group(routing, len(stack))
-    products = partial(
-        _products, routing=routing, groups=groups, stack=stack, scales=scales, biases=biases
-    )
-    kinds = {(stack.weights[m].type, scales[m] is None, biases[m] is None) for m in (_GATE, _UP)}
-    if len(kinds) == 1:  # one variant of the kernel takes both
-        gates, ups = products(x, (_GATE, _UP))
-    else:
-        gates, ups = *products(x, (_GATE,)), *products(x, (_UP,))
-    (results,) = products(gate(batch, gates, ups, activation, limit), (_DOWN,))
-    out = x.new_empty(tokens, width)
-    grid = tokens, triton.cdiv(width, _BLOCK)
-    choices = routing, routing.stride(0), stack.addresses, stack.heat, used
-    launch(_mix, grid, out, results, width, *choices, _BLOCK)
-    return out
-
-
-def _group(routing: Tensor, count: int) -> _Groups:
-    used = routing.shape[1] // 2
-    visits = len(routing) * used
-    groups = _Groups(*(routing.new_empty(n, dtype=torch.int32) for n in (visits, 2 * count)))
-    launch(_sort, (count,), *groups, routing, routing.stride(0), visits, used, _BLOCK)
-    return groups
-
-
-def _products(
-    x: Tensor,
-    matrices: tuple[int, ...],
-    routing: Tensor,
-    groups: _Groups | None,
-    stack: DeviceStack,
-    scales: Sequence[Tensor | None],
-    biases: Sequence[Tensor | None],
-) -> tuple[Tensor, ...]:
-    """[visit, row] for one or two of each expert's matrices."""
-    a, b, used = matrices[0], matrices[-1], routing.shape[1] // 2
-    weight, visits = stack.weights[a], len(routing) * used
-    sharing = 1 if a == _DOWN else used  # a row of x
-    out = x.new_empty(visits, len(matrices), weight.rows)
-    both = stack.offsets[a], stack.offsets[b], scales[a], scales[b], biases[a], biases[b]
-    shared = out, stack.addresses, *both, codebook_on(x.device, weight.type), *weight.shape, sharing
-    if groups is None:
-        settings = matvec_settings(weight.type, weight.columns)
-        grid = triton.cdiv(weight.rows, settings["ROWS"]), visits, len(matrices)
-        choices = routing, routing.stride(0), used
-        launch(_visit, grid, *shared, x, x.stride(0), *choices, **settings)
-    else:
-        values, units = narrow(x, weight.type)
-        settings = tiling_for(weight.type, _VISITS, x.device).settings(weight.type)
-        grid = triton.cdiv(weight.rows, settings["ROWS"]), len(stack), len(matrices)
-        launch(_visit_together, grid, *shared, values, values.stride(0), units, *groups, **settings)
-    return out.unbind(1)
-
-
 @triton.jit
 def _matrix(
     addresses: tl.tensor, expert: tl.tensor, offset_a: tl.tensor, offset_b: tl.tensor
@@ -183,7 +181,7 @@ def _matrix(
 
 
 @kernel
-def _visit(
+def _expert_matvec(
     out: tl.tensor,
     addresses: tl.tensor,
     offset_a: tl.tensor,
@@ -205,18 +203,18 @@ def _visit(
     THREADS: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> None:
-    first, visit, which = tl.program_id(0) * ROWS, tl.program_id(1), tl.program_id(2)
-    expert = tl.load(routing + visit // USED * routing_stride + visit % USED).to(tl.int32)
+    first, pair, which = tl.program_id(0) * ROWS, tl.program_id(1), tl.program_id(2)
+    expert = tl.load(routing + pair // USED * routing_stride + pair % USED).to(tl.int32)
     if tl.load(addresses + expert) == 0:
         return
     matrix, row = _matrix(addresses, expert, offset_a, offset_b), first + tl.arange(0, ROWS)
-    x += visit // sharing * stride
+    x += pair // sharing * stride
     y = matvec(matrix, codebook, first, rows, columns, x, ROWS, THREADS, FORMAT)
     if scale_a is not None:
         y *= tl.load(tl.where(which == 0, scale_a, scale_b) + expert)
     if bias_a is not None:
         y += tl.load(tl.where(which == 0, bias_a, bias_b) + expert * rows + row, row < rows)
-    tl.store(out + (visit * tl.num_programs(2) + which) * rows + row, y, row < rows)
+    tl.store(out + (pair * tl.num_programs(2) + which) * rows + row, y, row < rows)
 
 
 @kernel
@@ -250,8 +248,8 @@ def _visit_together(
     matrix, stop = _matrix(addresses, expert, offset_a, offset_b), tl.load(bounds + 2 * expert + 1)
     for start in range(tl.load(bounds + 2 * expert), stop, TOKENS):
         place = start + tl.arange(0, TOKENS)
-        visit = tl.load(order + tl.minimum(place, stop - 1))
-        read = visit // sharing
+        pair = tl.load(order + tl.minimum(place, stop - 1))
+        read = pair // sharing
         y = gemm(
             matrix, codebook, row, rows, columns, x, stride, units, read, 0, 1, COLUMNS, FORMAT
         )
@@ -260,7 +258,7 @@ def _visit_together(
         if bias_a is not None:
             bias = tl.where(which == 0, bias_a, bias_b) + expert * rows
             y += tl.load(bias + row, row < rows)[:, None]
-        at = (visit.to(tl.int64) * tl.num_programs(2) + which)[None, :] * rows + row[:, None]
+        at = (pair.to(tl.int64) * tl.num_programs(2) + which)[None, :] * rows + row[:, None]
         tl.store(out + at, y, (row < rows)[:, None] & (place < stop)[None, :])
 
 
@@ -270,27 +268,29 @@ def _sort(
     bounds: tl.tensor,
     routing: tl.tensor,
     stride: tl.tensor,
-    visits: tl.tensor,
+    assignments: tl.tensor,
     USED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Each expert counts the visits to those before it, then lists its own."""
+    """Each program counts the assignments of the experts before its own, then lists its own."""
     expert, place = tl.program_id(0), 0
-    for start in range(0, visits, BLOCK):
-        visit = start + tl.arange(0, BLOCK)
-        chosen = tl.load(routing + visit // USED * stride + visit % USED, visit < visits, expert)
+    for start in range(0, assignments, BLOCK):
+        pair = start + tl.arange(0, BLOCK)
+        chosen = tl.load(routing + pair // USED * stride + pair % USED, pair < assignments, expert)
         place += tl.sum((chosen < expert).to(tl.int32))
     tl.store(bounds + 2 * expert, place)
-    for start in range(0, visits, BLOCK):
-        visit = start + tl.arange(0, BLOCK)
-        own = tl.load(routing + visit // USED * stride + visit % USED, visit < visits, -1) == expert
-        tl.store(order + place + tl.cumsum(own.to(tl.int32), 0) - 1, visit, own)
+    for start in range(0, assignments, BLOCK):
+        pair = start + tl.arange(0, BLOCK)
+        own = (
+            tl.load(routing + pair // USED * stride + pair % USED, pair < assignments, -1) == expert
+        )
+        tl.store(order + place + tl.cumsum(own.to(tl.int32), 0) - 1, pair, own)
         place += tl.sum(own.to(tl.int32))
     tl.store(bounds + 2 * expert + 1, place)
 
 
 @kernel
-def _mix(
+def _weighted_sum(
     out: tl.tensor,
     results: tl.tensor,
     width: tl.tensor,
@@ -305,8 +305,8 @@ def _mix(
     total = tl.zeros((BLOCK,), tl.float32)
     for rank in tl.static_range(USED):
         expert = tl.load(routing + token * stride + rank).to(tl.int32)
-        is_here = (column < width) & (tl.load(addresses + expert) != 0)
-        result = tl.load(results + (token * USED + rank) * width + column, is_here, 0.0)
+        is_present = (column < width) & (tl.load(addresses + expert) != 0)
+        result = tl.load(results + (token * USED + rank) * width + column, is_present, 0.0)
         total += result * tl.load(routing + token * stride + USED + rank)
     tl.store(out + token * width + column, total, column < width)
     if heat is not None:

@@ -1,10 +1,8 @@
-"""The tensor types, and how their weights lie on a card.
+"""The layout of each tensor type in GPU memory, and the codebooks of the IQ types.
 
-Float matrices lie as in the file. Quantized ones lie in panels: `PANEL` rows, interleaved field by
-field, so a field at byte `offset` of a block in the file is at `offset * PANEL` here, once for each
-row. That aligns every field, and one 16-byte load fetches the same word of four rows.
-
-The codebooks of the IQ types, in a GPU's memory.
+Float matrices keep the file's layout. Quantized ones are packed in panels: `PANEL` rows that are
+interleaved field by field. A field at byte `offset` of a block in the file is at `offset * PANEL`
+here, once for each row. So every field is aligned, and a 16-byte load fetches a word of four rows.
 """
 
 from __future__ import annotations
@@ -27,13 +25,13 @@ class PackedFormat(NamedTuple):
     nbytes: int
     head: int = 0  # bytes of 16-bit fields (or one of 8 bits) before the 32-bit words
     tail: int = 0  # and after them
-    gap: int = 16  # columns between the two runs of 16 that a decoder takes from the same words
+    gap: int = 16  # columns between the two runs of 16 that are stored in the same words
 
     def fields(self) -> list[tuple[int, int, int]]:
-        """The first byte, the end and the field size of each stretch of a block."""
+        """The first byte, the end and the field size of each section of a block."""
         end = self.nbytes - self.tail
-        stretches = (0, self.head, min(self.head, 2)), (self.head, end, 4), (end, self.nbytes, 2)
-        return [(start, stop, size) for start, stop, size in stretches if start < stop]
+        sections = (0, self.head, min(self.head, 2)), (self.head, end, 4), (end, self.nbytes, 2)
+        return [(start, stop, size) for start, stop, size in sections if start < stop]
 
 
 QUANTIZED = {
@@ -64,7 +62,7 @@ QUANTIZED = {
     "IQ3_S": PackedFormat(256, 110, head=2),
 }
 
-# What the sixteen codes of a non-linear type stand for. Those of FP4 are doubled, to be whole.
+# The values of a non-linear type's sixteen codes. Those of FP4 are doubled, to be integers.
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 FP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
@@ -79,7 +77,7 @@ def packed_bytes(weight: Weight) -> int:
 
 
 def pack(rows: Bytes, type: str) -> Bytes:
-    """[rows, bytes] as in the file, to flat bytes as on a card. NumPy copies without the GIL."""
+    """Pack [rows, bytes] from the file into flat bytes for a GPU. NumPy copies without the GIL."""
     if type not in QUANTIZED:
         return rows.reshape(-1)
     format = QUANTIZED[type]
@@ -97,8 +95,8 @@ def pack(rows: Bytes, type: str) -> Bytes:
 def codebook_on(device: torch.device, type: str) -> Tensor | None:
     """The type's codebook as [entry, column] bytes, or None if the type has none.
 
-    IQ1's values of -1, 0 and 1 are raised by one. The first call uploads and waits, so the warm-up
-    makes it, before any step or graph capture.
+    IQ1's values of -1, 0 and 1 are raised by one. The first call uploads and synchronizes, so the
+    warm-up makes it, before any step or graph capture.
     """
     if type not in CODEBOOK_TYPES:
         return None

@@ -1,4 +1,4 @@
-"""The one door through which every Triton kernel is launched."""
+"""Every Triton kernel is launched through `launch`, so that tests can intercept it."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from typing import Any
 
 Grid = tuple[int, ...]
 
-# One sequence's step of each of these lengths, with as many outputs, loads every variant.
+# A step of one sequence at each of these lengths, with as many outputs, loads every variant.
 WARM_UP_TOKENS = (1, 8, 40, 129)
 
 
 def launch_now(kernel: Any, grid: Grid, *args: Any, **meta: Any) -> None:
-    """On the current stream of the current device."""
+    """Launch on the current stream of the current device."""
     kernel[grid](*args, **meta)
 
 

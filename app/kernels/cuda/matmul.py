@@ -1,4 +1,4 @@
-"""Values times matrices, side by side, with scale, bias, factor and residual on the way out."""
+"""Matmul with several matrices at once, and a fused epilogue: scale, bias, factor and residual."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ from ..reference.operands import TorchBatch
 from .common import kernel, program
 from .formats import codebook_on
 from .launch import launch
-from .tiles import Fp16Input, gemm, matvec, matvec_settings, narrow, tiling_for
+from .tiles import Fp16Input, cast_to_fp16, gemm, matvec, matvec_settings, tiling_for
 from .weights import DeviceMatrix
 
-MATVEC_TOKENS = 3  # each decodes the weights anew, but all but the first find them in the cache
-_JOINED = 3
+MATVEC_TOKENS = 3  # each dequantizes the weights again, but only the first misses the cache
+_MAX_JOINED = 3
 _SPLIT_COLUMNS = 512  # the fewest that are worth a program
 _BLOCK = 512
 
-Joined = list[tuple[DeviceMatrix, Tensor | None, Tensor | None]]  # each with its scale and bias
+_Joined = list[tuple[DeviceMatrix, Tensor | None, Tensor | None]]  # each with its scale and bias
 
 
 def matmul(
@@ -38,21 +38,21 @@ def matmul(
     groups = list(_join(list(zip(weights, scales, biases, strict=True))))
     splits = 1 if tokens <= MATVEC_TOKENS else min(_splits(joined, x) for joined in groups)
     out = x.new_empty(splits * tokens, width)
-    narrowed: dict[bool, Fp16Input] = {}
+    inputs: dict[bool, Fp16Input] = {}
     start = 0
     for joined in groups:
         type = joined[0][0].type
         added = (None, 0) if residual is None else (residual[:, start:], residual.stride(0))
-        matrices = *_spread(joined), codebook_on(x.device, type)
+        matrices = *_matrix_arguments(joined), codebook_on(x.device, type)
         shared = *matrices, columns, tokens, out[:, start:], width, float(factor), *added
         if tokens <= MATVEC_TOKENS:
             settings = matvec_settings(type, columns)
             programs = _programs(joined, tokens, settings["ROWS"], 1)
             launch(_matvec, (programs,), *shared, x, x.stride(0), **settings)
         else:
-            if (exact := type == "F32") not in narrowed:
-                narrowed[exact] = narrow(x, type)
-            (values, units), tiling = narrowed[exact], tiling_for(type, tokens, x.device)
+            if (exact := type == "F32") not in inputs:
+                inputs[exact] = cast_to_fp16(x, type)
+            (values, units), tiling = inputs[exact], tiling_for(type, tokens, x.device)
             grid = _programs(joined, tokens, tiling.rows, tiling.tokens), splits
             launch(_gemm, grid, *shared, values, values.stride(0), units, **tiling.settings(type))
         start += sum(weight.rows for weight, *_ in joined)
@@ -63,28 +63,30 @@ def matmul(
     return total
 
 
-def _programs(joined: Joined, tokens: int, tile_rows: int, tile_tokens: int) -> int:
+def _programs(joined: _Joined, tokens: int, tile_rows: int, tile_tokens: int) -> int:
     return -(-tokens // tile_tokens) * sum(-(-weight.rows // tile_rows) for weight, *_ in joined)
 
 
-def _splits(joined: Joined, x: Tensor) -> int:
-    """Where tiles are too few to fill a card, several programs share each one's columns."""
+def _splits(joined: _Joined, x: Tensor) -> int:
+    """Choose the split-K factor: if tiles are too few to fill a GPU, programs share each one."""
     tiling = tiling_for(joined[0][0].type, len(x), x.device)
     wanted = tiling.programs // _programs(joined, len(x), tiling.rows, tiling.tokens)
     return max(1, min(wanted, x.shape[1] // _SPLIT_COLUMNS))
 
 
-def _join(matrices: Joined) -> Iterator[Joined]:
-    """Neighbours that one launch can take."""
+def _join(matrices: _Joined) -> Iterator[_Joined]:
+    """Group consecutive matrices that one launch can take."""
     for _, group in groupby(matrices, lambda m: (m[0].type, m[1] is None, m[2] is None)):
         alike = list(group)
-        yield from (alike[start : start + _JOINED] for start in range(0, len(alike), _JOINED))
+        yield from (
+            alike[start : start + _MAX_JOINED] for start in range(0, len(alike), _MAX_JOINED)
+        )
 
 
-def _spread(joined: Joined) -> list[Any]:
-    """Each one's data, scale, bias and rows. Matrices of no rows fill up, to share one variant."""
+def _matrix_arguments(joined: _Joined) -> list[Any]:
+    """List each matrix's data, scale, bias and rows. Empty ones pad it, to share one variant."""
     each = [(weight.data, scale, bias, weight.rows) for weight, scale, bias in joined]
-    each += [(*each[0][:3], 0)] * (_JOINED - len(joined))
+    each += [(*each[0][:3], 0)] * (_MAX_JOINED - len(joined))
     return [argument for arguments in each for argument in arguments]
 
 
@@ -203,7 +205,7 @@ def _gemm(
 def _sum(
     out: tl.tensor, parts: tl.tensor, width: tl.tensor, splits: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    """In a fixed order, which atomic additions would not keep."""
+    """Add up the splits in a fixed order, which atomic additions would not keep."""
     token, column = program(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     total = tl.zeros((BLOCK,), tl.float32)
     for split in range(splits):

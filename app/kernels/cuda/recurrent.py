@@ -1,4 +1,4 @@
-"""Operations whose state is a slot. A program takes some columns of one span, token by token."""
+"""Operations with recurrent state. A program takes some columns of one chunk, token by token."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .launch import launch
 
 _TOKENS, _COLUMNS = 16, 64  # of a convolution's tile
 _VALUES = 8  # columns of a head's state, few enough for one warp, which needs no barriers
-_LOGGED = 1024
+_LOG_BLOCK = 1024
 
 
 def convolve(batch: TorchBatch, x: Tensor, weight: Tensor, slot: Tensor) -> Tensor:
@@ -31,14 +31,6 @@ def keep(batch: TorchBatch, x: Tensor, log: Tensor) -> None:
 def recall(batch: TorchBatch, log: Tensor, width: int) -> Tensor:
     _launch_log(batch, out := log.new_empty(len(batch.tokens), width), log, reads=True)
     return out
-
-
-def _launch_log(batch: TorchBatch, x: Tensor, log: Tensor, reads: bool) -> None:
-    tokens, width = x.shape
-    ring = log, log.stride(0), log.shape[1] // width
-    where = batch.slots, batch.starts, batch.chunks, batch.positions
-    grid = tokens, triton.cdiv(width, _LOGGED)
-    launch(_log, grid, x, x.stride(0), width, *ring, *where, reads, _LOGGED)
 
 
 def delta_rule(
@@ -63,9 +55,19 @@ def delta_rule(
     return out
 
 
+def _launch_log(batch: TorchBatch, x: Tensor, log: Tensor, reads: bool) -> None:
+    tokens, width = x.shape
+    ring = log, log.stride(0), log.shape[1] // width
+    where = batch.slots, batch.starts, batch.chunks, batch.positions
+    grid = tokens, triton.cdiv(width, _LOG_BLOCK)
+    launch(_log, grid, x, x.stride(0), width, *ring, *where, reads, _LOG_BLOCK)
+
+
 @triton.jit
-def _span(chunk: tl.tensor, slots: tl.tensor, starts: tl.tensor, positions: tl.tensor) -> tl.tuple:
-    """Its slot, its first token, its length, and how many tokens came before."""
+def _chunk_info(
+    chunk: tl.tensor, slots: tl.tensor, starts: tl.tensor, positions: tl.tensor
+) -> tl.tuple:
+    """A chunk's slot, its first token in the batch, its length and its first position."""
     start = tl.load(starts + chunk)
     length = tl.load(starts + chunk + 1) - start
     return (
@@ -87,7 +89,7 @@ def _inputs(
     past: tl.tensor,
     TAPS: tl.constexpr,
 ) -> tl.tensor:
-    """The span's tokens; negative ones are those that the slot kept."""
+    """Load inputs by their index in the chunk. Negative indices read the recurrent state."""
     new = tl.load(x + token.to(tl.int64) * stride, wanted & (token >= 0), 0)
     return new + tl.load(
         kept + (token + TAPS - 1) * width, wanted & (token < 0) & (token >= -past), 0
@@ -140,7 +142,7 @@ def _convolve(
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    slot, start, length, past = _span(tl.program_id(1), slots, starts, positions)
+    slot, start, length, past = _chunk_info(tl.program_id(1), slots, starts, positions)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside, kept = column < width, state + slot * state_stride + column
     x += start * stride + column
@@ -180,7 +182,7 @@ def _delta_rule(
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
 ) -> None:
-    slot, start, length, past = _span(tl.program_id(2), slots, starts, positions)
+    slot, start, length, past = _chunk_info(tl.program_id(2), slots, starts, positions)
     head, line = tl.program_id(1), tl.arange(0, KEYS)
     column = tl.program_id(0) * VALUES + tl.arange(0, VALUES)
     inside = (line < KEY_SIZE)[:, None] & (column < SIZE)[None, :]
@@ -193,13 +195,13 @@ def _delta_rule(
         q = tl.load(row + key, line < KEY_SIZE, 0)
         k = tl.load(row + KEY_HEADS * KEY_SIZE + key, line < KEY_SIZE, 0)
         v = tl.load(row + 2 * KEY_HEADS * KEY_SIZE + head * SIZE + column, column < SIZE, 0)
-        trust = sigmoid(tl.load(beta + token * beta_stride + head))
-        pace = softplus(tl.load(alpha + token * alpha_stride + head) + head_bias)
+        strength = sigmoid(tl.load(beta + token * beta_stride + head))
+        dt = softplus(tl.load(alpha + token * alpha_stride + head) + head_bias)
         q *= tl.rsqrt(tl.sum(q * q) + 1e-6) * KEY_SIZE**-0.5
         k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
-        memory *= tl.exp(head_rate * pace)
-        surprise = (v - tl.sum(memory * k[:, None], 0)) * trust
-        memory += k[:, None] * surprise[None, :]
+        memory *= tl.exp(head_rate * dt)
+        delta = (v - tl.sum(memory * k[:, None], 0)) * strength
+        memory += k[:, None] * delta[None, :]
         at = (token * tl.num_programs(1) + head) * SIZE + column
         tl.store(out + at, tl.sum(memory * q[:, None], 0), column < SIZE)
     tl.store(state, memory, inside)

@@ -1,4 +1,4 @@
-"""Rotary positions, and writing keys and values to their pages."""
+"""Rotary position embeddings, and writing keys and values to the KV cache."""
 
 from __future__ import annotations
 
@@ -28,17 +28,17 @@ def angles(
     return out
 
 
-def rope(batch: TorchBatch, x: Tensor, size: int, **turning: Any) -> Tensor:
+def rope(batch: TorchBatch, x: Tensor, size: int, **rotation: Any) -> Tensor:
     out, grid = x.new_empty(x.shape), (len(x), x.shape[1] // size)
-    launch(_rope, grid, out, x, x.stride(0), **_settings(size, **turning))
+    launch(_rope, grid, out, x, x.stride(0), **_settings(size, **rotation))
     return out
 
 
-def store(batch: TorchBatch, k: Tensor, v: Tensor, rows: Paged, size: int, **turning: Any) -> None:
+def store(batch: TorchBatch, k: Tensor, v: Tensor, rows: Paged, size: int, **rotation: Any) -> None:
     table, grid = batch.tables[rows.table], (len(k), k.shape[1] // size)
     where = rows.pages, rows.pages.stride(0), table, table.stride(0), batch.chunks, batch.positions
     given = k, k.stride(0), v, v.stride(0), head_elements(rows.pages, size)
-    launch(_store, grid, *where, *given, **_settings(size, **turning))
+    launch(_store, grid, *where, *given, **_settings(size, **rotation))
 
 
 def _settings(
@@ -71,14 +71,14 @@ def _angles(
     frequency = tl.load(frequencies + index, index < count)
     if divisors is not None:  # rounded exactly, since the position multiplies any error
         frequency = tl.div_rn(frequency, tl.load(divisors + index, index < count, 1))
-    turns = (tl.load(positions + token) + shift).to(tl.float32) * frequency
+    radians = (tl.load(positions + token) + shift).to(tl.float32) * frequency
     out += token * 2 * count + index
-    tl.store(out, tl.cos(turns) * magnitude, index < count)
-    tl.store(out + count, tl.sin(turns) * magnitude, index < count)
+    tl.store(out, tl.cos(radians) * magnitude, index < count)
+    tl.store(out + count, tl.sin(radians) * magnitude, index < count)
 
 
 @triton.jit
-def _turned(
+def _rotate(
     head: tl.tensor,
     angles: tl.tensor,
     norm: tl.tensor,
@@ -86,24 +86,24 @@ def _turned(
     HEAD: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """HEAD is its size, the first value that turns, the pairs, and whether those are neighbours."""
+    """Norm and rotate one head. HEAD is (size, offset, pairs, adjacent), as in `ops.Rope`."""
     SIZE: tl.constexpr = HEAD[0]
     PAIRS: tl.constexpr = HEAD[2]
     index = tl.arange(0, BLOCK)
     place = index - HEAD[1]
-    turns = (place >= 0) & (place < 2 * PAIRS)
+    rotates = (place >= 0) & (place < 2 * PAIRS)
     if HEAD[3]:
         pair, leads = place // 2, place % 2 == 0
         partner = tl.where(leads, index + 1, index - 1)
     else:
         pair, leads = place % PAIRS, place < PAIRS
         partner = tl.where(leads, index + PAIRS, index - PAIRS)
-    own, other = tl.load(head + index, index < SIZE, 0), tl.load(head + partner, turns, 0)
-    cos, sin = tl.load(angles + pair, turns, 1), tl.load(angles + PAIRS + pair, turns, 0)
+    own, other = tl.load(head + index, index < SIZE, 0), tl.load(head + partner, rotates, 0)
+    cos, sin = tl.load(angles + pair, rotates, 1), tl.load(angles + PAIRS + pair, rotates, 0)
     if norm is not None:
         factor = tl.rsqrt(tl.sum(own * own) / SIZE + eps)
         own *= factor * tl.load(norm + index, index < SIZE, 0)
-        other *= factor * tl.load(norm + partner, turns, 0)
+        other *= factor * tl.load(norm + partner, rotates, 0)
     return own * cos + tl.where(leads, -other, other) * sin
 
 
@@ -122,7 +122,7 @@ def _rope(
     SIZE: tl.constexpr = HEAD[0]
     token, head, index = program(0), tl.program_id(1), tl.arange(0, BLOCK)
     angles += token * angles_stride
-    y = _turned(x + token * stride + head * SIZE, angles, norm, eps, HEAD, BLOCK)
+    y = _rotate(x + token * stride + head * SIZE, angles, norm, eps, HEAD, BLOCK)
     tl.store(out + (token * tl.num_programs(1) + head) * SIZE + index, y, index < SIZE)
 
 
@@ -152,15 +152,15 @@ def _store(
     position = tl.load(positions + token)
     page = tl.load(table + tl.load(chunks + token) * table_width + position // PAGE_ROWS)
     angles += token * angles_stride
-    key = _turned(k + token * k_stride + head * SIZE, angles, norm, eps, HEAD, BLOCK)
+    key = _rotate(k + token * k_stride + head * SIZE, angles, norm, eps, HEAD, BLOCK)
     value = tl.load(v + token * v_stride + head * SIZE + index, index < SIZE)
     if pages.dtype.element_ty != tl.float32:  # attention multiplies the others as float16
-        key, value = _finite_half(key), _finite_half(value)
+        key, value = _clamp_to_fp16(key), _clamp_to_fp16(value)
     pages += page.to(tl.int64) * page_stride + head * HEAD_STRIDE
     line = position % PAGE_ROWS
     if pages.dtype.element_ty == tl.int8:
-        key = _codes(key, scales_of(pages, SIZE, 0) + line, SIZE, BLOCK)
-        value = _codes(
+        key = _quantize(key, scales_of(pages, SIZE, 0) + line, SIZE, BLOCK)
+        value = _quantize(
             tl.where(index < SIZE, value, 0), scales_of(pages, SIZE, 1) + line, SIZE, BLOCK
         )
     tl.store(pages + index * PAGE_ROWS + line, key, index < SIZE)
@@ -168,20 +168,22 @@ def _store(
 
 
 @triton.jit
-def _finite_half(x: tl.tensor) -> tl.tensor:
+def _clamp_to_fp16(x: tl.tensor) -> tl.tensor:
     return tl.where(x > 65504, 65504.0, tl.where(x < -65504, -65504.0, x))
 
 
 @triton.jit
 def scales_of(head: tl.tensor, SIZE: tl.constexpr, OF_VALUES: tl.constexpr) -> tl.tensor:
-    """In an 8-bit page, those of the keys and then of the values follow, as [run, line]."""
+    """Point to a head's scales in a Q8_0 page: the keys', then the values', as [run, row]."""
     scales = (head + 2 * PAGE_ROWS * SIZE).to(tl.pointer_type(tl.float32))
     return scales + OF_VALUES * ((SIZE + RUN - 1) // RUN) * PAGE_ROWS
 
 
 @triton.jit
-def _codes(x: tl.tensor, scales: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
-    """Rounds to 8 bits, and stores the scale of each run."""
+def _quantize(
+    x: tl.tensor, scales: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """Round to 8 bits, and store the scale of each run."""
     RUNS: tl.constexpr = (BLOCK + RUN - 1) // RUN
     runs, run = tl.reshape(x, (RUNS, BLOCK // RUNS)), tl.arange(0, RUNS)
     scale = tl.max(tl.abs(runs), 1) / 127

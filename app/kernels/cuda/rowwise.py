@@ -1,9 +1,4 @@
-"""The operations that turn one row into another.
-
-Rows of a matrix, as float32.
-
-Hyper-connections: several residual streams, side by side in one row.
-"""
+"""Operations that treat each token's row on its own, embedding and hyper-connections included."""
 
 from __future__ import annotations
 
@@ -63,6 +58,50 @@ def norm(batch: TorchBatch, x: Tensor, weight: Tensor | None, size: int, eps: fl
     return out
 
 
+def embed(batch: TorchBatch, table: Table) -> Tensor:
+    return table.look_up(batch.tokens)
+
+
+def look_up(weight: Weight, data: Tensor, rows: Tensor) -> Tensor:
+    """Dequantize the given rows of a matrix to float32."""
+    out = torch.empty(len(rows), weight.columns, dtype=torch.float32, device=data.device)
+    grid = len(rows), triton.cdiv(weight.columns, _COLUMNS)
+    shape = weight.rows, weight.columns, _COLUMNS, format_of(weight.type)
+    codebook = codebook_on(data.device, weight.type)
+    launch(_look_up, grid, out, data, codebook, rows.contiguous(), *shape, num_warps=1)
+    return out
+
+
+def collapse(
+    batch: TorchBatch, streams: Tensor, logits: Tensor, scale: Tensor, base: Tensor, eps: float
+) -> Tensor:
+    tokens, count = logits.shape
+    out = streams.new_empty(tokens, width := streams.shape[1] // count)
+    given = streams, streams.stride(0), logits, logits.stride(0), scale, base, float(eps)
+    launch(_collapse, (tokens, triton.cdiv(width, _STREAM_BLOCK.value)), out, width, *given, count)
+    return out
+
+
+def expand(
+    batch: TorchBatch,
+    streams: Tensor,
+    x: Tensor,
+    logits: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    eps: float,
+    rounds: int,
+) -> Tensor:
+    (tokens, width), out = x.shape, streams.new_empty(streams.shape)
+    count = streams.shape[1] // width
+    launch(
+        _expand, (tokens, triton.cdiv(width, _STREAM_BLOCK.value)), out, width, streams,
+        streams.stride(0), x, x.stride(0), logits, logits.stride(0), scale, base, float(eps),
+        rounds, count, triton.next_power_of_2(count),
+    )  # fmt: skip
+    return out
+
+
 def _map(function: Any, rows: int, width: int, x: Tensor, *others: Any) -> Tensor:
     out = x.new_empty(rows, width)
     launch(function, (rows, triton.cdiv(width, _BLOCK.value)), out, width, x, x.stride(0), *others)
@@ -108,12 +147,14 @@ def _concat(
     left_stride: tl.tensor,
     right: tl.tensor,
     right_stride: tl.tensor,
-    seam: tl.tensor,
+    left_width: tl.tensor,
 ) -> None:
     row, column, inside = _place(width)
-    before = tl.load(left + row * left_stride + column, column < seam)
-    after = tl.load(right + row * right_stride + column - seam, inside & (column >= seam))
-    tl.store(out + row * width + column, tl.where(column < seam, before, after), inside)
+    before = tl.load(left + row * left_stride + column, column < left_width)
+    after = tl.load(
+        right + row * right_stride + column - left_width, inside & (column >= left_width)
+    )
+    tl.store(out + row * width + column, tl.where(column < left_width, before, after), inside)
 
 
 @kernel
@@ -173,12 +214,12 @@ def _gate(
     ACTIVATION: tl.constexpr,
 ) -> None:
     row, column, inside = _place(width)
-    opening = tl.load(gates + row * gate_stride + column // SHARING, inside)
+    gate_input = tl.load(gates + row * gate_stride + column // SHARING, inside)
     y = tl.load(x + row * stride + column, inside)
     y = tl.where(y > limit, limit, tl.where(y < -limit, -limit, y))
     if ACTIVATION == "swiglu_oai":
         y += 1
-    y *= activate(tl.where(opening > limit, limit, opening), ACTIVATION)
+    y *= activate(tl.where(gate_input > limit, limit, gate_input), ACTIVATION)
     tl.store(out + row * width + column, y, inside)
 
 
@@ -195,23 +236,10 @@ def _norm(
     row, head, index = program(0), tl.program_id(1), tl.arange(0, BLOCK)
     values = tl.load(x + row * stride + head * size + index, index < size, 0)
     weighted = values
-    if weight is not None:  # asked for before the sum, so that both loads wait together
+    if weight is not None:  # loaded before the sum, so that the two loads overlap
         weighted *= tl.load(weight + index, index < size)
     y = weighted * tl.rsqrt(tl.sum(values * values) / size + eps)
     tl.store(out + (row * tl.num_programs(1) + head) * size + index, y, index < size)
-
-
-def embed(batch: TorchBatch, table: Table) -> Tensor:
-    return table.look_up(batch.tokens)
-
-
-def look_up(weight: Weight, data: Tensor, rows: Tensor) -> Tensor:
-    out = torch.empty(len(rows), weight.columns, dtype=torch.float32, device=data.device)
-    grid = len(rows), triton.cdiv(weight.columns, _COLUMNS)
-    shape = weight.rows, weight.columns, _COLUMNS, format_of(weight.type)
-    codebook = codebook_on(data.device, weight.type)
-    launch(_look_up, grid, out, data, codebook, rows.contiguous(), *shape, num_warps=1)
-    return out
 
 
 @kernel
@@ -230,36 +258,6 @@ def _look_up(
     weights = tile(matrix, codebook, row, rows, start, columns, COLUMNS, FORMAT).to(tl.float32)
     column = tile_columns(start, COLUMNS, FORMAT)[None, :]
     tl.store(out + token * columns + column, weights, column < columns)
-
-
-def collapse(
-    batch: TorchBatch, streams: Tensor, logits: Tensor, scale: Tensor, base: Tensor, eps: float
-) -> Tensor:
-    tokens, count = logits.shape
-    out = streams.new_empty(tokens, width := streams.shape[1] // count)
-    given = streams, streams.stride(0), logits, logits.stride(0), scale, base, float(eps)
-    launch(_collapse, (tokens, triton.cdiv(width, _STREAM_BLOCK.value)), out, width, *given, count)
-    return out
-
-
-def expand(
-    batch: TorchBatch,
-    streams: Tensor,
-    x: Tensor,
-    logits: Tensor,
-    scale: Tensor,
-    base: Tensor,
-    eps: float,
-    rounds: int,
-) -> Tensor:
-    (tokens, width), out = x.shape, streams.new_empty(streams.shape)
-    count = streams.shape[1] // width
-    launch(
-        _expand, (tokens, triton.cdiv(width, _STREAM_BLOCK.value)), out, width, streams, streams.stride(0),
-        x, x.stride(0), logits, logits.stride(0), scale, base, float(eps), rounds, count,
-        triton.next_power_of_2(count),
-    )  # fmt: skip
-    return out
 
 
 @kernel
@@ -314,7 +312,7 @@ def _expand(
     mixing = tl.exp(mixing - tl.max(mixing, 1)[:, None])
     mixing = tl.where(both, mixing / tl.sum(mixing, 1)[:, None] + eps, 0.0)
     mixing = tl.where(both, mixing / (tl.sum(mixing, 0)[None, :] + eps), 0.0)
-    for _ in range(rounds - 1):  # Sinkhorn: rows and columns in turn come to sum to 1
+    for _ in range(rounds - 1):  # Sinkhorn: normalize rows and columns alternately
         mixing = tl.where(both, mixing / (tl.sum(mixing, 1)[:, None] + eps), 0.0)
         mixing = tl.where(both, mixing / (tl.sum(mixing, 0)[None, :] + eps), 0.0)
 

@@ -1,8 +1,6 @@
-"""Histories of plain rows, and compressing a group of tokens into one such row.
+"""DeepSeek-V4's KV compression, indexer and sparse attention. A token's heads share their keys.
 
-DeepSeek-V4's indexer and sparse attention. All heads of a token share their keys.
-
-Grids follow from shapes alone, and each program finds its share of the actual length by itself, so
+Grids depend only on shapes, and each program finds its share of the actual length on the device, so
 a graph captured once serves every position.
 """
 
@@ -14,15 +12,15 @@ import triton.language as tl
 from torch import Tensor
 
 from ..reference.operands import Paged, TorchBatch
-from .attention import FLOOR, LOG2_E, combine, scores_of, splits_for, tiling, widest
-from .common import INF, half_unit, kernel, program
+from .attention import FLOOR, LOG2_E, combine, head_block, scores_of, splits_for, tiling
+from .common import INF, fp16_unit, kernel, program
 from .launch import launch
 from .rope import PAGE_ROWS
 
 _BLOCK = tl.constexpr(128)
-_MOST_RANKS = 8 << 20  # held at a time; a long prompt's tokens take turns
+_MAX_RANKS = 8 << 20  # in memory at a time; a long prefill's tokens are processed in groups
 _INDEX_PROGRAMS = 512
-_REGISTERS = 255  # left alone, the assembler spills a little to fit one more program
+_REGISTERS = 255  # without this, the assembler spills a little to fit one more program
 _RANKS = tl.constexpr(1024)  # read at a time
 
 
@@ -45,9 +43,52 @@ def compress(batch: TorchBatch, history: Paged, bias: Tensor, ratio: int, overla
     return out
 
 
+def select(batch: TorchBatch, q: Tensor, weights: Tensor, history: Paged, count: int) -> Tensor:
+    (tokens, heads), table, stride = weights.shape, batch.tables[history.table], history.pool.stride
+    size, max_rows = q.shape[1] // heads, table.shape[1] * PAGE_ROWS.value // stride + 1
+    head_tile, keys, warps, _ = tiling(head_block(size), history.pages, prefill=True)
+    at_once = min(tokens, max(1, _MAX_RANKS // max_rows))
+    out, ranks = q.new_empty(tokens, count), q.new_empty(at_once, max_rows, dtype=torch.int32)
+    for first in range(0, tokens, at_once):
+        some, shared = min(at_once, tokens - first), (ranks, max_rows, first, batch.positions)
+        splits = max(1, min(_INDEX_PROGRAMS // some, triton.cdiv(max_rows, keys)))
+        launch(
+            _rank, (some, splits), *shared, q, q.stride(0), weights, weights.stride(0),
+            history.pages, table, table.stride(0), batch.chunks, stride, count, heads, size,
+            head_block(size), head_tile, keys, num_warps=warps, num_stages=1,
+        )  # fmt: skip
+        launch(_choose, (some,), *shared, out, stride, count, num_warps=8, maxnreg=_REGISTERS)
+    return out
+
+
+def sparse_attention(
+    batch: TorchBatch,
+    q: Tensor,
+    recent: Paged,
+    distant: Paged | None,
+    chosen: Tensor | None,
+    sinks: Tensor,
+) -> Tensor:
+    (tokens, width), heads, far = q.shape, len(sinks), distant or recent
+    size, tables = width // heads, batch.tables
+    head_tile, keys, warps, _ = tiling(head_block(size), recent.pages, prefill=False)
+    tiles = triton.cdiv(heads, head_tile)
+    splits = splits_for(tokens * tiles)
+    parts, masses = q.new_empty(tokens, splits * width), q.new_empty(tokens * splits * heads)
+    max_distant = 0 if distant is None else 2**30 if chosen is None else chosen.shape[1]
+    launch(
+        _attend_sparsely, (tokens, tiles, splits), parts, masses, q, q.stride(0), sinks,
+        recent.pages, tables[recent.table], far.pages, tables[far.table], tables.stride(1),
+        batch.chunks, batch.positions, chosen, 0 if chosen is None else chosen.stride(0),
+        recent.pool.window, far.pool.stride, max_distant, heads, size, head_block(size), head_tile,
+        keys, num_warps=warps, num_stages=1, maxnreg=_REGISTERS,
+    )  # fmt: skip
+    return combine(parts, masses, splits, size)
+
+
 @triton.jit
-def row_address(pages: tl.tensor, table: tl.tensor, row: tl.tensor, width: tl.tensor) -> tl.tensor:
-    """Where some rows of a sequence start, given its own page table. The rows must exist."""
+def _row_address(pages: tl.tensor, table: tl.tensor, row: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """The addresses of some rows of a sequence, given its block table. The rows must exist."""
     page = tl.load(table + row // PAGE_ROWS).to(tl.int64)
     return pages + (page * PAGE_ROWS + row % PAGE_ROWS) * width
 
@@ -71,7 +112,7 @@ def _append(
         table += tl.load(chunks + token) * table_width
         values = tl.load(x + token * stride + column, column < width)
         values = tl.clamp(values, -LARGEST, LARGEST, tl.PropagateNan.ALL)
-        at = row_address(pages, table, end // STRIDE - 1, width) + column
+        at = _row_address(pages, table, end // STRIDE - 1, width) + column
         tl.store(at, values.to(pages.dtype.element_ty), column < width)
 
 
@@ -98,73 +139,30 @@ def _compress(
     for back in range(tl.where(end % RATIO == 0, tl.minimum(GROUPS * RATIO, end), 0)):
         position = end - 1 - back
         own = column + tl.where(position >= end - RATIO, WIDTH - SIZE, 0)
-        values = row_address(pages, table, position, 2 * WIDTH) + own
+        values = _row_address(pages, table, position, 2 * WIDTH) + own
         gate = tl.load(values + WIDTH, inside, 0)
         gate += tl.load(bias + position % RATIO * WIDTH + own, inside, 0)
         before, largest = largest, tl.maximum(largest, gate)
-        fading, weight = tl.exp(before - largest), tl.exp(gate - largest)
-        mass, total = mass * fading + weight, total * fading + weight * tl.load(values, inside)
+        rescale, weight = tl.exp(before - largest), tl.exp(gate - largest)
+        mass, total = mass * rescale + weight, total * rescale + weight * tl.load(values, inside)
     tl.store(out + token * SIZE + column, total / mass, inside)
-
-
-def select(batch: TorchBatch, q: Tensor, weights: Tensor, history: Paged, count: int) -> Tensor:
-    (tokens, heads), table, stride = weights.shape, batch.tables[history.table], history.pool.stride
-    size, most_rows = q.shape[1] // heads, table.shape[1] * PAGE_ROWS.value // stride + 1
-    head_tile, keys, warps, _ = tiling(widest(size), history.pages, prompt=True)
-    at_once = min(tokens, max(1, _MOST_RANKS // most_rows))
-    out, ranks = q.new_empty(tokens, count), q.new_empty(at_once, most_rows, dtype=torch.int32)
-    for first in range(0, tokens, at_once):
-        some, shared = min(at_once, tokens - first), (ranks, most_rows, first, batch.positions)
-        splits = max(1, min(_INDEX_PROGRAMS // some, triton.cdiv(most_rows, keys)))
-        launch(
-            _rank, (some, splits), *shared, q, q.stride(0), weights, weights.stride(0),
-            history.pages, table, table.stride(0), batch.chunks, stride, count, heads, size,
-            widest(size), head_tile, keys, num_warps=warps, num_stages=1,
-        )  # fmt: skip
-        launch(_choose, (some,), *shared, out, stride, count, num_warps=8, maxnreg=_REGISTERS)
-    return out
-
-
-def sparse_attention(
-    batch: TorchBatch,
-    q: Tensor,
-    recent: Paged,
-    distant: Paged | None,
-    chosen: Tensor | None,
-    sinks: Tensor,
-) -> Tensor:
-    (tokens, width), heads, far = q.shape, len(sinks), distant or recent
-    size, tables = width // heads, batch.tables
-    head_tile, keys, warps, _ = tiling(widest(size), recent.pages, prompt=False)
-    tiles = triton.cdiv(heads, head_tile)
-    splits = splits_for(tokens * tiles)
-    parts, masses = q.new_empty(tokens, splits * width), q.new_empty(tokens * splits * heads)
-    most_distant = 0 if distant is None else 2**30 if chosen is None else chosen.shape[1]
-    launch(
-        _attend_sparsely, (tokens, tiles, splits), parts, masses, q, q.stride(0), sinks,
-        recent.pages, tables[recent.table], far.pages, tables[far.table], tables.stride(1),
-        batch.chunks, batch.positions, chosen, 0 if chosen is None else chosen.stride(0),
-        recent.pool.window, far.pool.stride, most_distant, heads, size, widest(size), head_tile,
-        keys, num_warps=warps, num_stages=1, maxnreg=_REGISTERS,
-    )  # fmt: skip
-    return combine(parts, masses, splits, size)
 
 
 @triton.jit
 def _load_heads(
     q: tl.tensor, head: tl.tensor, pages: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr
 ) -> tl.tuple:
-    """Some heads in the cache's type, and the unit in which each counts."""
+    """Load query heads, cast to the cache's type, and return the divisor of each with them."""
     index = tl.arange(0, BLOCK)[None, :]
     queries = tl.load(q + head[:, None] * SIZE + index, index < SIZE, 0)
-    unit = half_unit(tl.max(tl.abs(queries), 1))
+    unit = fp16_unit(tl.max(tl.abs(queries), 1))
     return (queries / unit[:, None]).to(pages.dtype.element_ty), unit
 
 
 @kernel
 def _rank(
     ranks: tl.tensor,
-    most_rows: tl.tensor,
+    max_rows: tl.tensor,
     first_token: tl.tensor,
     positions: tl.tensor,
     q: tl.tensor,
@@ -191,7 +189,7 @@ def _rank(
     table += tl.load(chunks + token) * table_width
     for start in range(tl.program_id(1) * KEYS, rows, tl.num_programs(1) * KEYS):
         row = start + tl.arange(0, KEYS)
-        at = row_address(pages, table, tl.minimum(row, rows - 1), SIZE)
+        at = _row_address(pages, table, tl.minimum(row, rows - 1), SIZE)
         keys, scores = tl.load(at[None, :] + index, index < SIZE, 0), tl.zeros((KEYS,), tl.float32)
         for first in range(0, HEADS, TILE):
             head = first + tl.arange(0, TILE)
@@ -201,7 +199,7 @@ def _rank(
             scores += tl.sum(tl.maximum(scores_of(queries, keys), 0.0) * unit[:, None], 0)
         bits = scores.to(tl.int32, bitcast=True)
         rank = tl.where(scores < 0, ~bits, bits | -(2**31))
-        tl.store(ranks + program(0) * most_rows + row, rank, row < rows)
+        tl.store(ranks + program(0) * max_rows + row, rank, row < rows)
 
 
 @triton.jit
@@ -213,17 +211,17 @@ def _ranks_from(ranks: tl.tensor, start: tl.tensor, rows: tl.tensor) -> tl.tuple
 @kernel
 def _choose(
     ranks: tl.tensor,
-    most_rows: tl.tensor,
+    max_rows: tl.tensor,
     first_token: tl.tensor,
     positions: tl.tensor,
     out: tl.tensor,
     STRIDE: tl.constexpr,
     COUNT: tl.constexpr,
 ) -> None:
-    """Finds the lowest rank that is kept, four bits at a time. Of equals, the earliest rows win."""
+    """Finds the lowest rank that is kept, four bits at a time. Ties go to the earliest rows."""
     token = first_token + program(0)
     rows = (tl.load(positions + token) + 1) // STRIDE
-    ranks, out = ranks + program(0) * most_rows, out + token * COUNT
+    ranks, out = ranks + program(0) * max_rows, out + token * COUNT
     if rows <= COUNT:
         for start in range(0, COUNT, _RANKS):
             place = start + tl.arange(0, _RANKS)
@@ -231,8 +229,8 @@ def _choose(
         return
     digit = tl.arange(0, 16).to(tl.uint32)
     lowest, ties = tl.zeros((), tl.uint32), tl.full((), COUNT, tl.int32)
-    for turn in range(8):
-        tried, counts = lowest | digit << 28 - 4 * turn, tl.zeros((16,), tl.int32)
+    for nibble in range(8):
+        tried, counts = lowest | digit << 28 - 4 * nibble, tl.zeros((16,), tl.int32)
         for start in range(0, rows, _RANKS):
             _, rank = _ranks_from(ranks, start, rows)
             counts += tl.sum((rank[None, :] >= tried[:, None]).to(tl.int32), 1)
@@ -266,7 +264,7 @@ def _attend_sparsely(
     chosen_stride: tl.tensor,
     WINDOW: tl.constexpr,
     STRIDE: tl.constexpr,
-    MOST_DISTANT: tl.constexpr,
+    MAX_DISTANT: tl.constexpr,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -281,7 +279,7 @@ def _attend_sparsely(
     unit *= SIZE**-0.5 * LOG2_E
 
     end, own_table = tl.load(positions + token) + 1, tl.load(chunks + token) * table_width
-    recent, distant = tl.minimum(end, WINDOW), tl.minimum(end // STRIDE, MOST_DISTANT)
+    recent, distant = tl.minimum(end, WINDOW), tl.minimum(end // STRIDE, MAX_DISTANT)
     recent_tiles = tl.cdiv(recent, KEYS)
     largest = tl.where(split == 0, tl.load(sinks + head) * LOG2_E, FLOOR)
     mass = tl.where(split == 0, tl.full((TILE,), 1, tl.float32), 0.0)
@@ -292,21 +290,21 @@ def _attend_sparsely(
         count = tl.where(is_recent, recent, distant)
         row = tl.minimum(key, count - 1)
         if is_recent:
-            at = row_address(pages, table + own_table, end - recent + row, SIZE)
+            at = _row_address(pages, table + own_table, end - recent + row, SIZE)
         else:
             if chosen is not None:
                 row = tl.load(chosen + token * chosen_stride + row).to(tl.int32)
-            at = row_address(distant_pages, distant_table + own_table, row, SIZE)
+            at = _row_address(distant_pages, distant_table + own_table, row, SIZE)
         keys = tl.load(at[:, None] + index, index < SIZE, 0)
         scores = scores_of(queries, tl.trans(keys)) * unit[:, None]
         scores = tl.where((key < count)[None, :], scores, -INF)
         before, largest = largest, tl.maximum(largest, tl.max(scores, 1))
-        weights, fading = tl.exp2(scores - largest[:, None]), tl.exp2(before - largest)
-        mass = mass * fading + tl.sum(weights, 1)
-        sums = tl.dot(weights.to(keys.dtype), keys, sums * fading[:, None], input_precision="ieee")
+        weights, rescale = tl.exp2(scores - largest[:, None]), tl.exp2(before - largest)
+        mass = mass * rescale + tl.sum(weights, 1)
+        sums = tl.dot(weights.to(keys.dtype), keys, sums * rescale[:, None], input_precision="ieee")
 
     part = (token * HEADS + head) * splits + split
-    mass = tl.maximum(mass, 1.0)  # less only if this split saw nothing: its weight stays nil
+    mass = tl.maximum(mass, 1.0)  # below 1 only if this split saw no key: its weight stays 0
     tl.store(masses + part, largest + tl.log2(mass), wanted < HEADS)
     stored = (index < SIZE) & (wanted < HEADS)[:, None]
     tl.store(parts + part[:, None] * SIZE + index, sums / mass[:, None], stored)

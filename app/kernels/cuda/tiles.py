@@ -1,10 +1,6 @@
-"""Tiles of a matrix of any type, as floats.
+"""The inner loops of matmul and experts, for any tensor type: `gemm` and `matvec`.
 
 `FORMAT` is a type's name, then the columns, bytes and gap of its blocks: see `format_of`.
-
-A tile of a matrix times a tile of tokens, on tensor cores, summed in float32.
-
-A few rows of a matrix times one token, in float32, at the speed of memory.
 """
 
 from __future__ import annotations
@@ -17,94 +13,29 @@ import triton.language as tl
 from torch import Tensor
 
 from ...core.weights import TENSOR_TYPES
-from .common import PANEL, e4m3, half_unit, has_tensor_cores, kernel, program, spread, stack
-from .dequantize import decode, first_column
+from .common import (
+    PANEL,
+    bytes_to_floats,
+    e4m3,
+    fp16_unit,
+    has_tensor_cores,
+    kernel,
+    program,
+    stack,
+)
+from .dequantize import dequantize, first_column
 from .formats import QUANTIZED
 from .launch import launch
 
 
-def format_of(type: str) -> tuple[str, int, int, int]:
-    if format := QUANTIZED.get(type):
-        return type, format.columns, format.nbytes, format.gap
-    return type, 1, TENSOR_TYPES[type].nbytes, 16
-
-
-@triton.jit
-def block_of(
-    matrix: tl.tensor, panel: tl.tensor, part: tl.tensor, columns: tl.tensor, FORMAT: tl.constexpr
-) -> tl.tensor:
-    number = panel.to(tl.int64) * (columns // FORMAT[1]) + part // (FORMAT[1] // 32)
-    return matrix + number * (FORMAT[2] * PANEL)
-
-
-@triton.jit
-def tile_columns(start: tl.tensor, COLUMNS: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
-    """Which columns a tile holds. They come part by part, so not always in order."""
-    index = tl.arange(0, COLUMNS)
-    if FORMAT[3] == 16:
-        column = start + index
-    else:
-        column = first_column(start // 32 + index // 32, index // 16 % 2, FORMAT[3]) + index % 16
-        column = tl.max_contiguous(tl.multiple_of(column, 16), 16)
-    return column
-
-
-@triton.jit
-def tile(
-    matrix: tl.tensor,
-    codebook: tl.tensor,
-    row: tl.tensor,
-    rows: tl.tensor,
-    start: tl.tensor,
-    columns: tl.tensor,
-    COLUMNS: tl.constexpr,
-    FORMAT: tl.constexpr,
-) -> tl.tensor:
-    """[row, COLUMNS]. What lies beyond the matrix's edges is arbitrary, but made of its weights."""
-    if FORMAT[1] == 1:
-        column = start + tl.arange(0, COLUMNS)[None, :]
-        at = tl.minimum(row, rows - 1).to(tl.int64)[:, None] * columns + column
-        if FORMAT[0] == "F32":
-            weights = tl.load(matrix.to(tl.pointer_type(tl.float32)) + at, column < columns, 0)
-        elif FORMAT[0] == "F16":
-            weights = tl.load(matrix.to(tl.pointer_type(tl.float16)) + at, column < columns, 0)
-        elif FORMAT[0] == "F8_E4M3":
-            weights = e4m3(tl.load(matrix + at, column < columns, 0).to(tl.uint32))
-        else:
-            high = tl.load(matrix.to(tl.pointer_type(tl.uint16)) + at, column < columns, 0)
-            weights = (high.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
-    else:
-        part = tl.minimum(start // 32 + tl.arange(0, COLUMNS // 32), columns // 32 - 1)[:, None]
-        panel, lane = tl.minimum(row // PANEL, (rows - 1) // PANEL)[None, :], (row % PANEL)[None, :]
-        block = block_of(matrix, panel, part, columns, FORMAT)
-        part %= FORMAT[1] // 32
-        first = _run(block, lane, part, codebook, 0, FORMAT)
-        runs = tl.join(first, _run(block, lane, part, codebook, 1, FORMAT))
-        weights = runs.permute(1, 0, 4, 2, 3).reshape(row.shape[0], COLUMNS)
-    return weights
-
-
-@triton.jit
-def _run(
-    block: tl.tensor,
-    lane: tl.tensor,
-    part: tl.tensor,
-    codebook: tl.tensor,
-    RUN: tl.constexpr,
-    FORMAT: tl.constexpr,
-) -> tl.tensor:
-    codes, scale, min = decode(block, lane, part, codebook, RUN, FORMAT)
-    tiny, factors = spread(codes)
-    scale = (scale * 2.0**69).reshape(codes.shape[0], codes.shape[1], 1, 1)
-    return tiny * factors * scale - min.reshape(codes.shape[0], codes.shape[1], 1, 1)
-
-
 class Tiling(NamedTuple):
+    """The tile shape and launch settings of a `gemm`."""
+
     rows: int
     tokens: int
     columns: int
     warps: int
-    programs: int  # that fill a large card
+    programs: int  # enough to fill a large GPU
 
     def settings(self, type: str) -> dict[str, Any]:
         return {
@@ -117,8 +48,15 @@ class Tiling(NamedTuple):
         }
 
 
+class Fp16Input(NamedTuple):
+    """The input of `gemm`. Each token is divided by a unit of its own, so that none overflows."""
+
+    values: Tensor
+    units: Tensor | None
+
+
 def tiling_for(type: str, tokens: int, device: torch.device) -> Tiling:
-    if type == "F32" or not has_tensor_cores(device):  # F32 weights meet float32 values
+    if type == "F32" or not has_tensor_cores(device):  # F32 weights take float32 inputs
         return Tiling(32, 32, 32, warps=4, programs=512)
     if tokens <= 16:
         return Tiling(64, 16, 128, warps=4, programs=640)
@@ -127,42 +65,35 @@ def tiling_for(type: str, tokens: int, device: torch.device) -> Tiling:
     return Tiling(128, 128, 64, warps=8, programs=132)
 
 
-class Fp16Input(NamedTuple):
-    """Values as `gemm` takes them. Each token counts in a unit of its own, so none overflows."""
+def matvec_settings(type: str, columns: int) -> dict[str, Any]:
+    """Launch settings. Threads share each row's columns, so even 4,096 rows fill a large GPU."""
+    quantized = type in QUANTIZED
+    warps = 8 if columns >= 2048 else 4 if columns >= 1024 else 2
+    return {
+        "ROWS": PANEL.value if quantized else 4,
+        "THREADS": 32 * warps,
+        "FORMAT": format_of(type),
+        "num_warps": warps,
+        "num_stages": 1,
+        # Given this many registers, the assembler issues an iteration's loads together.
+        # Otherwise it saves a few by loading late, and the iteration waits for memory twice.
+        "maxnreg": 80 if type in ("Q4_0", "Q4_1") else 128,
+    }
 
-    values: Tensor
-    units: Tensor | None
 
-
-def narrow(x: Tensor, type: str) -> Fp16Input:
+def cast_to_fp16(x: Tensor, type: str) -> Fp16Input:
     if type == "F32":
         return Fp16Input(x, None)
     halves = torch.empty(x.shape, dtype=torch.float16, device=x.device)
     units = torch.empty(len(x), dtype=torch.float32, device=x.device)
-    launch(_narrow, (len(x),), halves, units, x, x.stride(0), x.shape[1], 4096, num_warps=8)
+    launch(_cast_to_fp16, (len(x),), halves, units, x, x.stride(0), x.shape[1], 4096, num_warps=8)
     return Fp16Input(halves, units)
 
 
-@kernel
-def _narrow(
-    halves: tl.tensor,
-    units: tl.tensor,
-    x: tl.tensor,
-    stride: tl.tensor,
-    width: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> None:
-    token, index = program(0), tl.arange(0, BLOCK)
-    x += token * stride
-    largest = tl.zeros((BLOCK,), tl.float32)
-    for start in range(0, width, BLOCK):
-        largest = tl.maximum(largest, tl.abs(tl.load(x + start + index, start + index < width, 0)))
-    unit = half_unit(tl.max(largest))
-    tl.store(units + token, unit)
-    for start in range(0, width, BLOCK):
-        column = start + index
-        values = tl.load(x + column, column < width) / unit
-        tl.store(halves + token * width + column, values.to(tl.float16), column < width)
+def format_of(type: str) -> tuple[str, int, int, int]:
+    if format := QUANTIZED.get(type):
+        return type, format.columns, format.nbytes, format.gap
+    return type, 1, TENSOR_TYPES[type].nbytes, 16
 
 
 @triton.jit
@@ -181,11 +112,14 @@ def gemm(
     COLUMNS: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> tl.tensor:
-    """[row, token], over every `splits`th tile of columns. Rows need not exist; tokens must."""
+    """Multiply a tile of rows by a tile of tokens on tensor cores, summing in float32.
+
+    The result is [row, token], over every `splits`th tile of columns. Only the tokens must exist.
+    """
     sums = tl.zeros((row.shape[0], token.shape[0]), tl.float32)
     x += token.to(tl.int64)[None, :] * stride
-    for turn in range(split, (columns + COLUMNS - 1) // COLUMNS, splits):
-        start = turn * COLUMNS
+    for i in range(split, (columns + COLUMNS - 1) // COLUMNS, splits):
+        start = i * COLUMNS
         column = tile_columns(start, COLUMNS, FORMAT)[:, None]
         values = tl.load(x + column, column < columns, 0)
         weights = tile(matrix, codebook, row, rows, start, columns, COLUMNS, FORMAT).to(
@@ -195,22 +129,6 @@ def gemm(
     if units is not None:
         sums *= tl.load(units + token)[None, :]
     return sums
-
-
-def matvec_settings(type: str, columns: int) -> dict[str, Any]:
-    """A program's threads share its rows' columns, so that even 4,096 rows fill a large card."""
-    quantized = type in QUANTIZED
-    warps = 8 if columns >= 2048 else 4 if columns >= 1024 else 2
-    return {
-        "ROWS": PANEL.value if quantized else 4,
-        "THREADS": 32 * warps,
-        "FORMAT": format_of(type),
-        "num_warps": warps,
-        "num_stages": 1,
-        # Told that it may use this many registers, the assembler starts a turn's loads together.
-        # Left alone, it saves a few by loading late, and the turn waits for memory twice.
-        "maxnreg": 80 if type in ("Q4_0", "Q4_1") else 128,
-    }
 
 
 @triton.jit
@@ -225,7 +143,7 @@ def matvec(
     THREADS: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> tl.tensor:
-    """The products of ROWS rows, from the `first` on."""
+    """Multiply ROWS rows, from `first` on, by one token in float32. This is memory-bound."""
     if FORMAT[1] == 1:
         row, sums = first + tl.arange(0, ROWS), tl.zeros((ROWS, 8 * THREADS), tl.float32)
         for start in range(0, columns, 8 * THREADS):
@@ -248,7 +166,7 @@ def _panel_products(
     THREADS: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> tl.tensor:
-    """A thread takes one part of four rows at a time.
+    """Multiply a panel by one token. A thread takes one part of four rows at a time.
 
     The first axis is the thread, and every load is [THREADS, 4]. All then have the same layout, and
     nothing passes between threads until the last line.
@@ -259,11 +177,13 @@ def _panel_products(
     for start in range(0, columns // 32, THREADS // 4):
         wanted = start + thread // 4
         part = tl.minimum(wanted, columns // 32 - 1).to(tl.uint32)
-        block = block_of(matrix, panel, part, columns, FORMAT)
+        block = _block_of(matrix, panel, part, columns, FORMAT)
         more = sums
         for run in tl.static_range(2):
-            codes, scale, min = decode(block, lane, part % (FORMAT[1] // 32), codebook, run, FORMAT)
-            tiny, factors = spread(codes)
+            codes, scale, min = dequantize(
+                block, lane, part % (FORMAT[1] // 32), codebook, run, FORMAT
+            )
+            tiny, factors = bytes_to_floats(codes)
             at = x + first_column(part, run, FORMAT[3]) + four
             xs = stack(tl.load(at), tl.load(at + 4), tl.load(at + 8), tl.load(at + 12))
             xs = xs.permute(0, 2, 1).reshape(THREADS, 1, 4, 4)
@@ -272,3 +192,95 @@ def _panel_products(
             more -= tl.sum(xs.reshape(THREADS, 1, 16), 2) * min
         sums = tl.where(wanted < columns // 32, more, sums)
     return tl.sum(sums.reshape(THREADS // 4, PANEL), 0)
+
+
+@triton.jit
+def tile(
+    matrix: tl.tensor,
+    codebook: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    start: tl.tensor,
+    columns: tl.tensor,
+    COLUMNS: tl.constexpr,
+    FORMAT: tl.constexpr,
+) -> tl.tensor:
+    """Dequantize [row, COLUMNS]. Beyond the matrix's edges are arbitrary weights of it, or 0."""
+    if FORMAT[1] == 1:
+        column = start + tl.arange(0, COLUMNS)[None, :]
+        at = tl.minimum(row, rows - 1).to(tl.int64)[:, None] * columns + column
+        if FORMAT[0] == "F32":
+            weights = tl.load(matrix.to(tl.pointer_type(tl.float32)) + at, column < columns, 0)
+        elif FORMAT[0] == "F16":
+            weights = tl.load(matrix.to(tl.pointer_type(tl.float16)) + at, column < columns, 0)
+        elif FORMAT[0] == "F8_E4M3":
+            weights = e4m3(tl.load(matrix + at, column < columns, 0).to(tl.uint32))
+        else:
+            high = tl.load(matrix.to(tl.pointer_type(tl.uint16)) + at, column < columns, 0)
+            weights = (high.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        part = tl.minimum(start // 32 + tl.arange(0, COLUMNS // 32), columns // 32 - 1)[:, None]
+        panel, lane = tl.minimum(row // PANEL, (rows - 1) // PANEL)[None, :], (row % PANEL)[None, :]
+        block = _block_of(matrix, panel, part, columns, FORMAT)
+        part %= FORMAT[1] // 32
+        first = _load_run(block, lane, part, codebook, 0, FORMAT)
+        runs = tl.join(first, _load_run(block, lane, part, codebook, 1, FORMAT))
+        weights = runs.permute(1, 0, 4, 2, 3).reshape(row.shape[0], COLUMNS)
+    return weights
+
+
+@triton.jit
+def _load_run(
+    block: tl.tensor,
+    lane: tl.tensor,
+    part: tl.tensor,
+    codebook: tl.tensor,
+    RUN: tl.constexpr,
+    FORMAT: tl.constexpr,
+) -> tl.tensor:
+    codes, scale, min = dequantize(block, lane, part, codebook, RUN, FORMAT)
+    tiny, factors = bytes_to_floats(codes)
+    scale = (scale * 2.0**69).reshape(codes.shape[0], codes.shape[1], 1, 1)
+    return tiny * factors * scale - min.reshape(codes.shape[0], codes.shape[1], 1, 1)
+
+
+@triton.jit
+def tile_columns(start: tl.tensor, COLUMNS: tl.constexpr, FORMAT: tl.constexpr) -> tl.tensor:
+    """Which columns a tile holds. They come part by part, so not always in order."""
+    index = tl.arange(0, COLUMNS)
+    if FORMAT[3] == 16:
+        column = start + index
+    else:
+        column = first_column(start // 32 + index // 32, index // 16 % 2, FORMAT[3]) + index % 16
+        column = tl.max_contiguous(tl.multiple_of(column, 16), 16)
+    return column
+
+
+@triton.jit
+def _block_of(
+    matrix: tl.tensor, panel: tl.tensor, part: tl.tensor, columns: tl.tensor, FORMAT: tl.constexpr
+) -> tl.tensor:
+    number = panel.to(tl.int64) * (columns // FORMAT[1]) + part // (FORMAT[1] // 32)
+    return matrix + number * (FORMAT[2] * PANEL)
+
+
+@kernel
+def _cast_to_fp16(
+    halves: tl.tensor,
+    units: tl.tensor,
+    x: tl.tensor,
+    stride: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    token, index = program(0), tl.arange(0, BLOCK)
+    x += token * stride
+    largest = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, width, BLOCK):
+        largest = tl.maximum(largest, tl.abs(tl.load(x + start + index, start + index < width, 0)))
+    unit = fp16_unit(tl.max(largest))
+    tl.store(units + token, unit)
+    for start in range(0, width, BLOCK):
+        column = start + index
+        values = tl.load(x + column, column < width) / unit
+        tl.store(halves + token * width + column, values.to(tl.float16), column < width)

@@ -1,7 +1,4 @@
-"""Rows of a packed matrix in plain torch, for a card without Triton. Nothing waits for the card.
-
-The reference kernel for experts, made to do what the tuned one does: take a wave, and count.
-"""
+"""Plain torch kernels on the GPU's weight layout, for when Triton is missing or cannot be used."""
 
 from __future__ import annotations
 
@@ -23,22 +20,41 @@ _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 def look_up(weight: Weight, data: Tensor, rows: Tensor) -> Tensor:
+    """Dequantize rows of a packed matrix, without synchronizing with the GPU."""
     if weight.type in _FLOATS:
         return data.view(_FLOATS[weight.type]).view(weight.rows, -1).index_select(0, rows).float()
     if weight.type == "F8_E4M3":
         return _e4m3(data.view(weight.rows, -1).index_select(0, rows))
     format = QUANTIZED[weight.type]
     panels = data.view(-1, weight.columns // format.columns, format.nbytes * PANEL)
-    stretches = (
+    sections = (
         panels[..., start * PANEL : stop * PANEL].unflatten(2, (-1, PANEL, size))
         for start, stop, size in format.fields()
     )
-    blocks = torch.cat([s[rows // PANEL, :, :, rows % PANEL].flatten(2) for s in stretches], 2)
-    return _decode(weight.type, blocks.flatten(0, 1)).reshape(len(rows), weight.columns)
+    blocks = torch.cat([s[rows // PANEL, :, :, rows % PANEL].flatten(2) for s in sections], 2)
+    return _dequantize(weight.type, blocks.flatten(0, 1)).reshape(len(rows), weight.columns)
 
 
-def _decode(type: str, b: Tensor) -> Tensor:
-    """[block, bytes] as in the file, to [block, columns]."""
+def experts(
+    batch: TorchBatch, x: Tensor, routing: Tensor, stack: DeviceStack, **others: Any
+) -> Tensor:
+    """Run the reference kernel, but accept a wave and count heat, as the Triton kernel does."""
+    chosen, weights = routing.chunk(2, 1)
+    numbers, tables = chosen.long(), cast("Sequence[Sequence[Table]]", stack)
+    if stack.heat is not None:
+        stack.heat.index_add_(0, numbers.flatten(), numbers.new_ones(numbers.numel()))
+    if isinstance(stack.experts, Tensor):  # all experts are resident
+        return reference.experts(batch, x, routing, tables, **others)
+    # Each assignment to an expert of the wave is treated as a token that uses one expert.
+    tokens, ranks = torch.where(stack.addresses[numbers] != 0)
+    single = torch.stack([chosen[tokens, ranks], weights[tokens, ranks]], 1)
+    results = x.new_zeros(*chosen.shape, x.shape[1])
+    results[tokens, ranks] = reference.experts(batch, x[tokens], single, tables, **others)
+    return results.sum(1)
+
+
+def _dequantize(type: str, b: Tensor) -> Tensor:
+    """Convert [block, bytes] in the file's layout to [block, columns]."""
     match type:
         case "Q8_0":
             return _half(b, 0) * b[:, 2:].view(torch.int8)
@@ -86,12 +102,12 @@ def _decode(type: str, b: Tensor) -> Tensor:
         case "TQ2_0":
             return _half(b, 64) * (_bits(b[:, :64], 2, 32) - 1)
         case "IQ1_S" | "IQ1_M":
-            return _decode_iq1(type, b)
+            return _dequantize_iq1(type, b)
         case _:
-            return _decode_signed_iq(type, b)
+            return _dequantize_signed_iq(type, b)
 
 
-def _decode_iq1(type: str, b: Tensor) -> Tensor:
+def _dequantize_iq1(type: str, b: Tensor) -> Tensor:
     if type == "IQ1_S":
         fields = _numbers(b[:, 34:], 2)
         low, high = b[:, 2:34], _split(fields, 3, 4)
@@ -106,7 +122,7 @@ def _decode_iq1(type: str, b: Tensor) -> Tensor:
     return _runs((values + (0.125 - 0.25 * is_lowered)[..., None]).flatten(1), scales)
 
 
-def _decode_signed_iq(type: str, b: Tensor) -> Tensor:
+def _dequantize_signed_iq(type: str, b: Tensor) -> Tensor:
     """IQ2 and IQ3: magnitudes from the codebook, a sign for each, and odd scales."""
     unit = {"IQ3_XXS": 0.25, "IQ3_S": 1.0}.get(type, 0.125)
     if type == "IQ2_XXS":
@@ -152,7 +168,7 @@ def _seven_signs(numbers: Tensor) -> Tensor:
 
 
 def _digits(packed: Tensor, count: int) -> Tensor:
-    """A byte is a fraction of 256. These are all the first digits in base 3, then the next."""
+    """Read each byte as a fraction of 256, and list all first digits in base 3, then the next."""
     return torch.cat([(packed * 3**digit).int() * 3 >> 8 for digit in range(count)], 1)
 
 
@@ -185,26 +201,9 @@ def _six_bit_scales(blocks: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _levels(levels: tuple[int, ...], codes: Tensor) -> Tensor:
-    """The table travels as two numbers, since uploading a tensor would wait for the card."""
+    """Look up 4-bit codes in a table held in two integers, since an upload would synchronize."""
     low, high = (
         int.from_bytes(bytes(level & 255 for level in half), "little", signed=True)
         for half in (levels[:8], levels[8:])
     )
     return (torch.where(codes < 8, low, high) >> 8 * (codes & 7)).to(torch.int8)
-
-
-def experts(
-    batch: TorchBatch, x: Tensor, routing: Tensor, stack: DeviceStack, **others: Any
-) -> Tensor:
-    chosen, weights = routing.chunk(2, 1)
-    numbers, tables = chosen.long(), cast("Sequence[Sequence[Table]]", stack)
-    if stack.heat is not None:
-        stack.heat.index_add_(0, numbers.flatten(), numbers.new_ones(numbers.numel()))
-    if isinstance(stack.experts, Tensor):  # all are here
-        return reference.experts(batch, x, routing, tables, **others)
-    # Each visit to the wave passes for a token that uses one expert.
-    tokens, ranks = torch.where(stack.addresses[numbers] != 0)
-    alone = torch.stack([chosen[tokens, ranks], weights[tokens, ranks]], 1)
-    results = x.new_zeros(*chosen.shape, x.shape[1])
-    results[tokens, ranks] = reference.experts(batch, x[tokens], alone, tables, **others)
-    return results.sum(1)

@@ -1,9 +1,4 @@
-"""Matrices and experts on a card. Tuned and reference kernels both take them.
-
-A bundle's one allocation on a card: what lies where, how to fill it, and views of it.
-
-`formats.pack` for one expert, done by the card: a step cannot wait for the host to do it.
-"""
+"""Weights in GPU memory: the layout of a bundle's one allocation, its upload, and views of it."""
 
 from __future__ import annotations
 
@@ -28,25 +23,27 @@ from .formats import PANEL, QUANTIZED, pack, packed_bytes, panel_rows
 Content = Weight | Vector | tuple[int, ...]  # the last is a table of addresses
 
 _ALIGNMENT = 128  # a cache line
-_CUT_BYTES = 1 << 20  # read and packed at a time, so that it is still in cache
+_PIECE_BYTES = 1 << 20  # read and packed at a time, so that it is still in cache
 
 
 @dataclass(frozen=True)
 class DeviceMatrix(Table):
+    """A matrix in GPU memory. Both Triton and reference kernels accept it."""
+
     type: str = field(kw_only=True)
     data: Tensor = field(kw_only=True)  # flat bytes, laid out as formats.py says
 
 
 @dataclass(frozen=True)
 class DeviceStack:
-    """All of a layer's experts, or one wave of them."""
+    """All of a layer's experts in GPU memory, or one wave of them."""
 
     weights: tuple[Weight, Weight, Weight]  # the gate, up and down matrices of any one expert
     offsets: tuple[int, int, int]  # of those, from the expert's address
     experts: Tensor | Mapping[int, Tensor]  # each one's bytes
-    addresses: Tensor  # [expert], or 0 if absent: all that tuned kernels know of where they are
+    addresses: Tensor  # [expert], or 0 if absent; Triton kernels find experts only through this
     tuned: bool
-    heat: Tensor | None = None  # [expert]: kernels add their visits to it
+    heat: Tensor | None = None  # [expert]: kernels add their assignments to it
 
     def __len__(self) -> int:
         return len(self.addresses)
@@ -58,31 +55,19 @@ class DeviceStack:
         ]
 
 
-def device_matrix(weight: Weight, memory: Tensor, tuned: bool) -> DeviceMatrix:
-    data = memory[: packed_bytes(weight)]
-    bound = partial(_look_up_in_triton if tuned else torch_fallback.look_up, weight, data)
-    return DeviceMatrix(weight.rows, weight.columns, bound, type=weight.type, data=data)
-
-
-def _look_up_in_triton(weight: Weight, data: Tensor, rows: Tensor) -> Tensor:
-    from .rowwise import look_up  # Triton may be missing where nothing calls this
-
-    return look_up(weight, data, rows)
-
-
 Operand = Tensor | DeviceMatrix | DeviceStack
 
 
 @dataclass(frozen=True)
 class UploadPiece:
-    """Some bytes of the allocation."""
+    """A range of a bundle's allocation that is uploaded in one copy."""
 
     offset: int
     nbytes: int
-    contents: tuple[tuple[int, Content], ...]  # all that reaches into it, each with its offset
+    contents: tuple[tuple[int, Content], ...]  # all that overlaps the range, each with its offset
 
     def fill(self, reader: WeightReader, out: Bytes) -> None:
-        """Write them to the start of `out`. Blocks, mostly without the GIL."""
+        """Write the range's bytes to the start of `out`. This blocks, mostly without the GIL."""
         for offset, content in self.contents:
             first = self.offset - offset
             for at, data in _read(content, reader, max(0, first), first + self.nbytes):
@@ -91,25 +76,25 @@ class UploadPiece:
 
 
 def bundle_bytes(bundle: Bundle) -> int:
-    return sum(_room(content) for parameter in bundle for content in _contents(parameter))
+    return sum(_aligned_bytes(content) for parameter in bundle for content in _contents(parameter))
 
 
-def pieces(bundle: Bundle, base_address: int, most_bytes: int) -> Iterator[UploadPiece]:
-    """The whole allocation, in order. Experts' addresses follow from `base_address`."""
+def pieces(bundle: Bundle, base_address: int, max_bytes: int) -> Iterator[UploadPiece]:
+    """Cut the whole allocation into pieces. Experts' addresses follow from `base_address`."""
     placed, end = [], 0
     for parameter in bundle:
         for content in _contents(parameter, base_address + end):
             placed.append((end, content))
-            end += _room(content)
+            end += _aligned_bytes(content)
     offsets = [offset for offset, _ in placed]
-    for start in range(0, end, most_bytes):
-        nbytes = min(most_bytes, end - start)
+    for start in range(0, end, max_bytes):
+        nbytes = min(max_bytes, end - start)
         first, last = bisect_right(offsets, start) - 1, bisect_right(offsets, start + nbytes - 1)
         yield UploadPiece(start, nbytes, tuple(placed[first:last]))
 
 
 def bind(bundle: Bundle, memory: Tensor, tuned: bool) -> dict[Parameter, Operand]:
-    """Views of `memory`, which is flat uint8. Unless `tuned`, they never call Triton."""
+    """Return each parameter's view of flat uint8 `memory`. Only `tuned` views call Triton."""
     operands: dict[Parameter, Operand] = {}
     for parameter in bundle:
         size = bundle_bytes((parameter,))
@@ -128,18 +113,39 @@ def bind(bundle: Bundle, memory: Tensor, tuned: bool) -> dict[Parameter, Operand
 def bind_stack(
     stack: Stack, experts: Tensor | Mapping[int, Tensor], addresses: Tensor, tuned: bool
 ) -> DeviceStack:
-    return DeviceStack(*expert_layout(stack), experts, addresses, tuned)
+    return DeviceStack(*_expert_layout(stack), experts, addresses, tuned)
 
 
-@lru_cache(maxsize=1024)
-def expert_layout(stack: Stack) -> tuple[tuple[Weight, Weight, Weight], tuple[int, int, int]]:
-    """Any one expert's matrices, and their offsets from its address."""
-    gate, up, _ = weights = stack.expert(0)
-    return weights, (0, _room(gate), _room(gate) + _room(up))
+def device_matrix(weight: Weight, memory: Tensor, tuned: bool) -> DeviceMatrix:
+    data = memory[: packed_bytes(weight)]
+    bound = partial(_look_up_in_triton if tuned else torch_fallback.look_up, weight, data)
+    return DeviceMatrix(weight.rows, weight.columns, bound, type=weight.type, data=data)
 
 
 def expert_room(stack: Stack) -> int:
-    return sum(map(_room, stack.expert(0)))
+    return sum(map(_aligned_bytes, stack.expert(0)))
+
+
+def repack(stack: Stack, in_file: Tensor, into: Tensor) -> None:
+    """Do `formats.pack` for one expert on the GPU, since a step cannot wait for the host.
+
+    `in_file` and `into` are flat bytes. The rows that pad a panel are left as they are.
+    """
+    for source, target in _copies(stack):
+        target.of(into).copy_(source.of(in_file))
+
+
+def _look_up_in_triton(weight: Weight, data: Tensor, rows: Tensor) -> Tensor:
+    from .rowwise import look_up  # Triton may be missing where nothing calls this
+
+    return look_up(weight, data, rows)
+
+
+@lru_cache(maxsize=1024)
+def _expert_layout(stack: Stack) -> tuple[tuple[Weight, Weight, Weight], tuple[int, int, int]]:
+    """Any one expert's matrices, and their offsets from its address."""
+    gate, up, _ = weights = stack.expert(0)
+    return weights, (0, _aligned_bytes(gate), _aligned_bytes(gate) + _aligned_bytes(up))
 
 
 def _contents(parameter: Parameter, address: int = 0) -> list[Content]:
@@ -150,7 +156,7 @@ def _contents(parameter: Parameter, address: int = 0) -> list[Content]:
     return [parameter.weight if isinstance(parameter, Matrix) else parameter]
 
 
-def _room(content: Content) -> int:
+def _aligned_bytes(content: Content) -> int:
     if isinstance(content, Weight):
         nbytes = packed_bytes(content)
     else:
@@ -161,7 +167,7 @@ def _room(content: Content) -> int:
 def _read(
     content: Content, reader: WeightReader, start: int, stop: int
 ) -> Iterator[tuple[int, Bytes]]:
-    """At least these bytes of it as a card holds them, in cuts, each with its offset."""
+    """Yield (offset, packed bytes) for pieces of `content` that cover [start, stop)."""
     if isinstance(content, Vector):
         yield 0, read_vector(reader, content).view(np.uint8)
     elif isinstance(content, tuple):
@@ -169,7 +175,7 @@ def _read(
     else:
         panel = panel_rows(content)
         panel_bytes = panel * content.row_bytes
-        step = max(1, _CUT_BYTES // panel_bytes) * panel
+        step = max(1, _PIECE_BYTES // panel_bytes) * panel
         end = min(content.rows, -(-stop // panel_bytes) * panel)
         for row in range(start // panel_bytes * panel, end, step):
             rows = read_bytes(reader, content.cut(row, min(step, end - row)))
@@ -185,16 +191,10 @@ class _View(NamedTuple):
         return data.as_strided(self.shape, self.strides, data.storage_offset() + self.offset)
 
 
-def repack(stack: Stack, plain: Tensor, into: Tensor) -> None:
-    """Both are flat bytes. The rows that pad a panel are left as they are."""
-    for source, target in _copies(stack):
-        target.of(into).copy_(source.of(plain))
-
-
 @lru_cache(maxsize=1024)
 def _copies(stack: Stack) -> list[tuple[_View, _View]]:
     copies, start = [], 0
-    for weight, offset in zip(*expert_layout(stack), strict=True):
+    for weight, offset in zip(*_expert_layout(stack), strict=True):
         copies += list(_matrix_copies(weight, start, offset))
         start += weight.nbytes
     return copies
@@ -210,8 +210,8 @@ def _matrix_copies(weight: Weight, source: int, target: int) -> Iterator[tuple[_
         for start, stop, size in format.fields() if panels and rows else ():
             shape = panels, blocks, (stop - start) // size, rows, size
             in_file = panel, format.nbytes, size, weight.row_bytes, 1
-            on_card = panel, format.nbytes * PANEL, size * PANEL, size, 1
+            on_gpu = panel, format.nbytes * PANEL, size * PANEL, size, 1
             yield (
                 _View(shape, in_file, source + at + start),
-                _View(shape, on_card, target + at + start * PANEL),
+                _View(shape, on_gpu, target + at + start * PANEL),
             )

@@ -1,8 +1,6 @@
-"""Rotary positions and paged attention.
+"""Rotary embeddings, paged attention, and DeepSeek-V4's compressed sparse attention.
 
-Attention over a window of recent rows and a choice of compressed ones (DeepSeek-V4).
-
-No shape here depends on a tensor's values, so these run inside a CUDA graph as they are.
+Except in `attention`, no shape depends on a tensor's values, so a CUDA graph can capture them.
 """
 
 from __future__ import annotations
@@ -23,8 +21,8 @@ def angles(
 ) -> Tensor:
     if divisors is not None:
         frequencies = frequencies / divisors
-    turns = (batch.positions + shift)[:, None] * frequencies
-    return torch.cat([turns.cos(), turns.sin()], 1) * magnitude
+    radians = (batch.positions + shift)[:, None] * frequencies
+    return torch.cat([radians.cos(), radians.sin()], 1) * magnitude
 
 
 def rope(
@@ -43,56 +41,22 @@ def rope(
     pairs, axis = ((-1, 2), -1) if adjacent else ((2, -1), -2)
     a, b = heads[..., offset:end].unflatten(-1, pairs).unbind(axis)
     cos, sin = angles[:, None].chunk(2, -1)
-    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2)
-    return torch.cat([heads[..., :offset], turned, heads[..., end:]], -1).flatten(1)
+    rotated = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2)
+    return torch.cat([heads[..., :offset], rotated, heads[..., end:]], -1).flatten(1)
 
 
-def head_elements(pages: Tensor, size: int) -> int:
-    """A head's share of a page: its keys, transposed; its values; in 8 bits, their scales."""
-    scales = 4 * -(-size // SCALED_RUN) if pages.dtype == torch.int8 else 0
-    return 2 * PAGE_ROWS * (size + scales)
-
-
-def _keys_and_values(rows: Paged, size: int) -> list[tuple[Tensor, Tensor | None]]:
-    """For each, views [page, line, head, ...] of its elements and of any scales."""
-    heads = rows.pages.unflatten(1, (-1, head_elements(rows.pages, size)))
-    keys, values = heads[..., : 2 * PAGE_ROWS * size].chunk(2, 2)
-    elements = (
-        keys.unflatten(2, (size, PAGE_ROWS)).permute(0, 3, 1, 2),
-        values.unflatten(2, (PAGE_ROWS, size)).transpose(1, 2),
-    )
-    if rows.pages.dtype != torch.int8:
-        return [(each, None) for each in elements]
-    scales = heads[..., 2 * PAGE_ROWS * size :].view(torch.float32).unflatten(2, (2, -1, PAGE_ROWS))
-    return list(zip(elements, scales.permute(2, 0, 4, 1, 3), strict=True))
-
-
-def _spread(scales: Tensor, size: int) -> Tensor:
-    return scales[..., None].expand(*scales.shape, SCALED_RUN).flatten(-2)[..., :size]
-
-
-def store(batch: TorchBatch, k: Tensor, v: Tensor, rows: Paged, size: int, **turning: Any) -> None:
-    where, turned = (
-        rows.locate(batch, batch.positions[:, None]),
-        rope(batch, k, size=size, **turning),
-    )
-    for x, (elements, scales) in zip((turned, v), _keys_and_values(rows, size), strict=True):
+def store(batch: TorchBatch, k: Tensor, v: Tensor, rows: Paged, size: int, **rotation: Any) -> None:
+    where = rows.locate(batch, batch.positions[:, None])
+    rotated = rope(batch, k, size=size, **rotation)
+    for x, (elements, scales) in zip((rotated, v), _keys_and_values(rows, size), strict=True):
         heads = x.unflatten(1, (1, -1, size))
         if scales is None:
-            elements[where] = rows.narrow(heads)
+            elements[where] = rows.cast(heads)
             continue
-        runs = torch.nn.functional.pad(heads, (0, -size % SCALED_RUN)).unflatten(
-            3, (-1, SCALED_RUN)
-        )
+        padded = torch.nn.functional.pad(heads, (0, -size % SCALED_RUN))
+        runs = padded.unflatten(3, (-1, SCALED_RUN))
         scales[where] = scale = runs.abs().amax(4) / 127
-        elements[where] = (heads / _spread(scale, size).clamp(min=1e-30)).round().to(torch.int8)
-
-
-def softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
-    """`scores` is [token, head, key]. A sink is a key with a fixed score and no value."""
-    if sinks is None:
-        return scores.softmax(-1)
-    return torch.cat([scores, sinks[:, None].expand(len(scores), -1, 1)], -1).softmax(-1)[..., :-1]
+        elements[where] = (heads / _per_column(scale, size).clamp(min=1e-30)).round().to(torch.int8)
 
 
 def attention(
@@ -111,55 +75,30 @@ def attention(
         seen = torch.arange(max(0, start + 1 - window), end, device=q.device)
         where = batch.tables[history.table, chunk, seen // PAGE_ROWS], seen % PAGE_ROWS
         keys, values = (
-            x[where].float() if scales is None else x[where] * _spread(scales[where], size)
+            x[where].float() if scales is None else x[where] * _per_column(scales[where], size)
             for x, scales in stored
         )
         queries = q[tokens].unflatten(1, (keys.shape[1], -1, size))
         scores = torch.einsum("thgd,khd->thgk", queries, keys).flatten(1, 2) * factor
         age = batch.positions[tokens, None, None] - seen
         scores = scores.masked_fill((age < -ahead) | (age >= window), -math.inf)
-        weights = softmax_with_sinks(scores, sinks).unflatten(1, queries.shape[1:3])
+        weights = _softmax_with_sinks(scores, sinks).unflatten(1, queries.shape[1:3])
         results.append(torch.einsum("thgk,khd->thgd", weights, values).flatten(1))
     return torch.cat(results)
 
 
-def _lines(rows: Paged) -> Tensor:
-    return rows.pages.unflatten(1, (PAGE_ROWS, -1))
-
-
-def _read(batch: TorchBatch, history: Paged, rows: Tensor) -> Tensor:
-    """[token, n, width]. A negative row is one that does not exist, and reads as zeros."""
-    found = _lines(history)[history.locate(batch, rows)].float()
-    return found.masked_fill(rows[..., None] < 0, 0)
-
-
-def _latest(batch: TorchBatch, count: int) -> Tensor:
-    """The last `count` positions up to each token's own."""
-    return batch.positions[:, None] + torch.arange(1 - count, 1, device=batch.positions.device)
-
-
-def _complete(batch: TorchBatch, history: Paged) -> Tensor:
-    """For each token, the rows that end at or before it, padded with -1."""
-    tokens, stride = batch.positions[:, None] + 1, history.pool.stride
-    # The host knows the length only on the CPU, where it also keeps the shape out of the bits.
-    on_host = tokens.device.type == "cpu"
-    count = int(tokens.max()) // stride if on_host else batch.tables.shape[2] * PAGE_ROWS // stride
-    rows = torch.arange(count, device=tokens.device)
-    return torch.where(rows < tokens // stride, rows, -1)
-
-
 def append(batch: TorchBatch, x: Tensor, rows: Paged) -> None:
     tokens, stride = batch.positions[:, None] + 1, rows.pool.stride
-    page, line = rows.locate(batch, tokens // stride - 1)
-    _lines(rows)[page.masked_fill(tokens % stride != 0, NO_PAGE), line] = rows.narrow(x)[:, None]
+    page, row = rows.locate(batch, tokens // stride - 1)
+    _page_rows(rows)[page.masked_fill(tokens % stride != 0, NO_PAGE), row] = rows.cast(x)[:, None]
 
 
 def compress(batch: TorchBatch, history: Paged, bias: Tensor, ratio: int, overlap: bool) -> Tensor:
-    positions = _latest(batch, ratio * (1 + overlap))
+    positions = _last_positions(batch, ratio * (1 + overlap))
     values, gates = _read(batch, history, positions).chunk(2, -1)
     gates = gates + bias.view(ratio, -1).repeat(1 + overlap, 1)
     gates = gates.masked_fill(positions[..., None] < 0, -math.inf)
-    if overlap:  # the group before gives its first half of columns, this group its second
+    if overlap:  # the previous group gives its first half of columns, this group its second
         size = values.shape[2] // 2
         values, gates = (
             torch.cat([x[:, :ratio, :size], x[:, ratio:, size:]], 1) for x in (values, gates)
@@ -168,7 +107,7 @@ def compress(batch: TorchBatch, history: Paged, bias: Tensor, ratio: int, overla
 
 
 def select(batch: TorchBatch, q: Tensor, weights: Tensor, history: Paged, count: int) -> Tensor:
-    rows = _complete(batch, history)
+    rows = _complete_rows(batch, history)
     keys = _read(batch, history, rows)
     matches = (q.unflatten(1, (weights.shape[1], -1)) @ keys.mT).relu()
     scores = (matches * weights[..., None]).sum(1).masked_fill(rows < 0, -math.inf)
@@ -184,12 +123,68 @@ def sparse_attention(
     chosen: Tensor | None,
     sinks: Tensor,
 ) -> Tensor:
-    rows = _latest(batch, recent.pool.window or 1)
+    rows = _last_positions(batch, recent.pool.window or 1)
     keys = _read(batch, recent, rows)  # they are the values too
     if distant is not None:
-        far = _complete(batch, distant) if chosen is None else chosen.long()
+        far = _complete_rows(batch, distant) if chosen is None else chosen.long()
         rows, keys = torch.cat([rows, far], 1), torch.cat([keys, _read(batch, distant, far)], 1)
     size = keys.shape[2]
     scores = q.unflatten(1, (-1, size)) @ keys.mT * size**-0.5
     scores = scores.masked_fill(rows[:, None] < 0, -math.inf)
-    return (softmax_with_sinks(scores, sinks) @ keys).flatten(1)
+    return (_softmax_with_sinks(scores, sinks) @ keys).flatten(1)
+
+
+def head_elements(pages: Tensor, size: int) -> int:
+    """The elements of one head in a page: transposed keys, values and, for Q8_0, their scales."""
+    scales = 4 * -(-size // SCALED_RUN) if pages.dtype == torch.int8 else 0
+    return 2 * PAGE_ROWS * (size + scales)
+
+
+def _keys_and_values(rows: Paged, size: int) -> list[tuple[Tensor, Tensor | None]]:
+    """View the keys, then the values, as [page, row, head, ...] elements and Q8_0 scales."""
+    heads = rows.pages.unflatten(1, (-1, head_elements(rows.pages, size)))
+    keys, values = heads[..., : 2 * PAGE_ROWS * size].chunk(2, 2)
+    elements = (
+        keys.unflatten(2, (size, PAGE_ROWS)).permute(0, 3, 1, 2),
+        values.unflatten(2, (PAGE_ROWS, size)).transpose(1, 2),
+    )
+    if rows.pages.dtype != torch.int8:
+        return [(each, None) for each in elements]
+    scales = heads[..., 2 * PAGE_ROWS * size :].view(torch.float32).unflatten(2, (2, -1, PAGE_ROWS))
+    return list(zip(elements, scales.permute(2, 0, 4, 1, 3), strict=True))
+
+
+def _per_column(scales: Tensor, size: int) -> Tensor:
+    return scales[..., None].expand(*scales.shape, SCALED_RUN).flatten(-2)[..., :size]
+
+
+def _softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:
+    """`scores` is [token, head, key]. A sink is a key with a fixed score and no value."""
+    if sinks is None:
+        return scores.softmax(-1)
+    return torch.cat([scores, sinks[:, None].expand(len(scores), -1, 1)], -1).softmax(-1)[..., :-1]
+
+
+def _page_rows(rows: Paged) -> Tensor:
+    return rows.pages.unflatten(1, (PAGE_ROWS, -1))
+
+
+def _read(batch: TorchBatch, history: Paged, rows: Tensor) -> Tensor:
+    """Gather [token, n, width] from the cache. A negative row does not exist, and reads as 0."""
+    found = _page_rows(history)[history.locate(batch, rows)].float()
+    return found.masked_fill(rows[..., None] < 0, 0)
+
+
+def _last_positions(batch: TorchBatch, count: int) -> Tensor:
+    """The last `count` positions up to each token's own."""
+    return batch.positions[:, None] + torch.arange(1 - count, 1, device=batch.positions.device)
+
+
+def _complete_rows(batch: TorchBatch, history: Paged) -> Tensor:
+    """For each token, the rows that end at or before it, padded with -1."""
+    tokens, stride = batch.positions[:, None] + 1, history.pool.stride
+    # Only the CPU can read the length for free. There it also keeps table width out of the bits.
+    on_host = tokens.device.type == "cpu"
+    count = int(tokens.max()) // stride if on_host else batch.tables.shape[2] * PAGE_ROWS // stride
+    rows = torch.arange(count, device=tokens.device)
+    return torch.where(rows < tokens // stride, rows, -1)

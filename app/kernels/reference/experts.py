@@ -1,4 +1,4 @@
-"""Mixtures of experts."""
+"""Mixture of experts: routing, and the weighted sum of the chosen experts."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .operands import Arriving, Table, TorchBatch
+from .operands import StreamedExperts, Table, TorchBatch
 from .rowwise import ACTIVATIONS, gate, linear
 
 
@@ -40,7 +40,7 @@ def experts(
     batch: TorchBatch,
     x: Tensor,
     routing: Tensor,
-    stack: Sequence[Sequence[Table]] | Arriving,
+    stack: Sequence[Sequence[Table]] | StreamedExperts,
     activation: str,
     limit: float,
     scales: Sequence[Tensor | None],
@@ -52,15 +52,15 @@ def experts(
     chosen, weights = routing.chunk(2, 1)
     results = x.new_empty(*chosen.shape, x.shape[1])
     wanted = chosen.unique().long().tolist()
-    arriving = stack.experts if isinstance(stack, Arriving) else ((e, stack[e]) for e in wanted)
-    for expert, tables in arriving:
+    pairs = stack.experts if isinstance(stack, StreamedExperts) else ((e, stack[e]) for e in wanted)
+    for expert, tables in pairs:
         to_gate, up, down = (
             (table, of_expert(scale, expert), of_expert(bias, expert))
             for table, scale, bias in zip(tables, scales, biases, strict=True)
         )
         tokens, ranks = torch.where(chosen == expert)
         rows, at_once = x[tokens], 1 if tables[0].row_by_row else len(tokens)
-        pairs = zip(*(linear(rows, *to).split(at_once) for to in (to_gate, up)), strict=True)
-        hidden = torch.cat([gate(batch, a, b, activation, limit) for a, b in pairs])
+        gate_up = zip(*(linear(rows, *to).split(at_once) for to in (to_gate, up)), strict=True)
+        hidden = torch.cat([gate(batch, a, b, activation, limit) for a, b in gate_up])
         results[tokens, ranks] = linear(hidden, *down)
     return functools.reduce(torch.add, (results * weights[..., None]).unbind(1))

@@ -1,7 +1,4 @@
-"""Weights and state, as the reference kernels are handed them.
-
-An operation's arguments, turned from symbols into what a kernel in torch takes.
-"""
+"""The operands of torch kernels, and `Arguments`, which binds an operation's symbols to them."""
 
 from __future__ import annotations
 
@@ -24,7 +21,7 @@ _DTYPES = {"f16": torch.float16, "f32": torch.float32, "q8_0": torch.int8}
 
 @dataclass(frozen=True)
 class Table:
-    """A matrix that stays quantized, and gives up rows as float32 on request."""
+    """A matrix that stays quantized. `look_up` dequantizes the given rows to float32."""
 
     rows: int
     columns: int
@@ -44,8 +41,8 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Arriving:
-    """A stack whose wanted experts come one by one, in any order. Each lasts until the next."""
+class StreamedExperts:
+    """A stack whose routed experts arrive one by one, in any order, each valid until the next."""
 
     count: int
     experts: Iterable[tuple[int, Sequence[Table]]]
@@ -56,32 +53,32 @@ class Arriving:
 
 @dataclass(frozen=True)
 class Paged:
-    """A layer's `Rows`."""
+    """One layer's paged KV cache: the tensor behind a `PagedKV`."""
 
     pages: Tensor  # [page, element], in the cache's type; int8 pages hold their scales too
     pool: KVPool
-    table: int  # which of the batch's page tables
+    table: int  # the index of its block table in the batch
 
     def locate(self, batch: TorchBatch, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """The page and the line in it of some rows of each token's sequence: [token, n] each."""
+        """Map rows of each token's sequence to their pages and rows within them: [token, n]."""
         tables = batch.tables[self.table]
         index = (rows // PAGE_ROWS).clamp(0, tables.shape[1] - 1)
         return tables[batch.chunks[:, None], index], rows % PAGE_ROWS
 
-    def narrow(self, x: Tensor) -> Tensor:
-        """x in the cache's type, and finite in it."""
+    def cast(self, x: Tensor) -> Tensor:
+        """Cast x to the cache's type, clamped so that it stays finite."""
         largest = torch.finfo(self.pages.dtype).max
         return x.clamp(-largest, largest).to(self.pages.dtype)
 
 
 def each_chunk(batch: TorchBatch) -> list[tuple[int, slice, int]]:
-    """Its number, its tokens and its first position."""
+    """List each chunk's index, its slice of the batch's tokens, and its first position."""
     starts, positions = batch.starts.tolist(), batch.positions.tolist()
     return [(i, slice(a, starts[i + 1]), positions[a]) for i, a in enumerate(starts[:-1])]
 
 
 class Arguments:
-    """Weights and state are bound once; other operations' results at each call."""
+    """One operation's arguments. Weights and state are bound once, and inputs at each call."""
 
     def __init__(
         self,
@@ -92,7 +89,7 @@ class Arguments:
     ) -> None:
         def bind(argument: Any) -> Any:
             if isinstance(argument, Value) and not argument.width:
-                argument = argument.op.arguments["rows"]  # the history that it wrote
+                argument = argument.op.arguments["rows"]  # the KV cache that it wrote
             match argument:
                 case Vector() | Matrix() | Stack():
                     return weight(argument)
@@ -103,17 +100,21 @@ class Arguments:
                     return state(argument).view(torch.float32)
             return argument
 
-        self._bound = {name: _each(bind, argument) for name, argument in op.arguments.items()}
-        self._open = {name: bound for name, bound in self._bound.items() if any(find(Value, bound))}
+        self._bound = {name: _map_nested(bind, argument) for name, argument in op.arguments.items()}
+        self._unbound = {
+            name: bound for name, bound in self._bound.items() if any(find(Value, bound))
+        }
 
     def given(self, rows: Callable[[Value], Tensor]) -> dict[str, Any]:
         def fill(argument: Any) -> Any:
             return rows(argument) if isinstance(argument, Value) else argument
 
-        return self._bound | {name: _each(fill, argument) for name, argument in self._open.items()}
+        return self._bound | {
+            name: _map_nested(fill, argument) for name, argument in self._unbound.items()
+        }
 
 
-def _each(convert: Callable[[Any], Any], argument: Any) -> Any:
+def _map_nested(convert: Callable[[Any], Any], argument: Any) -> Any:
     if isinstance(argument, tuple):
-        return tuple(_each(convert, item) for item in argument)
+        return tuple(_map_nested(convert, item) for item in argument)
     return convert(argument)

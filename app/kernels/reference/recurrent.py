@@ -1,4 +1,4 @@
-"""Operations whose state is a slot, given as [slot, size]."""
+"""Operations with recurrent state, which they take as [slot, size]."""
 
 from __future__ import annotations
 
@@ -9,25 +9,15 @@ from torch.nn import functional
 from .operands import TorchBatch, each_chunk
 
 
-def _state(batch: TorchBatch, slot: Tensor, chunk: int, start: int) -> Tensor:
-    state = slot[int(batch.slots[chunk])]
-    return state if start else state.zero_()
-
-
-def _lines(batch: TorchBatch, log: Tensor, width: int) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    lines = log.unflatten(1, (-1, width))
-    return lines, (batch.slots[batch.chunks], batch.positions % lines.shape[1])
-
-
 def keep(batch: TorchBatch, x: Tensor, log: Tensor) -> None:
-    """What a span that is longer than the log leaves in it is undefined."""
-    lines, where = _lines(batch, log, x.shape[1])
-    lines[where] = x
+    """Write x to a ring buffer. After a chunk longer than the ring, its contents are undefined."""
+    rows, where = _log_rows(batch, log, x.shape[1])
+    rows[where] = x
 
 
 def recall(batch: TorchBatch, log: Tensor, width: int) -> Tensor:
-    lines, where = _lines(batch, log, width)
-    return lines[where]
+    rows, where = _log_rows(batch, log, width)
+    return rows[where]
 
 
 def convolve(batch: TorchBatch, x: Tensor, weight: Tensor, slot: Tensor) -> Tensor:
@@ -62,7 +52,17 @@ def delta_rule(
         state = _state(batch, slot, chunk, start).view(heads, key_size, -1)
         for t in range(tokens.start, tokens.stop):
             state *= decay[t, :, None, None]
-            surprise = (v[t] - (state * k[t]).sum(1)) * beta[t, :, None]
-            state += k[t] * surprise[:, None]
+            delta = (v[t] - (state * k[t]).sum(1)) * beta[t, :, None]
+            state += k[t] * delta[:, None]
             results.append((state * q[t]).sum(1).flatten() * key_size**-0.5)
     return torch.stack(results)
+
+
+def _state(batch: TorchBatch, slot: Tensor, chunk: int, start: int) -> Tensor:
+    state = slot[int(batch.slots[chunk])]
+    return state if start else state.zero_()
+
+
+def _log_rows(batch: TorchBatch, log: Tensor, width: int) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    rows = log.unflatten(1, (-1, width))
+    return rows, (batch.slots[batch.chunks], batch.positions % rows.shape[1])

@@ -1,7 +1,4 @@
-"""The operations that turn one row into another.
-
-Hyper-connections: several residual streams, side by side in one row (DeepSeek-V4).
-"""
+"""Operations that treat each token's row on its own, matmul and hyper-connections included."""
 
 from __future__ import annotations
 
@@ -22,10 +19,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": lambda x: x.softmax(-1),
     "sqrt_softplus": lambda x: functional.softplus(x).sqrt(),
 }
-
-
-def rms(x: Tensor, eps: float) -> Tensor:
-    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
 
 
 def embed(batch: TorchBatch, table: Table) -> Tensor:
@@ -57,7 +50,7 @@ def softcap(batch: TorchBatch, x: Tensor, cap: float) -> Tensor:
 
 
 def norm(batch: TorchBatch, x: Tensor, weight: Tensor | None, size: int, eps: float) -> Tensor:
-    heads = rms(x.unflatten(1, (-1, size)), eps)
+    heads = _rms(x.unflatten(1, (-1, size)), eps)
     return (heads if weight is None else heads * weight).flatten(1)
 
 
@@ -66,11 +59,6 @@ def gate(batch: TorchBatch, gate: Tensor, x: Tensor, activation: str, limit: flo
     if activation == "swiglu_oai":
         heads = heads + 1
     return (ACTIVATIONS[activation](gate.clamp(max=limit))[..., None] * heads).flatten(1)
-
-
-def linear(x: Tensor, weight: Table, scale: Tensor | None, bias: Tensor | None) -> Tensor:
-    y = weight.times(x) if scale is None else weight.times(x) * scale
-    return y if bias is None else y + bias
 
 
 def matmul(
@@ -109,7 +97,16 @@ def expand(
     shares = 2 * torch.sigmoid(logits[:, :count] * scale[1] + base[count : 2 * count])
     mixing = (logits[:, count:] * scale[2] + base[2 * count :]).unflatten(1, (count, count))
     mixing = mixing.softmax(2) + eps
-    for turn in range(2 * rounds - 1):  # Sinkhorn: columns and rows in turn come to sum to 1
-        mixing = mixing / (mixing.sum(1 + turn % 2, keepdim=True) + eps)
+    for i in range(2 * rounds - 1):  # Sinkhorn: normalize columns and rows alternately
+        mixing = mixing / (mixing.sum(1 + i % 2, keepdim=True) + eps)
     mixed = (mixing[..., None] * streams.unflatten(1, (count, 1, -1))).sum(1)
     return (shares[..., None] * x[:, None] + mixed).flatten(1)
+
+
+def linear(x: Tensor, weight: Table, scale: Tensor | None, bias: Tensor | None) -> Tensor:
+    y = weight.times(x) if scale is None else weight.times(x) * scale
+    return y if bias is None else y + bias
+
+
+def _rms(x: Tensor, eps: float) -> Tensor:
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)

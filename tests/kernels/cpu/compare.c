@@ -58,7 +58,7 @@ static void multiply(enum type type) {
 
 static void attend(enum type type) {
     static float pages[3 * PAGE_ROWS * 2 * HEAD];
-    struct rows rows = {(uint8_t *)pages, type, sizeof pages / 3, 2 * HEAD};
+    struct paged_kv rows = {(uint8_t *)pages, type, sizeof pages / 3, 2 * HEAD};
     struct store store = {{x, WIDTH, HEAD}, {x + HEAD, WIDTH, HEAD}, {x, WIDTH, 8}, rows, .size = HEAD};
     for (int side = 0; side < 2; side++) {
         struct value out = {results[side], 3 * HEAD, 3 * HEAD}, q = {x + 2 * HEAD, WIDTH, 3 * HEAD};
@@ -71,7 +71,7 @@ static void attend(enum type type) {
 static void attend_sparsely(void) {
     enum { SIZE = 42 }; /* no whole number of vectors */
     static uint16_t pages[3 * PAGE_ROWS * SIZE];
-    struct rows rows = {(uint8_t *)pages, F16, sizeof pages / 3, SIZE, .window = 20, .stride = 1};
+    struct paged_kv rows = {(uint8_t *)pages, F16, sizeof pages / 3, SIZE, .window = 20, .stride = 1};
     struct value q = {x + SIZE, WIDTH, 3 * SIZE}, chosen = {(float[TOKENS * 5]){0}, 5, 5};
     for (int side = 0; side < 2; side++) {
         struct value out = {results[side], 3 * SIZE, 3 * SIZE};

@@ -22,7 +22,7 @@ from layershift.kernels.selftest import (
 )
 from tests.kernels.host import run_on_host
 
-LENGTHS = [300, 17, 70]  # the first crosses a stretch of attention and several tiles
+LENGTHS = [300, 17, 70]  # the first crosses a split of attention and several tiles
 
 
 assert library.load(), library.MISSING
@@ -34,7 +34,7 @@ def kernels(request):
 
 
 def rounded(x):
-    """As the kernels round what meets quantized weights."""
+    """Round x to 8 bits, as the kernels do before they multiply by quantized weights."""
     blocks = x.unflatten(1, (-1, 32))
     scales = blocks.abs().amax(2, keepdim=True) / 127
     return ((blocks / scales).round() * scales).flatten(1)
@@ -74,16 +74,16 @@ def test_avx512_gives_the_bits_of_avx2(case, instructions):
     if not library.load(instructions):
         pytest.skip(f"this processor lacks {instructions}")
     graph, weights = make_graph(case)
-    wide, narrow = (
+    avx512, avx2 = (
         run_on_host(graph, weights, *make_steps(graph, LENGTHS, [1, 70]), library.load(name))
         for name in (instructions, "avx2")
     )
-    assert wide.tobytes() == narrow.tobytes()
+    assert avx512.tobytes() == avx2.tobytes()
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.startswith("attention")])
 @pytest.mark.parametrize(("cache_type", "loss"), [("f16", 1e-3), ("q8_0", 2e-2)])
-def test_a_narrow_cache_rounds_as_the_reference_does(kernels, case, cache_type, loss):
+def test_a_quantized_kv_cache_rounds_as_the_reference_does(kernels, case, cache_type, loss):
     graph, weights = make_graph(case)
 
     def run(cache_type, chunks, kernels):
@@ -97,7 +97,7 @@ def test_a_narrow_cache_rounds_as_the_reference_does(kernels, case, cache_type, 
 
 @pytest.mark.parametrize("kind", [kind for kind in MATRIX_TYPES if kind not in FLOAT_TYPES])
 def test_a_product_is_exact_where_rounding_loses_nothing(kernels, kind):
-    """Whole numbers up to 127 survive rounding. All at that limit, they would show an overflow."""
+    """Integers up to 127 survive rounding. Rows full of that limit would show an overflow."""
     weights = RandomWeights()
     x = weights.random.integers(-127, 128, (VOCABULARY, 256)).astype(np.float32)
     x[:, ::32], x[:5], x[5:10] = 127, 127, -127
@@ -128,7 +128,7 @@ def test_the_largest_products_overflow_no_sum(kernels, kind):
 
 
 @pytest.mark.parametrize("kind", [kind.name for kind in gguf.quants._type_traits])
-def test_the_reference_multiplies_every_type_that_gguf_decodes(kind):
+def test_the_reference_multiplies_every_type_that_gguf_dequantizes(kind):
     weights, width = RandomWeights(), max(64, block_columns(kind))
     table, matrix = weights.floats(VOCABULARY, width), weights.of_type(kind, 9, width)
     graph = Graph([ops.outputs(ops.matmul(ops.embed(table), matrix))])
@@ -157,7 +157,7 @@ def test_an_expert_is_packed_alike_from_file_or_store_and_comes_back_whole(kind)
 
 
 def test_an_expert_may_be_of_any_type(kernels):
-    """The cases try only a few, since experts and matrices share their decoders."""
+    """The cases try only a few, since experts and matrices share their dequantizers."""
     for kind in MATRIX_TYPES:
         weights = RandomWeights()
         graph = Graph([ops.outputs(selftest.experts(weights, kind))])
@@ -166,7 +166,7 @@ def test_an_expert_may_be_of_any_type(kernels):
         assert np.median(relative_errors(got, run_on_host(graph, weights, steps, capacity))) < 3e-2
 
 
-def test_the_indexer_takes_a_long_prompts_tokens_in_turns(kernels):
+def test_the_indexer_takes_a_long_prefill_in_groups_of_tokens(kernels):
     """So many tokens times rows that their scores are not all held at once."""
     weights = RandomWeights()
     graph = Graph([ops.outputs(selftest.chosen_rows(weights, count=3, heads=1, size=8))])

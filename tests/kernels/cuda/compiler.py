@@ -1,8 +1,8 @@
-"""Compiles what real models launch, for a card that is not here, and prints a line of JSON each.
+"""Compiles what real models launch, for a GPU that is not here, and prints a line of JSON each.
 
 python -m tests.kernels.cuda.compiler CAPABILITY[,OTHER...] [MODEL or CASE ...]
 
-The others are cards for which Triton writes the same PTX, so it is only assembled again.
+The others are GPUs for which Triton writes the same PTX, so it is only assembled again.
 """
 
 import json
@@ -29,9 +29,9 @@ from layershift.kernels.selftest import CASES, make_graph, make_steps
 from tests.kernels.cuda.device import run_step, unwritten_states
 from tests.kernels.cuda.shapes import DRAFTS, MODELS
 
-# The lengths of each step's spans. After the warm-up, no step may need a new variant.
+# The lengths of each step's chunks. After the warm-up, no step may need a new variant.
 WARM_UP = [[tokens] for tokens in launch.WARM_UP_TOKENS]
-SAMPLE = [WARM_UP[0], WARM_UP[-1]]  # the matvec, and the tiles that need the most room
+SAMPLE = [WARM_UP[0], WARM_UP[-1]]  # the matvec, and the tiles that need the most shared memory
 LATER_STEPS = [[2], [3], [16], [17], [33], [64], [1] * 4, [1] * 16, [1] * 48, [1, 1, 254]]
 
 
@@ -111,8 +111,8 @@ def main(capabilities, *models):
     launch.launcher = compile_only
     for model in models or MODELS:
         graph = make_graph(model)[0] if model in CASES else (MODELS | DRAFTS)[model]
-        has_history = any(isinstance(state, PagedKV) for state in graph.states)
-        for cache_type in ("f16", "f32", "q8_0") if has_history else ("f16",):
+        has_kv_cache = any(isinstance(state, PagedKV) for state in graph.states)
+        for cache_type in ("f16", "f32", "q8_0") if has_kv_cache else ("f16",):
             for lengths in SAMPLE if model in ("other_types", *CASES) else WARM_UP + LATER_STEPS:
                 context = {"model": model, "cache": cache_type, "late": lengths not in WARM_UP}
                 run(graph, lengths, cache_type)

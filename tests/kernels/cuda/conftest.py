@@ -4,13 +4,13 @@ import torch
 from layershift.kernels.cuda import launch
 
 # Triton either interprets or compiles, for the whole process.
-HAS_CARD = torch.cuda.is_available()
+HAS_GPU = torch.cuda.is_available()
 
 
 @pytest.fixture
 def interpreted(monkeypatch):
-    if HAS_CARD:
-        pytest.skip("a card runs these kernels instead; hide it to interpret them")
+    if HAS_GPU:
+        pytest.skip("a GPU runs these kernels instead; hide it to interpret them")
     from tests.kernels.cuda.guard import guarded_launch
 
     monkeypatch.setattr(launch, "launcher", guarded_launch)
@@ -23,6 +23,6 @@ def interpreted(monkeypatch):
 def device(request):
     if request.param == "cpu":
         request.getfixturevalue("interpreted")
-    elif not HAS_CARD:
-        pytest.skip("needs a CUDA card")
+    elif not HAS_GPU:
+        pytest.skip("needs a CUDA GPU")
     return request.param

@@ -1,4 +1,4 @@
-"""Running a graph's steps on the CUDA kernels' operands, one operation after another."""
+"""Runs a graph's batches on the CUDA kernels, one operation after another."""
 
 import numpy as np
 import torch
@@ -14,17 +14,19 @@ from layershift.kernels.selftest import in_order
 DTYPES = {"f16": torch.float16, "f32": torch.float32, "q8_0": torch.int8}
 
 
-def upload(bundle, reader, device, tuned=True, most_bytes=1 << 20):
+def upload(bundle, reader, device, tuned=True, max_bytes=1 << 20):
     memory = torch.empty(bundle_bytes(bundle), dtype=torch.uint8, device=device)
-    for piece in pieces(bundle, memory.data_ptr(), most_bytes):
-        chunk = np.full(most_bytes, 255, np.uint8)
-        piece.fill(reader, chunk)
-        memory[piece.offset : piece.offset + piece.nbytes] = torch.from_numpy(chunk[: piece.nbytes])
+    for piece in pieces(bundle, memory.data_ptr(), max_bytes):
+        staging = np.full(max_bytes, 255, np.uint8)
+        piece.fill(reader, staging)
+        memory[piece.offset : piece.offset + piece.nbytes] = torch.from_numpy(
+            staging[: piece.nbytes]
+        )
     return bind(bundle, memory, tuned)
 
 
 def unwritten_states(graph, capacity, device):
-    """Full of NaN: state that was never written must not be read."""
+    """Allocate the states full of NaN, since state that was never written must not be read."""
     states = {}
     for state in graph.states:
         shape = capacity.units(state), state.unit_bytes(capacity.cache_type)

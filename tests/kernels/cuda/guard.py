@@ -1,4 +1,4 @@
-"""Triton's interpreter, made as strict as a card: it alone would read anywhere, and find zeros."""
+"""Makes Triton's interpreter as strict as a GPU. Unguarded, it reads anywhere and finds zeros."""
 
 from contextlib import ExitStack
 from dataclasses import replace
@@ -14,7 +14,7 @@ BUILDER = interpreter.interpreter_builder
 
 
 def extent(tensor):
-    """Its address, its bytes, and the bytes from row to row and in a row."""
+    """A tensor's address, its size, its row stride and its row width, all in bytes."""
     size = tensor.element_size()
     if tensor.dtype == torch.int64 and tensor.storage_offset():  # experts lie before their table
         tensor, size = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()), 1
@@ -36,8 +36,8 @@ def check(pointers, mask, extents):
     assert not len(addresses), "access out of bounds"
 
 
-def keep_promise(handle, name, values):
-    """The compiler widens loads on the strength of `multiple_of` and `max_contiguous`."""
+def check_hint(handle, name, values):
+    """Check a `multiple_of` or `max_contiguous` hint, which the compiler trusts to widen loads."""
     (run,) = values
     runs = handle.data.reshape(-1, min(run, handle.data.size))
     if name == "tt.divisibility":
@@ -80,7 +80,7 @@ def guarded_launch(kernel, grid, *args, reachable=(), **meta):
         patch.object(BUILDER, "create_masked_load", checked_load),
         patch.object(BUILDER, "create_masked_store", checked_store),
         patch.object(BUILDER, "options", replace(BUILDER.options, sanitize_overflow=False)),
-        patch.object(interpreter.TensorHandle, "set_attr", keep_promise),
+        patch.object(interpreter.TensorHandle, "set_attr", check_hint),
         patch.object(interpreter, "_patch_lang", patch_once),
         np.errstate(all="ignore"),
     ):

@@ -23,13 +23,13 @@ def project(x, kinds, *rows, biased=False):
     return ops.matmul(x, *weights, biases=[w("F32", count) for count in rows if biased])
 
 
-def attend(qkv, heads, key_heads, size, turned, window=None, normed=False, sinks=False, ahead=0):
+def attend(qkv, heads, key_heads, size, rotated, window=None, normed=False, sinks=False, ahead=0):
     q, k, v = qkv.split(heads * size, key_heads * size, key_heads * size)
-    angles = ops.angles([1.0] * (turned // 2), w("F32", turned // 2) if size == 512 else None)
+    angles = ops.angles([1.0] * (rotated // 2), w("F32", rotated // 2) if size == 512 else None)
     rope, scales = ops.Rope(angles, size, heads == key_heads), w("F32", size) if normed else None
-    history = ops.store(k, v, rope, window, scales)
+    cache = ops.store(k, v, rope, window, scales)
     return ops.attention(
-        ops.rope(q, rope, scales), history, 1.0, w("F32", heads) if sinks else None, ahead
+        ops.rope(q, rope, scales), cache, 1.0, w("F32", heads) if sinks else None, ahead
     )
 
 

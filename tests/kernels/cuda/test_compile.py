@@ -1,4 +1,4 @@
-"""The interpreter accepts code that the compiler refuses, and knows nothing of a card's limits."""
+"""The interpreter accepts code that the compiler refuses, and knows nothing of a GPU's limits."""
 
 import json
 import os
@@ -15,15 +15,15 @@ pytestmark = pytest.mark.slow
 
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # the most for one program
 SINE_BYTES = 32  # the maths library reduces huge angles in an array on the stack: not a spill
-TURN_WEIGHTS = 4 * 32  # that a thread of the matvec takes in one turn of its loop
+ITERATION_WEIGHTS = 4 * 32  # that a thread of the matvec takes in one iteration of its loop
 ALIKE = 80, 86, 89  # Triton writes the same PTX for these
 
 
 @cache
 def compiled_for(capabilities, *models):
-    cards = ",".join(map(str, capabilities))
+    targets = ",".join(map(str, capabilities))
     output = subprocess.check_output(
-        [sys.executable, "-m", "tests.kernels.cuda.compiler", cards, *models],
+        [sys.executable, "-m", "tests.kernels.cuda.compiler", targets, *models],
         cwd=Path(__file__).parents[3],
         env=os.environ | {"TRITON_INTERPRET": "0"},
     )
@@ -71,11 +71,11 @@ def test_the_warm_up_loads_every_variant():
     assert not [variant for variant in variants(90) if variant["late"]]
 
 
-@pytest.mark.parametrize(("kind", "most_per_weight"), [("Q4_0", 3.5), ("Q4_K", 4.5)])
-def test_the_matvec_loads_wide_and_keeps_to_its_own_thread(kind, most_per_weight):
+@pytest.mark.parametrize(("kind", "max_per_weight"), [("Q4_0", 3.5), ("Q4_K", 4.5)])
+def test_the_matvec_loads_wide_and_keeps_to_its_own_thread(kind, max_per_weight):
     loops = [v["loop"] for v in variants(90) if (v["kernel"], v["type"]) == ("_matvec", kind)]
     assert loops
     for loop in loops:
-        assert sum(loop.values()) / TURN_WEIGHTS < most_per_weight
+        assert sum(loop.values()) / ITERATION_WEIGHTS < max_per_weight
         assert {name for name in loop if name.startswith("LD")} <= {"LDG.E.128", "LDG.E.64"}
         assert not [name for name in loop if name.startswith(("I2F", "BAR", "SHFL"))]

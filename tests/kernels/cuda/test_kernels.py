@@ -84,7 +84,7 @@ def test_many_tokens_multiply_in_tiles_of_each_size(device, case):
 
 
 @pytest.mark.parametrize("kind", MATRIX_TYPES)
-def test_long_rows_take_several_turns_and_splits(device, kind):
+def test_long_rows_take_several_iterations_and_splits(device, kind):
     width = 2307 if kind in FLOAT_TYPES else 2304
 
     def case(w):
@@ -97,7 +97,7 @@ def test_long_rows_take_several_turns_and_splits(device, kind):
 
 
 @pytest.mark.parametrize("case", ["matmul Q4_K", "attention"])
-def test_a_card_without_tensor_cores_has_tiles_of_its_own(device, case, monkeypatch):
+def test_a_gpu_without_tensor_cores_has_tiles_of_its_own(device, case, monkeypatch):
     for module in tiles, attention:
         monkeypatch.setattr(module, "has_tensor_cores", lambda device: False)
     kernels = tuned_for("matmul", "attention")
@@ -137,7 +137,7 @@ def mixed_experts(w):
         pytest.param(mixed_experts, 70, 3 * HALF, id="mixed"),  # three products, each rounded
     ],
 )
-def test_experts_take_their_visits_together(device, case, tokens, tolerance):
+def test_experts_multiply_their_assignments_in_groups(device, case, tokens, tolerance):
     assert errors(device, case, [tokens], [tokens], "f32", tuned_for("experts")).max() < tolerance
 
 
@@ -146,9 +146,8 @@ def test_no_logit_can_name_an_expert_that_is_not_there(device):
     logits = np.full((VOCABULARY, 11), np.nan, np.float32)
     graph = Graph([ops.route(ops.embed(weights.add("F32", logits.shape, logits)), 3)])
     steps, _ = make_steps(graph, [2], [2])
-    chosen = run_steps(graph, steps, upload(*graph.bundles.values(), weights, device), device)[
-        :, :3
-    ]
+    operands = upload(*graph.bundles.values(), weights, device)
+    chosen = run_steps(graph, steps, operands, device)[:, :3]
     assert ((chosen >= 0) & (chosen < 11)).all()
 
 
@@ -161,7 +160,7 @@ ATTENTIONS = {
 
 @pytest.fixture
 def few_splits(monkeypatch):
-    """Short histories then split as long ones do: not at all, or into several stretches each."""
+    """Make short KV caches split as long ones do: not at all, or with several key tiles each."""
     monkeypatch.setattr(attention, "_PROGRAMS", 12)
 
 
@@ -169,7 +168,7 @@ def few_splits(monkeypatch):
     ("cache_type", "tolerance"), [("f32", EXACT), ("f16", 2 * HALF), ("q8_0", 2 * HALF)]
 )
 @pytest.mark.parametrize("case", ATTENTIONS)
-def test_attention_over_mixed_spans(device, few_splits, case, cache_type, tolerance):
+def test_attention_over_mixed_chunks(device, few_splits, case, cache_type, tolerance):
     lengths = [70 if case in ("attention", "attention in a window") else 36, 1, 18]
     chunks = [17, lengths[0] - 19, 1, 1]
     found = errors(device, ATTENTIONS[case], lengths, chunks, cache_type, tuned_for("attention"))
@@ -183,7 +182,7 @@ def test_the_reference_reads_what_was_stored_in_8_bits(device, case):
     assert found.max() < 1 / 127
 
 
-def test_attention_finds_its_span_among_many(device, few_splits):
+def test_attention_finds_its_chunk_among_many(device, few_splits):
     case = partial(selftest.attention, heads=1, key_heads=1, size=8)
     assert errors(device, case, [1] * 130, [1], "f32", tuned_for("attention")).max() < EXACT
 
@@ -197,8 +196,8 @@ def test_sparse_attention_beyond_its_window(device, few_splits, case, cache_type
 
 @pytest.mark.parametrize("heads", [1, 19])  # with one, half of the scores tie at zero
 def test_the_indexer_chooses_among_more_rows_than_it_keeps(device, monkeypatch, heads):
-    monkeypatch.setattr(sparse, "_MOST_RANKS", 400)  # tokens take turns
-    monkeypatch.setattr(sparse, "_RANKS", sparse.tl.constexpr(16))  # and so do rows
+    monkeypatch.setattr(sparse, "_MAX_RANKS", 400)  # tokens are processed in groups
+    monkeypatch.setattr(sparse, "_RANKS", sparse.tl.constexpr(16))  # and so are rows
     monkeypatch.setattr(sparse, "_INDEX_PROGRAMS", 2)
 
     def case(w):
@@ -208,7 +207,7 @@ def test_the_indexer_chooses_among_more_rows_than_it_keeps(device, monkeypatch, 
 
 
 @pytest.mark.parametrize("case", ["convolve", "delta rule"])
-def test_a_slot_carries_over_from_long_spans_and_short(device, case):
+def test_recurrent_state_continues_across_long_and_short_chunks(device, case):
     kernels = tuned_for("convolve", "delta_rule")
     lengths = [38, 2] if case == "convolve" else [5]
     assert errors(device, CASES[case], lengths, [1, 35, 2], "f32", kernels).max() < EXACT
@@ -216,7 +215,7 @@ def test_a_slot_carries_over_from_long_spans_and_short(device, case):
 
 @pytest.mark.parametrize("cache_type", ["f16", "f32"])
 @pytest.mark.parametrize("case", ["attention in a window", "convolve", "delta rule"])
-def test_state_lies_as_the_reference_leaves_it(device, case, cache_type):
+def test_state_has_the_layout_of_the_reference(device, case, cache_type):
     graph, weights = selftest.make_graph(case)
     steps, capacity = make_steps(graph, [18 if "attention" in case else 2, 1], [18], cache_type)
     operands = upload(*graph.bundles.values(), weights, device, tuned=False)

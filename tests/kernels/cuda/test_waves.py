@@ -1,4 +1,4 @@
-"""Some of a layer's experts at a time, each repacked on the card."""
+"""Some of a layer's experts at a time, each repacked on the GPU."""
 
 from dataclasses import replace
 
@@ -19,7 +19,7 @@ from tests.kernels.cuda.device import run_steps, upload
 
 @pytest.mark.parametrize("kind", MATRIX_TYPES)
 @pytest.mark.parametrize("rows", [5, 35])  # a part of a panel, alone or after whole ones
-def test_the_card_packs_an_expert_as_the_host_does(device, kind, rows):
+def test_the_gpu_packs_an_expert_as_the_host_does(device, kind, rows):
     w = RandomWeights()
     stack = Stack(*(w.of_type(kind, 2, *shape) for shape in ((256, 512), (256, 256), (rows, 256))))
     packed = upload((stack,), w, device)[stack]
@@ -32,8 +32,8 @@ def test_the_card_packs_an_expert_as_the_host_does(device, kind, rows):
 
 
 @pytest.mark.parametrize("tuned", [True, False], ids=["triton", "torch"])
-@pytest.mark.parametrize("tokens", [2, 7], ids=["alone", "together"])
-def test_waves_add_up_to_the_whole_and_visits_are_counted(device, tokens, tuned):
+@pytest.mark.parametrize("tokens", [2, 7], ids=["ungrouped", "grouped"])
+def test_waves_add_up_to_the_whole_and_assignments_are_counted(device, tokens, tuned):
     def kernel_for(op):
         return (
             registry.gpu_kernel(op) if tuned and op.name == "experts" else registry.gpu_fallback(op)

@@ -16,12 +16,12 @@ from tests.kernels.cuda.device import run_steps, upload
 from tests.kernels.host import run_on_host
 
 
-@pytest.mark.parametrize("most_bytes", [1000, 1 << 20])
+@pytest.mark.parametrize("max_bytes", [1000, 1 << 20])
 @pytest.mark.parametrize("kind", MATRIX_TYPES)
-def test_rows_come_back_without_triton_however_the_upload_was_cut(kind, most_bytes):
+def test_rows_come_back_without_triton_however_the_upload_was_cut(kind, max_bytes):
     w = RandomWeights()
     bundle = Vector((1.0, 2.0)), Matrix(w.of_type(kind, 37, 512)), Vector(w.floats(300))
-    first, matrix, last = upload(bundle, w, "cpu", False, most_bytes).values()
+    first, matrix, last = upload(bundle, w, "cpu", False, max_bytes).values()
     rows = [36, 0, 17, 17, 15]
     expected = dequantize(read_bytes(w, bundle[1].weight), kind)[rows]
     np.testing.assert_array_equal(matrix.look_up(torch.tensor(rows, dtype=torch.int32)), expected)
@@ -38,7 +38,7 @@ def test_the_reference_runs_on_a_stack_of_experts():
 
 
 @pytest.mark.parametrize("kind", MATRIX_TYPES)
-def test_a_card_holds_about_the_bytes_of_the_file(kind):
+def test_a_gpu_holds_about_the_bytes_of_the_file(kind):
     experts = shapes.w(kind, 32, 2816, 2816)
     bundle = Stack(experts, experts, experts), Matrix(shapes.w(kind, 32001, 4096))
     assert 1 <= bundle_bytes(bundle) / sum(parameter.nbytes for parameter in bundle) < 1.001

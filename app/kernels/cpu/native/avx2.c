@@ -46,7 +46,7 @@ INLINE words gather(const uint32_t *table, const uint16_t *indices) { return (wo
 
 INLINE ints dot(const words *codes, const int8_t *x, int count, int bits, int32_t x_offset) {
     /* Sums stay in 16 bits for as long as they cannot overflow. */
-    int run = least(count, bits <= 4 ? 8 : bits == 5 ? 4 : bits == 6 ? 2 : 1);
+    int run = imin(count, bits <= 4 ? 8 : bits == 5 ? 4 : bits == 6 ? 2 : 1);
     __m256i total = _mm256_setzero_si256();
     UNROLL for (int first = 0; first < count; first += run) {
         __m256i pairs = _mm256_setzero_si256();

@@ -1,5 +1,5 @@
-/* Products and sparse attention for AVX-512 VNNI. They give the same bits as those for AVX2, which
-   does all else on such a processor. avx512.c and avx512vbmi.c each compile this file. */
+/* Matmul, experts and sparse attention for AVX-512 VNNI. They give the same bits as the AVX2
+   kernels, which run all other operations. avx512.c and avx512vbmi.c each compile this file. */
 #pragma GCC diagnostic ignored "-Wunused-function"
 
 #include "x86.h"
@@ -39,7 +39,7 @@ INLINE words gather(const uint32_t *table, const uint16_t *indices) {
         _mm512_castsi256_si512(gather_8(table, indices)), gather_8(table, indices + 16), 1);
 }
 
-/* The instruction wants unsigned codes. Signed ones get 128 added, and that is taken off again. */
+/* The instruction takes unsigned codes. Signed ones get 128 added, and `x_offset` cancels it. */
 INLINE ints dot(const words *codes, const int8_t *x, int count, int bits, int32_t x_offset) {
     __m512i totals[2] = {bits == 8 ? _mm512_set1_epi32(x_offset) : _mm512_setzero_si512()};
     UNROLL for (int i = 0; i < count; i++) {
@@ -57,8 +57,8 @@ INLINE ints dot(const words *codes, const int8_t *x, int count, int bits, int32_
 #ifdef HAS_VBMI
 #include "vbmi.h"
 #endif
-#include "decode_iq.h"
-#include "decode.h"
+#include "dequantize_iq.h"
+#include "dequantize.h"
 #include "tile.h"
 #include "panel.h"
 #include "matmul.h"

@@ -1,4 +1,4 @@
-/* The kernels for AVX-512 with VBMI (Ice Lake, Zen 4 and later), which decodes the IQ types faster. */
+/* The kernels for AVX-512 VBMI (Ice Lake, Zen 4 and later), which dequantizes IQ types faster. */
 #if defined(__x86_64__)
 #if defined(__clang__)
 #pragma clang attribute push(__attribute__((target("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512vbmi"))), apply_to = function)

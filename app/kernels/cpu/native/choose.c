@@ -1,4 +1,4 @@
-/* Which kernels this processor can run. */
+/* Runtime dispatch: finds the kernels that this processor can run. */
 #include "common.h"
 
 #if defined(__aarch64__) && defined(__linux__)

@@ -1,4 +1,4 @@
-/* What every file here includes first. */
+/* Macros and small helpers. Every other file includes this one first. */
 #pragma once
 
 #include <math.h>
@@ -17,8 +17,8 @@
 #define UNROLL _Pragma("GCC unroll 16")
 #define ROLLED _Pragma("GCC unroll 1")
 
-INLINE int least(int a, int b) { return a < b ? a : b; }
-INLINE int most(int a, int b) { return a > b ? a : b; }
+INLINE int imin(int a, int b) { return a < b ? a : b; }
+INLINE int imax(int a, int b) { return a > b ? a : b; }
 INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 INLINE float *row_of(struct value value, int row) { return value.data + row * value.stride; }
 

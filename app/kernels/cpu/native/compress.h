@@ -1,36 +1,36 @@
-/* Histories of plain rows, and compressing a group of tokens into one such row.
+/* Appending to a KV cache of plain rows, and compressing a group of tokens into one such row.
    A page holds [PAGE_ROWS][width] elements. */
 
 ROW_KERNEL(append, op->x.width) {
     int tokens = batch->positions[row] + 1, width = op->x.width;
     if (tokens % op->rows.stride) return;
-    uint8_t *line = history_row(batch, &op->rows, row, tokens / op->rows.stride - 1);
+    uint8_t *line = kv_row(batch, &op->rows, row, tokens / op->rows.stride - 1);
     const float *x = row_of(op->x, row);
     if (op->rows.type == F32) memcpy(line, x, width * sizeof *x);
     else for (int i = 0; i < width; i += LANES) {
         uint16_t halves[LANES];
-        store_halves(halves, within_half(load_some(x + i, width - i)));
-        memcpy(line + 2 * i, halves, 2 * least(LANES, width - i));
+        store_halves(halves, clamp_to_fp16(load_some(x + i, width - i)));
+        memcpy(line + 2 * i, halves, 2 * imin(LANES, width - i));
     }
 }
 
-/* A softmax over the group's tokens, for each column. With `overlap`, the group before takes part
-   with the first half of its columns, and this group with the second half. */
+/* A softmax over the group's tokens, for each column. With `overlap`, the previous group
+   contributes the first half of its columns, and this group the second half. */
 ROW_KERNEL(compress, 16 * op->out.width) {
     int size = op->out.width, width = op->history.width / 2, end = batch->positions[row] + 1;
     float *out = memset(row_of(op->out, row), 0, size * sizeof(float));
     if (end % op->ratio) return;
     for (int at = 0; at < size; at += LANES) {
         floats max = repeat(-INFINITY), mass = {0}, sum = {0};
-        for (int position = most(0, end - op->ratio * (1 + op->overlap)); position < end; position++) {
+        for (int position = imax(0, end - op->ratio * (1 + op->overlap)); position < end; position++) {
             int column = at + (op->overlap && position >= end - op->ratio) * size;
-            const float *values = (const float *)history_row(batch, &op->history, row, position) + column;
+            const float *values = (const float *)kv_row(batch, &op->history, row, position) + column;
             floats gate = load_some(values + width, size - at)
                         + load_some(op->bias + position % op->ratio * width + column, size - at);
             floats before = max;
             max = greater(max, gate);
-            floats fading = exponential(before - max), weight = exponential(gate - max);
-            mass = fused(mass, fading, weight), sum = fused(sum, fading, weight * load_some(values, size - at));
+            floats rescale = exponential(before - max), weight = exponential(gate - max);
+            mass = fused(mass, rescale, weight), sum = fused(sum, rescale, weight * load_some(values, size - at));
         }
         store_some(out + at, sum / mass, size - at);
     }

@@ -1,4 +1,4 @@
-/* Mixtures of experts. A routing row holds the chosen experts' numbers, then their weights. */
+/* Mixture of experts. A routing row holds the chosen experts' numbers, then their weights. */
 
 static void score_experts(enum activation scoring, const float *logits, float *scores, int count) {
     float max = -INFINITY, sum = 0;
@@ -20,7 +20,7 @@ ROW_KERNEL(route, 32 * op->logits.width) {
     for (int e = 0; e < count; e++) ranks[e] = op->bias ? scores[e] + op->bias[e] : scores[e];
     for (int i = 0; i < used; i++) {
         int best = 0;
-        if (op->table) best = least(most(op->table[(size_t)batch->tokens[row] * used + i], 0), count - 1);
+        if (op->table) best = imin(imax(op->table[(size_t)batch->tokens[row] * used + i], 0), count - 1);
         else for (int e = 1; e < count; e++) best = ranks[e] > ranks[best] ? e : best;
         ranks[best] = -INFINITY;
         chosen[i] = best;
@@ -32,21 +32,21 @@ ROW_KERNEL(route, 32 * op->logits.width) {
     }
 }
 
-/* A visit is one token going to one expert. Visits are sorted by expert, so that an expert's
-   weights are read once for all its tokens. */
+/* An assignment is one token routed to one expert. Assignments are sorted by expert, so that an
+   expert's weights are read once for all its tokens. */
 struct experts_job {
     const struct experts *op;
     int used;
-    int *visits;         /* [token][used]: its place in the sorted order */
-    struct value hidden; /* [visit to an expert that is here]: gate then up; the activation overwrites gate */
+    int *assignments;    /* [token][used]: each one's index in the sorted order */
+    struct value hidden; /* per assignment to a present expert: gate (activated in place), up */
     struct value results;
 };
 
 static void activate_task(const void *argument, int begin, int end) {
     const struct experts_job *job = argument;
     int width = job->op->stack.gate.rows;
-    for (int visit = begin; visit < end; visit++) {
-        float *gate = row_of(job->hidden, visit);
+    for (int assignment = begin; assignment < end; assignment++) {
+        float *gate = row_of(job->hidden, assignment);
         gate_row(gate, gate + width, gate, width, job->op->activation, job->op->limit);
     }
 }
@@ -56,15 +56,15 @@ static void combine_task(const void *argument, int begin, int end) {
     for (int row = begin, width = job->op->out.width; row < end; row++) {
         float *out = memset(row_of(job->op->out, row), 0, width * sizeof(float));
         for (int i = 0; i < job->used; i++) {
-            const float *result = row_of(job->results, job->visits[row * job->used + i]);
+            const float *result = row_of(job->results, job->assignments[row * job->used + i]);
             float weight = row_of(job->op->routing, row)[job->used + i];
             for (int at = 0; at < width; at++) out[at] += weight * result[at];
         }
     }
 }
 
-/* Fills in `visits`, each visit's input row, and where each expert's visits end. */
-static void sort_visits(struct experts_job *job, int tokens, const float **inputs, int *ends) {
+/* Fills in `assignments`, the input row of each, and where each expert's assignments end. */
+static void sort_by_expert(struct experts_job *job, int tokens, const float **inputs, int *ends) {
     const struct experts *op = job->op;
     memset(ends, 0, (op->stack.count + 1) * sizeof *ends);
     for (int row = 0; row < tokens; row++)
@@ -72,8 +72,8 @@ static void sort_visits(struct experts_job *job, int tokens, const float **input
     for (int e = 1; e < op->stack.count; e++) ends[e] += ends[e - 1];
     for (int row = 0; row < tokens; row++)
         for (int i = 0; i < job->used; i++) {
-            int visit = job->visits[row * job->used + i] = ends[(int)row_of(op->routing, row)[i]]++;
-            inputs[visit] = row_of(op->x, row);
+            int assignment = job->assignments[row * job->used + i] = ends[(int)row_of(op->routing, row)[i]]++;
+            inputs[assignment] = row_of(op->x, row);
         }
 }
 
@@ -92,36 +92,36 @@ static void run_experts(const struct context *context, const void *arguments) {
     const struct experts *op = arguments;
     const struct stack *stack = &op->stack;
     struct team *team = context->team;
-    int used = op->routing.width / 2, visits = context->rows * used, width = stack->gate.rows;
-    struct experts_job job = {op, used, borrow(team, visits * sizeof(int))};
+    int used = op->routing.width / 2, assignments = context->rows * used, width = stack->gate.rows;
+    struct experts_job job = {op, used, scratch(team, assignments * sizeof(int))};
     job.hidden.stride = 2 * width + PANEL, job.results.stride = op->out.width + PANEL;
-    job.hidden.data = borrow(team, visits * job.hidden.stride * sizeof(float));
-    job.results.data = op->results ? op->results : borrow(team, visits * job.results.stride * sizeof(float));
-    const float **inputs = borrow(team, visits * sizeof *inputs);
+    job.hidden.data = scratch(team, assignments * job.hidden.stride * sizeof(float));
+    job.results.data = op->results ? op->results : scratch(team, assignments * job.results.stride * sizeof(float));
+    const float **inputs = scratch(team, assignments * sizeof *inputs);
     int ends[MAX_EXPERTS + 1];
-    sort_visits(&job, context->rows, inputs, ends);
+    sort_by_expert(&job, context->rows, inputs, ends);
 
-    int at_most = least(visits, stack->count) + visits / TILE, count = 0, here = 0;
-    struct tile *in = borrow(team, 2 * at_most * sizeof *in), *middle = in + at_most;
-    struct product *widen = borrow(team, 3 * at_most * sizeof *widen), *narrow = widen + 2 * at_most;
-    for (int e = 0, visit = 0; e < stack->count; visit = ends[e++]) {
-        if (stack->heat && !op->more_to_come) stack->heat[e] += ends[e] - visit;
-        for (; stack->addresses[e] && visit < ends[e]; here += in[count].tokens, visit += in[count++].tokens) {
-            in[count].tokens = middle[count].tokens = least(TILE, ends[e] - visit);
+    int bound = imin(assignments, stack->count) + assignments / TILE, count = 0, present = 0;
+    struct tile *in = scratch(team, 2 * bound * sizeof *in), *middle = in + bound;
+    struct product *gate_up = scratch(team, 3 * bound * sizeof *gate_up), *down = gate_up + 2 * bound;
+    for (int e = 0, assignment = 0; e < stack->count; assignment = ends[e++]) {
+        if (stack->heat && !op->more_to_come) stack->heat[e] += ends[e] - assignment;
+        for (; stack->addresses[e] && assignment < ends[e]; present += in[count].tokens, assignment += in[count++].tokens) {
+            in[count].tokens = middle[count].tokens = imin(TILE, ends[e] - assignment);
             in[count].columns = op->x.width, middle[count].columns = width;
             for (int t = 0; t < in[count].tokens; t++) {
-                in[count].rows[t] = inputs[visit + t];
-                middle[count].rows[t] = row_of(job.hidden, here + t);
+                in[count].rows[t] = inputs[assignment + t];
+                middle[count].rows[t] = row_of(job.hidden, present + t);
             }
-            widen[2 * count] = expert_product(op, e, 0, &in[count], corner(job.hidden, here, 0));
-            widen[2 * count + 1] = expert_product(op, e, 1, &in[count], corner(job.hidden, here, width));
-            narrow[count] = expert_product(op, e, 2, &middle[count], corner(job.results, visit, 0));
+            gate_up[2 * count] = expert_product(op, e, 0, &in[count], offset_by(job.hidden, present, 0));
+            gate_up[2 * count + 1] = expert_product(op, e, 1, &in[count], offset_by(job.hidden, present, width));
+            down[count] = expert_product(op, e, 2, &middle[count], offset_by(job.results, assignment, 0));
         }
     }
     if (count) {
-        multiply(team, in, count, widen, 2 * count);
-        spread(team, here, row_grain(2 * width), activate_task, &job);
-        multiply(team, middle, count, narrow, count);
+        multiply(team, in, count, gate_up, 2 * count);
+        parallel_for(team, present, row_grain(2 * width), activate_task, &job);
+        multiply(team, middle, count, down, count);
     }
-    if (!op->more_to_come) spread(team, context->rows, row_grain(used * op->out.width), combine_task, &job);
+    if (!op->more_to_come) parallel_for(team, context->rows, row_grain(used * op->out.width), combine_task, &job);
 }

@@ -1,4 +1,4 @@
-/* Bringing experts into a cache's slots, on all of a shard's threads. */
+/* Reads and packs experts into the slots of the expert cache, on all of a shard's threads. */
 #define _GNU_SOURCE
 #include "formats.h"
 #include "team.h"
@@ -11,7 +11,7 @@ enum { PIECE_BYTES = 160 << 10 };
 
 struct packing {
     struct matrix matrices[3];
-    int pieces[3]; /* of each */
+    int pieces[3]; /* of each matrix */
     const uint8_t **sources;
     const struct place *places;
     uint8_t **targets;
@@ -20,7 +20,7 @@ struct packing {
 };
 
 /* Rows that are read and packed at a time, so that they are still in this core's cache. */
-INLINE int piece_rows(struct matrix m) { return most(1, PIECE_BYTES / panel_bytes(m.type, m.columns)) * PANEL; }
+INLINE int piece_rows(struct matrix m) { return imax(1, PIECE_BYTES / panel_bytes(m.type, m.columns)) * PANEL; }
 
 static bool read_piece(struct place place, size_t at, struct iovec into, bool may_wait) {
     if (may_wait) return pread(place.file, into.iov_base, into.iov_len, place.offset + at) == (ssize_t)into.iov_len;
@@ -43,7 +43,7 @@ static void pack_task(const void *argument, int begin, int end) {
             before += m.rows * (panel_bytes(m.type, m.columns) / PANEL), packed_before += matrix_bytes(m);
         }
         struct matrix m = job->matrices[which];
-        int first = piece * piece_rows(m), rows = least(piece_rows(m), m.rows - first);
+        int first = piece * piece_rows(m), rows = imin(piece_rows(m), m.rows - first);
         size_t row_bytes = panel_bytes(m.type, m.columns) / PANEL, at = first * row_bytes;
         struct iovec into = {buffer, rows * row_bytes};
         if (job->places && (into.iov_len > PIECE_BYTES || !read_piece(job->places[3 * expert + which], at, into, job->may_wait)))
@@ -59,7 +59,7 @@ static bool run_packing(struct team *team, const struct stack *stack, struct pac
     int units = 0;
     for (int i = 0; i < 3; i++)
         units += count * (job->pieces[i] = ceil_div(job->matrices[i].rows, piece_rows(job->matrices[i])));
-    if (team) spread(team, units, 1, pack_task, job);
+    if (team) parallel_for(team, units, 1, pack_task, job);
     else pack_task(job, 0, units);
     return !job->failed;
 }

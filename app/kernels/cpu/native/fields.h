@@ -1,7 +1,7 @@
 /* Reading the fields of a block of a panel. Offsets are those of a block in the file. */
 
-/* 32 columns of LANES rows, with a scale and a min for each run (see `struct format`). */
-struct decoded {
+/* The codes of 32 columns of LANES rows, with each run's scale and min (see `struct format`). */
+struct quants {
     words codes[8];
     floats scale[2], min[2];
 };
@@ -42,19 +42,19 @@ INLINE words number_at(struct source s, int offset, int index, int bits) {
     return word_at(s, offset + index * bits / 32 * 4) >> index * bits % 32 & ((1 << bits) - 1);
 }
 
-/* A word of flags has one bit for each of 32 columns. This is the bit in each byte that belongs to
-   `codes[i]`. */
+/* A word of flags has one bit for each of 32 columns. Returns the bit, in each byte, that belongs
+   to `codes[i]`. */
 INLINE int flag_bit(int i) { return i % 2 * 4 + i / 2; }
 
 /* The flags of `codes[i]`, each moved to bit `to` of its code's byte. */
 INLINE words flags_of(words flags, int i, int to) { return moved_bits(flags, flag_bit(i), 1, to); }
 
-INLINE void through_table(const int8_t *table, struct decoded *d) {
+INLINE void through_table(const int8_t *table, struct quants *d) {
     UNROLL for (int i = 0; i < 8; i++) d->codes[i] = look_up(table, d->codes[i]);
 }
 
-/* Decodes a small float format: a sign, then exponent and mantissa bits. Infinities and NaN come out
-   as large numbers. A subnormal value never passes through a subnormal float32, which would be slow. */
+/* Converts a small float format: a sign, then exponent and mantissa bits. Infinities and NaN come
+   out as large numbers. No value passes through a subnormal float32, which would be slow. */
 INLINE floats small_float(words x, int exponent_bits, int mantissa_bits) {
     int bits = exponent_bits + mantissa_bits, bias = (1 << (exponent_bits - 1)) - 1;
     floats normal = (floats)(((x & ((1 << bits) - 1)) << (23 - mantissa_bits)) + ((127 - bias) << 23));

@@ -1,10 +1,10 @@
-/* The tensor types, and how their weights lie in memory.
+/* The tensor types, and the memory layout of their weights.
 
    A panel is PANEL rows, interleaved field by field: a field at byte `offset` of a block in the
    file is at `offset * PANEL` here, once for each row. One vector load therefore fetches the same
-   field of neighbouring rows, each lane works on a row of its own, and no sum crosses lanes.
-   That is why a token's result does not depend on the tokens beside it. In some types the bits
-   within a word move too (see `regroup` in pack.c). A panel takes as many bytes as its rows did. */
+   field of neighbouring rows, each lane works on a row of its own, and no sum crosses lanes. That
+   is why a token's result does not depend on the rest of the batch. In some types the bits within a
+   word move too (see `regroup` in pack.c). A panel takes as many bytes as its rows did. */
 #pragma once
 
 #include "common.h"
@@ -13,7 +13,7 @@
 struct format {
     int columns, bytes; /* of a block */
     int head, tail;     /* bytes of 16-bit (or one 8-bit) fields; between them lie 32-bit words */
-    int bits;           /* of a decoded code: 8 is signed, fewer are unsigned, 0 is a float type */
+    int bits;           /* of a code: 8 is signed, fewer are unsigned, 0 is a float type */
     int run;            /* columns that share a scale */
     int zero;           /* the code that stands for 0 */
     bool has_min;

@@ -1,9 +1,9 @@
-/* Functions of a vector or a row that several kernels share. */
+/* Activations and row functions that several kernels share. */
 
 /* Adding this leaves a small number's nearest integer in the low bits. */
 static const float ROUNDER = 0x1.8p23f;
 
-/* Within 2 ulp. Exactly 0 below -87, which is what masked attention scores rely on. */
+/* exp(x), within 2 ulp. It is exactly 0 below -87, which masked attention scores rely on. */
 INLINE floats exponential(floats x) {
     floats bounded = lesser(repeat(88), x);
     floats shifted = fused(bounded, repeat(1.44269504f), repeat(ROUNDER)), n = shifted - ROUNDER;
@@ -32,7 +32,7 @@ INLINE floats activate(enum activation activation, floats x) {
     }
 }
 
-/* activation(gate) * x, both cut at `limit` first. */
+/* activation(gate) * x, both clamped at `limit` first. */
 static void gate_row(const float *gate, const float *x, float *out, int width,
                      enum activation activation, float limit) {
     for (int i = 0; i < width; i += LANES) {
@@ -72,6 +72,6 @@ INLINE void norm_row(const float *x, const float *weight, float eps, float *out,
     static void run_##NAME(const struct context *context, const void *arguments) { \
         const struct NAME *op = arguments; \
         struct NAME##_job job = {op, context->batch}; \
-        spread(context->team, context->rows, row_grain(cost), NAME##_task, &job); \
+        parallel_for(context->team, context->rows, row_grain(cost), NAME##_task, &job); \
     } \
     INLINE void NAME##_of_row(const struct NAME *op, const struct batch *batch, int row)

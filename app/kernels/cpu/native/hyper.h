@@ -15,7 +15,7 @@ ROW_KERNEL(collapse, op->streams.width) {
     }
 }
 
-/* Divides each line of a square matrix by its sum. Lines are `apart`, and their elements `step` apart. */
+/* Divides each line of a square matrix by its sum. `apart` and `step` are the two strides. */
 INLINE void normalize_lines(float *matrix, int count, int apart, int step, float eps) {
     for (float *line = matrix; line < matrix + count * apart; line += apart) {
         float sum = 0;
@@ -24,7 +24,7 @@ INLINE void normalize_lines(float *matrix, int count, int apart, int step, float
     }
 }
 
-/* mixing[from][to]: a softmax of each row, then Sinkhorn's iteration over columns and rows in turn. */
+/* Computes mixing[from][to]: a softmax of each row, then Sinkhorn iterations. */
 static void mixing_matrix(const struct expand *op, const float *logits, int count, float *mixing) {
     for (int i = 0; i < count * count; i++) mixing[i] = logits[i] * op->scale[2] + op->base[2 * count + i];
     for (float *line = mixing; line < mixing + count * count; line += count) {
@@ -34,8 +34,8 @@ static void mixing_matrix(const struct expand *op, const float *logits, int coun
     }
     normalize_lines(mixing, count, count, 1, 0);
     for (int i = 0; i < count * count; i++) mixing[i] += op->eps;
-    for (int turn = 0; turn < 2 * op->rounds - 1; turn++)
-        normalize_lines(mixing, count, turn % 2 ? count : 1, turn % 2 ? 1 : count, op->eps);
+    for (int pass = 0; pass < 2 * op->rounds - 1; pass++)
+        normalize_lines(mixing, count, pass % 2 ? count : 1, pass % 2 ? 1 : count, op->eps);
 }
 
 ROW_KERNEL(expand, 4 * op->out.width) {

@@ -5,8 +5,8 @@
 
 #include "functions.h"
 #include "fields.h"
-#include "decode_iq.h"
-#include "decode.h"
+#include "dequantize_iq.h"
+#include "dequantize.h"
 #include "rowwise.h"
 
 #include "tile.h"
@@ -16,7 +16,7 @@
 
 #include "pages.h"
 #include "rope.h"
-#include "stretch.h"
+#include "split.h"
 #include "attention.h"
 #include "recurrent.h"
 

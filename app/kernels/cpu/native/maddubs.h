@@ -3,12 +3,12 @@
    `vpmaddubsw` multiplies unsigned bytes by signed ones. Here the token's bytes, plus 128, are the
    unsigned side, and the weights are a signed operand in memory. So one broadcast of a token serves
    both panels, and centred weights fit more products into a 16-bit sum. That sum starts at -128 times
-   its weights. It may wrap around on the way, but ends exact, so the bits are those of `accumulate`. */
+   its weights. It may wrap on the way, but ends exact, so the bits are those of `accumulate`. */
 
-enum { STAGED = 2 * PANEL_VECTORS, LEAST_STAGED_TOKENS = 12 };
+enum { STAGED = 2 * PANEL_VECTORS, MIN_STAGED_TOKENS = 12 };
 
 /* 32 columns of LANES rows. Its codes are signed, and `starts` begin its 16-bit sums. */
-struct staged { _Alignas(64) struct decoded weights; __m256i starts[4]; };
+struct staged { _Alignas(64) struct quants weights; __m256i starts[4]; };
 
 /* How many words of codes a 16-bit sum has room for. Codes lie around their `zero`, if any. */
 INLINE int words_in_sum(enum type type) {
@@ -24,9 +24,9 @@ INLINE int sum_index(enum type type, int i) {
 
 INLINE void stage(enum type type, struct pair pair, int vector, int part, struct staged *restrict out) {
     const int words_in_run = FORMATS[type].run / 4;
-    struct decoded w;
+    struct quants w;
     __m256i starts[4] = {{0}};
-    decode_from(type, pair, vector / 2, vector % 2, part, &w);
+    dequantize_from(type, pair, vector / 2, vector % 2, part, &w);
     UNROLL for (int i = 0; i < 8; i++) {
         int sum = sum_index(type, i);
         __m256i centred = _mm256_sub_epi8((__m256i)w.codes[i], _mm256_set1_epi8(FORMATS[type].zero));
@@ -62,14 +62,14 @@ INLINE void multiply_token(enum type type, const struct staged *w, const struct 
     }
 }
 
-/* One token's codes for a whole block, plus 128. */
+/* Writes one token's codes for a whole block, plus 128. */
 INLINE void add_128(enum type type, const struct rounded *x, int tokens, uint8_t (*biased)[32]) {
     const int parts = FORMATS[type].columns / 32;
     UNROLL for (int part = 0; part < parts; part++)
         store(biased[part], (floats)((words)load(x[part * tokens].codes) ^ 0x80808080));
 }
 
-/* Decodes a block of both panels, which then meets each token while its sums stay in registers.
+/* Dequantizes a block of both panels, then multiplies it by each token with the sums in registers.
    Without a second panel, the first is computed twice. */
 INLINE void multiply_staged(enum type type, struct pair pair, const struct rounded *x, int tokens,
                             panel_sums (*restrict sums)[TILE]) {
@@ -79,17 +79,17 @@ INLINE void multiply_staged(enum type type, struct pair pair, const struct round
     add_128(type, x, tokens, biased[0]);
     ROLLED for (int n = 0; n < parts * STAGED; n++) stage(type, pair, n % STAGED, n / STAGED, w + n);
     for (int t = 0; t < tokens; t++) {
-        floats held[STAGED];
-        add_128(type, x + least(t + 1, tokens - 1), tokens, biased[~t & 1]);
-        __asm__("" : "+m"(w)); /* or the compiler copies the weights to registers, and spills them */
-        UNROLL for (int v = 0; v < STAGED; v++) held[v] = sums[v / 2][t][v % 2];
+        floats acc[STAGED];
+        add_128(type, x + imin(t + 1, tokens - 1), tokens, biased[~t & 1]);
+        __asm__("" : "+m"(w)); /* or the compiler loads the weights, and spills them */
+        UNROLL for (int v = 0; v < STAGED; v++) acc[v] = sums[v / 2][t][v % 2];
         ROLLED for (int part = 0; part < parts; part++) {
             const struct rounded *own = x + part * tokens + t;
             floats products[STAGED] = {{0}};
             __builtin_prefetch(own + 4);
             multiply_token(type, w + part * STAGED, own, biased[t & 1][part], products);
-            UNROLL for (int v = 0; v < STAGED; v++) held[v] = fused(products[v], repeat(own->scale), held[v]);
+            UNROLL for (int v = 0; v < STAGED; v++) acc[v] = fused(products[v], repeat(own->scale), acc[v]);
         }
-        UNROLL for (int v = 0; v < STAGED; v++) sums[v / 2][t][v % 2] = held[v];
+        UNROLL for (int v = 0; v < STAGED; v++) sums[v / 2][t][v % 2] = acc[v];
     }
 }

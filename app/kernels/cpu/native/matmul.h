@@ -1,13 +1,13 @@
-/* Many products as one loop over their panels, and the matmul operation on top of that. */
+/* Runs many products as one parallel loop over their panels. The matmul operation builds on it. */
 
-/* out = residual + factor * (tile * matrix * scale + bias). The values start at the tile's first token. */
+/* out = residual + factor * (tile * matrix * scale + bias), from the tile's first token on. */
 struct product {
     struct matrix matrix;
     const struct tile *tile;
     struct value out, residual;
     const float *bias;
     float scale, factor;
-    int end; /* the number of pairs of panels up to and including its own */
+    int end; /* the panel pairs of this product and all earlier ones */
 };
 
 static void finish_panel(const struct product *product, int panel, panel_sums *sums) {
@@ -25,7 +25,7 @@ static void finish_panel(const struct product *product, int panel, panel_sums *s
 
 INLINE int panel_pairs(struct matrix matrix) { return ceil_div(matrix.rows, 2 * PANEL); }
 
-/* Each panel of the first half of the range goes with one of the second half. */
+/* Multiplies a range of panels, pairing each of its first half with one of its second half. */
 static void run_panels(const struct product *p, int first, int end) {
     panel_sums sums[2][TILE];
     size_t bytes = panel_bytes(p->matrix.type, p->matrix.columns);
@@ -41,8 +41,8 @@ static void run_panels(const struct product *p, int first, int end) {
 static void product_task(const void *job, int begin, int end) {
     for (const struct product *p = job; begin < end; p++) {
         if (p->end <= begin) continue;
-        int start = p->end - panel_pairs(p->matrix), stop = least(end, p->end);
-        run_panels(p, 2 * (begin - start), least(2 * (stop - start), ceil_div(p->matrix.rows, PANEL)));
+        int start = p->end - panel_pairs(p->matrix), stop = imin(end, p->end);
+        run_panels(p, 2 * (begin - start), imin(2 * (stop - start), ceil_div(p->matrix.rows, PANEL)));
         begin = stop;
     }
 }
@@ -56,11 +56,11 @@ static void multiply(struct team *team, struct tile *tiles, int tile_count,
         quantized |= is_quantized(products[i].matrix.type);
     }
     if (quantized) round_tiles(team, tiles, tile_count);
-    spread(team, pairs, ceil_div(1024, tiles->columns * tiles->tokens), product_task, products);
+    parallel_for(team, pairs, ceil_div(1024, tiles->columns * tiles->tokens), product_task, products);
 }
 
 /* The part of a value from one row and column on. */
-INLINE struct value corner(struct value value, int row, int column) {
+INLINE struct value offset_by(struct value value, int row, int column) {
     if (value.data) value.data += row * value.stride + column;
     return value;
 }
@@ -68,16 +68,16 @@ INLINE struct value corner(struct value value, int row, int column) {
 static void run_matmul(const struct context *context, const void *arguments) {
     const struct matmul *op = arguments;
     int tile_count = ceil_div(context->rows, TILE), count = 0;
-    struct tile *tiles = borrow(context->team, tile_count * sizeof *tiles);
-    struct product *products = borrow(context->team, tile_count * MAX_JOINED * sizeof *products);
+    struct tile *tiles = scratch(context->team, tile_count * sizeof *tiles);
+    struct product *products = scratch(context->team, tile_count * MAX_JOINED * sizeof *products);
     for (int i = 0, first = 0; i < tile_count; first += tiles[i++].tokens) {
         tiles[i].tokens = (context->rows - first) / (tile_count - i);
         tiles[i].columns = op->x.width;
         for (int t = 0; t < tiles[i].tokens; t++) tiles[i].rows[t] = row_of(op->x, first + t);
         for (int m = 0, column = 0; column < op->out.width; column += op->weights[m++].rows)
             products[count++] = (struct product){
-                op->weights[m], &tiles[i], corner(op->out, first, column),
-                corner(op->residual, first, column), op->biases[m], op->scales[m] ? *op->scales[m] : 1, op->factor};
+                op->weights[m], &tiles[i], offset_by(op->out, first, column),
+                offset_by(op->residual, first, column), op->biases[m], op->scales[m] ? *op->scales[m] : 1, op->factor};
     }
     multiply(context->team, tiles, tile_count, products, count);
 }

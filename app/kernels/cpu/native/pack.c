@@ -1,4 +1,4 @@
-/* From the file's rows to panels (see formats.h), and back. */
+/* Packs the file's rows into panels (see formats.h), and unpacks them again. */
 #include "formats.h"
 
 struct codebook codebooks[IQ3_S - IQ1_S + 1];
@@ -59,7 +59,7 @@ INLINE void regroup_iq2_xs(words *first, words *second, bool undo) {
     }
 }
 
-/* Rearranges the bits of one block of a panel in place, into the order that is quickest to decode. */
+/* Rearranges the bits of one block of a panel in place, into the order quickest to dequantize. */
 INLINE void regroup(enum type type, uint8_t *block, bool undo) {
 #define EACH(offset, step, count) \
     for (int n = 0; n < count; n++) \
@@ -90,7 +90,7 @@ INLINE int field_bytes(struct format format, int at) {
 #define PICK(a, b, ...) __builtin_shuffle(a, b, (words){__VA_ARGS__})
 #endif
 
-/* Four words of each of four rows, turned about. */
+/* Transposes four words of each of four rows. */
 INLINE void transpose(const uint8_t *in, size_t stride, uint8_t *out) {
     words a = *(words *)in, b = *(words *)(in + stride);
     words c = *(words *)(in + 2 * stride), d = *(words *)(in + 3 * stride);
@@ -102,20 +102,20 @@ INLINE void transpose(const uint8_t *in, size_t stride, uint8_t *out) {
     }
 }
 
-/* The field at `at` of each row. */
+/* Copies the field at byte `at` of each row into the panel. */
 INLINE void gather(const uint8_t *in, size_t stride, int rows, int at, int size, uint8_t *out) {
     UNROLL for (int row = 0; row < rows; row++) memcpy(out + at * PANEL + row * size, in + row * stride + at, size);
 }
 
-/* One block of each of `rows` rows. */
+/* Packs one block of each of `rows` rows. */
 INLINE void pack_blocks(enum type type, const uint8_t *in, size_t stride, int rows, uint8_t *out) {
     struct format format = FORMATS[type];
     int at = 0, small = field_bytes(format, 0), end = format.bytes - format.tail;
     if (rows < PANEL) memset(out, 0, format.bytes * PANEL);
     for (; at < format.head; at += small) gather(in, stride, rows, at, small, out);
     /* The last four words may overlap those before them. */
-    for (; rows == PANEL && end - format.head >= 16 && at < end; at = least(at + 16, end))
-        UNROLL for (int row = 0, from = least(at, end - 16); row < PANEL; row += 4)
+    for (; rows == PANEL && end - format.head >= 16 && at < end; at = imin(at + 16, end))
+        UNROLL for (int row = 0, from = imin(at, end - 16); row < PANEL; row += 4)
             transpose(in + row * stride + from, stride, out + from * PANEL + 4 * row);
     for (; at < end; at += 4) gather(in, stride, rows, at, 4, out);
     for (; at < format.bytes; at += 2) gather(in, stride, rows, at, 2, out);
@@ -143,7 +143,7 @@ INLINE void unpanel_as(enum type type, const uint8_t *panels, int rows, int colu
         for (size_t start = 0; start < stride; start += format.bytes, panels += format.bytes * PANEL) {
             uint8_t block[256 * PANEL];
             regroup(type, memcpy(block, panels, format.bytes * PANEL), true);
-            for (int row = 0; row < least(PANEL, rows - first); row++)
+            for (int row = 0; row < imin(PANEL, rows - first); row++)
                 _Pragma("GCC unroll 64") for (int at = 0; at < format.bytes; at += field_bytes(format, at)) {
                     int size = field_bytes(format, at);
                     memcpy(out + row * stride + start + at, block + at * PANEL + row * size, size);

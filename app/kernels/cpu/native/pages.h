@@ -1,18 +1,18 @@
-/* What all kernels that read or write a paged history share. */
+/* Helpers for the kernels that read or write a paged KV cache. */
 
-INLINE const int32_t *page_table(const struct batch *batch, const struct rows *rows, int span) {
-    return batch->tables + (size_t)(rows->pool * batch->span_count + span) * batch->table_width;
+INLINE const int32_t *block_table(const struct batch *batch, const struct paged_kv *rows, int chunk) {
+    return batch->tables + (size_t)(rows->pool * batch->chunk_count + chunk) * batch->table_width;
 }
 
-/* The `index`th row of a token's sequence, in a history whose pages hold plain rows. */
-INLINE uint8_t *history_row(const struct batch *batch, const struct rows *rows, int token, int index) {
-    size_t page = page_table(batch, rows, batch->spans[token])[index / PAGE_ROWS];
+/* The `index`th row of a token's sequence, in a KV cache whose pages hold plain rows. */
+INLINE uint8_t *kv_row(const struct batch *batch, const struct paged_kv *rows, int token, int index) {
+    size_t page = block_table(batch, rows, batch->chunks[token])[index / PAGE_ROWS];
     return rows->data + (page * PAGE_ROWS + index % PAGE_ROWS) * (rows->page_bytes / PAGE_ROWS);
 }
 
-INLINE floats within_half(floats x) { return lesser(greater(x, repeat(-65504)), repeat(65504)); }
+INLINE floats clamp_to_fp16(floats x) { return lesser(greater(x, repeat(-65504)), repeat(65504)); }
 
-/* Softmax in parts: `mixed` is weighed by exp(score - max), and `sum` adds those weights. */
+/* A partial softmax: `mixed` is weighted by exp(score - max), and `sum` adds those weights. */
 struct partial {
     float max, sum;
     float *mixed;

@@ -1,25 +1,25 @@
 /* A panel of weights times a tile of tokens. Each sum runs over the columns from first to last,
    in every variant, so all give the same bits. */
 
-enum { PANEL_VECTORS = PANEL / LANES, AHEAD = 1280 /* bytes to prefetch, or a block if that is more */ };
+enum { PANEL_VECTORS = PANEL / LANES, AHEAD = 1280 /* bytes to prefetch; at least a block */ };
 
 typedef floats panel_sums[PANEL_VECTORS]; /* one token's */
 
 INLINE void prefetch(const uint8_t *from, int bytes) {
     UNROLL for (int at = 0; at < bytes; at += 64) __builtin_prefetch(from + at, 0, 2);
-    /* Or the compiler gathers a whole block's into one burst, and the processor drops most. */
+    /* Without this, the compiler issues a block's prefetches in a burst, and most are dropped. */
     __asm__ volatile("" ::: "memory");
 }
 
-/* Adds one run's share to the product of 32 columns. `dots` holds the whole numbers (code - zero) * x. */
-INLINE floats add_run(enum type type, const struct decoded *w, int run, floats dots, const struct rounded *x,
+/* Adds one run's share to the product of 32 columns. `dots` holds the sums of (code - zero) * x. */
+INLINE floats add_run(enum type type, const struct quants *w, int run, floats dots, const struct rounded *x,
                       floats product) {
     product = run ? fused(dots, w->scale[run], product) : dots * w->scale[run];
     if (!FORMATS[type].has_min) return product;
     return fused(-w->min[run], repeat(x->totals[total_index(type, run)]), product);
 }
 
-INLINE floats accumulate(enum type type, const struct decoded *w, const struct rounded *x, floats sum) {
+INLINE floats accumulate(enum type type, const struct quants *w, const struct rounded *x, floats sum) {
     const struct format format = FORMATS[type];
     floats product = {0};
     UNROLL for (int run = 0; run < 32 / format.run; run++) {
@@ -35,11 +35,11 @@ INLINE floats accumulate(enum type type, const struct decoded *w, const struct r
 /* Prefetches the share of the panel that lies ahead of one part of a block. */
 INLINE void prefetch_part(enum type type, const uint8_t *block, int part) {
     const int bytes = FORMATS[type].bytes * PANEL, share = bytes / (FORMATS[type].columns / 32);
-    prefetch(block + most(AHEAD, bytes) + part * share, share);
+    prefetch(block + imax(AHEAD, bytes) + part * share, share);
 }
 
-/* Runs a statement for each 32 columns of a block. Eight copies of a long decoder would overflow the
-   processor's cache of decoded instructions. */
+/* Runs a statement for each 32 columns of a block. Eight copies of a long dequantizer would
+   overflow the processor's micro-op cache. */
 #define EACH_PART(is_long, statement) \
     if (is_long) { ROLLED for (int part = 0; part < 8; part++) statement; } \
     else { UNROLL_PARTS for (int part = 0; part < parts; part++) statement; }
@@ -47,14 +47,14 @@ INLINE void prefetch_part(enum type type, const uint8_t *block, int part) {
 INLINE void one_token_part(enum type type, const struct source *sources, int part, const struct rounded *x, floats *sums) {
     prefetch_part(type, sources->block, part);
     UNROLL_PARTS for (int v = 0; v < PANEL_VECTORS; v++) {
-        struct decoded w;
-        decode(type, sources[v], part, &w);
+        struct quants w;
+        dequantize(type, sources[v], part, &w);
         sums[v] = accumulate(type, &w, x + part, sums[v]);
     }
 }
 
-/* One token waits for memory, which delivers more from two places at once than from one. So the two
-   panels take turns, a block at a time. */
+/* A single token is memory-bound, and memory delivers more from two streams than from one. So the
+   loop alternates between the two panels, a block at a time. */
 INLINE void one_token(enum type type, const uint8_t *panel, size_t apart, const struct tile *tile,
                       panel_sums (*sums)[TILE]) {
     const int parts = FORMATS[type].columns / 32, panels = apart ? 2 : 1;
@@ -63,23 +63,23 @@ INLINE void one_token(enum type type, const uint8_t *panel, size_t apart, const 
         for (int i = 0; i < panels; i++) {
             struct source sources[PANEL_VECTORS];
             block_indices indices[PANEL_VECTORS];
-            panel_sums held;
+            panel_sums acc;
             UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
                 write_indices(type, panel + i * apart, v * LANES, indices + v);
-                sources[v] = open_block(type, panel + i * apart, v * LANES, indices + v), held[v] = sums[i][0][v];
+                sources[v] = open_block(type, panel + i * apart, v * LANES, indices + v), acc[v] = sums[i][0][v];
             }
-            EACH_PART(is_gathered(type), one_token_part(type, sources, part, x, held))
-            memcpy(sums[i], held, sizeof held);
+            EACH_PART(is_gathered(type), one_token_part(type, sources, part, x, acc))
+            memcpy(sums[i], acc, sizeof acc);
         }
 }
 
 /* The same block of two panels. `apart` is 0 if there is only one. */
 struct pair { const uint8_t *block; size_t apart; block_indices (*indices)[PANEL_VECTORS]; };
 
-INLINE void decode_from(enum type type, struct pair pair, int panel, int vector, int part, struct decoded *w) {
+INLINE void dequantize_from(enum type type, struct pair pair, int panel, int vector, int part, struct quants *w) {
     const uint8_t *block = pair.block + panel * pair.apart;
     if (!vector) prefetch_part(type, block, part);
-    decode(type, open_block(type, block, vector * LANES, &pair.indices[panel][vector]), part, w);
+    dequantize(type, open_block(type, block, vector * LANES, &pair.indices[panel][vector]), part, w);
 }
 
 #if LANES == 8
@@ -88,13 +88,13 @@ INLINE void decode_from(enum type type, struct pair pair, int panel, int vector,
 #if LANES == 16
 #include "vnni.h"
 #else
-/* Decodes 32 columns of each panel into registers, where they meet every token. */
+/* Dequantizes 32 columns of each panel into registers, and multiplies them by every token. */
 INLINE void multiply_part(enum type type, struct pair pair, int part, const struct rounded *x, int tokens,
                           panel_sums (*restrict sums)[TILE]) {
     for (int i = 0; i < (pair.apart ? 2 : 1); i++)
         UNROLL_PARTS for (int v = 0; v < PANEL_VECTORS; v++) {
-            struct decoded w;
-            decode_from(type, pair, i, v, part, &w);
+            struct quants w;
+            dequantize_from(type, pair, i, v, part, &w);
             for (int t = 0; t < tokens; t++) sums[i][t][v] = accumulate(type, &w, x + t, sums[i][t][v]);
         }
 }
@@ -109,7 +109,7 @@ INLINE void many_tokens(enum type type, const uint8_t *panel, size_t apart, cons
         for (int i = 0; i < 2; i++)
             for (int v = 0; v < PANEL_VECTORS; v++) write_indices(type, pair.block + i * apart, v * LANES, &indices[i][v]);
 #if LANES == 8
-        if (FORMATS[type].bits < 8 && tokens >= LEAST_STAGED_TOKENS) multiply_staged(type, pair, x, tokens, sums);
+        if (FORMATS[type].bits < 8 && tokens >= MIN_STAGED_TOKENS) multiply_staged(type, pair, x, tokens, sums);
         else
 #endif
         EACH_PART(FORMATS[type].entries, multiply_part(type, pair, part, x + part * tokens, tokens, sums))
@@ -124,19 +124,19 @@ INLINE void quantized_panels(enum type type, const uint8_t *panel, size_t apart,
     else many_tokens(type, panel, apart, tile, sums);
 }
 
-/* With float weights it is the sums that stay in registers, for `tokens` tokens at a time. */
+/* With float weights the sums stay in registers, for `tokens` tokens at a time. */
 INLINE void float_strip(enum type type, const uint8_t *panel, const float *const *rows, int columns,
                         int tokens, panel_sums *sums) {
-    floats held[12 / PANEL_VECTORS][PANEL_VECTORS] = {{{0}}};
+    floats acc[12 / PANEL_VECTORS][PANEL_VECTORS] = {{{0}}};
     for (int i = 0; i < columns; i++, panel += FORMATS[type].bytes * PANEL) {
         __builtin_prefetch(panel + 2 * AHEAD);
         UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
             floats w = load_as(type, panel, v * LANES);
-            UNROLL for (int t = 0; t < tokens; t++) held[t][v] = fused(w, repeat(rows[t][i]), held[t][v]);
+            UNROLL for (int t = 0; t < tokens; t++) acc[t][v] = fused(w, repeat(rows[t][i]), acc[t][v]);
         }
     }
     UNROLL for (int t = 0; t < tokens; t++)
-        UNROLL for (int v = 0; v < PANEL_VECTORS; v++) sums[t][v] = held[t][v];
+        UNROLL for (int v = 0; v < PANEL_VECTORS; v++) sums[t][v] = acc[t][v];
 }
 
 INLINE void float_panel(enum type type, const uint8_t *panel, const struct tile *tile, panel_sums *sums) {
@@ -149,7 +149,7 @@ INLINE void float_panel(enum type type, const uint8_t *panel, const struct tile 
     if (t < tile->tokens) float_strip(type, panel, tile->rows + t, tile->columns, 1, sums + t);
 }
 
-/* Multiplies a panel, and a second one `apart` bytes on unless that is 0. */
+/* Multiplies a panel by a tile, and also the panel `apart` bytes later unless `apart` is 0. */
 typedef void (*panel_kernel)(const uint8_t *panel, size_t apart, const struct tile *tile,
                              panel_sums (*sums)[TILE]);
 

@@ -1,24 +1,24 @@
-/* Operations whose state is a slot. A span at position 0 starts from zeros. */
+/* Operations with recurrent state. A chunk at position 0 starts from zeros. */
 
 enum { CHANNELS = 64 };
 
-struct recurrent_job { const void *op; const struct batch *batch; int per_span; };
+struct recurrent_job { const void *op; const struct batch *batch; int per_chunk; };
 
-INLINE float *slot_of(struct slot slot, const struct batch *batch, int span) {
-    return slot.data + batch->slots[span] * slot.size;
+INLINE float *slot_of(struct slot slot, const struct batch *batch, int chunk) {
+    return slot.data + batch->slots[chunk] * slot.size;
 }
 
-INLINE bool is_fresh(const struct batch *batch, int span) {
-    return batch->positions[batch->starts[span]] == 0;
+INLINE bool is_fresh(const struct batch *batch, int chunk) {
+    return batch->positions[batch->starts[chunk]] == 0;
 }
 
-/* A log is a ring of rows, by position. */
+/* A rollback log is a ring buffer of rows, indexed by position. */
 INLINE float *log_line(struct slot log, const struct batch *batch, int row, int width) {
-    return slot_of(log, batch, batch->spans[row]) + batch->positions[row] % (log.size / width) * width;
+    return slot_of(log, batch, batch->chunks[row]) + batch->positions[row] % (log.size / width) * width;
 }
 
 ROW_KERNEL(keep, op->x.width) {
-    int width = op->x.width, later = batch->starts[batch->spans[row] + 1] - row;
+    int width = op->x.width, later = batch->starts[batch->chunks[row] + 1] - row;
     if ((size_t)later * width <= op->log.size)
         memcpy(log_line(op->log, batch, row, width), row_of(op->x, row), width * sizeof(float));
 }
@@ -27,21 +27,21 @@ ROW_KERNEL(recall, op->out.width) {
     memcpy(row_of(op->out, row), log_line(op->log, batch, row, op->out.width), op->out.width * sizeof(float));
 }
 
-/* The slot holds the latest inputs, oldest first. A unit is CHANNELS channels of one span. */
+/* The slot holds the latest inputs, oldest first. A unit is CHANNELS channels of one chunk. */
 static void convolve_task(const void *argument, int begin, int end) {
     const struct recurrent_job *job = argument;
     const struct convolve *op = job->op;
     const struct batch *batch = job->batch;
     int width = op->x.width, kept = op->slot.size / width;
     for (int unit = begin; unit < end; unit++) {
-        int span = unit / job->per_span, first = unit % job->per_span * CHANNELS;
-        int count = least(CHANNELS, width - first);
-        float *state = slot_of(op->slot, batch, span) + first, taps[MAX_TAPS][CHANNELS];
+        int chunk = unit / job->per_chunk, first = unit % job->per_chunk * CHANNELS;
+        int count = imin(CHANNELS, width - first);
+        float *state = slot_of(op->slot, batch, chunk) + first, taps[MAX_TAPS][CHANNELS];
         for (int k = 0; k <= kept; k++)
             for (int c = 0; c < count; c++) taps[k][c] = op->weight[(first + c) * (kept + 1) + k];
-        if (is_fresh(batch, span))
+        if (is_fresh(batch, chunk))
             for (int k = 0; k < kept; k++) memset(state + k * width, 0, count * sizeof(float));
-        for (int row = batch->starts[span]; row < batch->starts[span + 1]; row++)
+        for (int row = batch->starts[chunk]; row < batch->starts[chunk + 1]; row++)
             for (int c = 0; c < count; c += LANES) {
                 int left = count - c;
                 floats newer = load_some(row_of(op->x, row) + first + c, left);
@@ -60,10 +60,10 @@ static void convolve_task(const void *argument, int begin, int end) {
 static void run_convolve(const struct context *context, const void *arguments) {
     const struct convolve *op = arguments;
     struct recurrent_job job = {op, context->batch, ceil_div(op->x.width, CHANNELS)};
-    spread(context->team, context->batch->span_count * job.per_span, 4, convolve_task, &job);
+    parallel_for(context->team, context->batch->chunk_count * job.per_chunk, 4, convolve_task, &job);
 }
 
-/* One token of one head: the state decays, then learns to answer k with v. It is [key][value]. */
+/* Updates one head's [key][value] state for one token: it decays, then learns to map k to v. */
 INLINE void delta_strip(float *state, int key_size, int value_size, int vectors, const float *q,
                         const float *k, const float *v, float decay, float beta, float *out) {
     floats delta[4] = {{0}}, read[4] = {{0}};
@@ -74,9 +74,9 @@ INLINE void delta_strip(float *state, int key_size, int value_size, int vectors,
     for (int i = 0; i < key_size; i++)
         UNROLL for (int j = 0; j < vectors; j++) {
             float *cell = state + i * value_size + j * LANES;
-            floats learnt = fused(delta[j], repeat(k[i]), load(cell) * decay);
-            read[j] = fused(learnt, repeat(q[i]), read[j]);
-            store(cell, learnt);
+            floats updated = fused(delta[j], repeat(k[i]), load(cell) * decay);
+            read[j] = fused(updated, repeat(q[i]), read[j]);
+            store(cell, updated);
         }
     UNROLL for (int j = 0; j < vectors; j++) store(out + j * LANES, read[j]);
 }
@@ -85,18 +85,18 @@ INLINE void unit_length(const float *x, float factor, float *out, int size) {
     scale_row(x, factor / sqrtf(inner_product(x, x, size) + 1e-6f), NULL, out, size);
 }
 
-/* A unit is one value head of one span. */
+/* A unit is one value head of one chunk. */
 static void delta_task(const void *argument, int begin, int end) {
     const struct recurrent_job *job = argument;
     const struct delta_rule *op = job->op;
     const struct batch *batch = job->batch;
-    int heads = job->per_span, key_size = op->key_size, size = op->out.width / heads;
+    int heads = job->per_chunk, key_size = op->key_size, size = op->out.width / heads;
     int keys = op->key_heads * key_size;
     for (int unit = begin; unit < end; unit++) {
-        int span = unit / heads, head = unit % heads;
-        float *state = slot_of(op->slot, batch, span) + head * key_size * size;
-        if (is_fresh(batch, span)) memset(state, 0, key_size * size * sizeof(float));
-        for (int row = batch->starts[span]; row < batch->starts[span + 1]; row++) {
+        int chunk = unit / heads, head = unit % heads;
+        float *state = slot_of(op->slot, batch, chunk) + head * key_size * size;
+        if (is_fresh(batch, chunk)) memset(state, 0, key_size * size * sizeof(float));
+        for (int row = batch->starts[chunk]; row < batch->starts[chunk + 1]; row++) {
             const float *qkv = row_of(op->qkv, row), *v = qkv + 2 * keys + head * size;
             float q[MAX_HEAD_SIZE], k[MAX_HEAD_SIZE], *out = row_of(op->out, row) + head * size;
             unit_length(qkv + head % op->key_heads * key_size, 1 / sqrtf(key_size), q, key_size);
@@ -115,5 +115,5 @@ static void delta_task(const void *argument, int begin, int end) {
 static void run_delta_rule(const struct context *context, const void *arguments) {
     const struct delta_rule *op = arguments;
     struct recurrent_job job = {op, context->batch, op->beta.width};
-    spread(context->team, context->batch->span_count * job.per_span, 1, delta_task, &job);
+    parallel_for(context->team, context->batch->chunk_count * job.per_chunk, 1, delta_task, &job);
 }

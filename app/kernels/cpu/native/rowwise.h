@@ -1,4 +1,4 @@
-/* The operations that turn one row into another. */
+/* Operations that compute each row of their result from one row of each input. */
 
 ROW_KERNEL(embed, 8 * op->out.width) { read_row(&op->table, batch->tokens[row], row_of(op->out, row)); }
 

@@ -1,5 +1,5 @@
-/* A shard's threads. Nobody waits for a thread, only for work that it has claimed, so a thread
-   that is asleep or shares its core with another program costs the others nothing. */
+/* A shard's thread pool. The caller waits only for work that a thread has claimed, so a thread that
+   is asleep, or shares its core with another program, costs the others nothing. */
 #include "team.h"
 
 #include <pthread.h>
@@ -11,7 +11,7 @@
 
 enum { LINE = 64, SPINS = 512, IDLE_MICROSECONDS = 2000, STACK_BYTES = 4 << 20 };
 
-/* Borrowed memory comes from a chain of blocks, which later operations use again. */
+/* Scratch memory comes from a chain of blocks, which later operations reuse. */
 struct block {
     struct block *next;
     size_t size, used;
@@ -19,7 +19,7 @@ struct block {
 };
 
 struct team {
-    /* The loop in progress. A helper reads it only while it holds a claim, which keeps it valid. */
+    /* The loop in progress. A worker reads it only while it holds a claim, which keeps it valid. */
     _Alignas(LINE) atomic_int unclaimed;
     atomic_int grain;
     int units;
@@ -30,7 +30,7 @@ struct team {
     _Alignas(LINE) atomic_int sleepers;
     atomic_bool stopping;
     int size;
-    pthread_t *helpers;
+    pthread_t *workers;
     pthread_mutex_t lock;
     pthread_cond_t wake;
 
@@ -57,11 +57,11 @@ static int64_t microseconds(void) {
     return now.tv_sec * 1000000LL + now.tv_nsec / 1000;
 }
 
-/* Pieces shrink as the loop runs out: long ones stream memory, short ones even out the finish. */
+/* Pieces shrink as the loop runs out: long ones stream memory, short ones balance the finish. */
 static void claim_and_run(struct team *team) {
     int left = atomic_load(&team->unclaimed), done = 0;
     while (left > 0) {
-        int piece = least(left, most(atomic_load(&team->grain), left * 2 / (3 * team->size)));
+        int piece = imin(left, imax(atomic_load(&team->grain), left * 2 / (3 * team->size)));
         if (!atomic_compare_exchange_weak(&team->unclaimed, &left, left - piece)) continue;
         int begin = team->units - left;
         team->run(team->job, begin, begin + piece);
@@ -75,13 +75,13 @@ static bool is_idle(struct team *team) {
     return atomic_load(&team->unclaimed) == 0 && !atomic_load(&team->stopping);
 }
 
-static void *help(void *argument) {
+static void *worker_main(void *argument) {
     struct team *team = argument;
     while (!atomic_load(&team->stopping)) {
         claim_and_run(team);
-        int64_t bedtime = microseconds() + IDLE_MICROSECONDS;
+        int64_t sleep_at = microseconds() + IDLE_MICROSECONDS;
         for (int spins = 0; is_idle(team); relax(&spins)) {
-            if (spins < SPINS || microseconds() < bedtime) continue;
+            if (spins < SPINS || microseconds() < sleep_at) continue;
             pthread_mutex_lock(&team->lock);
             atomic_fetch_add(&team->sleepers, 1);
             if (is_idle(team)) pthread_cond_wait(&team->wake, &team->lock);
@@ -92,14 +92,14 @@ static void *help(void *argument) {
     return NULL;
 }
 
-static void wake_helpers(struct team *team) {
+static void wake_workers(struct team *team) {
     pthread_mutex_lock(&team->lock);
     atomic_store(&team->sleepers, 0);
     pthread_cond_broadcast(&team->wake);
     pthread_mutex_unlock(&team->lock);
 }
 
-void spread(struct team *team, int units, int grain, task run, const void *job) {
+void parallel_for(struct team *team, int units, int grain, task run, const void *job) {
     if (team->size == 1 || units <= grain) {
         run(job, 0, units);
         return;
@@ -108,19 +108,19 @@ void spread(struct team *team, int units, int grain, task run, const void *job) 
     atomic_store_explicit(&team->grain, grain, memory_order_relaxed);
     atomic_store_explicit(&team->unfinished, units, memory_order_relaxed);
     atomic_store(&team->unclaimed, units);
-    if (atomic_load(&team->sleepers)) wake_helpers(team);
+    if (atomic_load(&team->sleepers)) wake_workers(team);
     claim_and_run(team);
     for (int spins = 0; atomic_load(&team->unfinished);) relax(&spins);
 }
 
 int team_size(const struct team *team) { return team->size; }
 
-void *borrow(struct team *team, size_t bytes) {
+void *scratch(struct team *team, size_t bytes) {
     bytes = (bytes + LINE - 1) / LINE * LINE;
     struct block **link = &team->blocks;
     while (*link && (*link)->size - (*link)->used < bytes) link = &(*link)->next;
     if (!*link) {
-        size_t size = 2 * bytes + (1 << 20); /* doubling bounds the chain; untouched pages are free */
+        size_t size = 2 * bytes + (1 << 20); /* bounds the chain; untouched pages are free */
         struct block *block = aligned_alloc(LINE, sizeof *block + size);
         if (!block) longjmp(team->out_of_memory, 1);
         block->next = NULL, block->size = size, block->used = 0;
@@ -140,20 +140,20 @@ int replay(struct team *team, const struct call *calls, int count, const struct 
     return 0;
 }
 
-/* Helpers inherit the caller's cores. If the system refuses a thread, the team is smaller. */
+/* Workers inherit the caller's cores. If the system refuses a thread, the team is smaller. */
 struct team *team_start(int threads) {
     struct team *team = aligned_alloc(LINE, sizeof *team);
     if (!team) return NULL;
     memset(team, 0, sizeof *team);
     pthread_mutex_init(&team->lock, NULL);
     pthread_cond_init(&team->wake, NULL);
-    team->helpers = calloc(threads, sizeof(pthread_t));
+    team->workers = calloc(threads, sizeof(pthread_t));
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
     int size = 1;
-    while (team->helpers && size < threads
-           && !pthread_create(&team->helpers[size], &attributes, help, team))
+    while (team->workers && size < threads
+           && !pthread_create(&team->workers[size], &attributes, worker_main, team))
         size++;
     pthread_attr_destroy(&attributes);
     team->size = size;
@@ -162,14 +162,14 @@ struct team *team_start(int threads) {
 
 void team_stop(struct team *team) {
     atomic_store(&team->stopping, true);
-    wake_helpers(team);
-    for (int i = 1; i < team->size; i++) pthread_join(team->helpers[i], NULL);
+    wake_workers(team);
+    for (int i = 1; i < team->size; i++) pthread_join(team->workers[i], NULL);
     for (struct block *block = team->blocks, *next; block; block = next) {
         next = block->next;
         free(block);
     }
     pthread_cond_destroy(&team->wake);
     pthread_mutex_destroy(&team->lock);
-    free(team->helpers);
+    free(team->workers);
     free(team);
 }

@@ -1,8 +1,8 @@
-/* The left side of a product: a few tokens' rows, rounded to 8 bits for quantized weights. */
+/* The activations of a product: a tile of tokens' rows, rounded to 8 bits for quantized weights. */
 
-enum { TILE = LANES == 8 ? 128 : 64 }; /* AVX2 decodes slowly, so more tokens share each block */
+enum { TILE = LANES == 8 ? 128 : 64 }; /* AVX2 dequantizes slowly, so more tokens share it */
 
-/* 32 columns of one token. */
+/* 32 columns of one token, quantized to 8 bits. */
 struct rounded {
     int8_t codes[32];
     float scale;
@@ -52,7 +52,7 @@ static void round_task(const void *job, int begin, int end) {
 static void round_tiles(struct team *team, struct tile *tiles, int count) {
     int parts = tiles->columns / 32, tokens = 0;
     for (int i = 0; i < count; i++) tokens += tiles[i].tokens;
-    struct rounded *memory = borrow(team, sizeof *memory * tokens * parts);
+    struct rounded *memory = scratch(team, sizeof *memory * tokens * parts);
     for (int i = 0; i < count; memory += tiles[i++].tokens * parts) tiles[i].rounded = memory;
-    spread(team, count * parts, ceil_div(256 * count, tokens), round_task, tiles);
+    parallel_for(team, count * parts, ceil_div(256 * count, tokens), round_task, tiles);
 }

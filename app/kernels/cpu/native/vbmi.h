@@ -1,7 +1,7 @@
 /* Codebook look-ups with AVX-512 VBMI, whose byte permutation looks up 64 indices in 64 entries. */
 
-/* The byte of `table` at each index, whose low and high bytes are given apart. Each bit above the
-   sixth chooses between the results for two halves of the table. */
+/* Looks up the byte of `table` at each index, whose low and high bytes are given separately. Each
+   bit above the sixth chooses between the results for two halves of the table. */
 INLINE words permute_bytes(const uint8_t *table, int entries, words low, words high) {
     __m512i found[MAX_ENTRIES / 128];
     __mmask64 upper = _mm512_movepi8_mask((__m512i)(low << 1));

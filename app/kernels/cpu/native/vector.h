@@ -1,5 +1,5 @@
-/* Vectors of LANES lanes. An instruction set defines the primitives declared here; the kernels
-   are written on those alone. */
+/* Vectors of LANES lanes. Each instruction set defines the primitives declared here, and the
+   kernels are written in terms of those alone. */
 #include "common.h"
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
@@ -48,7 +48,7 @@ INLINE floats load(const void *from) {
 
 INLINE void store(void *to, floats x) { memcpy(to, &x, sizeof x); }
 
-/* For the end of a row: `left` floats remain, and the lanes beyond are zero. */
+/* Loads the end of a row, where `left` floats remain. The lanes beyond are zero. */
 INLINE floats load_some(const float *from, int left) {
     if (__builtin_expect(left >= LANES, 1)) return load(from);
     float some[LANES] = {0};

@@ -1,23 +1,23 @@
-/* The inner loop of a prefill with AVX-512 VNNI. Its 32 registers hold 32 columns of both panels, so
-   each word of a token is loaded once for the two, and several tokens' sums hide the latency. */
+/* The inner loop of a prefill with AVX-512 VNNI. Its 32 registers hold 32 columns of both panels,
+   so each word of a token is loaded once for the two, and several tokens' sums hide the latency. */
 
-enum { HELD_TOKENS = 4 };
+enum { STRIP_TOKENS = 4 };
 
-/* Whether codes are stored as the weight + 128. A token's offset then removes the zero for free. */
+/* Whether codes are stored as the weight + 128. A token's offset then cancels the zero for free. */
 INLINE bool is_biased(enum type type) { return !FORMATS[type].has_min; }
 
-INLINE void multiply_tokens(enum type type, const struct decoded w[2], const struct rounded *x, int tokens,
+INLINE void multiply_tokens(enum type type, const struct quants w[2], const struct rounded *x, int tokens,
                             panel_sums *restrict first, panel_sums *restrict second) {
     const int words_in_run = FORMATS[type].run / 4;
-    floats products[HELD_TOKENS][2] = {{{0}}};
+    floats products[STRIP_TOKENS][2] = {{{0}}};
     UNROLL for (int run = 0; run < 8 / words_in_run; run++) {
-        __m512i dots[HELD_TOKENS][2];
+        __m512i dots[STRIP_TOKENS][2];
         UNROLL for (int t = 0; t < tokens; t++)
             dots[t][0] = dots[t][1] = _mm512_set1_epi32(is_biased(type) ? x[t].offsets[total_index(type, run)] : 0);
         UNROLL for (int i = run * words_in_run; i < (run + 1) * words_in_run; i++)
             UNROLL for (int t = 0; t < tokens; t++) {
                 __m512i four = (__m512i)repeat_word(x[t].codes + 4 * i);
-                UNROLL for (int p = 0; p < 2; p++) /* GCC surrounds the intrinsic with needless moves */
+                UNROLL for (int p = 0; p < 2; p++) /* the intrinsic costs needless moves in GCC */
                     __asm__("vpdpbusd %2, %1, %0" : "+v"(dots[t][p]) : "v"(w[p].codes[i]), "v"(four));
             }
         UNROLL for (int t = 0; t < tokens; t++)
@@ -33,13 +33,13 @@ INLINE void multiply_tokens(enum type type, const struct decoded w[2], const str
 /* Without a second panel, the first is computed twice. */
 INLINE void multiply_part(enum type type, struct pair pair, int part, const struct rounded *x, int tokens,
                           panel_sums (*sums)[TILE]) {
-    struct decoded w[2];
+    struct quants w[2];
     UNROLL for (int p = 0; p < 2; p++) {
-        decode_from(type, pair, p, 0, part, &w[p]);
+        dequantize_from(type, pair, p, 0, part, &w[p]);
         if (is_biased(type)) UNROLL for (int i = 0; i < 8; i++)
             w[p].codes[i] = (words)_mm512_add_epi8((__m512i)w[p].codes[i], _mm512_set1_epi8(128 - FORMATS[type].zero));
     }
     int t = 0;
-    for (; t + HELD_TOKENS <= tokens; t += HELD_TOKENS) multiply_tokens(type, w, x + t, HELD_TOKENS, sums[0] + t, sums[1] + t);
+    for (; t + STRIP_TOKENS <= tokens; t += STRIP_TOKENS) multiply_tokens(type, w, x + t, STRIP_TOKENS, sums[0] + t, sums[1] + t);
     ROLLED for (; t < tokens; t++) multiply_tokens(type, w, x + t, 1, sums[0] + t, sums[1] + t);
 }

@@ -1,10 +1,10 @@
-/* What the x86-64 instruction sets share. */
+/* Gathers that the x86-64 instruction sets share. */
 #include <immintrin.h>
 
 #include "common.h"
 
-/* table[indices[2 * lane]] in each of eight lanes. The gather instruction is no faster on AMD, and is
-   several times slower on the Intel processors whose microcode mitigates Downfall. */
+/* table[indices[2 * lane]] in each of eight lanes. The gather instruction is no faster on AMD, and
+   is several times slower on the Intel processors whose microcode mitigates Downfall. */
 INLINE __m256i gather_8(const uint32_t *table, const uint16_t *indices) {
 #define INSERT(four, first, lane) _mm_insert_epi32(four, table[indices[2 * (first + lane)]], lane)
 #define FOUR(first) INSERT(INSERT(INSERT(_mm_cvtsi32_si128(table[indices[2 * first]]), first, 1), first, 2), first, 3)
@@ -13,7 +13,7 @@ INLINE __m256i gather_8(const uint32_t *table, const uint16_t *indices) {
 #undef INSERT
 }
 
-/* The same for both bytes at indices[4 * lane]. Loads are the limit, so one load fetches the two. */
+/* The same for both bytes at indices[4 * lane]. Loads are the limit, so one fetches both. */
 INLINE void gather_8_twice(const uint32_t *table, const uint8_t *indices, __m256i *entries) {
     __m128i fours[2][2];
     UNROLL for (int half = 0; half < 2; half++) {
