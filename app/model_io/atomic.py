@@ -1,4 +1,4 @@
-"""Writes a file so that it either is whole or does not exist."""
+"""Atomic file writes: a temporary file is written, synced, and renamed into place."""
 
 import errno
 import glob
@@ -11,44 +11,44 @@ from pathlib import Path
 
 from ..core.errors import ModelError
 
-ABANDONED_AFTER = 3600  # seconds; a draft that is being written is touched all the time
-DRAFT_SUFFIX = r"\.[0-9a-f]{8}\.partial"  # as a regular expression
+ABANDONED_AFTER = 3600  # seconds; a temporary file that is in use is modified far more often
+TEMP_SUFFIX = r"\.[0-9a-f]{8}\.partial"  # as a regular expression
 
 
 @contextmanager
 def atomically(path: Path) -> Iterator[Path]:
-    """Yield a draft's path, beside `path`. It takes that name only if the block succeeds."""
+    """Yield a temporary path that replaces `path` if the block succeeds. Raises `ModelError`."""
     try:
         if path.exists() and not path.is_file():
             raise ModelError(f"{path} is a folder or a device. Name a file to write.")
         path.parent.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned_drafts(path)
-        with drafting(path) as draft:
-            yield draft
+        _remove_abandoned(path)
+        with replacing(path) as temp:
+            yield temp
     except OSError as error:
         raise write_failure(path, error) from error
 
 
 @contextmanager
-def drafting(path: Path, mode: int | None = None) -> Iterator[Path]:
-    """The core of `atomically`, which raises OSError. With `mode`, the draft is made with it."""
-    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
+def replacing(path: Path, mode: int | None = None) -> Iterator[Path]:
+    """Like `atomically`, but raises `OSError`. With `mode`, it creates the file with that mode."""
+    temp = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         if mode is not None:
-            draft.touch(mode, exist_ok=False)
+            temp.touch(mode, exist_ok=False)
             with suppress(PermissionError):  # not every file system has modes
-                draft.chmod(mode)  # whatever the umask
-        yield draft
-        with draft.open("rb") as written:
+                temp.chmod(mode)  # whatever the umask
+        yield temp
+        with temp.open("rb") as written:
             os.fsync(written.fileno())
-        draft.replace(path)
+        temp.replace(path)
         sync_folder(path.parent)
     finally:
-        draft.unlink(missing_ok=True)
+        temp.unlink(missing_ok=True)
 
 
 def sync_folder(folder: Path) -> None:
-    """Make its names outlast a power cut, on the file systems that can."""
+    """Flush a folder's entries so that they survive a power cut, where the file system can."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
@@ -67,9 +67,9 @@ def write_failure(path: Path, error: OSError) -> ModelError:
     return ModelError(f"Cannot write {path}: {error.strerror or error}. Choose another place.")
 
 
-def _remove_abandoned_drafts(path: Path) -> None:
-    """A killed process could not clean up, and its draft may be gigabytes."""
-    for draft in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 8}.partial"):
+def _remove_abandoned(path: Path) -> None:
+    """Delete the temporary files that killed processes left, since each may take gigabytes."""
+    for temp in path.parent.glob(f"{glob.escape(path.name)}.{'[0-9a-f]' * 8}.partial"):
         with suppress(OSError):
-            if time.time() - draft.stat().st_mtime > ABANDONED_AFTER:
-                draft.unlink()
+            if time.time() - temp.stat().st_mtime > ABANDONED_AFTER:
+                temp.unlink()

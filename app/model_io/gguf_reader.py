@@ -1,9 +1,4 @@
-"""How the parts of a split model are named: `model-00002-of-00003.gguf`.
-
-One open file of a model, read by position from any thread.
-
-An open GGUF model, in one file or several.
-"""
+"""Opens a GGUF model, in one file or several, and reads its tensors from any thread."""
 
 from __future__ import annotations
 
@@ -27,184 +22,19 @@ from .gguf_header import GGUFHeader, describe_companion, read_header
 from .sources import expand
 
 _PART = re.compile(r"(?P<stem>.*)-[0-9]{5}-of-(?P<count>[0-9]{5})(?P<suffix>\.gguf)", re.IGNORECASE)
-WINDOW_BYTES = 1 << 20  # of a header, read at a time
+WINDOW_BYTES = 1 << 20  # read at a time, of a header or for hashing
 _NO_WAIT = getattr(os, "RWF_NOWAIT", 0)  # only Linux has it
 _ADVICE_BYTES = 128 << 10  # Linux cuts a longer request to the disk's read-ahead
 
 
-def part_names(name: str) -> list[str]:
-    """The names of all parts, in order, given any one's. An unsplit file is its only part."""
-    match = _PART.fullmatch(name)
-    if not match or not int(match["count"]):
-        return [name]
-    stem, count, suffix = match.groups()
-    return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
-
-
-class Part:
-    """It stays open, so layers can still move after it is renamed or deleted.
-
-    A read never gives other bytes than the file had when it was opened. Once its stamp has changed,
-    each piece is checked against its hash before it is used, so a mere `touch` does no harm.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        try:
-            mode = path.stat().st_mode
-            if not stat.S_ISREG(mode):  # opening a pipe would wait for ever
-                kind = "a directory" if stat.S_ISDIR(mode) else "not a regular file"
-                raise ModelError(f"{path} is {kind}. Pass a .gguf file.")
-            self._file = path.open("rb", buffering=0)
-        except (FileNotFoundError, NotADirectoryError):
-            raise ModelError(f"{path} does not exist. Check the path.") from None
-        except OSError as error:
-            raise self._unreadable(error) from None
-        self._opened_as = self._stamp()
-        self.size = self._opened_as.size
-        self._pieces: list[range] = []  # of its tensors, in the file's order
-        self._digests: dict[range, bytes] = {}
-        self._checked_as: dict[range, Stamp] = {}
-        self._hashing = threading.Lock()
-        self.tells_cached = bool(_NO_WAIT)  # until the file system refuses `read_cached`
-
-    def header(self, index: int) -> GGUFHeader:
-        def read(offset: int, count: int) -> bytes:
-            return os.pread(self._file.fileno(), max(count, WINDOW_BYTES), offset)
-
-        try:
-            header = read_header(read, self.size, str(self.path), index)
-        except OSError as error:
-            raise self._unreadable(error) from None
-        pieces = {piece for weight in header.weights.values() for piece in pieces_of(weight)}
-        self._pieces = sorted(pieces, key=lambda piece: (piece.start, piece.stop))
-        return header
-
-    @property
-    def changed_at(self) -> float:
-        """The last time before it was opened at which it may have changed."""
-        return max(self._opened_as.mtime_ns, self._opened_as.ctime_ns) / 1e9
-
-    def read_into(self, offset: int, out: memoryview) -> None:
-        self._read(offset, out)
-        stamp = self._stamp()
-        for piece in self._unchecked(offset, len(out), stamp):
-            if piece not in self._digests or self._digest(piece) != self._digests[piece]:
-                raise self._changed()
-            self._checked_as[piece] = stamp
-
-    def read_cached(self, offset: int, out: memoryview) -> bool:
-        """As `read_into`, but gives up rather than wait for the disk."""
-        self._require_open()
-        try:
-            count = os.preadv(self._file.fileno(), [out], offset, _NO_WAIT)
-        except (OSError, NotImplementedError) as error:  # `read_into` will report a real fault
-            if getattr(error, "errno", None) != errno.EAGAIN:
-                self.tells_cached = False
-            return False
-        return count == len(out) and self.is_unchanged([(offset, count)])
-
-    def fileno(self) -> int:
-        self._require_open()
-        return self._file.fileno()
-
-    def is_unchanged(self, spans: Iterable[tuple[int, int]]) -> bool:
-        """Whether each (offset, length) is known to be as it was, without hashing anything."""
-        stamp = self._stamp()
-        return stamp == self._opened_as or not any(self._unchecked(*each, stamp) for each in spans)
-
-    def digests(self, folder: Path | None) -> dict[range, bytes]:
-        """The SHA-256 of each piece. They are computed once, and remembered in `folder`."""
-        with self._hashing:
-            if len(self._digests) < len(self._pieces):
-                known = fingerprint.recall(folder, self._opened_as) if folder else []
-                if len(known) == len(self._pieces):
-                    self._digests = dict(zip(self._pieces, known, strict=True))
-                else:
-                    self._hash_all(folder)
-            return self._digests
-
-    def will_need(self, offset: int, nbytes: int) -> None:
-        """Have the system start reading these bytes into its page cache, if it can."""
-        end = offset + nbytes
-        with suppress(AttributeError, OSError):  # macOS has no such call
-            for start in range(offset, end, _ADVICE_BYTES):
-                count = min(_ADVICE_BYTES, end - start)
-                os.posix_fadvise(self._file.fileno(), start, count, os.POSIX_FADV_WILLNEED)
-
-    def close(self) -> None:
-        self._file.close()
-
-    def _read(self, offset: int, out: memoryview) -> None:
-        try:
-            # One call returns at most 2 GiB.
-            while out and (count := os.preadv(self.fileno(), [out], offset)):
-                out, offset = out[count:], offset + count
-        except OSError as error:
-            raise self._unreadable(error) from None
-        if out:
-            raise self._changed()
-
-    def _digest(self, piece: range) -> bytes:
-        digest, buffer = hashlib.sha256(), memoryview(bytearray(min(len(piece), WINDOW_BYTES)))
-        for start in range(piece.start, piece.stop, WINDOW_BYTES):
-            self._read(start, window := buffer[: piece.stop - start])
-            digest.update(window)
-        return digest.digest()
-
-    def _hash_all(self, folder: Path | None) -> None:
-        is_settled = self._opened_as.is_settled()
-        for piece in self._pieces:
-            digest = self._digest(piece)
-            if not self._has_same_mtime(self._stamp()):
-                raise self._changed()
-            self._digests[piece] = digest
-        if folder and is_settled and self._stamp() == self._opened_as:
-            fingerprint.remember(folder, self._opened_as, list(self._digests.values()))
-
-    def _unchecked(self, offset: int, nbytes: int, stamp: Stamp) -> list[range]:
-        """The pieces of that span that may have changed. Until a piece has been hashed, the
-        modification time must do: the change time also moves when the file is renamed."""
-        if stamp == self._opened_as:
-            return []
-        first, end = (
-            bisect_left(self._pieces, at, key=lambda piece: piece.start)
-            for at in (offset + 1, offset + nbytes)
-        )
-        return [
-            piece
-            for piece in self._pieces[max(0, first - 1) : end]
-            if self._checked_as.get(piece) != stamp
-            and (piece in self._digests or not self._has_same_mtime(stamp))
-        ]
-
-    def _has_same_mtime(self, stamp: Stamp) -> bool:
-        return (stamp.size, stamp.mtime_ns) == (self.size, self._opened_as.mtime_ns)
-
-    def _require_open(self) -> None:
-        if self._file.closed:
-            raise ModelError(f"{self.path} has been closed. Open it again.")
-
-    def _changed(self) -> ModelError:
-        return ModelError(f"{self.path} has changed since it was opened. Restart to load it.")
-
-    def _stamp(self) -> Stamp:
-        return Stamp.of(self.fileno())
-
-    def _unreadable(self, error: OSError) -> ModelError:
-        return ModelError(
-            f"{self.path} cannot be read: {error.strerror}. Check its permissions and its disk."
-        )
-
-
 class GGUFFile:
-    """Metadata and weights from the headers; tensor bytes are read only when asked for."""
+    """An open model. It owns its parts, and reads a tensor's bytes only when asked to."""
 
     def __init__(self, parts: list[Part], headers: list[GGUFHeader]) -> None:
         self.parts, self.headers = parts, headers
         self.path = parts[0].path
         self.has_weights = True  # False for the preview of a model that is not downloaded
-        self.hash_folder: Path | None = None  # where the hashes of its parts are remembered
+        self.hash_folder: Path | None = None  # where the hashes of its parts are cached
         self.metadata: Mapping[str, Any] = headers[0].metadata
         self.weights = _join_weights(parts, headers)
         if companion := describe_companion(self.metadata):
@@ -250,8 +80,174 @@ class GGUFFile:
         self.close()
 
 
+class Part:
+    """One open file of a model. It stays open, so layers can move after it is renamed or deleted.
+
+    A read never returns other bytes than the file had when it was opened. Once its stamp changes,
+    each piece is checked against its hash before it is used, so a mere `touch` does no harm.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            mode = path.stat().st_mode
+            if not stat.S_ISREG(mode):  # opening a pipe would wait for ever
+                kind = "a directory" if stat.S_ISDIR(mode) else "not a regular file"
+                raise ModelError(f"{path} is {kind}. Pass a .gguf file.")
+            self._file = path.open("rb", buffering=0)
+        except (FileNotFoundError, NotADirectoryError):
+            raise ModelError(f"{path} does not exist. Check the path.") from None
+        except OSError as error:
+            raise self._unreadable(error) from None
+        self._opened_as = self._stamp()
+        self.size = self._opened_as.size
+        self._pieces: list[range] = []  # of its tensors, in the file's order
+        self._digests: dict[range, bytes] = {}
+        self._checked_as: dict[range, Stamp] = {}
+        self._hashing = threading.Lock()
+        self.supports_nowait = bool(_NO_WAIT)  # until the file system refuses `read_cached`
+
+    def header(self, index: int) -> GGUFHeader:
+        def read(offset: int, count: int) -> bytes:
+            return os.pread(self._file.fileno(), max(count, WINDOW_BYTES), offset)
+
+        try:
+            header = read_header(read, self.size, str(self.path), index)
+        except OSError as error:
+            raise self._unreadable(error) from None
+        pieces = {piece for weight in header.weights.values() for piece in pieces_of(weight)}
+        self._pieces = sorted(pieces, key=lambda piece: (piece.start, piece.stop))
+        return header
+
+    @property
+    def changed_at(self) -> float:
+        """The latest time at which the file may have changed before it was opened."""
+        return max(self._opened_as.mtime_ns, self._opened_as.ctime_ns) / 1e9
+
+    def read_into(self, offset: int, out: memoryview) -> None:
+        self._read(offset, out)
+        stamp = self._stamp()
+        for piece in self._unchecked(offset, len(out), stamp):
+            if piece not in self._digests or self._digest(piece) != self._digests[piece]:
+                raise self._changed()
+            self._checked_as[piece] = stamp
+
+    def read_cached(self, offset: int, out: memoryview) -> bool:
+        """Like `read_into`, but return False instead of waiting for the disk."""
+        self._require_open()
+        try:
+            count = os.preadv(self._file.fileno(), [out], offset, _NO_WAIT)
+        except (OSError, NotImplementedError) as error:  # `read_into` will report a real fault
+            if getattr(error, "errno", None) != errno.EAGAIN:
+                self.supports_nowait = False
+            return False
+        return count == len(out) and self.is_unchanged([(offset, count)])
+
+    def fileno(self) -> int:
+        self._require_open()
+        return self._file.fileno()
+
+    def is_unchanged(self, ranges: Iterable[tuple[int, int]]) -> bool:
+        """Whether each (offset, length) is known to be unchanged, without hashing anything."""
+        stamp = self._stamp()
+        return stamp == self._opened_as or not any(self._unchecked(*r, stamp) for r in ranges)
+
+    def digests(self, folder: Path | None) -> dict[range, bytes]:
+        """Return the SHA-256 of each piece. They are computed once, and cached in `folder`."""
+        with self._hashing:
+            if len(self._digests) < len(self._pieces):
+                known = fingerprint.recall(folder, self._opened_as) if folder else []
+                if len(known) == len(self._pieces):
+                    self._digests = dict(zip(self._pieces, known, strict=True))
+                else:
+                    self._hash_all(folder)
+            return self._digests
+
+    def will_need(self, offset: int, nbytes: int) -> None:
+        """Ask the system to start reading these bytes into its page cache."""
+        end = offset + nbytes
+        with suppress(AttributeError, OSError):  # macOS has no such call
+            for start in range(offset, end, _ADVICE_BYTES):
+                count = min(_ADVICE_BYTES, end - start)
+                os.posix_fadvise(self._file.fileno(), start, count, os.POSIX_FADV_WILLNEED)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _read(self, offset: int, out: memoryview) -> None:
+        try:
+            # One call returns at most 2 GiB.
+            while out and (count := os.preadv(self.fileno(), [out], offset)):
+                out, offset = out[count:], offset + count
+        except OSError as error:
+            raise self._unreadable(error) from None
+        if out:
+            raise self._changed()
+
+    def _digest(self, piece: range) -> bytes:
+        digest, buffer = hashlib.sha256(), memoryview(bytearray(min(len(piece), WINDOW_BYTES)))
+        for start in range(piece.start, piece.stop, WINDOW_BYTES):
+            self._read(start, window := buffer[: piece.stop - start])
+            digest.update(window)
+        return digest.digest()
+
+    def _hash_all(self, folder: Path | None) -> None:
+        is_settled = self._opened_as.is_settled()
+        for piece in self._pieces:
+            digest = self._digest(piece)
+            if not self._has_same_mtime(self._stamp()):
+                raise self._changed()
+            self._digests[piece] = digest
+        if folder and is_settled and self._stamp() == self._opened_as:
+            fingerprint.remember(folder, self._opened_as, list(self._digests.values()))
+
+    def _unchecked(self, offset: int, nbytes: int, stamp: Stamp) -> list[range]:
+        """List the pieces of a byte range that may have changed. A piece without a hash is judged
+        by the modification time alone, since a rename also moves the change time."""
+        if stamp == self._opened_as:
+            return []
+        first, end = (
+            bisect_left(self._pieces, at, key=lambda piece: piece.start)
+            for at in (offset + 1, offset + nbytes)
+        )
+        return [
+            piece
+            for piece in self._pieces[max(0, first - 1) : end]
+            if self._checked_as.get(piece) != stamp
+            and (piece in self._digests or not self._has_same_mtime(stamp))
+        ]
+
+    def _has_same_mtime(self, stamp: Stamp) -> bool:
+        return (stamp.size, stamp.mtime_ns) == (self.size, self._opened_as.mtime_ns)
+
+    def _require_open(self) -> None:
+        if self._file.closed:
+            raise ModelError(f"{self.path} has been closed. Open it again.")
+
+    def _changed(self) -> ModelError:
+        return ModelError(f"{self.path} has changed since it was opened. Restart to load it.")
+
+    def _stamp(self) -> Stamp:
+        return Stamp.of(self.fileno())
+
+    def _unreadable(self, error: OSError) -> ModelError:
+        return ModelError(
+            f"{self.path} cannot be read: {error.strerror}. Check its permissions and its disk."
+        )
+
+
+def part_names(name: str) -> list[str]:
+    """Name all parts in order, given any one, such as `model-00002-of-00003.gguf`. A file that is
+    not split is its only part."""
+    match = _PART.fullmatch(name)
+    if not match or not int(match["count"]):
+        return [name]
+    stem, count, suffix = match.groups()
+    return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
+
+
 def _join_weights(parts: list[Part], headers: list[GGUFHeader]) -> dict[str, Weight]:
-    """The weights of all parts, once it is clear that the parts belong together."""
+    """Check that the parts belong together, and return the weights of them all."""
     declared = headers[0].metadata.get("split.count") or 1
     if len(parts) == 1:
         if declared != 1:

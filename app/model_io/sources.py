@@ -1,7 +1,4 @@
-"""Reads what a person typed as MODEL: a path here, or something on the hub.
-
-A place that holds a model's files: a folder here, or a repository on the hub.
-"""
+"""Parses the MODEL argument, and defines a `Source`: a folder or repository of model files."""
 
 from __future__ import annotations
 
@@ -37,8 +34,11 @@ class HubReference:
     inside: str = ""  # a file or a folder of the repository
 
 
-def parse_reference(model: str | Path) -> LocalReference | HubReference:
-    """What exists here wins. A `Path`, or text that looks like one, never goes to the hub."""
+Reference = LocalReference | HubReference
+
+
+def parse_reference(model: str | Path) -> Reference:
+    """Parse MODEL. A path that exists wins, and what looks like a path never goes to the hub."""
     text = str(model) if os.path.lexists(model) else str(model).strip().strip("'\"")
     if not text:
         raise ModelError("The model's name is empty. Pass a .gguf file or org/repo.")
@@ -81,11 +81,13 @@ def _parse_address(address: str, rest: str) -> HubReference:
 
 
 class Source(Protocol):
+    """A place that holds a model's files: a local folder or a repository on the hub."""
+
     name: str  # for messages
     title: str  # the model's name
     files: list[str]  # relative, with forward slashes
     version: str  # changes whenever the files do
-    has_weights: bool  # or only the headers of the files that hold them
+    has_weights: bool  # False if its weight files hold only their headers
 
     def fetch(self, names: Sequence[str], progress: Progress) -> Path:
         """Make these files local, and return the folder that their names start from."""
@@ -94,7 +96,7 @@ class Source(Protocol):
         """Whether these files are local already."""
 
     def preview(self, folder: Path) -> Source:
-        """The same files, where those that would be a large download are only their headers."""
+        """Return the same source, with only the headers of weight files that are not local."""
 
 
 class LocalSource:
@@ -118,7 +120,8 @@ class LocalSource:
             ) from None
         self.files = list(statuses)
         stamps = [(name, status.st_size, status.st_mtime_ns) for name, status in statuses.items()]
-        self.version = digest(repr((path.resolve(), stamps)))
+        # Cached conversions are found by this text, so it may never change.
+        self.version = digest(f"(PosixPath({str(path.resolve())!r}), {stamps})")
 
     def fetch(self, names: Sequence[str], progress: Progress) -> Path:
         return self._path
@@ -135,7 +138,7 @@ def digest(text: str) -> str:
 
 
 def _title(path: Path) -> str:
-    """The folder's name, unless that is a commit in the hub's cache."""
+    """The folder's name, or the repository's if the folder is a commit in the hub's cache."""
     if path.parent.name == "snapshots":
         return path.parent.parent.name.rpartition("--")[2]
     return path.name

@@ -1,10 +1,11 @@
-"""What an architecture supplies: an embedding, layers and a head."""
+"""The base class of architectures, each of which supplies an embedding, layers and a head."""
 
 from __future__ import annotations
 
 import re
 from abc import ABC, abstractmethod
-from typing import Generic, TypeVar
+from collections.abc import Iterable
+from typing import Any, Generic, TypeVar
 
 from ..ir import ops
 from ..ir.values import Value, require
@@ -12,32 +13,38 @@ from . import rotary
 from .blocks import linear
 from .config import Config, Weights
 
-Carry = TypeVar("Carry")  # what flows between layers: a Value, or tuples and dicts of them
+Hidden = TypeVar("Hidden")  # the hidden states: a Value, or tuples and dicts of them
+BUILT_IN: dict[str, type[Architecture[Any]]] = {}  # by `general.architecture`
 
 
-class Architecture(ABC, Generic[Carry]):
-    """Its methods run once, on symbols, to record the model. They see no tensor and no device."""
+class Architecture(ABC, Generic[Hidden]):
+    """A model's forward pass. Its methods are traced once, and see no tensor and no device."""
 
-    # Blocks use these only if a file has them, but here each attention layer must.
+    # Tensors that are optional to `blocks`, but that each attention layer of this model must have.
     attention_tensors: tuple[str, ...] = ()
+
+    def __init_subclass__(cls, names: Iterable[str] = (), **options: Any) -> None:
+        """Register a built-in architecture under `names`. A plug-in uses an entry point instead."""
+        super().__init_subclass__(**options)
+        BUILT_IN.update(dict.fromkeys(names, cls))
 
     def __init__(self, config: Config, weights: Weights) -> None:
         self.config, self.weights = config, weights
-        # Blocks that predict further tokens come last, and the main pass skips them.
+        # Multi-token prediction (MTP) blocks come last, and the main pass skips them.
         blocks = config.count("block_count", most=len(weights.tensors))
         self.layers = blocks - config.count("nextn_predict_layers", 0)
         self.width = config.count("embedding_length")
         self.eps = config.number("attention.layer_norm_rms_epsilon")
 
     @abstractmethod
-    def embed(self) -> Carry: ...
+    def embed(self) -> Hidden: ...
 
     @abstractmethod
-    def layer(self, index: int, w: Weights, hidden: Carry, /) -> Carry: ...
+    def layer(self, index: int, w: Weights, hidden: Hidden, /) -> Hidden: ...
 
     @abstractmethod
-    def head(self, hidden: Carry, /) -> Value:
-        """The logits, for the tokens that `ops.outputs` keeps."""
+    def head(self, hidden: Hidden, /) -> Value:
+        """Return the logits of the tokens that `ops.outputs` keeps."""
 
     def is_unused(self, tensor: str) -> bool:
         """Whether the file may hold this tensor although nothing reads it."""
@@ -50,7 +57,7 @@ class Architecture(ABC, Generic[Carry]):
         return ops.norm(x, w[name], self.eps)
 
     def logits(self, x: Value) -> Value:
-        """The usual head. A file without an output matrix ties it to the embedding."""
+        """Apply the usual head. A file without an output matrix ties it to the embedding."""
         w = self.weights
         x = self.norm(x, w, "output_norm")
         logits = linear(x, w, "output" if "output" in w else "token_embd")
@@ -63,7 +70,7 @@ class Architecture(ABC, Generic[Carry]):
         return size
 
     def window(self, index: int, period: int, full: int = -1) -> int | None:
-        """A layer's sliding window. Unless the file says, the `full`th of each period has none."""
+        """A layer's sliding window, or None. By default, layer `full` of each period has none."""
         config, key = self.config, "attention.sliding_window_pattern"
         if isinstance(config.get(key, period), list):
             slides = config.flag(key, layer=index)

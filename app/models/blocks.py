@@ -14,18 +14,18 @@ _SCORINGS: dict[int, Scoring] = {1: "softmax", 2: "sigmoid", 4: "sqrt_softplus"}
 
 
 def linear(x: Value, w: Weights, *names: str) -> Value:
-    """x times each matrix, plus its bias if the file has one, side by side."""
+    """Multiply x by each matrix, add its bias if the file has one, and concatenate the results."""
     biases = [w.get(f"{name}.bias") for name in names]
     return ops.matmul(x, *(w[name] for name in names), biases=biases)
 
 
 def project(x: Value, w: Weights, *names: str) -> list[Value]:
-    """One result for each matrix, from one operation."""
+    """Like `linear`, which is one operation, but return each matrix's result separately."""
     return linear(x, w, *names).split(*(w[name].rows for name in names))
 
 
 def query_key_value(x: Value, w: Weights, *more: str, gated: bool = False) -> list[Value]:
-    """From three matrices or a fused one, then `more`. A `gated` query is twice as wide."""
+    """Project Q, K and V, fused or not, and then `more`. A `gated` query is twice as wide."""
     if "attn_qkv" not in w:
         return project(x, w, "attn_q", "attn_k", "attn_v", *more)
     queries = w["attn_output"].columns * (1 + gated)
@@ -43,10 +43,10 @@ def attend(
     window: int | None = None,
     factor: float | None = None,
 ) -> Value:
-    """Attention before its output matrix, with Q and K norms and sinks if the file has them."""
+    """Attend, without the output projection. Q and K norms and sinks apply if the file has them."""
     q = ops.rope(q, rope, w.get("attn_q_norm"), eps)
-    history = ops.store(k, v, rope, window, w.get("attn_k_norm"), eps)
-    return ops.attention(q, history, factor or rope.size**-0.5, w.get("attn_sinks"))
+    kv = ops.store(k, v, rope, window, w.get("attn_k_norm"), eps)
+    return ops.attention(q, kv, factor or rope.size**-0.5, w.get("attn_sinks"))
 
 
 def attention(
@@ -71,7 +71,7 @@ def feed_forward(
 def experts(
     x: Value, routing: Value, w: Weights, activation: Activation = "silu", limit: float = math.inf
 ) -> Value:
-    """Every model reaches its experts here."""
+    """Apply a layer's routed experts. Every architecture goes through this function."""
     joined = w.get("ffn_gate_up_exps")
     stack = Stack(joined or w["ffn_gate_exps"], joined or w["ffn_up_exps"], w["ffn_down_exps"])
     biases = [w.get(f"ffn_{name}_exps.bias") for name in ("gate", "up", "down")]
@@ -79,7 +79,7 @@ def experts(
 
 
 def route(x: Value, w: Weights, config: Config, default: Scoring) -> Value:
-    """Routing by biased scores or by a table, for files whose keys say how it goes."""
+    """Route by biased scores or by a table of token ids, as the file's `expert_*` keys say."""
     table = w.get("ffn_gate_tid2eid")
     scoring = {0: default, **_SCORINGS}.get(function := config.count("expert_gating_func", 0))
     if not scoring:

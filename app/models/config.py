@@ -1,7 +1,4 @@
-"""What an architecture reads from a model file: settings and weights, by their short names.
-
-Keys that change what llama.cpp computes, with values that no architecture here implements.
-"""
+"""What an architecture reads from a model file: settings and weights, by their short names."""
 
 from __future__ import annotations
 
@@ -13,13 +10,13 @@ from ..core.errors import ModelError
 from ..core.weights import Weight
 from ..ir.values import require
 
-_LARGEST = 1 << 30
-_NUMBER_RANGE = 1e15  # either way from 1; products of two such numbers stay finite in float32
+_MAX_COUNT = 1 << 30
+_NUMBER_RANGE = 1e15  # a number is within this factor of 1, so products of two fit in float32
 
 
 @dataclass(frozen=True)
 class Config:
-    """The keys under the architecture's prefix. Without a default, a key must be there."""
+    """The keys under the architecture's prefix. A key that is read without a default must exist."""
 
     metadata: Mapping[str, Any]
     prefix: str
@@ -28,16 +25,16 @@ class Config:
         return f"{self.prefix}.{key}" in self.metadata
 
     def assuming(self, key: str, value: object) -> Config:
-        """The same, with this value if the file has none."""
+        """Return a copy that has this value if the file has none."""
         return Config({f"{self.prefix}.{key}": value, **self.metadata}, self.prefix)
 
     def overriding(self, values: Mapping[str, object]) -> Config:
-        """The same, with these values whatever the file says."""
+        """Return a copy that has these values, whatever the file says."""
         own = {f"{self.prefix}.{key}": value for key, value in values.items()}
         return Config({**self.metadata, **own}, self.prefix)
 
     def get(self, key: str, default: Any = None, layer: int | None = None) -> Any:
-        """With `layer`, the key may hold one value for all layers, or one for each."""
+        """Read a key. With `layer`, it may hold one value for all layers, or one for each."""
         value = self.metadata.get(f"{self.prefix}.{key}", default)
         if layer is not None and isinstance(value, list):
             value = value[layer] if layer < len(value) else None
@@ -46,30 +43,30 @@ class Config:
         return value
 
     def count(
-        self, key: str, default: int | None = None, layer: int | None = None, most: int = _LARGEST
+        self, key: str, default: int | None = None, layer: int | None = None, most: int = _MAX_COUNT
     ) -> int:
-        """A whole number. It may be 0 only where 0 is the default."""
+        """Read a whole number, up to `most`. It may be 0 only if the default is 0."""
         value = self.get(key, default, layer)
         if type(value) is not int or not (default != 0) <= value <= most:
-            raise self._refusal(key, value)
+            raise self._invalid(key, value)
         return value
 
     def number(self, key: str, default: float | None = None, layer: int | None = None) -> float:
-        """Zero, or a positive number."""
+        """Read a number that is zero or positive."""
         value = self.get(key, default, layer)
         if type(value) not in (int, float) or (
             value and not 1 / _NUMBER_RANGE <= value <= _NUMBER_RANGE
         ):
-            raise self._refusal(key, value)
+            raise self._invalid(key, value)
         return float(value)
 
     def flag(self, key: str, default: bool | None = None, layer: int | None = None) -> bool:
         value = self.get(key, default, layer)
         if value not in (False, True):  # some writers store 0 and 1
-            raise self._refusal(key, value)
+            raise self._invalid(key, value)
         return bool(value)
 
-    def _refusal(self, key: str, value: object) -> ModelError:
+    def _invalid(self, key: str, value: object) -> ModelError:
         return ModelError(f"{self.prefix}.{key} cannot be {value!r:.40}")
 
 
@@ -97,7 +94,7 @@ class Weights:
 
 
 def refuse_unsupported_keys(config: Config) -> None:
-    """Refuse the file by the key's name, since ignoring it would give wrong answers in silence."""
+    """Refuse keys that llama.cpp implements and we do not, which would silently change results."""
 
     def expect(key: str, usual: object, meaning: str) -> None:
         value = config.get(key, usual)
@@ -110,6 +107,5 @@ def refuse_unsupported_keys(config: Config) -> None:
         expect("expert_group_used_count", groups, "it routes to groups of experts")
     for suffix in "", "_swa":
         if (key := f"attention.key_length{suffix}") in config:
-            expect(
-                f"attention.value_length{suffix}", config.get(key), "keys and values differ in size"
-            )
+            size = config.get(key)
+            expect(f"attention.value_length{suffix}", size, "keys and values differ in size")

@@ -1,4 +1,4 @@
-"""DeepSeek-V4: several residual streams, and attention over a window plus compressed history."""
+"""DeepSeek-V4: several residual streams, and attention over a window plus compressed KV."""
 
 from __future__ import annotations
 
@@ -13,16 +13,16 @@ from . import blocks, rotary
 from .base import Architecture
 from .config import Config, Weights
 
-_MOST_ROWS = 1 << 13  # each token gathers this many, whether or not they exist yet
+_MAX_ROWS = 1 << 13  # each token gathers this many, whether or not they exist yet
 
 
-class Angles(NamedTuple):
+class _Angles(NamedTuple):
     query: Value
-    undo: Value  # keys are values too, so attention's result is turned back
+    inverse: Value  # keys are values too, so attention's result is rotated back
     group: Value  # at the first position of the group that a token ends
 
 
-class DeepSeek4(Architecture[Value]):
+class DeepSeek4(Architecture[Value], names=["deepseek4"]):
     def __init__(self, config: Config, weights: Weights) -> None:
         super().__init__(config, weights)
         if "nextn.eh_proj" not in weights.of_layer(self.layers):
@@ -35,18 +35,18 @@ class DeepSeek4(Architecture[Value]):
         }
 
     def ratio(self, index: int) -> int:
-        """Tokens to a compressed row; 0 if the layer has only its window."""
+        """The number of tokens per compressed row, or 0 if the layer has only its window."""
         return self.config.count("attention.compress_ratios", 0, layer=index)
 
-    def make_angles(self, ratio: int) -> Angles:
+    def make_angles(self, ratio: int) -> _Angles:
         config, dimensions = self.config, self.config.count("rope.dimension_count")
         if ratio:
             base = config.number("attention.compress_rope_freq_base")
             frequencies, _ = rotary.stretched(config, base, dimensions)
         else:
             frequencies = rotary.frequencies(config.number("rope.freq_base"), dimensions)
-        undo = ops.angles([-frequency for frequency in frequencies])
-        return Angles(ops.angles(frequencies), undo, ops.angles(frequencies, shift=1 - ratio))
+        inverse = ops.angles([-frequency for frequency in frequencies])
+        return _Angles(ops.angles(frequencies), inverse, ops.angles(frequencies, shift=1 - ratio))
 
     def embed(self) -> Value:
         return ops.concat(*[ops.embed(self.weights["token_embd"])] * self.streams)
@@ -60,7 +60,7 @@ class DeepSeek4(Architecture[Value]):
         return self.logits(x)
 
     def collapse(self, streams: Value, w: Weights, name: str) -> tuple[Value, Value]:
-        """One stream drawn from all, and the logits of every weight of this connection."""
+        """Mix the streams into one. Also return the logits of all this connection's weights."""
         logits = blocks.linear(ops.norm(streams, None, self.eps), w, f"{name}_fn")
         scale, base = w[f"{name}_scale"], w[f"{name}_base"]
         return ops.collapse(streams, logits[: self.streams], scale, base, self.stream_eps), logits
@@ -68,7 +68,7 @@ class DeepSeek4(Architecture[Value]):
     def connect(
         self, streams: Value, w: Weights, name: str, block: Callable[[Value], Value]
     ) -> Value:
-        """A hyper-connection around a block, where other models add a residual."""
+        """Wrap a block in a hyper-connection, where other models add a residual."""
         x, logits = self.collapse(streams, w, f"hc_{name}")
         update = block(self.norm(x, w, f"{name}_norm"))
         scale, base = w[f"hc_{name}_scale"], w[f"hc_{name}_base"]
@@ -82,28 +82,28 @@ class DeepSeek4(Architecture[Value]):
         latent, kv = blocks.project(x, w, "attn_q_a", "attn_kv")
         latent = self.norm(latent, w, "attn_q_a_norm")
         q = ops.norm(blocks.linear(latent, w, "attn_q_b"), None, self.eps, size)
-        kv = turn(self.norm(kv, w, "attn_kv_a_norm"), angles.query, size)
-        window = self.config.count("attention.sliding_window", most=_MOST_ROWS)
+        kv = _rotate(self.norm(kv, w, "attn_kv_a_norm"), angles.query, size)
+        window = self.config.count("attention.sliding_window", most=_MAX_ROWS)
         recent = ops.append(kv, KVPool(window=window))
         distant = self.compress(x, w, "attn_compressor", ratio, size) if ratio else None
         chosen = self.index(x, latent, w, ratio) if "indexer.proj" in w else None
-        q = turn(q, angles.query, size)
+        q = _rotate(q, angles.query, size)
         mixed = ops.sparse_attention(q, recent, distant, chosen, w["attn_sinks"])
-        return self.output(turn(mixed, angles.undo, size), w)
+        return self.output(_rotate(mixed, angles.inverse, size), w)
 
     def compress(self, x: Value, w: Weights, name: str, ratio: int, size: int) -> Value:
-        """A history with one row for every `ratio` tokens."""
+        """Append to a KV cache that has one row for every `ratio` tokens."""
         require(w[f"{name}_ape"].rows == ratio, f"{name}_ape does not have {ratio} rows")
         both = blocks.linear(x, w, f"{name}_kv", f"{name}_gate")
         row = self.norm(ops.compress(both, w[f"{name}_ape"], size), w, f"{name}_norm")
-        return ops.append(turn(row, self.angles[ratio].group, size), KVPool(stride=ratio))
+        return ops.append(_rotate(row, self.angles[ratio].group, size), KVPool(stride=ratio))
 
     def index(self, x: Value, latent: Value, w: Weights, ratio: int) -> Value:
-        """The compressed rows that each token attends to."""
+        """Select the compressed rows that each token attends to."""
         size = self.config.count("attention.indexer.key_length")
         keys = self.compress(x, w, "indexer_compressor", ratio, size)
-        q = turn(blocks.linear(latent, w, "indexer.attn_q_b"), self.angles[ratio].query, size)
-        count = self.config.count("attention.indexer.top_k", most=_MOST_ROWS)
+        q = _rotate(blocks.linear(latent, w, "indexer.attn_q_b"), self.angles[ratio].query, size)
+        count = self.config.count("attention.indexer.top_k", most=_MAX_ROWS)
         return ops.select(q, blocks.linear(x, w, "indexer.proj"), keys, count)
 
     def output(self, x: Value, w: Weights) -> Value:
@@ -127,6 +127,6 @@ class DeepSeek4(Architecture[Value]):
         return tensor.endswith(".exp_probs_b_vl.bias") or super().is_unused(tensor)
 
 
-def turn(x: Value, angles: Value, size: int) -> Value:
-    """Rope on the last values of each head."""
+def _rotate(x: Value, angles: Value, size: int) -> Value:
+    """Apply rope to the last values of each head."""
     return ops.rope(x, ops.Rope(angles, size, adjacent=True, offset=size - angles.width))

@@ -11,7 +11,7 @@ from .base import Architecture
 from .config import Config, Weights
 
 
-class Gemma3(Architecture[Value]):
+class Gemma3(Architecture[Value], names=["gemma3"]):
     attention_tensors = ("attn_q_norm", "attn_k_norm")
 
     def __init__(self, config: Config, weights: Weights) -> None:
@@ -19,7 +19,7 @@ class Gemma3(Architecture[Value]):
         size = self.head_size()
         self.global_rope = ops.Rope(rotary.angles(config, size), size)
         self.sliding_rope = ops.Rope(rotary.sliding_angles(config, size), size)
-        # The 27B scales by its width per head, not its head size, and only its depth tells.
+        # The 27B scales by its width per head, not its head size. Only its depth identifies it.
         per_head = self.width / config.count("attention.head_count") if self.layers == 62 else size
         self.factor = config.number("attention.scale", per_head**-0.5)
 

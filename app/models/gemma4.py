@@ -13,14 +13,16 @@ from . import blocks, rotary
 from .base import Architecture
 from .config import Config, Weights
 
+_KVByWindow = dict[int | None, Value]  # the KV cache of the latest layer with each window
 
-class Gemma4Hidden(NamedTuple):
+
+class _Gemma4Hidden(NamedTuple):
     x: Value
     per_layer: Value | None  # an input for each layer, side by side
-    histories: dict[int | None, Value]  # by window: the latest layer's of that kind
+    kv_caches: _KVByWindow
 
 
-class Gemma4(Architecture[Gemma4Hidden]):
+class Gemma4(Architecture[_Gemma4Hidden], names=["gemma4"]):
     def __init__(self, config: Config, weights: Weights) -> None:
         super().__init__(config, weights)
         size = self.head_size()
@@ -30,20 +32,20 @@ class Gemma4(Architecture[Gemma4Hidden]):
         self.first_shared = self.layers - config.count("attention.shared_kv_layers", 0)
         self.input_width = config.count("embedding_length_per_layer_input", 0)
 
-    def embed(self) -> Gemma4Hidden:
+    def embed(self) -> _Gemma4Hidden:
         w = self.weights
         x = ops.embed(w["token_embd"]) * math.sqrt(self.width)
         if not self.input_width:
-            return Gemma4Hidden(x, None, {})
+            return _Gemma4Hidden(x, None, {})
         projected = blocks.linear(x, w, "per_layer_model_proj") * self.width**-0.5
         projected = ops.norm(projected, w["per_layer_proj_norm"], self.eps, self.input_width)
         looked_up = ops.embed(w["per_layer_token_embd"]) * math.sqrt(self.input_width)
-        return Gemma4Hidden(x, (projected + looked_up) * math.sqrt(0.5), {})
+        return _Gemma4Hidden(x, (projected + looked_up) * math.sqrt(0.5), {})
 
-    def layer(self, index: int, w: Weights, hidden: Gemma4Hidden) -> Gemma4Hidden:
-        x, per_layer, histories = hidden
+    def layer(self, index: int, w: Weights, hidden: _Gemma4Hidden) -> _Gemma4Hidden:
+        x, per_layer, kv_caches = hidden
         window = self.window(index, period=6)
-        h, history = self.attention(index, self.norm(x, w, "attn_norm"), w, window, histories)
+        h, kv = self.attention(index, self.norm(x, w, "attn_norm"), w, window, kv_caches)
         x = x + self.norm(h, w, "post_attention_norm")
         x = x + self.norm(self.feed_forward(x, w), w, "post_ffw_norm")
         if per_layer:
@@ -52,20 +54,15 @@ class Gemma4(Architecture[Gemma4Hidden]):
             x = x + self.norm(blocks.linear(h, w, "proj"), w, "post_norm")
         if scale := w.get("layer_output_scale"):
             x = x * scale
-        return Gemma4Hidden(x, per_layer, histories | {window: history})
+        return _Gemma4Hidden(x, per_layer, kv_caches | {window: kv})
 
     def attention(
-        self,
-        index: int,
-        x: Value,
-        w: Weights,
-        window: int | None,
-        histories: dict[int | None, Value],
+        self, index: int, x: Value, w: Weights, window: int | None, kv_caches: _KVByWindow
     ) -> tuple[Value, Value]:
         rope = self.sliding_rope if window else self.global_rope
         if index >= self.first_shared:
-            require(window in histories, f"layer {index} has no earlier layer's KV to share")
-            q, history = ops.matmul(x, self.query_matrix(w)), histories[window]
+            require(window in kv_caches, f"layer {index} has no earlier layer's KV to share")
+            q, kv = ops.matmul(x, self.query_matrix(w)), kv_caches[window]
         else:
             if "attn_v" in w or "attn_qkv" in w:
                 q, k, v = blocks.query_key_value(x, w)
@@ -73,9 +70,9 @@ class Gemma4(Architecture[Gemma4Hidden]):
                 q, k = blocks.project(x, w, "attn_q", "attn_k")
                 v = k
             v = ops.norm(v, None, self.eps, rope.size)
-            history = ops.store(k, v, rope, window, w["attn_k_norm"], self.eps)
-        mixed = ops.attention(ops.rope(q, rope, w["attn_q_norm"], self.eps), history, factor=1.0)
-        return blocks.linear(mixed, w, "attn_output"), history
+            kv = ops.store(k, v, rope, window, w["attn_k_norm"], self.eps)
+        mixed = ops.attention(ops.rope(q, rope, w["attn_q_norm"], self.eps), kv, factor=1.0)
+        return blocks.linear(mixed, w, "attn_output"), kv
 
     def query_matrix(self, w: Weights) -> Weight:
         if not (fused := w.get("attn_qkv")):
@@ -94,7 +91,7 @@ class Gemma4(Architecture[Gemma4Hidden]):
         sparse = blocks.experts(self.norm(x, w, "pre_ffw_norm_2"), routing, w, "gelu")
         return self.norm(dense, w, "post_ffw_norm_1") + self.norm(sparse, w, "post_ffw_norm_2")
 
-    def head(self, hidden: Gemma4Hidden) -> Value:
+    def head(self, hidden: _Gemma4Hidden) -> Value:
         return self.logits(ops.outputs(hidden.x))
 
     def is_unused(self, tensor: str) -> bool:

@@ -9,7 +9,7 @@ from .config import Config, Weights
 from .llama import Llama
 
 
-class Granite(Llama):
+class Granite(Llama, names=["granite", "granitemoe"]):
     def __init__(self, config: Config, weights: Weights) -> None:
         super().__init__(config, weights)
         if not config.flag("rope.scaling.finetuned", True):  # Granite's switch for having no rope
@@ -22,10 +22,8 @@ class Granite(Llama):
         return super().embed() * self.multiplier("embedding_scale")
 
     def layer(self, index: int, w: Weights, x: Value) -> Value:
-        residual, factor = (
-            self.multiplier("residual_scale"),
-            self.config.number("attention.scale", 0),
-        )
+        residual = self.multiplier("residual_scale")
+        factor = self.config.number("attention.scale", 0)
         h = self.norm(x, w, "attn_norm")
         x = x + blocks.attention(h, w, self.rope, self.eps, factor=factor) * residual
         h = self.norm(x, w, "ffn_norm")

@@ -1,9 +1,8 @@
-"""A digest of what a traced graph computes, so that KV does not outlive the code that made it.
+"""The digests that tie a snapshot to a model, so that KV never outlives what computed it.
 
-Which models still compute what they did when snapshots were written in format 1.
-
-Such a file does not say what computed it. Whoever fixes an architecture's arithmetic must therefore
-add the models that the fix affects here; tests/models/test_arithmetic.py fails as a reminder.
+A snapshot in format 1 does not say what computed it. Whoever fixes an architecture's arithmetic
+must therefore exclude the affected models in `is_unchanged_since_format_1`. As a reminder,
+tests/models/test_arithmetic.py fails.
 """
 
 from __future__ import annotations
@@ -25,25 +24,74 @@ from .loader import Model
 
 # Raise it when a fix to a kernel changes results by more than rounding. A fix to an architecture
 # changes the graph, and so the digest, by itself.
-KERNEL_VERSION = 1
-_ARCHITECTURES = (
+_KERNEL_VERSION = 1
+_FORMAT_1_ARCHITECTURES = (
     "llama granite granitemoe qwen2 qwen3 qwen3moe qwen35 qwen35moe gemma3 gemma4 laguna gpt-oss "
     "deepseek4"
 )
 
 
-def graph_digest(graph: Graph) -> str:
-    """Of the operations, their order and their constants. Weights count by name alone."""
+def snapshot_binding(model: Model, footprint: Footprint, cache_type: str) -> str:
+    """Hash the fingerprint and the KV's shape, by which snapshots are found. This blocks."""
+    # Users have snapshots that are named after this text, so it may never change.
+    states = sorted(
+        f"{name} {state.unit_bytes(cache_type)} {state.pool.stride} {state.pool.window}"
+        for name, (_, state) in zip(section_names(footprint), footprint.states, strict=True)
+        if is_required(name)
+    )
+    return _digest(model.fingerprint, cache_type, *states)
+
+
+def snapshot_origin(model: Model, weights: str, kernels: list[str]) -> Origin:
+    """Describe what computes the KV: the weights, the graph and the kernels. This blocks."""
+    # A snapshot in format 1 is assumed to come from the tuned kernels, which were the default.
+    if kernels != ["tuned"] or not is_unchanged_since_format_1(model):
+        since = math.inf
+    elif is_sampled(model.file):
+        since = max(part.changed_at for part in model.file.parts)
+    else:  # its binding covers every byte
+        since = -math.inf
+    return Origin(_digest(weights, arithmetic_digest(model), *kernels), since)
+
+
+def arithmetic_digest(model: Model) -> str:
+    """Hash what a model computes from its weights. A draft model does not change the result."""
+    return _graph_digest(Graph(model.main_pass))
+
+
+def is_unchanged_since_format_1(model: Model) -> bool:
+    """Whether a model still computes what it did in format 1. A plug-in's model never counts."""
+    name = model.file.architecture
+    config = Config(model.file.metadata, name)
+    is_overridden = model.overrides.keys() - {rotary.LONGEST_SEQUENCE}
+    if name not in _FORMAT_1_ARCHITECTURES.split() or is_overridden:
+        return False
+    if rotary.scaling_type(config) == "yarn":
+        used = rotary.yarn_magnitude(config)
+        if not math.isclose(config.get("rope.scaling.yarn_attn_factor", used), used, rel_tol=1e-6):
+            return False
+    if name.startswith("granite"):
+        return config.flag("rope.scaling.finetuned", True)
+    if name.startswith("gemma"):
+        return config.number("rope.scaling.attn_factor", 1) == 1
+    return name != "gpt-oss" or all(
+        f"{key}_swa" not in config or config.get(f"{key}_swa") == config.get(key, 0)
+        for key in ("rope.freq_base", "rope.dimension_count")
+    )
+
+
+def _graph_digest(graph: Graph) -> str:
+    """Hash the operations, their order and their constants. Of a weight, no values are hashed."""
     numbers = {op: number for number, op in enumerate(graph.ops)}
     described = [
         (op.name, op.width, _plain(op.function, numbers), _plain(dict(op.arguments), numbers))
         for op in graph.ops
     ]
-    return hashlib.sha256(repr((KERNEL_VERSION, described)).encode()).hexdigest()
+    return hashlib.sha256(repr((_KERNEL_VERSION, described)).encode()).hexdigest()
 
 
 def _plain(thing: object, numbers: dict[Op, int]) -> object:
-    """The same as nested lists of text and numbers, alike on every machine."""
+    """Reduce an argument to nested lists of text and numbers that are alike on every machine."""
     match thing:
         case Value():
             return numbers[thing.op], thing.start, thing.width
@@ -62,52 +110,6 @@ def _plain(thing: object, numbers: dict[Op, int]) -> object:
     if callable(thing):  # a plug-in's own operation
         return _plain(getattr(thing, "__code__", type(thing).__name__), numbers)
     return thing
-
-
-def is_unchanged_since_format_1(model: Model) -> bool:
-    """A plug-in's code may have changed unseen, so it never counts as unchanged."""
-    name = model.file.architecture
-    config = Config(model.file.metadata, name)
-    if name not in _ARCHITECTURES.split() or model.overrides.keys() - {rotary.LONGEST_SEQUENCE}:
-        return False
-    if rotary.scaling_type(config) == "yarn":
-        used = rotary.yarn_magnitude(config)
-        if not math.isclose(config.get("rope.scaling.yarn_attn_factor", used), used, rel_tol=1e-6):
-            return False
-    if name.startswith("granite"):
-        return config.flag("rope.scaling.finetuned", True)
-    if name.startswith("gemma"):
-        return config.number("rope.scaling.attn_factor", 1) == 1
-    return name != "gpt-oss" or all(
-        f"{key}_swa" not in config or config.get(f"{key}_swa") == config.get(key, 0)
-        for key in ("rope.freq_base", "rope.dimension_count")
-    )
-
-
-def arithmetic_digest(model: Model) -> str:
-    """A digest of what a model computes from its weights. A draft does not change it."""
-    return graph_digest(Graph(model.main_pass))
-
-
-def snapshot_binding(model: Model, footprint: Footprint, cache_type: str) -> str:
-    """Stored snapshots are found by this, so it may never change. Blocks."""
-    states = sorted(
-        f"{name} {state.unit_bytes(cache_type)} {state.pool.stride} {state.pool.window}"
-        for name, (_, state) in zip(section_names(footprint), footprint.states, strict=True)
-        if is_required(name)
-    )
-    return _digest(model.fingerprint, cache_type, *states)
-
-
-def snapshot_origin(model: Model, weights: str, kernels: list[str]) -> Origin:
-    """A format 1 file is taken to come from tuned kernels, which were the default. Blocks."""
-    if kernels != ["tuned"] or not is_unchanged_since_format_1(model):
-        since = math.inf
-    elif is_sampled(model.file):
-        since = max(part.changed_at for part in model.file.parts)
-    else:  # its binding covers every byte
-        since = -math.inf
-    return Origin(_digest(weights, arithmetic_digest(model), *kernels), since)
 
 
 def _digest(*lines: str) -> str:

@@ -9,7 +9,7 @@ from .config import Config, Weights
 from .qwen import Qwen3
 
 
-class Laguna(Qwen3):
+class Laguna(Qwen3, names=["laguna"]):
     def __init__(self, config: Config, weights: Weights) -> None:
         super().__init__(config, weights)
         size, base = self.rope.size, config.number("rope.freq_base", 10_000)
@@ -20,9 +20,8 @@ class Laguna(Qwen3):
         window = self.window(index, period=4, full=0)
         h = self.norm(x, w, "attn_norm")
         q, k, v, gate = blocks.query_key_value(h, w, "attn_gate")
-        mixed = blocks.attend(
-            q, k, v, w, self.sliding_rope if window else self.rope, self.eps, window
-        )
+        rope = self.sliding_rope if window else self.rope
+        mixed = blocks.attend(q, k, v, w, rope, self.eps, window)
         x = x + blocks.linear(ops.gate(gate, mixed, "softplus"), w, "attn_output")
         return x + self.feed_forward(self.norm(x, w, "ffn_norm"), w)
 

@@ -9,8 +9,8 @@ from .base import Architecture
 from .config import Config, Weights
 
 
-class Llama(Architecture[Value]):
-    adjacent_pairs = True  # the converter reorders Q and K for it
+class Llama(Architecture[Value], names=["llama"]):
+    adjacent_pairs = True  # rope rotates neighbours, since the converter permutes Q and K
 
     def __init__(self, config: Config, weights: Weights) -> None:
         super().__init__(config, weights)

@@ -1,7 +1,4 @@
-"""A model file, recorded as a graph. Only the header is read.
-
-Architectures by the name that a GGUF gives them: ours, and those of installed plug-ins.
-"""
+"""Finds a model file's architecture and traces it into a graph, from the header alone."""
 
 from __future__ import annotations
 
@@ -20,36 +17,12 @@ from ..ir.values import Op, require, weights_of
 from ..model_io.fingerprint import fingerprint
 from ..model_io.gguf_reader import GGUFFile
 from . import rotary
-from .base import Architecture
+from .base import BUILT_IN, Architecture
 from .config import Config, Weights, refuse_unsupported_keys
-from .deepseek4 import DeepSeek4
 from .dflash import DFlash
-from .gemma3 import Gemma3
-from .gemma4 import Gemma4
-from .gpt_oss import GptOss
-from .granite import Granite
-from .laguna import Laguna
-from .llama import Llama
-from .qwen import Qwen2, Qwen3
-from .qwen35 import Qwen35
 
 # These say how to round activations and the KV cache to small floats, which no kernel here does.
 _ACTIVATION_SCALE = re.compile(r"\.(input|k|v)_scale$")
-BUILT_IN: dict[str, type[Architecture[Any]]] = {
-    "deepseek4": DeepSeek4,
-    "gemma3": Gemma3,
-    "gemma4": Gemma4,
-    "gpt-oss": GptOss,
-    "granite": Granite,
-    "granitemoe": Granite,
-    "laguna": Laguna,
-    "llama": Llama,
-    "qwen2": Qwen2,
-    "qwen3": Qwen3,
-    "qwen35": Qwen35,
-    "qwen35moe": Qwen35,
-    "qwen3moe": Qwen3,
-}
 
 
 class DFlashDraft(NamedTuple):
@@ -62,12 +35,14 @@ class DFlashDraft(NamedTuple):
 
 @dataclass(frozen=True)
 class Model:
+    """A traced model: its graph, and the open files from which its weights are read."""
+
     file: GGUFFile
     graph: Graph
     trained_context: int
     overrides: Mapping[str, Any]  # keys that are read in place of the file's
-    main_pass: list[object]  # what flows out of each layer, without any draft's operations
-    draft_tokens: int = 0  # that a step can verify
+    main_pass: list[object]  # each layer's hidden states, without any draft's operations
+    draft_tokens: int = 0  # how many a step can verify
     dflash: DFlashDraft | None = None
 
     def read_into(self, weight: Weight, out: memoryview) -> None:
@@ -81,12 +56,12 @@ class Model:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Blocks: it samples the weights."""
+        """The file's fingerprint. The first call blocks while it samples the weights."""
         return fingerprint(self.file)
 
     @property
     def longest_sequence(self) -> int:
-        """The trained length, unless flags stretch the rope beyond it."""
+        """The trained context length, unless flags scale the rope beyond it."""
         return max(self.trained_context, int(self.overrides.get(rotary.LONGEST_SEQUENCE, 0)))
 
     @property
@@ -100,8 +75,8 @@ def trace_model(
     dflash: GGUFFile | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> Model:
-    """With `draft_tokens`, it can check that many in a step. `dflash` becomes a part of it, and
-    `overrides` are read in place of the file's keys."""
+    """Trace a model whose steps can verify `draft_tokens` draft tokens. `dflash` is traced into the
+    same graph, and `overrides` are read in place of the file's keys."""
     if file.architecture == "dflash":
         raise ModelError(f"{file.path} is a draft. Serve its target, and give this as --draft.")
     try:
@@ -151,30 +126,27 @@ def trace_model(
         ) from error
 
 
-def _weights_in(op: Op) -> list[Weight]:
-    return [weight for parameter in parameters_of(op) for weight in weights_of(parameter)]
-
-
-def _names_read(graph: Graph) -> set[str]:
-    return {weight.name for op in graph.ops for weight in _weights_in(op)}
-
-
-def _scaled_weights(weights: Mapping[str, Weight], graph: Graph) -> dict[str, Weight]:
-    """The weights that have a `.scale` tensor, with that attached for `ops` to apply.
-
-    NVFP4 and FP8 files have these. One that the architecture reads by itself is left to it.
-    """
-    read = _names_read(graph)
-    return {
-        name: replace(weights[name], scale=scale)
-        for name in read
-        if (scale := weights.get(name.removesuffix(".weight") + ".scale"))
-        and scale.name not in read
-    }
+def find_architecture(name: str) -> type[Architecture[Any]]:
+    """Find the class for a `general.architecture`: a built-in one, or else a plug-in's."""
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    plug_ins = entry_points(group="layershift.architectures")
+    if name not in plug_ins.names:
+        known = ", ".join(sorted({*BUILT_IN, *plug_ins.names}))
+        raise ModelError(f"its architecture, {name!r:.60}, is not supported. These are: {known}.")
+    plug_in = plug_ins[name]
+    try:
+        architecture = plug_in.load()
+        if not issubclass(architecture, Architecture):
+            raise TypeError("it is no subclass of Architecture")
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        raise ModelError(f"the plug-in {plug_in.value} failed ({cause}). Reinstall it.") from error
+    return architecture  # type: ignore[no-any-return]
 
 
 def _trace(architecture: Architecture[Any]) -> tuple[list[object], list[object]]:
-    """What flows into each layer and out of the last; and each layer's result, as `Graph` wants."""
+    """Return the hidden states around every layer, and each layer's result as `Graph` takes it."""
     require(architecture.layers > 0, "it has no layers")
     hidden_states = [architecture.embed()]
     for index in range(architecture.layers):
@@ -188,7 +160,7 @@ def _trace(architecture: Architecture[Any]) -> tuple[list[object], list[object]]
 
 
 def _check_tensors(file: GGUFFile, architecture: Architecture[Any], graph: Graph) -> None:
-    """A tensor that nothing reads means a variant that would give wrong answers in silence."""
+    """Check the tensors against the graph. An unread one implies a variant that would run wrong."""
     claimed = _names_read(graph) | set(filter(_ACTIVATION_SCALE.search, file.weights))
     left = [name for name in file.weights if not (name in claimed or architecture.is_unused(name))]
     named = ", ".join(f"{name!r:.80}" for name in left[:3])
@@ -207,19 +179,23 @@ def _check_tensors(file: GGUFFile, architecture: Architecture[Any], graph: Graph
     )
 
 
-def find_architecture(name: str) -> type[Architecture[Any]]:
-    if name in BUILT_IN:
-        return BUILT_IN[name]
-    plug_ins = entry_points(group="layershift.architectures")
-    if name not in plug_ins.names:
-        known = ", ".join(sorted({*BUILT_IN, *plug_ins.names}))
-        raise ModelError(f"its architecture, {name!r:.60}, is not supported. These are: {known}.")
-    plug_in = plug_ins[name]
-    try:
-        architecture = plug_in.load()
-        if not issubclass(architecture, Architecture):
-            raise TypeError("it is no subclass of Architecture")
-    except Exception as error:
-        cause = " ".join(str(error).split())
-        raise ModelError(f"the plug-in {plug_in.value} failed ({cause}). Reinstall it.") from error
-    return architecture  # type: ignore[no-any-return]
+def _scaled_weights(weights: Mapping[str, Weight], graph: Graph) -> dict[str, Weight]:
+    """Attach each `.scale` tensor to its weight, for `ops` to apply, and return those weights.
+
+    NVFP4 and FP8 files have such tensors. One that the architecture reads itself is left alone.
+    """
+    read = _names_read(graph)
+    return {
+        name: replace(weights[name], scale=scale)
+        for name in read
+        if (scale := weights.get(name.removesuffix(".weight") + ".scale"))
+        and scale.name not in read
+    }
+
+
+def _names_read(graph: Graph) -> set[str]:
+    return {weight.name for op in graph.ops for weight in _weights_in(op)}
+
+
+def _weights_in(op: Op) -> list[Weight]:
+    return [weight for parameter in parameters_of(op) for weight in weights_of(parameter)]

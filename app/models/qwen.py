@@ -5,9 +5,9 @@ from __future__ import annotations
 from .llama import Llama
 
 
-class Qwen2(Llama):
+class Qwen2(Llama, names=["qwen2"]):
     adjacent_pairs = False
 
 
-class Qwen3(Qwen2):
+class Qwen3(Qwen2, names=["qwen3", "qwen3moe"]):
     attention_tensors = ("attn_q_norm", "attn_k_norm")

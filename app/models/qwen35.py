@@ -9,18 +9,15 @@ from .config import Config, Weights
 from .qwen import Qwen3
 
 
-class Qwen35(Qwen3):
+class Qwen35(Qwen3, names=["qwen35", "qwen35moe"]):
     def __init__(self, config: Config, weights: Weights) -> None:
         super().__init__(config, weights)
-        # Pairs take turns among three axes, which for text all hold the same position. A pair
-        # beyond its axis's section would not turn at all.
+        # Interleaved M-RoPE: pairs alternate among three axes, which for text all hold the same
+        # position. A pair beyond its axis's section would not rotate at all.
         sections = [config.count("rope.dimension_sections", 0, layer=axis) for axis in range(3)]
-        all_turn = all(
-            pair // 3 < sections[pair % 3] for pair in range(self.rope.angles.width // 2)
-        )
-        require(
-            all_turn or not any(sections), f"rope.dimension_sections, {sections}, leaves pairs out"
-        )
+        pairs = range(self.rope.angles.width // 2)
+        is_valid = not any(sections) or all(pair // 3 < sections[pair % 3] for pair in pairs)
+        require(is_valid, f"rope.dimension_sections, {sections}, leaves pairs out")
 
     def layer(self, index: int, w: Weights, x: Value) -> Value:
         mix = self.delta_net if "ssm_out" in w else self.attention

@@ -1,7 +1,4 @@
-"""Rotary frequencies, and the ways in which files stretch them over a longer context.
-
-Turns `--rope-scaling` and its companions into keys that override those of the file.
-"""
+"""RoPE frequencies and their scaling, from a file's keys and the flags that override them."""
 
 from __future__ import annotations
 
@@ -22,7 +19,7 @@ SHORT_FACTORS, LONGEST_SEQUENCE = "rope.scaling.use_short_factors", "rope.scalin
 
 def frequencies(base: float, dimensions: int) -> list[float]:
     valid = base > 1 and 0 < dimensions <= 1 << 16 and dimensions % 2 == 0
-    require(valid, f"rope cannot turn {dimensions} values with a base of {base}")
+    require(valid, f"rope cannot rotate {dimensions} values with a base of {base}")
     return [base ** (-i / dimensions) for i in range(0, dimensions, 2)]
 
 
@@ -39,13 +36,13 @@ def original_context(config: Config) -> int:
 
 
 def yarn_magnitude(config: Config) -> float:
-    """It follows from the factor alone. llama.cpp never reads `rope.scaling.yarn_attn_factor`, and
-    published files hold a meaningless 1.0 there."""
+    """YaRN's attention factor, from the scaling factor alone. llama.cpp never reads
+    `rope.scaling.yarn_attn_factor`, and published files hold a meaningless 1.0 there."""
     return 1 + 0.1 * math.log(max(1, scaling_factor(config)))
 
 
 def longrope_tensors(config: Config) -> tuple[str, str]:
-    """The name of the LongRoPE factors that are used, and that of the others."""
+    """Name LongRoPE's two tensors of factors: first the one in use, then the other."""
     long, short = "rope_factors_long.weight", "rope_factors_short.weight"
     return (short, long) if config.flag(SHORT_FACTORS, False) else (long, short)
 
@@ -58,7 +55,7 @@ def divisors_of(config: Config, weights: Weights) -> Weight | None:
 
 
 def stretched(config: Config, base: float, dimensions: int) -> tuple[list[float], float]:
-    """The frequencies under the file's rope scaling, and the magnitude that goes with them."""
+    """Return the frequencies under the file's rope scaling, and their magnitude."""
     plain = frequencies(base, dimensions)
     kind = scaling_type(config)
     factor = scaling_factor(config)
@@ -69,14 +66,14 @@ def stretched(config: Config, base: float, dimensions: int) -> tuple[list[float]
     if kind != "yarn":
         raise ModelError(f"its rope scaling is {kind!r:.40}, not none, linear, yarn or longrope")
 
-    # YaRN slows the pairs that turned seldom within the original context, and spares the fast ones.
+    # YaRN slows the pairs that rotate seldom within the original context, and keeps the fast ones.
     context = original_context(config)
 
-    def pair_that_turns(key: str, default: float) -> float:
+    def pair_that_rotates(key: str, default: float) -> float:
         times = config.number(f"rope.scaling.{key}", default) or default
         return dimensions * math.log(context / (2 * math.pi * times)) / (2 * math.log(base))
 
-    low, high = pair_that_turns("yarn_beta_fast", 32), pair_that_turns("yarn_beta_slow", 1)
+    low, high = pair_that_rotates("yarn_beta_fast", 32), pair_that_rotates("yarn_beta_slow", 1)
     if config.flag("rope.scaling.yarn_truncate", True):
         low, high = math.floor(low), math.ceil(high)
     low, high = max(low, 0), min(high, dimensions - 1)
@@ -86,22 +83,22 @@ def stretched(config: Config, base: float, dimensions: int) -> tuple[list[float]
 
 
 def angles(config: Config, head_size: int, divisors: Weight | None = None) -> Value:
-    """For layers that see the whole context."""
+    """The rope angles of layers with full attention."""
     base = config.number("rope.freq_base", 10_000)
     scaled, magnitude = stretched(config, base, config.count("rope.dimension_count", head_size))
     return ops.angles(scaled, divisors, magnitude * config.number("rope.scaling.attn_factor", 1))
 
 
 def sliding_angles(config: Config, head_size: int, default_base: float = 10_000) -> Value:
-    """For sliding layers that have a rope of their own, never stretched."""
+    """The angles of sliding-window layers that have a rope of their own, which is never scaled."""
     base = config.number("rope.freq_base_swa", default_base)
     usual = min(config.count("rope.dimension_count", head_size), head_size)
-    turned = frequencies(base, config.count("rope.dimension_count_swa", usual))
-    return ops.angles(turned, None, config.number("rope.scaling.attn_factor", 1))
+    plain = frequencies(base, config.count("rope.dimension_count_swa", usual))
+    return ops.angles(plain, None, config.number("rope.scaling.attn_factor", 1))
 
 
 def rope_overrides(config: Config, settings: Settings) -> dict[str, Any]:
-    """The keys, without their prefix. There are none if the file is read as it stands."""
+    """Turn `--rope-scaling` and related flags into keys, unprefixed, that override the file's."""
     asked = {
         "rope.scaling.type": settings.rope_scaling,
         "rope.scaling.factor": settings.rope_scale,
@@ -124,7 +121,7 @@ def rope_overrides(config: Config, settings: Settings) -> dict[str, Any]:
 
 
 def _stretched_length(config: Config, settings: Settings) -> int | None:
-    """How long a sequence the flags prepare the rope for."""
+    """The sequence length that the flags scale the rope for, if they imply one."""
     if not settings.rope_scale:
         return settings.context if settings.rope_freq_base else None  # a base implies no length
     unscaled = max(1, int(config.count("context_length") / scaling_factor(config)))

@@ -1,1 +1,1 @@
-"""Plain bytes that are not on a device."""
+"""Stores for what is not on a device: KV snapshots and expert weights, as plain bytes."""

@@ -1,6 +1,6 @@
 """A damaged GGUF either opens, as far as its graph and tokenizer, or gets one line that says why.
 
-An input that starts as a GGUF does is a header. Any other is a list of changes to a sound one's
+An input with the GGUF magic is a header. Any other is a list of changes to a valid file's
 metadata and tensors, since few changed bytes get past the header's own checks.
 """
 
@@ -47,7 +47,7 @@ def load(folder):
     from layershift.text.tokenizer import Tokenizer
 
     paths = sorted(path for path in DATA.glob("*.gguf") if "split" not in path.name)
-    sound = [GGUFFile.open(path) for path in paths]
+    valid = [GGUFFile.open(path) for path in paths]
 
     def use(file):
         trace_model(file).graph.footprint()
@@ -62,13 +62,13 @@ def load(folder):
                 with GGUFFile.open(path) as file:
                     use(file)
             elif data:
-                use(changed(sound[data[0] % len(sound)], data[1:25]))
+                use(changed(valid[data[0] % len(valid)], data[1:25]))
         except ModelError as error:
             assert "\n" not in str(error), error
 
-    ends = [min(weight.offset for weight in file.weights.values()) for file in sound]
+    ends = [min(weight.offset for weight in file.weights.values()) for file in valid]
     headers = [path.read_bytes()[:end] for path, end in zip(paths, ends, strict=True)]
-    return target, [*headers, *(bytes([index, 1, 9, 2, 0]) for index in range(len(sound)))]
+    return target, [*headers, *(bytes([index, 1, 9, 2, 0]) for index in range(len(valid)))]
 
 
 if __name__ == "__main__":

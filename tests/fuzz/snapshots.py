@@ -1,7 +1,7 @@
 """Whatever lies in the snapshot folder, the store lists and reads it, or says why not.
 
-An input is a header, tokens and sections, parted by a marker. Their lengths and checksums are made
-to fit, so that it gets past them; then an optional fourth part spoils single bytes of the file.
+An input is a header, tokens and sections, separated by a marker. Lengths and checksums are computed
+so that the input passes those checks. An optional fourth part then corrupts single bytes.
 """
 
 import struct

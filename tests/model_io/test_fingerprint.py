@@ -14,13 +14,13 @@ from tests.support import DATA
 LLAMA = DATA / "llama.gguf"
 
 
-def of(path):
+def fingerprint_of(path):
     with GGUFFile.open(path) as file:
         return fingerprint(file)
 
 
-class Imagined:
-    """The bytes of a model too large to write. They follow from their place."""
+class SyntheticReader:
+    """Makes up the bytes of a model that is too large to write, from their position."""
 
     def __init__(self):
         self.reads = []
@@ -40,9 +40,11 @@ def huge(layers, experts):
     return SimpleNamespace(architecture="x", metadata={"x.block_count": layers}, weights=weights)
 
 
-def test_it_never_changes_since_stored_snapshots_are_bound_to_it():
-    assert of(LLAMA) == "3e3a03614460bd8577ed475c35240a4d84154c5e7c4b526f8bec7e31f5b80568"
-    assert [fingerprint(huge(*size), Imagined())[:16] for size in ((4, 8), (40, 256))] == [
+def test_the_fingerprint_never_changes_since_stored_snapshots_are_bound_to_it():
+    assert (
+        fingerprint_of(LLAMA) == "3e3a03614460bd8577ed475c35240a4d84154c5e7c4b526f8bec7e31f5b80568"
+    )
+    assert [fingerprint(huge(*size), SyntheticReader())[:16] for size in ((4, 8), (40, 256))] == [
         "55e1db225726db80",
         "7c8b93a4111a86f7",
     ]
@@ -50,21 +52,25 @@ def test_it_never_changes_since_stored_snapshots_are_bound_to_it():
 
 def test_a_copy_and_a_split_are_the_same_model_and_no_two_others_are(tmp_path):
     split = DATA / "llama-split-00002-of-00003.gguf"
-    assert of(shutil.copy(LLAMA, tmp_path / "other.gguf")) == of(split) == of(LLAMA)
+    assert (
+        fingerprint_of(shutil.copy(LLAMA, tmp_path / "other.gguf"))
+        == fingerprint_of(split)
+        == fingerprint_of(LLAMA)
+    )
     models = [path for path in DATA.glob("*.gguf") if "split" not in path.name]
-    assert len(set(map(of, models))) == len(models)
+    assert len(set(map(fingerprint_of, models))) == len(models)
 
 
 def test_one_bit_of_any_tensor_of_a_small_model_counts(tmp_path):
     with GGUFFile.open(LLAMA) as file:
         weights = list(file.weights.values())[::7]
-    prints = {of(LLAMA)}
+    fingerprints = {fingerprint_of(LLAMA)}
     for weight in weights:
         raw = bytearray(LLAMA.read_bytes())
         raw[weight.offset + weight.nbytes - 1] ^= 1
         (tmp_path / "tuned.gguf").write_bytes(raw)
-        prints.add(of(tmp_path / "tuned.gguf"))
-    assert len(prints) == 1 + len(weights)
+        fingerprints.add(fingerprint_of(tmp_path / "tuned.gguf"))
+    assert len(fingerprints) == 1 + len(weights)
 
 
 @pytest.mark.parametrize(
@@ -78,20 +84,20 @@ def test_one_bit_of_any_tensor_of_a_small_model_counts(tmp_path):
 def test_only_metadata_that_changes_the_computation_counts(change, same):
     with GGUFFile.open(LLAMA) as file:
         file.metadata = dict(reversed(file.metadata.items())) | change
-        assert (fingerprint(file) == of(LLAMA)) == same
+        assert (fingerprint(file) == fingerprint_of(LLAMA)) == same
 
 
 @pytest.mark.parametrize("change", [{"type": "BF16"}, {"shape": (2, 2048)}, {"name": "0.nor"}])
 def test_a_tensors_description_counts(change):
     model = huge(1, 2)
-    before = fingerprint(model, Imagined())
+    before = fingerprint(model, SyntheticReader())
     model.weights["0.norm"] = replace(model.weights["0.norm"], **change)
-    assert fingerprint(model, Imagined()) != before
+    assert fingerprint(model, SyntheticReader()) != before
 
 
 @pytest.mark.parametrize(("layers", "experts", "each"), [(24, 32, True), (60, 384, False)])
 def test_a_huge_model_is_sampled_everywhere_but_briefly(layers, experts, each):
-    model, reader = huge(layers, experts), Imagined()
+    model, reader = huge(layers, experts), SyntheticReader()
     fingerprint(model, reader)
     assert SAMPLE_BYTES / 2 < sum(read.nbytes for read in reader.reads) < SAMPLE_BYTES * 1.1
     assert len(reader.reads) < 3000

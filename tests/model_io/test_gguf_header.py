@@ -29,7 +29,7 @@ def with_alignment(value):
     return gguf_bytes([entry("general.alignment", Kind.UINT32, struct.pack("<I", value))])
 
 
-SOUND = gguf_bytes(
+VALID = gguf_bytes(
     [
         entry("tokens", Kind.ARRAY, array(Kind.STRING, 2, string("a") + string("bc"))),
         entry("scores", Kind.ARRAY, array(Kind.FLOAT32, 2, bytes(8))),
@@ -41,8 +41,8 @@ SOUND = gguf_bytes(
 
 BAD_FILES = [
     ("is empty", b""),
-    ("inside its header", SOUND[:100]),
-    (f"{len(SOUND) - 1} of {len(SOUND)} bytes", SOUND[:-1]),
+    ("inside its header", VALID[:100]),
+    (f"{len(VALID) - 1} of {len(VALID)} bytes", VALID[:-1]),
     ("LFS pointer", b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n"),
     ("HTML page", b"\xef\xbb\xbf\n<!DOCTYPE html><html>"),
     ("safetensors file", struct.pack("<Q", 80) + b'{"a":'),
@@ -92,9 +92,9 @@ def test_a_bad_file_gets_one_line(path, cause, content):
         GGUFFile.open(path)
 
 
-def test_every_truncation_is_called_one(path):
-    for length in range(1, len(SOUND)):
-        path.write_bytes(SOUND[:length])
+def test_every_truncation_is_reported_as_such(path):
+    for length in range(1, len(VALID)):
+        path.write_bytes(VALID[:length])
         with refused("truncated"):
             GGUFFile.open(path)
 
@@ -102,7 +102,7 @@ def test_every_truncation_is_called_one(path):
 def test_a_mutated_file_is_refused_or_readable(path):
     rng, opened = random.Random(0), 0
     for _ in range(2000):
-        content = bytearray(SOUND)
+        content = bytearray(VALID)
         for _ in range(rng.randint(1, 3)):
             content[rng.randrange(len(content))] = rng.choice(
                 [0, 1, 9, 10, 255, rng.randrange(256)]

@@ -33,21 +33,21 @@ def unfinished():
     return list(Path("hub").rglob("*.incomplete"))
 
 
-def huge(draft):
+def huge(copy):
     """The file of an edited fixture, as if it went on for 10 GB."""
-    return Padded(draft.write(Path("huge.gguf")).read_bytes(), 10 * 10**9)
+    return Padded(copy.write(Path("huge.gguf")).read_bytes(), 10 * 10**9)
 
 
-def unknown_architecture(draft):
-    draft.architecture = "mamba9"
+def unknown_architecture(copy):
+    copy.architecture = "mamba9"
 
 
-def unknown_pre_tokenizer(draft):
-    draft.other_keys["tokenizer.ggml.pre"] = "future-bpe"
+def unknown_pre_tokenizer(copy):
+    copy.other_keys["tokenizer.ggml.pre"] = "future-bpe"
 
 
-def unknown_tensor(draft):
-    draft.tensors["blk.0.novel.weight"] = np.ones(4, np.float32)
+def unknown_tensor(copy):
+    copy.tensors["blk.0.novel.weight"] = np.ones(4, np.float32)
 
 
 @pytest.mark.parametrize(
@@ -56,12 +56,12 @@ def unknown_tensor(draft):
         (unknown_architecture, {}, ["org/repo/m.gguf", "'mamba9'"]),
         (unknown_pre_tokenizer, {}, ["'future-bpe'"]),
         (unknown_tensor, {}, ["org/repo/m.gguf", "blk.0.novel.weight"]),
-        (lambda draft: None, {"memory": "cpu=500K"}, ["does not fit"]),
+        (lambda copy: None, {"memory": "cpu=500K"}, ["does not fit"]),
     ],
 )
 async def test_what_cannot_run_is_refused_by_its_header(hub, edit, settings, words):
-    edit(draft := Draft.of("llama"))
-    hub.files = {"m.gguf": huge(draft)}
+    edit(copy := Draft.of("llama"))
+    hub.files = {"m.gguf": huge(copy)}
     with one_line(LayershiftError, *words):
         async with Engine.open("org/repo", devices="cpu", cache_dir="cache", **settings):
             pass

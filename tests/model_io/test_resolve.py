@@ -1,3 +1,4 @@
+import hashlib
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -123,7 +124,7 @@ def test_a_side_file_is_chosen_only_by_its_own_name(hub, models, tag, expected):
     assert hub.downloads == [expected]
 
 
-def test_of_equals_the_hub_gives_the_first_and_says_so(hub, caplog):
+def test_the_first_of_several_hub_matches_is_used_with_a_warning(hub, caplog):
     hub.files = {name: name.encode() for name in ("b-IQ2_S.gguf", "a-Q6_K.gguf")}
     assert find("org/repo").name == "b-IQ2_S.gguf"
     assert "b-IQ2_S.gguf is used" in caplog.text and "IQ2_S, Q6_K" in caplog.text
@@ -135,7 +136,7 @@ def test_a_draft_may_be_a_dflash_side_file(hub):
     assert find("org/repo:Q4_0", as_draft=True).name == "dflash-a-Q4_0.gguf"
 
 
-def test_a_pin_of_a_side_file_heals_and_any_other_is_kept(hub):
+def test_a_pin_of_a_side_file_is_replaced_and_any_other_is_kept(hub):
     hub.files = {name: name.encode() for name in ("a-MXFP4.gguf", "eagle3-a-Q8_0.gguf", "b.gguf")}
     head, other = find("hf://org/repo/eagle3-a-Q8_0.gguf"), find("hf://org/repo/b.gguf")
     pin = Path("cache/models/pins/org--repo-76975545d982")  # as release 229da26 names it
@@ -227,6 +228,13 @@ def test_a_folder_without_a_model(tmp_path, name, cause):
     (tmp_path / name).touch()
     with refused(tmp_path, cause):
         find(tmp_path)
+
+
+def test_cached_conversions_keep_the_folder_names_of_release_229da26(checkpoint):
+    files = sorted(checkpoint.iterdir())
+    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    text = f"(PosixPath('{checkpoint.resolve()}'), {stamps})"
+    assert find(checkpoint).parent.name == f"{hashlib.sha256(text.encode()).hexdigest()[:12]}-v1"
 
 
 def test_a_local_checkpoint_is_converted_again_only_when_it_changes(checkpoint):

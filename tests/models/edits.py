@@ -1,4 +1,4 @@
-"""Model files, changed and written again."""
+"""An editable copy of a model file, which a test changes and writes out again."""
 
 from dataclasses import dataclass, field
 

@@ -82,7 +82,7 @@ class Fixture:
 
 
 def fixtures_in(folder):
-    # dflash is a drafter, which has no logits without its target.
+    # dflash is a draft model, which has no logits without its target.
     found = [Fixture(p.stem, folder) for p in sorted(folder.glob("*.npz")) if p.stem != "dflash"]
     assert found, f"{folder} holds no fixtures"
     return found

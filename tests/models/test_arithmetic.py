@@ -1,7 +1,7 @@
-"""A change to what an architecture computes must be a choice, since it outdates users' snapshots.
+"""A change to what an architecture computes must be deliberate: it outdates users' snapshots.
 
-If a digest changes because of a fix, record the new one, and add the affected models to
-`models/format_1.py`. If it changes because of a refactoring, make `kernels/digest.py` ignore that.
+If a digest changes because of a fix, record the new one, and exclude the affected models in
+`is_unchanged_since_format_1`. If a refactoring changes it, make `models/identity.py` ignore that.
 """
 
 import pytest
@@ -30,7 +30,7 @@ DIGESTS = {
 
 
 @pytest.mark.parametrize("name", DIGESTS)
-def test_it_is_as_recorded_with_or_without_drafts(name):
+def test_the_digest_is_unchanged_with_or_without_drafts(name):
     with GGUFFile.open(DATA / f"{name}.gguf") as file:
         assert {arithmetic_digest(trace_model(file, n))[:12] for n in (0, 3)} == {DIGESTS[name]}
 
@@ -48,7 +48,7 @@ def test_it_is_as_recorded_with_or_without_drafts(name):
     ],
 )
 def test_format_1_is_not_adopted_where_a_fix_applies(name, keys, is_unchanged, tmp_path):
-    draft = Draft.of(name)
-    draft.keys |= keys
-    with GGUFFile.open(draft.write(tmp_path / "model.gguf")) as file:
+    copy = Draft.of(name)
+    copy.keys |= keys
+    with GGUFFile.open(copy.write(tmp_path / "model.gguf")) as file:
         assert is_unchanged_since_format_1(trace_model(file)) == is_unchanged

@@ -1,4 +1,4 @@
-"""A file that is no sound model gets one line that says why, or else it runs."""
+"""An invalid model file is refused with one line that says why. Any other file runs."""
 
 import math
 import random
@@ -30,25 +30,25 @@ OPTIONAL_KEYS = (
 )
 
 
-def record(draft, folder):
-    with GGUFFile.open(draft.write(folder / "edited.gguf")) as file:
+def trace(copy, folder):
+    with GGUFFile.open(copy.write(folder / "edited.gguf")) as file:
         return trace_model(file)
 
 
 async def test_an_unknown_architecture_is_named_beside_the_known(tmp_path):
-    draft = Draft.of("llama")
-    draft.architecture = "mamba9"
+    copy = Draft.of("llama")
+    copy.architecture = "mamba9"
     with refused("edited.gguf", "'mamba9'", "not supported", *BUILT_IN):
-        async with Engine.open(draft.write(tmp_path / "edited.gguf")):
+        async with Engine.open(copy.write(tmp_path / "edited.gguf")):
             pass
 
 
 @pytest.mark.parametrize("name", ["blk.2.attn_q.lora_a", "blk.6.attn_norm.weight", "two\nlines"])
 def test_an_unclaimed_tensor(name, tmp_path):
-    draft = Draft.of("llama")
-    draft.tensors[name] = np.ones(1, np.float32)
+    copy = Draft.of("llama")
+    copy.tensors[name] = np.ones(1, np.float32)
     with refused("no layer uses", repr(name)):
-        record(draft, tmp_path)
+        trace(copy, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -64,18 +64,18 @@ def test_an_unclaimed_tensor(name, tmp_path):
     ],
 )
 def test_a_missing_tensor(model, name, tmp_path):
-    draft = Draft.of(model)
-    del draft.tensors[name if name.endswith(".bias") else f"{name}.weight"]
+    copy = Draft.of(model)
+    del copy.tensors[name if name.endswith(".bias") else f"{name}.weight"]
     with refused(name, "is missing"):
-        record(draft, tmp_path)
+        trace(copy, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["blk.1.attn_norm", "blk.1.attn_q", "blk.0.ffn_up_exps"])
 def test_a_wrong_shape(name, tmp_path):
-    draft = Draft.of("qwen3moe")
-    draft.tensors[f"{name}.weight"] = draft.tensors[f"{name}.weight"][..., :-1]
+    copy = Draft.of("qwen3moe")
+    copy.tensors[f"{name}.weight"] = copy.tensors[f"{name}.weight"][..., :-1]
     with refused(name):
-        record(draft, tmp_path)
+        trace(copy, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -94,10 +94,10 @@ def test_a_wrong_shape(name, tmp_path):
     ],
 )
 def test_a_bad_key(key, value, word, tmp_path):
-    draft = Draft.of("llama")
-    draft.keys[key] = value
+    copy = Draft.of("llama")
+    copy.keys[key] = value
     with refused(word):
-        record(draft, tmp_path)
+        trace(copy, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -112,53 +112,53 @@ def test_a_bad_key(key, value, word, tmp_path):
     ],
 )
 def test_a_variant_that_would_compute_otherwise(model, keys, word, tmp_path):
-    draft = Draft.of(model)
-    draft.keys |= keys
+    copy = Draft.of(model)
+    copy.keys |= keys
     with refused(word):
-        record(draft, tmp_path)
+        trace(copy, tmp_path)
 
 
 def test_rotated_weights(tmp_path):
-    draft = Draft.of("qwen3")
-    draft.other_keys["prism.hadamard.version"] = 1
+    copy = Draft.of("qwen3")
+    copy.other_keys["prism.hadamard.version"] = 1
     with refused("Hadamard"):
-        record(draft, tmp_path)
+        trace(copy, tmp_path)
 
 
-def mutate_key(draft, draw):
-    key = draw.choice([*draft.keys, *OPTIONAL_KEYS])
-    old = draft.keys.pop(key, None)
+def mutate_key(copy, draw):
+    key = draw.choice([*copy.keys, *OPTIONAL_KEYS])
+    old = copy.keys.pop(key, None)
     near = [old * 2, old // 2, old + 1] * 3 if type(old) is int else []
     if (value := draw.choice([None, None, *ABSURD, *near])) is not None:
-        draft.keys[key] = value
+        copy.keys[key] = value
     return f"{key} = {value!r:.30}"
 
 
-def mutate_shapes(draft, draw):
+def mutate_shapes(copy, draw):
     """One tensor, or one size wherever it occurs, which more often makes a model that runs."""
-    name = draw.choice(list(draft.tensors))
-    shape = draft.tensors[name].shape
+    name = draw.choice(list(copy.tensors))
+    shape = copy.tensors[name].shape
     old = draw.choice(shape)
     new = draw.choice([1, 3, old + 1, max(1, old - 1), max(1, old // 2), old * 2])
     if draw.random() < 0.3:
-        for other, values in draft.tensors.items():
+        for other, values in copy.tensors.items():
             resized = [new if size == old else size for size in values.shape]
-            draft.tensors[other] = np.resize(values, resized)
-        draft.keys = {k: new if type(v) is int and v == old else v for k, v in draft.keys.items()}
+            copy.tensors[other] = np.resize(values, resized)
+        copy.keys = {k: new if type(v) is int and v == old else v for k, v in copy.keys.items()}
         return f"every {old} to {new}"
     axis = shape.index(old)
     resized = (*shape[:axis], new, *shape[axis + 1 :])
     options = [None, resized, resized, shape[::-1], (1, *shape), (2, *shape), (math.prod(shape),)]
-    values = draft.tensors.pop(name)
+    values = copy.tensors.pop(name)
     if shape := draw.choice(options):
-        draft.tensors[name] = np.resize(values, shape)
+        copy.tensors[name] = np.resize(values, shape)
     return f"{name} to {shape}"
 
 
-async def survives(draft, folder):
+async def survives(copy, folder):
     """Whether it ran. Any failure but a one-line ModelError is raised."""
     try:
-        model = record(draft, folder)
+        model = trace(copy, folder)
     except ModelError as error:
         assert "\n" not in str(error)
         return False
@@ -177,8 +177,8 @@ async def survives(draft, folder):
 async def test_mutations(name, seeds, tmp_path):
     outcomes = []
     for seed in seeds:
-        draft, draw = Draft.of(name), random.Random(f"{name} {seed}")
-        change = (mutate_key, mutate_shapes)[seed % 2](draft, draw)
+        copy, draw = Draft.of(name), random.Random(f"{name} {seed}")
+        change = (mutate_key, mutate_shapes)[seed % 2](copy, draw)
         print(seed, change)  # shown if it fails
-        outcomes.append(await survives(draft, tmp_path))
+        outcomes.append(await survives(copy, tmp_path))
     assert not all(outcomes)

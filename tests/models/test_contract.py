@@ -1,4 +1,4 @@
-"""What every architecture owes: the expected logits, and the same bits however it ran."""
+"""Every architecture must give the expected logits, and the same bits however it is run."""
 
 import random
 from dataclasses import dataclass
@@ -148,7 +148,7 @@ async def test_in_a_batch_of_eight(baseline, devices, assert_same):
     prompts, widths = baseline.neighbours([1, 17, 5, 3, 2, 16, 9]), []
     prompts.insert(3, baseline.prompt)
     async with baseline.open(devices[0]) as engine:
-        with watching(engine, lambda step: widths.append(len(step.chunks))):
+        with watching(engine, lambda batch: widths.append(len(batch.chunks))):
             runs = await run_together(engine, prompts, baseline.generated)
     assert max(widths) == 8
     assert_same(runs[3].logits, baseline.run.logits)
@@ -209,7 +209,7 @@ async def test_preempted_and_resumed(baseline, devices, assert_same):
         ):
             _, younger = await run_together(engine, prompts, baseline.generated)
     assert restored.called
-    assert sum(step.token_count for step in steps) == 2 * (len(baseline.run.tokens) - 1)
+    assert sum(batch.token_count for batch in steps) == 2 * (len(baseline.run.tokens) - 1)
     assert_same(younger.logits, baseline.run.logits)
 
 
@@ -254,8 +254,8 @@ async def test_pages_stay_flat_past_a_window(fixture, devices):
         windows = [pool.window for pool in pools if pool.window]
         length = 2 * max(windows) + 64
 
-        def count_pages(step):
-            if scheduler.running and step.chunks[0].end > max(windows):
+        def count_pages(batch):
+            if scheduler.running and batch.chunks[0].end > max(windows):
                 held.append([len(pages.refcounts) for pages in scheduler.blocks.pools.values()])
 
         with watching(engine, count_pages):

@@ -44,10 +44,10 @@ def arcee(tmp_path):
     model = transformers.ArceeForCausalLM(config).eval().requires_grad_(False)
     model.load_state_dict({k: v for k, v in llama.state_dict().items() if "gate_proj" not in k})
     convert(str(tmp_path / "llama"), tmp_path / "llama.gguf", "f16")
-    draft = Draft.of(tmp_path / "llama.gguf")
-    draft.architecture = "arcee"
-    draft.tensors = {name: v for name, v in draft.tensors.items() if "ffn_gate" not in name}
-    return draft.write(tmp_path / "arcee.gguf"), model
+    copy = Draft.of(tmp_path / "llama.gguf")
+    copy.architecture = "arcee"
+    copy.tensors = {name: v for name, v in copy.tensors.items() if "ffn_gate" not in name}
+    return copy.write(tmp_path / "arcee.gguf"), model
 
 
 async def test_the_page_adds_a_model(module, arcee, devices, assert_same):

@@ -14,8 +14,8 @@ QKV = ("attn_q", "attn_k", "attn_v")
 
 @pytest.fixture
 def check(tmp_path, devices):
-    async def check(name, draft, expected=None):
-        fixture, path = Fixture(name), draft.write(tmp_path / "edited.gguf")
+    async def check(name, copy, expected=None):
+        fixture, path = Fixture(name), copy.write(tmp_path / "edited.gguf")
         got = await logits_of(path, fixture.tokens[:40], devices=devices, cache_type="f32")
         expected = fixture.logits[:40] if expected is None else expected
         assert errors(got, expected).max() < FLOAT32_LIMIT
@@ -25,48 +25,48 @@ def check(tmp_path, devices):
 
 @pytest.mark.parametrize("name", ["qwen2", "qwen35", "gemma4-moe", "laguna", "gpt-oss"])
 async def test_fused_qkv(name, check):
-    draft = Draft.of(name)
-    draft.fuse(QKV, "attn_qkv")
-    await check(name, draft)
+    copy = Draft.of(name)
+    copy.fuse(QKV, "attn_qkv")
+    await check(name, copy)
 
 
 async def test_fused_gate_and_up_experts(check):
-    draft = Draft.of("qwen35moe")
-    draft.fuse(("ffn_gate_exps", "ffn_up_exps"), "ffn_gate_up_exps", axis=1)
-    await check("qwen35moe", draft)
+    copy = Draft.of("qwen35moe")
+    copy.fuse(("ffn_gate_exps", "ffn_up_exps"), "ffn_gate_up_exps", axis=1)
+    await check("qwen35moe", copy)
 
 
 async def test_gemma4_with_separate_gate_and_up_experts(check):
-    draft = Draft.of("gemma4-moe")
-    for name in [name for name in draft.tensors if "gate_up" in name]:
-        halves = np.split(draft.tensors.pop(name), 2, axis=1)
+    copy = Draft.of("gemma4-moe")
+    for name in [name for name in copy.tensors if "gate_up" in name]:
+        halves = np.split(copy.tensors.pop(name), 2, axis=1)
         for kind, half in zip(("gate", "up"), halves, strict=True):
-            draft.tensors[name.replace("gate_up", kind)] = half
-    await check("gemma4-moe", draft)
+            copy.tensors[name.replace("gate_up", kind)] = half
+    await check("gemma4-moe", copy)
 
 
 @pytest.mark.parametrize("fused", [False, True])
 async def test_gemma4_keeps_keys_and_values_in_layers_that_share(fused, check):
-    draft = Draft.of("gemma4")
+    copy = Draft.of("gemma4")
     for layer in range(6, 9):  # each is of the kind of the layer three before it
         for name in ("attn_k", "attn_v", "attn_k_norm"):
-            earlier = draft.tensors[f"blk.{layer - 3}.{name}.weight"]
-            draft.tensors[f"blk.{layer}.{name}.weight"] = 1 - earlier
+            earlier = copy.tensors[f"blk.{layer - 3}.{name}.weight"]
+            copy.tensors[f"blk.{layer}.{name}.weight"] = 1 - earlier
     if fused:
-        draft.fuse(QKV, "attn_qkv")
-    await check("gemma4", draft)
+        copy.fuse(QKV, "attn_qkv")
+    await check("gemma4", copy)
 
 
 @pytest.mark.parametrize("pattern", [6, [1, 1, 1, 1, 1, 0, 1]])
 async def test_sliding_patterns_as_numbers(pattern, check):
-    draft = Draft.of("gemma3")
-    draft.keys["attention.sliding_window_pattern"] = pattern
-    await check("gemma3", draft)
+    copy = Draft.of("gemma3")
+    copy.keys["attention.sliding_window_pattern"] = pattern
+    await check("gemma3", copy)
 
 
 async def test_gemma3_of_62_layers_scales_by_its_width_per_head(check):
-    draft = Draft.of("gemma3")
-    keys, tensors = draft.keys, draft.tensors
+    copy = Draft.of("gemma3")
+    keys, tensors = copy.keys, copy.tensors
     per_head = keys["embedding_length"] / keys["attention.head_count"]
     ratio = math.sqrt(per_head / keys["attention.key_length"])
     assert ratio != 1
@@ -76,38 +76,38 @@ async def test_gemma3_of_62_layers_scales_by_its_width_per_head(check):
     for layer in range(keys["block_count"], 62):  # layers that add nothing
         tensors |= {f"blk.{layer}.{name}": v * ("post_" not in name) for name, v in first.items()}
     keys["block_count"] = 62
-    await check("gemma3", draft)
+    await check("gemma3", copy)
 
 
 async def test_laguna_with_a_gate_for_each_element(check):
-    draft = Draft.of("laguna")
-    for name in [name for name in draft.tensors if "attn_gate" in name]:
-        draft.tensors[name] = draft.tensors[name].repeat(draft.keys["attention.key_length"], 0)
-    await check("laguna", draft)
+    copy = Draft.of("laguna")
+    for name in [name for name in copy.tensors if "attn_gate" in name]:
+        copy.tensors[name] = copy.tensors[name].repeat(copy.keys["attention.key_length"], 0)
+    await check("laguna", copy)
 
 
 async def test_laguna_without_a_window_is_global_throughout(check, tmp_path):
-    draft = Draft.of("laguna")
-    draft.keys["attention.sliding_window_pattern"] = [False] * draft.keys["block_count"]
+    copy = Draft.of("laguna")
+    copy.keys["attention.sliding_window_pattern"] = [False] * copy.keys["block_count"]
     tokens = Fixture("laguna").tokens[:40]
-    expected = await logits_of(draft.write(tmp_path / "global.gguf"), tokens, cache_type="f32")
-    draft.keys = {k: v for k, v in draft.keys.items() if "sliding" not in k and "swa" not in k}
-    await check("laguna", draft, expected)
+    expected = await logits_of(copy.write(tmp_path / "global.gguf"), tokens, cache_type="f32")
+    copy.keys = {k: v for k, v in copy.keys.items() if "sliding" not in k and "swa" not in k}
+    await check("laguna", copy, expected)
 
 
 async def test_gpt_oss_without_the_key_for_untruncated_yarn(check):
-    draft = Draft.of("gpt-oss")
-    del draft.keys["rope.scaling.yarn_truncate"]
-    await check("gpt-oss", draft)
+    copy = Draft.of("gpt-oss")
+    del copy.keys["rope.scaling.yarn_truncate"]
+    await check("gpt-oss", copy)
 
 
 @pytest.mark.parametrize("present", [False, True])
 async def test_deepseek4_with_a_prediction_block_and_a_vision_bias(present, check):
-    draft = Draft.of("deepseek4")
-    draft.keys["nextn_predict_layers"] = 1
-    draft.keys["attention.compress_ratios"].append(0)
-    draft.tensors["blk.3.exp_probs_b_vl.bias"] = np.ones(8, np.float32)
+    copy = Draft.of("deepseek4")
+    copy.keys["nextn_predict_layers"] = 1
+    copy.keys["attention.compress_ratios"].append(0)
+    copy.tensors["blk.3.exp_probs_b_vl.bias"] = np.ones(8, np.float32)
     if present:
-        draft.keys["block_count"] += 1
-        draft.tensors["blk.6.nextn.eh_proj.weight"] = np.ones((64, 128), np.float32)
-    await check("deepseek4", draft)
+        copy.keys["block_count"] += 1
+        copy.tensors["blk.6.nextn.eh_proj.weight"] = np.ones((64, 128), np.float32)
+    await check("deepseek4", copy)

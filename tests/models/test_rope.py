@@ -16,12 +16,12 @@ YARN = {"rope_scaling": "yarn", "rope_scale": 4, "yarn_orig_ctx": 32}
 
 
 def edited(folder, name, keys, **tensors):
-    draft = Draft.of(name)
-    draft.keys |= keys
-    draft.tensors |= tensors
+    copy = Draft.of(name)
+    copy.keys |= keys
+    copy.tensors |= tensors
     if "rope_factors_long.weight" in tensors:
-        draft.tensors.pop("rope_freqs.weight", None)
-    return draft.write(folder / f"{len(list(folder.iterdir()))}.gguf")
+        copy.tensors.pop("rope_freqs.weight", None)
+    return copy.write(folder / f"{len(list(folder.iterdir()))}.gguf")
 
 
 def longrope(folder, name="llama", original=128):
@@ -119,10 +119,10 @@ async def test_bad_flags(settings, words):
     ],
 )
 async def test_as_in_llama_cpp(name, keys, flags, settings, llama_cpp, tmp_path):
-    draft = Draft.of(name)
-    before = await logits_of(draft.write(tmp_path / "before.gguf"), TOKENS)
-    draft.keys = {key: value for key, value in (draft.keys | keys).items() if value is not None}
-    path = draft.write(tmp_path / "after.gguf")
+    copy = Draft.of(name)
+    before = await logits_of(copy.write(tmp_path / "before.gguf"), TOKENS)
+    copy.keys = {key: value for key, value in (copy.keys | keys).items() if value is not None}
+    path = copy.write(tmp_path / "after.gguf")
     assert errors(await logits_of(path, TOKENS, **settings), before)[-1] > 0.05
     await assert_agrees_with_llama_cpp(llama_cpp, path, TOKENS, flags, 1e-2, **settings)
 
@@ -137,6 +137,6 @@ async def test_longrope_as_in_llama_cpp(name, original, llama_cpp, tmp_path):
 
 @pytest.mark.slow
 async def test_granite_without_rope_as_in_llama_cpp(llama_cpp, tmp_path):
-    draft = Draft.of("granitemoe")
-    draft.architecture, draft.keys["rope.scaling.finetuned"] = "granite", False
-    await assert_agrees_with_llama_cpp(llama_cpp, draft.write(tmp_path / "nope.gguf"), TOKENS)
+    copy = Draft.of("granitemoe")
+    copy.architecture, copy.keys["rope.scaling.finetuned"] = "granite", False
+    await assert_agrees_with_llama_cpp(llama_cpp, copy.write(tmp_path / "nope.gguf"), TOKENS)

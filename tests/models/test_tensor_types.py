@@ -25,15 +25,15 @@ MATRIX = re.compile(
 
 def random_model(kind):
     """Every matrix is random blocks, with a `.scale` that brings it to the size that it had."""
-    draft, blocks, random = Draft.of(SOURCE.name), random_blocks(kind), np.random.default_rng(0)
-    for name, values in list(draft.tensors.items()):
+    copy, blocks, random = Draft.of(SOURCE.name), random_blocks(kind), np.random.default_rng(0)
+    for name, values in list(copy.tensors.items()):
         if values.ndim == 2:
             data = random.choice(blocks, values.size // TENSOR_TYPES[kind].columns)
-            draft.packed[name] = kind, data
+            copy.packed[name] = kind, data
             if name != "token_embd.weight":
                 ratio = values.std() / np.sqrt(np.square(dequantize(data, kind)).mean())
-                draft.tensors[name.replace(".weight", ".scale")] = np.float32([ratio])
-    return draft
+                copy.tensors[name.replace(".weight", ".scale")] = np.float32([ratio])
+    return copy
 
 
 @pytest.mark.parametrize("kind", MATRIX_TYPES)
@@ -70,15 +70,15 @@ async def test_scales_apply_as_in_llama_cpp(kind, tolerance, llama_cpp, tmp_path
 @pytest.mark.parametrize("name", ["llama", "qwen35moe", "gpt-oss", "gemma4-moe", "deepseek4"])
 @pytest.mark.parametrize("store", ["resident", "disk"])
 async def test_scales_undo_a_division_of_each_matrix_and_expert(name, store, tmp_path):
-    fixture, draft, random = Fixture(name), Draft.of(name), np.random.default_rng(0)
-    for tensor, values in list(draft.tensors.items()):
+    fixture, copy, random = Fixture(name), Draft.of(name), np.random.default_rng(0)
+    for tensor, values in list(copy.tensors.items()):
         stem = tensor.removesuffix(".weight")
         is_matrix = MATRIX.search(tensor) or tensor == "token_embd.weight"
-        if is_matrix and values.ndim > 1 and f"{stem}.scale" not in draft.tensors:
+        if is_matrix and values.ndim > 1 and f"{stem}.scale" not in copy.tensors:
             scale = random.uniform(0.2, 5, len(values) if values.ndim == 3 else 1).astype("f4")
-            draft.tensors[tensor] = values / scale.reshape(-1, *[1] * (values.ndim - 1))
-            draft.tensors |= {f"{stem}.scale": scale, f"{stem}.input_scale": scale}
-    path = draft.write(tmp_path / "scaled.gguf")
+            copy.tensors[tensor] = values / scale.reshape(-1, *[1] * (values.ndim - 1))
+            copy.tensors |= {f"{stem}.scale": scale, f"{stem}.input_scale": scale}
+    path = copy.write(tmp_path / "scaled.gguf")
     got = await logits_of(path, fixture.tokens[:40], cache_type="f32", expert_store=store)
     assert errors(got, fixture.logits[:40]).max() < FLOAT32_LIMIT
 
@@ -92,7 +92,7 @@ async def test_scales_undo_a_division_of_each_matrix_and_expert(name, store, tmp
     ],
 )
 async def test_what_cannot_be_multiplied_is_refused(name, values, words, tmp_path):
-    draft = Draft.of(SOURCE.name)
-    draft.tensors[name] = values
+    copy = Draft.of(SOURCE.name)
+    copy.tensors[name] = values
     with refused(words):
-        await logits_of(draft.write(tmp_path / "model.gguf"), TOKENS)
+        await logits_of(copy.write(tmp_path / "model.gguf"), TOKENS)

@@ -1,7 +1,4 @@
-"""The JSON files beside a checkpoint's tensors.
-
-The tensors of a safetensors checkpoint, in one file or several.
-"""
+"""Reads a safetensors checkpoint: its tensors, in one file or several, and its JSON files."""
 
 from __future__ import annotations
 
@@ -20,34 +17,56 @@ from ...core.errors import ModelError
 from ...core.weights import Weight
 from ..gguf_reader import Part
 
-SINGLE = "model.safetensors"
+_SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-FLOAT_TYPES = ("F32", "F16", "BF16")
+_FLOAT_TYPES = ("F32", "F16", "BF16")
 
 
-def read_text(path: Path) -> str:
-    """The file's text, the same whether or not an editor gave it a BOM or CRLF."""
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except FileNotFoundError:
-        raise ModelError(f"{path} is missing. Download the whole checkpoint.") from None
-    except (OSError, UnicodeError) as error:
-        raise ModelError(f"{path} cannot be read: {error}. Download it again.") from None
+class Checkpoint:
+    """A checkpoint's open tensor files. It tracks which tensors a recipe has not used."""
 
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.parts: list[Part] = []
+        self._weights: dict[str, Weight] = {}
+        with ExitStack() as on_failure:
+            for index, name in enumerate(tensor_files(folder)):
+                if not (folder / name).exists():
+                    raise ModelError(f"{folder / name} is missing. Download the whole checkpoint.")
+                self.parts.append(on_failure.enter_context(closing(Part(folder / name))))
+                self._weights |= _read_weights(folder / name, index)
+            on_failure.pop_all()
+        self.unused = set(self._weights)
 
-def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
-    if optional and not path.exists():
-        return {}
-    text = read_text(path)
-    if text.startswith("version https://git-lfs"):
-        raise ModelError(f"{path} is a Git LFS pointer. Run `git lfs pull` in its folder.")
-    try:
-        content = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise ModelError(f"{path} is not valid JSON: {error}. Download it again.") from None
-    if not isinstance(content, dict):
-        raise ModelError(f"{path} does not hold a JSON object. Download it again.")
-    return content
+    def __contains__(self, name: str) -> bool:
+        return name in self._weights
+
+    def take(self, name: str, shape: tuple[int, ...]) -> Weight:
+        weight = self._weights.get(name)
+        if weight is None:
+            raise ModelError(f"{self.folder} lacks tensor {name}. Download the whole checkpoint.")
+        if weight.type not in _FLOAT_TYPES:
+            raise ModelError(
+                f"{self.folder} holds {name} as {weight.type}; only {', '.join(_FLOAT_TYPES)} can "
+                "be converted. Use the unquantized checkpoint."
+            )
+        if weight.shape != shape:
+            raise ModelError(
+                f"{self.folder} holds {name} in shape {weight.shape}, but its config.json implies "
+                f"{shape}. Use the config.json that came with these tensors."
+            )
+        self.unused.discard(name)
+        return weight
+
+    def read(self, weight: Weight) -> NDArray[np.float32]:
+        """Read a weight, or some of its rows, as float32."""
+        raw = np.empty(weight.nbytes, np.uint8)
+        self.parts[weight.part].read_into(weight.offset, raw.data)
+        return dequantize(raw, GGMLQuantizationType[weight.type]).reshape(weight.shape)
+
+    def close(self) -> None:
+        for part in self.parts:
+            part.close()
 
 
 @dataclass(frozen=True)
@@ -97,9 +116,9 @@ class CheckpointConfig:
 
 
 def tensor_files(folder: Path) -> list[str]:
-    """By the index, if any: Mistral's repositories also hold a second copy in another layout."""
+    """Name the tensor files by the index, if any, since Mistral also ships a second layout."""
     if not (folder / INDEX).exists():
-        return [SINGLE]
+        return [_SINGLE_FILE]
     places = read_json(folder / INDEX).get("weight_map")
     names = list(places.values()) if isinstance(places, dict) else []
     if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
@@ -107,55 +126,34 @@ def tensor_files(folder: Path) -> list[str]:
     return sorted(set(names))
 
 
-class Checkpoint:
-    """Remembers which tensors a recipe took, so that none is dropped unnoticed."""
+def read_text(path: Path) -> str:
+    """Read a text file, with any BOM dropped and CRLF read as LF."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except FileNotFoundError:
+        raise ModelError(f"{path} is missing. Download the whole checkpoint.") from None
+    except (OSError, UnicodeError) as error:
+        raise ModelError(f"{path} cannot be read: {error}. Download it again.") from None
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.parts: list[Part] = []
-        self._weights: dict[str, Weight] = {}
-        with ExitStack() as on_failure:
-            for index, name in enumerate(tensor_files(folder)):
-                if not (folder / name).exists():
-                    raise ModelError(f"{folder / name} is missing. Download the whole checkpoint.")
-                self.parts.append(on_failure.enter_context(closing(Part(folder / name))))
-                self._weights |= _read_weights(folder / name, index)
-            on_failure.pop_all()
-        self.untaken = set(self._weights)
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._weights
-
-    def take(self, name: str, shape: tuple[int, ...]) -> Weight:
-        weight = self._weights.get(name)
-        if weight is None:
-            raise ModelError(f"{self.folder} lacks tensor {name}. Download the whole checkpoint.")
-        if weight.type not in FLOAT_TYPES:
-            raise ModelError(
-                f"{self.folder} holds {name} as {weight.type}; only {', '.join(FLOAT_TYPES)} can "
-                "be converted. Use the unquantized checkpoint."
-            )
-        if weight.shape != shape:
-            raise ModelError(
-                f"{self.folder} holds {name} in shape {weight.shape}, but its config.json implies "
-                f"{shape}. Use the config.json that came with these tensors."
-            )
-        self.untaken.discard(name)
-        return weight
-
-    def read(self, weight: Weight) -> NDArray[np.float32]:
-        """A weight, or a cut of one, widened to float32."""
-        raw = np.empty(weight.nbytes, np.uint8)
-        self.parts[weight.part].read_into(weight.offset, raw.data)
-        return dequantize(raw, GGMLQuantizationType[weight.type]).reshape(weight.shape)
-
-    def close(self) -> None:
-        for part in self.parts:
-            part.close()
+def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
+    if optional and not path.exists():
+        return {}
+    text = read_text(path)
+    if text.startswith("version https://git-lfs"):
+        raise ModelError(f"{path} is a Git LFS pointer. Run `git lfs pull` in its folder.")
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is not valid JSON: {error}. Download it again.") from None
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} does not hold a JSON object. Download it again.")
+    return content
 
 
 def _read_weights(path: Path, part: int) -> dict[str, Weight]:
-    """The library checks the file; we read it, as it would map it and need torch for BF16."""
+    """Describe a file's tensors. `safetensors` only validates it: reading through that library
+    would map the file, and need torch for BF16."""
     with path.open("rb") as file:
         start = file.read(8)
         if start == b"version ":

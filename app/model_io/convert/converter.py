@@ -1,14 +1,11 @@
-"""Writes a GGUF from a checkpoint, a few rows at a time.
-
-Converts a safetensors checkpoint to a GGUF, by its architecture's recipe.
-"""
+"""Converts a safetensors checkpoint to a GGUF by its architecture's recipe, in chunks of rows."""
 
 from __future__ import annotations
 
 import math
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -16,7 +13,6 @@ import numpy as np
 from gguf import (
     GGML_QUANT_SIZES,
     GGML_QUANT_VERSION,
-    GGMLQuantizationType,
     GGUFValueType,
     GGUFWriter,
     LlamaFileType,
@@ -30,11 +26,11 @@ from ...core.protocols import Progress
 from ..atomic import atomically
 from ..sources import Source
 from .checkpoint import INDEX, Checkpoint, CheckpointConfig, tensor_files
-from .recipes import Metadata, Recipe, TensorRecipe
+from .recipes import RECIPES, Metadata, TensorRecipe
 from .tokenizer import read_vocabulary
 
 CHUNK_VALUES = 1 << 20
-F16_MAX = 65504.0
+_F16_MAX = 65504.0
 VALUE_TYPES = {
     bool: GGUFValueType.BOOL,
     int: GGUFValueType.UINT32,
@@ -43,7 +39,7 @@ VALUE_TYPES = {
     list: GGUFValueType.ARRAY,
 }
 TYPES = ("f16", "bf16", "q8_0")
-SMALL_FILES = (
+_SMALL_FILES = (
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -54,7 +50,77 @@ SMALL_FILES = (
 )
 
 
-def write_gguf(
+def convert_source(source: Source, output: Path, type: str, progress: Progress) -> None:
+    """Write `source` as a GGUF. Its config and tokenizer are checked before the large download."""
+    if not is_checkpoint(source.files) or "config.json" not in source.files:
+        raise not_a_checkpoint(source.name, source.files)
+    folder = source.fetch(["config.json"], progress)
+    config = CheckpointConfig.read(folder)
+    classes = config.get("architectures")  # a draft has the `model_type` of a whole model
+    names = [*(classes if isinstance(classes, list) else ()), config.get("model_type")]
+    recipe = next(filter(None, (RECIPES.get(str(name)) for name in names)), None)
+    if recipe is None:
+        raise ModelError(
+            f"{source.name} has the architecture {config.get('model_type')!r:.40}"
+            f"{f' ({names[0]!s:.40})' * (len(names) > 1)}, which cannot be "
+            f"converted (supported: {', '.join(RECIPES)}). Use a ready-made GGUF of this model."
+        )
+    if config.get("quantization_config"):
+        raise ModelError(
+            f"{source.name} is already quantized (GPTQ, AWQ, FP8 or the like). "
+            "Use the unquantized checkpoint, or a GGUF of it."
+        )
+    metadata = {
+        "general.type": "model",
+        "general.name": source.title,
+        "general.file_type": int(LlamaFileType[f"MOSTLY_{type.upper()}"]),
+        "general.quantization_version": GGML_QUANT_VERSION,
+    }
+    for key, value in recipe.metadata(config).items():
+        metadata[f"{recipe.architecture}.{key}"] = value
+    source.fetch([name for name in _SMALL_FILES if name in source.files], progress)
+    metadata |= (recipe.vocabulary or read_vocabulary)(config)
+
+    source.fetch([name for name in tensor_files(folder) if name in source.files], progress)
+    with closing(Checkpoint(folder)) as checkpoint:
+        if output.exists() and any(output.samefile(part.path) for part in checkpoint.parts):
+            raise ModelError(f"{output} is a part of the checkpoint. Name another file to write.")
+        tensors = list(recipe.tensors(config, checkpoint))
+        # Old checkpoints store the rope frequencies, which follow from the metadata.
+        if unknown := sorted(name for name in checkpoint.unused if "inv_freq" not in name):
+            raise ModelError(
+                f"{source.name} holds tensor {unknown[0]!r:.80}, which {recipe.architecture} has "
+                "no place for. Use a ready-made GGUF of this model."
+            )
+        architecture, kind = recipe.architecture, Type[type.upper()]
+        _write_gguf(
+            output, architecture, metadata, tensors, checkpoint, kind, progress, source.has_weights
+        )
+
+
+def parse_type(typed: str) -> str:
+    if (name := typed.strip().lower()) not in TYPES:
+        raise SettingError(f"--type must be one of {', '.join(TYPES)}, not {typed!r:.40}.")
+    return name
+
+
+def is_checkpoint(files: list[str]) -> bool:
+    return any(name.endswith(".safetensors") and "/" not in name for name in files)
+
+
+def not_a_checkpoint(where: str, files: list[str]) -> ModelError:
+    if "adapter_config.json" in files:
+        cause = "is a LoRA adapter, not a model. Merge it into its base model and pass that."
+    elif any(name.lower().endswith(".gguf") for name in files):
+        cause = "holds GGUF files and no safetensors. Serve it as it is."
+    elif any(name.endswith((".bin", ".pth")) and "/" not in name for name in files):
+        cause = "holds only a PyTorch checkpoint. Save it as safetensors, or use a GGUF of it."
+    else:
+        cause = "holds neither a GGUF nor config.json with safetensors. Name a model's own folder."
+    return ModelError(f"{where} {cause}")
+
+
+def _write_gguf(
     output: Path,
     architecture: str,
     metadata: Metadata,
@@ -64,7 +130,7 @@ def write_gguf(
     progress: Progress,
     with_weights: bool,
 ) -> None:
-    """Unless `with_weights`, the file is sparse after its header."""
+    """Write the GGUF. Without `with_weights`, the file is sparse after its header."""
     writer = GGUFWriter(None, architecture)
     for key, value in metadata.items():
         writer.add_key_value(key, value, VALUE_TYPES[type(value)])
@@ -88,19 +154,19 @@ def write_gguf(
             yield chunk
             progress(task, done := done + len(chunk), total)
 
-    with atomically(output) as draft:
-        if (free := shutil.disk_usage(draft.parent).free) < total:
+    with atomically(output) as temp:
+        if (free := shutil.disk_usage(temp.parent).free) < total:
             raise ModelError(
                 f"Cannot write {output}: the disk is full ({total >> 20:,} MiB needed, "
                 f"{free >> 20:,} MiB free). Free space or use another disk."
             )
-        write_in_chunks(writer, draft, map(counted, tensors))
+        write_in_chunks(writer, temp, map(counted, tensors))
 
 
 def write_in_chunks(
     writer: GGUFWriter, path: Path, tensors: Iterable[Iterable[bytes | memoryview]]
 ) -> None:
-    """The writer wants each tensor whole, and an embedding or a layer's experts is gigabytes."""
+    """Stream tensors to a file. `GGUFWriter` wants each one whole, which can take gigabytes."""
     with closing(writer):
         writer.write_header_to_file(path)
         writer.write_kv_data_to_file()
@@ -125,7 +191,7 @@ def _stored_bytes(tensor: TensorRecipe, kind: Type) -> int:
 
 
 def _encoded_chunks(tensor: TensorRecipe, checkpoint: Checkpoint, kind: Type) -> Iterator[bytes]:
-    limit = {Type.F16: F16_MAX, Type.Q8_0: F16_MAX * 127}.get(kind, math.inf)
+    limit = {Type.F16: _F16_MAX, Type.Q8_0: _F16_MAX * 127}.get(kind, math.inf)
     for values in _chunks(tensor, checkpoint):
         largest = float(np.abs(values).max())
         if not math.isfinite(largest):
@@ -154,82 +220,3 @@ def _chunks(tensor: TensorRecipe, checkpoint: Checkpoint) -> Iterator[NDArray[np
             step = max(1, CHUNK_VALUES // source.columns // head) * head
             for start in range(0, source.rows, step):
                 yield checkpoint.read(source.cut(start, min(step, source.rows - start)))
-
-
-def parse_type(typed: str) -> str:
-    if (name := typed.strip().lower()) not in TYPES:
-        raise SettingError(f"--type must be one of {', '.join(TYPES)}, not {typed!r:.40}.")
-    return name
-
-
-def is_checkpoint(files: list[str]) -> bool:
-    return any(name.endswith(".safetensors") and "/" not in name for name in files)
-
-
-def not_a_checkpoint(where: str, files: list[str]) -> ModelError:
-    if "adapter_config.json" in files:
-        cause = "is a LoRA adapter, not a model. Merge it into its base model and pass that."
-    elif any(name.lower().endswith(".gguf") for name in files):
-        cause = "holds GGUF files and no safetensors. Serve it as it is."
-    elif any(name.endswith((".bin", ".pth")) and "/" not in name for name in files):
-        cause = "holds only a PyTorch checkpoint. Save it as safetensors, or use a GGUF of it."
-    else:
-        cause = "holds neither a GGUF nor config.json with safetensors. Name a model's own folder."
-    return ModelError(f"{where} {cause}")
-
-
-def convert_source(
-    recipes: Mapping[str, Recipe], source: Source, output: Path, type: str, progress: Progress
-) -> None:
-    """`recipes` are by class or `model_type`. What can be refused is, before the large download."""
-    if not is_checkpoint(source.files) or "config.json" not in source.files:
-        raise not_a_checkpoint(source.name, source.files)
-    folder = source.fetch(["config.json"], progress)
-    config = CheckpointConfig.read(folder)
-    classes = config.get("architectures")  # a draft has the `model_type` of a whole model
-    names = [*(classes if isinstance(classes, list) else ()), config.get("model_type")]
-    recipe = next(filter(None, (recipes.get(str(name)) for name in names)), None)
-    if recipe is None:
-        raise ModelError(
-            f"{source.name} has the architecture {config.get('model_type')!r:.40}"
-            f"{f' ({names[0]!s:.40})' * (len(names) > 1)}, which cannot be "
-            f"converted (supported: {', '.join(recipes)}). Use a ready-made GGUF of this model."
-        )
-    if config.get("quantization_config"):
-        raise ModelError(
-            f"{source.name} is already quantized (GPTQ, AWQ, FP8 or the like). "
-            "Use the unquantized checkpoint, or a GGUF of it."
-        )
-    metadata = {
-        "general.type": "model",
-        "general.name": source.title,
-        "general.file_type": int(LlamaFileType[f"MOSTLY_{type.upper()}"]),
-        "general.quantization_version": GGML_QUANT_VERSION,
-    }
-    for key, value in recipe.metadata(config).items():
-        metadata[f"{recipe.architecture}.{key}"] = value
-    source.fetch([name for name in SMALL_FILES if name in source.files], progress)
-    metadata |= (recipe.vocabulary or read_vocabulary)(config)
-
-    source.fetch([name for name in tensor_files(folder) if name in source.files], progress)
-    with closing(Checkpoint(folder)) as checkpoint:
-        if output.exists() and any(output.samefile(part.path) for part in checkpoint.parts):
-            raise ModelError(f"{output} is a part of the checkpoint. Name another file to write.")
-        tensors = list(recipe.tensors(config, checkpoint))
-        # Old checkpoints store the rope frequencies, which follow from the metadata.
-        if unknown := sorted(name for name in checkpoint.untaken if "inv_freq" not in name):
-            raise ModelError(
-                f"{source.name} holds tensor {unknown[0]!r:.80}, which {recipe.architecture} has "
-                "no place for. Use a ready-made GGUF of this model."
-            )
-        kind = GGMLQuantizationType[type.upper()]
-        write_gguf(
-            output,
-            recipe.architecture,
-            metadata,
-            tensors,
-            checkpoint,
-            kind,
-            progress,
-            source.has_weights,
-        )

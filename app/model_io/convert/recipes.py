@@ -1,9 +1,4 @@
-"""What an architecture tells the converter: its metadata, and where each tensor comes from.
-
-A checkpoint's rope settings, in the two forms that a GGUF has for them.
-
-Each architecture's settings and tensor names in a safetensors checkpoint.
-"""
+"""Each architecture's recipe: how a checkpoint's config and tensors map to those of a GGUF."""
 
 from __future__ import annotations
 
@@ -23,8 +18,8 @@ from .checkpoint import Checkpoint, CheckpointConfig
 # The Python type decides the GGUF's: int is UINT32, float is FLOAT32.
 Metadata = dict[str, Any]
 
-# What only variants have, by a part of a tensor's or a setting's name.
-VARIANTS = {
+# DFlash variants that are not supported, by a substring of a tensor's or a setting's name.
+DFLASH_VARIANTS = {
     "markov": "DSpark heads",
     "conf_": "DSpark heads",
     "joint_proj": "DSpark heads",
@@ -33,8 +28,6 @@ VARIANTS = {
     "d2t": "a reduced vocabulary",
     "draft_vocab": "a reduced vocabulary",
 }
-
-# The tensors of one layer's feed-forward half, given its prefix in the checkpoint and in the GGUF.
 
 
 @dataclass(frozen=True)
@@ -48,7 +41,8 @@ class TensorRecipe:
     exact: bool = False  # kept in F32, as vectors always are
 
 
-FeedForward = Callable[[CheckpointConfig, Checkpoint, str, str], Iterator[TensorRecipe]]
+# Yields the tensors of a layer's feed-forward block, given its checkpoint and GGUF prefixes.
+_FeedForward = Callable[[CheckpointConfig, Checkpoint, str, str], Iterator[TensorRecipe]]
 
 
 @dataclass(frozen=True)
@@ -56,13 +50,11 @@ class Recipe:
     architecture: str
     metadata: Callable[[CheckpointConfig], Metadata]  # keys without the architecture's prefix
     tensors: Callable[[CheckpointConfig, Checkpoint], Iterator[TensorRecipe]]
-    vocabulary: Callable[[CheckpointConfig], Metadata] | None = (
-        None  # if not that of its tokenizer files
-    )
+    vocabulary: Callable[[CheckpointConfig], Metadata] | None = None  # replaces tokenizer.json
 
 
-def rope_metadata(config: CheckpointConfig, head_size: int) -> Metadata:
-    rope = _settings(config)
+def _rope_metadata(config: CheckpointConfig, head_size: int) -> Metadata:
+    rope = _rope_settings(config)
     # Dynamic scaling does nothing within the trained length, beyond which we never go.
     rope.require("rope_type", "default", "dynamic", "linear", "llama3", "yarn")
     rope.require("partial_rotary_factor", 1.0)
@@ -83,21 +75,22 @@ def rope_metadata(config: CheckpointConfig, head_size: int) -> Metadata:
     return keys
 
 
-def rope_divisors(config: CheckpointConfig, head_size: int) -> NDArray[np.float32] | None:
-    """Llama 3's scaling has no keys: it is a tensor that the frequencies are divided by."""
-    rope = _settings(config)
+def _rope_divisors(config: CheckpointConfig, head_size: int) -> NDArray[np.float32] | None:
+    """Compute Llama 3's scaling, which a GGUF stores as a tensor that divides the frequencies."""
+    rope = _rope_settings(config)
     if rope.get("rope_type") != "llama3":
         return None
     frequencies = rope.number("rope_theta", 1e4) ** -(np.arange(0, head_size, 2) / head_size)
-    turns = frequencies * rope.count("original_max_position_embeddings", 8192) / (2 * math.pi)
-    # Pairs that turned often within the trained length are kept; slow ones are slowed further.
+    rotations = frequencies * rope.count("original_max_position_embeddings", 8192) / (2 * math.pi)
+    # Pairs that rotate often within the trained length are kept; slow ones are slowed further.
     bounds = [rope.number("low_freq_factor", 1), rope.number("high_freq_factor", 4)]
-    speed = np.interp(turns, bounds, [1 / rope.number("factor", 8), 1])
+    speed = np.interp(rotations, bounds, [1 / rope.number("factor", 8), 1])
     return np.asarray(1 / speed, np.float32)
 
 
-def _settings(config: CheckpointConfig) -> CheckpointConfig:
-    """transformers 5 has `rope_parameters`; 4 had `rope_scaling`, with the rest at the top."""
+def _rope_settings(config: CheckpointConfig) -> CheckpointConfig:
+    """Gather the rope settings: `rope_parameters` in transformers 5, and in transformers 4
+    `rope_scaling` and top-level keys."""
     values = {key: config.get(key) for key in ("rope_theta", "partial_rotary_factor")}
     values |= config.section("rope_parameters").values | config.section("rope_scaling").values
     if values.get("rope_type") in (None, "default"):
@@ -106,7 +99,7 @@ def _settings(config: CheckpointConfig) -> CheckpointConfig:
 
 
 def _heads(config: CheckpointConfig) -> tuple[int, int, int]:
-    """Query heads, key and value heads, and the size of each."""
+    """Return the number of query heads, the number of KV heads, and the head size."""
     heads = config.count("num_attention_heads")
     size = config.count("head_dim", config.count("hidden_size") // heads)
     if size % 2:
@@ -134,7 +127,7 @@ def _llama_metadata(config: CheckpointConfig) -> Metadata:
     if config.get("num_local_experts"):
         metadata["expert_count"] = config.count("num_local_experts")
         metadata["expert_used_count"] = config.count("num_experts_per_tok")
-    return metadata | rope_metadata(config, head_size)
+    return metadata | _rope_metadata(config, head_size)
 
 
 def _granite_metadata(config: CheckpointConfig) -> Metadata:
@@ -149,7 +142,7 @@ def _granite_metadata(config: CheckpointConfig) -> Metadata:
 def _module(
     checkpoint: Checkpoint, theirs: str, ours: str, *shape: int, rope_head: int = 0
 ) -> Iterator[TensorRecipe]:
-    """A module's weight, and its bias if it has one."""
+    """Yield a module's weight, and its bias if it has one."""
     weight = checkpoint.take(f"{theirs}.weight", shape)
     yield TensorRecipe(f"{ours}.weight", shape, (weight,), rope_head)
     if f"{theirs}.bias" in checkpoint:
@@ -158,22 +151,22 @@ def _module(
 
 
 def _layers(
-    ffn: FeedForward,
+    ffn: _FeedForward,
     config: CheckpointConfig,
     checkpoint: Checkpoint,
     prefix: str,
     is_qwen: bool = False,
 ) -> Iterator[TensorRecipe]:
-    """Qwen's have Q and K norms, and keep the checkpoint's order of rotary pairs."""
+    """Yield all layers. Qwen's have Q and K norms, and their rotary pairs are not permuted."""
     module, width = partial(_module, checkpoint), config.count("hidden_size")
     heads, kv_heads, size = _heads(config)
-    turned = partial(module, rope_head=0 if is_qwen else size)
+    permuted = partial(module, rope_head=0 if is_qwen else size)
     for layer in range(config.count("num_hidden_layers")):
         theirs, ours = f"{prefix}layers.{layer}", f"blk.{layer}"
         attn = f"{theirs}.self_attn"
         yield from module(f"{theirs}.input_layernorm", f"{ours}.attn_norm", width)
-        yield from turned(f"{attn}.q_proj", f"{ours}.attn_q", heads * size, width)
-        yield from turned(f"{attn}.k_proj", f"{ours}.attn_k", kv_heads * size, width)
+        yield from permuted(f"{attn}.q_proj", f"{ours}.attn_q", heads * size, width)
+        yield from permuted(f"{attn}.k_proj", f"{ours}.attn_k", kv_heads * size, width)
         yield from module(f"{attn}.v_proj", f"{ours}.attn_v", kv_heads * size, width)
         for name in ("q_norm", "k_norm") * is_qwen:
             yield from module(f"{attn}.{name}", f"{ours}.attn_{name}", size)
@@ -184,11 +177,11 @@ def _layers(
 
 
 def _decoder(
-    ffn: FeedForward, config: CheckpointConfig, checkpoint: Checkpoint
+    ffn: _FeedForward, config: CheckpointConfig, checkpoint: Checkpoint
 ) -> Iterator[TensorRecipe]:
     module = partial(_module, checkpoint)
     width, vocabulary = config.count("hidden_size"), config.count("vocab_size")
-    if (divisors := rope_divisors(config, _heads(config)[2])) is not None:
+    if (divisors := _rope_divisors(config, _heads(config)[2])) is not None:
         yield TensorRecipe("rope_freqs.weight", divisors.shape, (divisors,))
     yield from module("model.embed_tokens", "token_embd", vocabulary, width)
     yield from _layers(ffn, config, checkpoint, "model.")
@@ -231,24 +224,24 @@ def _experts(
     yield TensorRecipe(f"{ours}.ffn_down_exps.weight", (count, width, inner), tuple(down))
 
 
-def _dflash_taps(config: CheckpointConfig) -> list[int]:
-    taps = config.section("dflash_config").get("target_layer_ids", config.get("target_layer_ids"))
-    if not (isinstance(taps, list) and taps and all(type(t) is int and t >= 0 for t in taps)):
+def _target_layers(config: CheckpointConfig) -> list[int]:
+    layers = config.section("dflash_config").get("target_layer_ids", config.get("target_layer_ids"))
+    if not (isinstance(layers, list) and layers and all(type(t) is int and t >= 0 for t in layers)):
         raise ModelError(
             f"{config.path} needs a list of layers for dflash_config.target_layer_ids."
         )
-    return taps
+    return layers
 
 
 def _dflash_metadata(config: CheckpointConfig) -> Metadata:
     own = config.section("dflash_config")
-    for key, variant in VARIANTS.items():
+    for key, variant in DFLASH_VARIANTS.items():
         if any(key in name for name in (*config.values, *own.values)):
             raise ModelError(f"{config.path} describes {variant}. Use a plain DFlash draft.")
     own.require("attention_value_scale")
     metadata = _llama_metadata(config) | {
         "block_size": own.count("block_size", config.count("block_size", 16)),
-        "target_layers": [tap + 1 for tap in _dflash_taps(config)],
+        "target_layers": [layer + 1 for layer in _target_layers(config)],
         "attention.causal": bool(config.get("is_causal", own.get("causal"))),
     }
     if own.get("input_embedding_scale"):
@@ -258,15 +251,15 @@ def _dflash_metadata(config: CheckpointConfig) -> Metadata:
 
 def _dflash(config: CheckpointConfig, checkpoint: Checkpoint) -> Iterator[TensorRecipe]:
     width = config.count("hidden_size")
-    if (divisors := rope_divisors(config, _heads(config)[2])) is not None:
+    if (divisors := _rope_divisors(config, _heads(config)[2])) is not None:
         yield TensorRecipe("rope_freqs.weight", divisors.shape, (divisors,))
-    yield from _module(checkpoint, "fc", "fc", width, len(_dflash_taps(config)) * width)
+    yield from _module(checkpoint, "fc", "fc", width, len(_target_layers(config)) * width)
     yield from _module(checkpoint, "hidden_norm", "enc.output_norm", width)
     yield from _layers(_dense, config, checkpoint, "", is_qwen=True)
 
 
 def _dflash_mask(config: CheckpointConfig) -> Metadata:
-    """A draft has no tokenizer of its own."""
+    """Give only the mask token, since a draft model has no tokenizer of its own."""
     return {"tokenizer.ggml.mask_token_id": config.section("dflash_config").count("mask_token_id")}
 
 

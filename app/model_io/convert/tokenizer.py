@@ -1,9 +1,4 @@
-"""Recognises how a byte-level tokenizer cuts text into words, and gives llama.cpp's name for it.
-
-A GGUF holds only that name. Going by structure recognises every fine-tune of a known family.
-
-Turns a checkpoint's tokenizer files into the `tokenizer.*` keys of a GGUF.
-"""
+"""Converts a checkpoint's tokenizer files to the `tokenizer.*` keys of a GGUF."""
 
 from __future__ import annotations
 
@@ -17,83 +12,41 @@ from ...core.errors import ModelError
 from .checkpoint import CheckpointConfig, read_json, read_text
 from .recipes import Metadata
 
-_ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 
-DIGIT = r"\p{N}"
-GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-LLAMA3 = "|".join(
-    [_ENDINGS, _LEAD + r"\p{L}+", r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACES]
+_DIGIT = r"\p{N}"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LLAMA3 = "|".join(
+    [_CONTRACTIONS, _LEAD + r"\p{L}+", r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACES]
 )
-QWEN2 = LLAMA3.replace("{1,3}", "")
-TEKKEN = "|".join(
+_QWEN2 = _LLAMA3.replace("{1,3}", "")
+_TEKKEN = "|".join(
     [
         f"{_LEAD}{_UPPER}*{_LOWER}+",
         f"{_LEAD}{_UPPER}+{_LOWER}*",
-        DIGIT,
+        _DIGIT,
         r" ?[^\s\p{L}\p{N}]+[\r\n/]*",
         _SPACES,
     ]
 )
 
-# By the splits in order, and whether a word that is itself a token skips the merges.
-NAMES: dict[tuple[tuple[str, ...], bool], str] = {
-    ((GPT2,), False): "gpt-2",
-    ((DIGIT, GPT2), False): "smollm",
-    ((LLAMA3,), True): "llama-bpe",
-    ((LLAMA3,), False): "dbrx",
-    ((QWEN2,), False): "qwen2",
-    ((TEKKEN,), True): "tekken",
+# llama.cpp's name for each pre-tokenizer, by its split patterns in order and `ignore_merges`.
+_PRE_NAMES: dict[tuple[tuple[str, ...], bool], str] = {
+    ((_GPT2,), False): "gpt-2",
+    ((_DIGIT, _GPT2), False): "smollm",
+    ((_LLAMA3,), True): "llama-bpe",
+    ((_LLAMA3,), False): "dbrx",
+    ((_QWEN2,), False): "qwen2",
+    ((_TEKKEN,), True): "tekken",
 }
-ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # theirs: the GGUF's
-BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}  # to the GGUF's names
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 # Some checkpoints forget to mark these as special, which would let a user's text forge them.
-MARKER = re.compile(r"<[|｜].+[|｜]>")
-
-
-def stages(section: dict[str, Any] | None) -> list[dict[str, Any]]:
-    """A section of tokenizer.json as a flat list, its sequences unwrapped."""
-    if not section:
-        return []
-    if section["type"] != "Sequence":
-        return [section]
-    inner = section.get("pretokenizers") or section.get("normalizers") or section.get("processors")
-    return [stage for child in inner or [] for stage in stages(child)]
-
-
-def recognise(tokenizer: dict[str, Any], path: Path) -> str:
-    # Qwen's tokenizer asks for NFC, which changes nothing in text as people type it.
-    normalizers = [stage["type"] for stage in stages(tokenizer.get("normalizer"))]
-    steps = [name for name in normalizers if name != "NFC"]
-    cutters = stages(tokenizer.get("pre_tokenizer"))
-    steps += [step for stage in cutters for step in _splits(stage)]
-    name = NAMES.get((tuple(steps), bool(tokenizer["model"].get("ignore_merges"))))
-    if name is None or not any(stage["type"] == "ByteLevel" for stage in cutters):
-        kinds = " + ".join(normalizers + [stage["type"] for stage in cutters]) or "none"
-        raise ModelError(
-            f"{path} has an unknown pre-tokenizer, {kinds}: {steps!r:.160} "
-            f"(supported: {', '.join(NAMES.values())}). Use a ready-made GGUF of this model."
-        )
-    return name
-
-
-def _splits(stage: dict[str, Any]) -> list[str]:
-    """The patterns that a stage cuts by. Any other stage gives its name, which matches nothing."""
-    match stage:
-        case {"type": "ByteLevel", "add_prefix_space": False}:
-            return [GPT2] if stage.get("use_regex", True) else []
-        case {"type": "Digits", "individual_digits": True}:
-            return [DIGIT]
-        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"} | {
-            "pattern": {"Regex": pattern},
-            "behavior": "Removed",
-            "invert": True,
-        }:
-            return [pattern]
-    return [stage["type"]]
+_MARKER = re.compile(r"<[|｜].+[|｜]>")
 
 
 def read_vocabulary(config: CheckpointConfig) -> Metadata:
@@ -110,7 +63,7 @@ def read_vocabulary(config: CheckpointConfig) -> Metadata:
         tokens, types = _tokens(tokenizer, settings, config.count("vocab_size"))
         keys = {"tokens": tokens, "token_type": types}
         keys |= _algorithm(tokenizer, settings, tokens, path)
-        keys |= _special_ids(settings, config, tokens) | _framing(tokenizer, settings)
+        keys |= _special_ids(settings, config, tokens) | _bos_eos_flags(tokenizer, settings)
         templates = _chat_templates(path.parent, settings)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ModelError(
@@ -123,11 +76,11 @@ def read_vocabulary(config: CheckpointConfig) -> Metadata:
 def _tokens(
     tokenizer: dict[str, Any], settings: dict[str, Any], size: int
 ) -> tuple[list[str], list[int]]:
-    """One entry per row of the embedding, which is often padded beyond the tokenizer's end."""
+    """List a token and a type for each row of the embedding, which often has padding rows."""
     model = tokenizer["model"]
     known = {}
     for text, token_id in model["vocab"].items() if model["type"] == "BPE" else ():
-        is_byte = model.get("byte_fallback") and BYTE_TOKEN.fullmatch(text)
+        is_byte = model.get("byte_fallback") and _BYTE_TOKEN.fullmatch(text)
         known[token_id] = text, TokenType.BYTE if is_byte else TokenType.NORMAL
     added = {int(key): token for key, token in settings.get("added_tokens_decoder", {}).items()}
     added |= {token["id"]: token for token in tokenizer.get("added_tokens", [])}
@@ -135,7 +88,7 @@ def _tokens(
         text = token["content"]
         if text == model.get("unk_token") and model.get("byte_fallback"):
             known[token_id] = text, TokenType.UNKNOWN
-        elif token.get("special") or MARKER.fullmatch(text):
+        elif token.get("special") or _MARKER.fullmatch(text):
             known[token_id] = text, TokenType.CONTROL
         else:
             known[token_id] = text, TokenType.USER_DEFINED
@@ -157,7 +110,7 @@ def _algorithm(
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
     if not model.get("byte_fallback"):
         pairs = [f"{left} {right}" for left, right in merges]
-        return {"model": "gpt2", "pre": recognise(tokenizer, path), "merges": pairs}
+        return {"model": "gpt2", "pre": _pre_tokenizer_name(tokenizer, path), "merges": pairs}
 
     # SentencePiece joins the pair with the best score first, so scores follow the merges' order.
     ranks: dict[str, int] = {}
@@ -172,9 +125,43 @@ def _algorithm(
     }
 
 
+def _pre_tokenizer_name(tokenizer: dict[str, Any], path: Path) -> str:
+    """Find llama.cpp's name for a byte-level pre-tokenizer, which is all that a GGUF stores. It is
+    matched by structure, so every fine-tune of a known family is recognised."""
+    # Qwen's tokenizer asks for NFC, which changes nothing in text as people type it.
+    normalizers = [stage["type"] for stage in _stages(tokenizer.get("normalizer"))]
+    steps = [name for name in normalizers if name != "NFC"]
+    splitters = _stages(tokenizer.get("pre_tokenizer"))
+    steps += [step for stage in splitters for step in _split_patterns(stage)]
+    name = _PRE_NAMES.get((tuple(steps), bool(tokenizer["model"].get("ignore_merges"))))
+    if name is None or not any(stage["type"] == "ByteLevel" for stage in splitters):
+        kinds = " + ".join(normalizers + [stage["type"] for stage in splitters]) or "none"
+        raise ModelError(
+            f"{path} has an unknown pre-tokenizer, {kinds}: {steps!r:.160} "
+            f"(supported: {', '.join(_PRE_NAMES.values())}). Use a ready-made GGUF of this model."
+        )
+    return name
+
+
+def _split_patterns(stage: dict[str, Any]) -> list[str]:
+    """The patterns that a stage splits by. Any other stage gives its type, which matches none."""
+    match stage:
+        case {"type": "ByteLevel", "add_prefix_space": False}:
+            return [_GPT2] if stage.get("use_regex", True) else []
+        case {"type": "Digits", "individual_digits": True}:
+            return [_DIGIT]
+        case {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"} | {
+            "pattern": {"Regex": pattern},
+            "behavior": "Removed",
+            "invert": True,
+        }:
+            return [pattern]
+    return [stage["type"]]
+
+
 def _adds_space(tokenizer: dict[str, Any], path: Path) -> bool:
     adds = False
-    for stage in stages(tokenizer.get("normalizer")) + stages(tokenizer.get("pre_tokenizer")):
+    for stage in _stages(tokenizer.get("normalizer")) + _stages(tokenizer.get("pre_tokenizer")):
         match stage:
             case {"type": "Prepend", "prepend": "▁"}:
                 adds = True
@@ -198,7 +185,7 @@ def _special_ids(settings: dict[str, Any], config: CheckpointConfig, tokens: lis
         return [i for i in listed if type(i) is int and 0 <= i < len(tokens)]
 
     keys = {}
-    for role, name in ROLES.items():
+    for role, name in _ROLES.items():
         entry = settings.get(f"{role}_token")
         text = entry.get("content") if isinstance(entry, dict) else entry
         if ids := [tokens.index(text)] if text in tokens else ids_in(config.values, role):
@@ -211,18 +198,18 @@ def _special_ids(settings: dict[str, Any], config: CheckpointConfig, tokens: lis
     return keys | dict(zip(("eot_token_id", "eom_token_id"), others, strict=False))
 
 
-def _framing(tokenizer: dict[str, Any], settings: dict[str, Any]) -> Metadata:
+def _bos_eos_flags(tokenizer: dict[str, Any], settings: dict[str, Any]) -> Metadata:
     """Whether BOS and EOS are put around a text."""
-    processors = stages(tokenizer.get("post_processor"))
-    frames = [stage["single"] for stage in processors if "single" in stage]
-    frame = frames[0] if frames else [{}]
-    found = {"add_bos_token": "SpecialToken" in frame[0]}
-    found["add_eos_token"] = "SpecialToken" in frame[-1]
+    processors = _stages(tokenizer.get("post_processor"))
+    templates = [stage["single"] for stage in processors if "single" in stage]
+    template = templates[0] if templates else [{}]
+    found = {"add_bos_token": "SpecialToken" in template[0]}
+    found["add_eos_token"] = "SpecialToken" in template[-1]
     return found | {key: settings[key] for key in found if isinstance(settings.get(key), bool)}
 
 
 def _chat_templates(folder: Path, settings: dict[str, Any]) -> Metadata:
-    """As in transformers, a template in a file of its own wins."""
+    """Read the chat templates. As in transformers, chat_template.jinja takes precedence."""
     found: str | list[dict[str, str]]
     if (folder / "chat_template.jinja").exists():
         found = read_text(folder / "chat_template.jinja")
@@ -234,3 +221,13 @@ def _chat_templates(folder: Path, settings: dict[str, Any]) -> Metadata:
         f"tokenizer.chat_template.{entry['name']}".removesuffix(".default"): str(entry["template"])
         for entry in entries
     }
+
+
+def _stages(section: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """Flatten a section of tokenizer.json into a list, with its sequences unwrapped."""
+    if not section:
+        return []
+    if section["type"] != "Sequence":
+        return [section]
+    inner = section.get("pretokenizers") or section.get("normalizers") or section.get("processors")
+    return [stage for child in inner or [] for stage in _stages(child)]

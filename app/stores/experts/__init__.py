@@ -1,1 +1,1 @@
-"""Places that experts come from. Each gives plain bytes, and knows no device."""
+"""Expert stores. Each supplies experts' weights as plain bytes, and knows no device."""

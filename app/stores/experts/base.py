@@ -1,7 +1,4 @@
-"""What a store is told about the model whose experts it supplies.
-
-The whole protocol of a store, around one method that reads an expert.
-"""
+"""What expert stores build on: a model's experts as byte ranges, and a store's base class."""
 
 from __future__ import annotations
 
@@ -33,6 +30,8 @@ class ByteRange(NamedTuple):
 
 @dataclass(frozen=True)
 class ExpertModel:
+    """What a store is told about a model: which experts it has, and where their bytes lie."""
+
     file: GGUFFile
     # The whole gate, up and down tensors, of each layer that uses the store.
     tensors: Mapping[int, tuple[Weight, Weight, Weight]]
@@ -55,11 +54,11 @@ class ExpertModel:
         return [part.path for part in self.file.parts]
 
     def fingerprint(self) -> str:
-        """Tells this model from any other, whatever its name. It hashes a new file whole."""
+        """Identify the model by its contents. The first call for a new file reads all of it."""
         return content_hash(self.file)
 
     def keys(self) -> list[ExpertKey]:
-        """All that a store may be asked for."""
+        """List every expert that a store may be asked for."""
         return [
             ExpertKey(layer, expert)
             for layer, (_, _, down) in self.tensors.items()
@@ -67,11 +66,11 @@ class ExpertModel:
         ]
 
     def nbytes(self, key: ExpertKey) -> int:
-        return sum(span.nbytes for span in self.ranges(key))
+        return sum(each.nbytes for each in self.ranges(key))
 
     def ranges(self, key: ExpertKey) -> tuple[ByteRange, ...]:
-        """Where its gate, up and down matrices lie."""
-        if key not in self._ranges:  # cutting them anew would be a fifth of a miss
+        """Locate an expert's gate, up and down matrices in the file."""
+        if key not in self._ranges:  # recomputing them would take a fifth of a cache miss's time
             layer, expert = key
             if layer not in self.tensors or not 0 <= expert < self.tensors[layer][2].shape[0]:
                 raise ExpertStoreError(f"The store has no expert {expert} of layer {layer}.")
@@ -80,7 +79,7 @@ class ExpertModel:
         return self._ranges[key]
 
     def read(self, key: ExpertKey) -> memoryview:
-        """From the local file. Safe from any thread."""
+        """Read an expert from the local file. Any thread may call this."""
         out = memoryview(bytearray(self.nbytes(key)))
         self.read_into(key, out)
         return out
@@ -95,7 +94,10 @@ class ExpertModel:
 
 
 class ReadingStore(ABC):
-    """A subclass writes `read`, and names its options in `defaults`."""
+    """Implements `ExpertStore` around one method, and owns the threads and the leases' refcounts.
+
+    A subclass writes `read`, and names its options in `defaults`.
+    """
 
     defaults: ClassVar[Mapping[str, str]] = {}
 
@@ -107,29 +109,29 @@ class ReadingStore(ABC):
                 f"--expert-option takes: {', '.join(sorted(known))}."
             )
         self.model, self.options = model, known | dict(options)
-        # It starts a thread only when there is work for one. The private names are mangled, as
-        # subclasses are other people's code.
+        # The pool starts a thread only when there is work for one. The private names are mangled
+        # so that they cannot collide with those of a plug-in's subclass.
         threads, deadline = self._number("threads", 1, 256), self._number("deadline", 0.01, 3600)
         self.__pool = ThreadPool("expert-store", int(threads), deadline)
         self.__lock = threading.Lock()
         self.__reads: dict[ExpertKey, Future[memoryview]] = {}
-        self.__holders: Counter[ExpertKey] = Counter()
+        self.__refcounts: Counter[ExpertKey] = Counter()
         self.__statistics = StoreStatistics(0, 0)
         self.__is_closed = False
 
     @abstractmethod
     def read(self, key: ExpertKey) -> Bytes:
-        """The expert's bytes. It may wait, and runs in several threads at once."""
+        """Return the expert's bytes. This may block, and runs in several threads at once."""
 
     def lease(self, keys: Sequence[ExpertKey]) -> list[Future[memoryview]]:
         reads, fresh = [], []
         with self.__lock:
             for key in keys:
                 read = self.__reads.get(key)
-                if read is None or _has_failed(read):  # a failure is not handed on to latecomers
+                if read is None or _has_failed(read):  # a new lease retries a failed read
                     read = self.__reads[key] = Future()
                     fresh.append((key, read))
-                self.__holders[key] += 1
+                self.__refcounts[key] += 1
                 reads.append(read)
         for key, read in fresh:
             self.__start(key, read)
@@ -139,31 +141,31 @@ class ReadingStore(ABC):
         unwanted = []
         with self.__lock:
             for key in keys:
-                if self.__holders[key] > 1:
-                    self.__holders[key] -= 1
-                elif self.__holders.pop(key, 0):
+                if self.__refcounts[key] > 1:
+                    self.__refcounts[key] -= 1
+                elif self.__refcounts.pop(key, 0):
                     unwanted.append(self.__reads.pop(key))
         for read in unwanted:
             if not read.cancel():
                 read.add_done_callback(self.__discard)
 
     def prefetch(self, keys: Sequence[ExpertKey]) -> None:  # noqa: B027
-        """Ignored: such reads would take memory, and delay those that a step is waiting for."""
+        """Ignore the hint: such reads take memory, and delay those that a step is waiting for."""
 
     def statistics(self) -> StoreStatistics:
         return self.__statistics
 
     def close(self) -> None:
-        """Waits for the reads that have begun, until their deadline, and fails the others."""
+        """Wait for the reads that have begun, until their deadline, and fail the others."""
         self.__is_closed = True
         self.__pool.shutdown(wait=True)
 
     def _read_at_once(self, key: ExpertKey) -> Bytes | None:
-        """The bytes, if having them takes no longer than handing the job to a thread."""
+        """Return the bytes if that is no slower than handing the read to a thread, or else None."""
         return None
 
     def _recycle(self, data: memoryview) -> None:  # noqa: B027
-        """Nobody holds these bytes any more."""
+        """Take back a buffer whose last lease has been released."""
 
     def _count(self, reads: int, nbytes: int) -> None:
         with self.__lock:

@@ -1,4 +1,4 @@
-"""How often each expert was used, kept from one run to the next. docs/experts.md has the format."""
+"""Saves expert heat, each expert's use count, between runs. docs/experts.md has the format."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from ...model_io.atomic import drafting
+from ...model_io.atomic import replacing
 
 log = logging.getLogger("layershift")
 
-FORMAT = 1
-MOST_REMEMBERED = 4096  # the hottest expert's count after loading: a long chat outweighs it
+_FORMAT = 1
+MAX_LOADED_HEAT = 4096  # counts are scaled down to this, so that a long chat outweighs them
 
 
 class _Version(msgspec.Struct):
@@ -28,7 +28,7 @@ class _StoredHeat(_Version):
 
 
 def load_heat(folder: Path, fingerprint: str, shape: tuple[int, ...]) -> NDArray[np.int64] | None:
-    """The [layer, expert] counts of earlier runs, scaled down. None if there are none to use."""
+    """Load the [layer, expert] counts of earlier runs, scaled down, or None if none are usable."""
     path = _path(folder, fingerprint)
     try:
         heat = _parse(path.read_bytes(), fingerprint, shape)
@@ -37,8 +37,8 @@ def load_heat(folder: Path, fingerprint: str, shape: tuple[int, ...]) -> NDArray
     except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
         log.warning("Ignoring %s (%s). The experts' heat starts from nothing.", path, error)
         return None
-    if (most := int(heat.max(initial=0))) > MOST_REMEMBERED:
-        heat = np.rint(heat * (MOST_REMEMBERED / most)).astype(np.int64)
+    if (hottest := int(heat.max(initial=0))) > MAX_LOADED_HEAT:
+        heat = np.rint(heat * (MAX_LOADED_HEAT / hottest)).astype(np.int64)
     return heat
 
 
@@ -46,8 +46,8 @@ def save_heat(folder: Path, fingerprint: str, heat: NDArray[np.int64]) -> None:
     path = _path(folder, fingerprint)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with drafting(path, 0o600) as draft:  # the counts say something of what was asked
-            draft.write_bytes(msgspec.json.encode(_StoredHeat(FORMAT, fingerprint, heat.tolist())))
+        with replacing(path, 0o600) as temp:  # the counts hint at what users asked
+            temp.write_bytes(msgspec.json.encode(_StoredHeat(_FORMAT, fingerprint, heat.tolist())))
     except OSError as error:
         log.warning(
             "The experts' heat is not saved to %s: %s. Check --cache-dir and its free space.",
@@ -61,9 +61,9 @@ def _path(folder: Path, fingerprint: str) -> Path:
 
 
 def _parse(data: bytes, fingerprint: str, shape: tuple[int, ...]) -> NDArray[np.int64]:
-    if (version := msgspec.json.decode(data, type=_Version).format) != FORMAT:
-        raise ValueError(f"it has format {version}, and this layershift reads {FORMAT}")
-    record = msgspec.json.decode(data, type=_StoredHeat)
-    if record.model != fingerprint or list(map(len, record.heat)) != [shape[1]] * shape[0]:
+    if (version := msgspec.json.decode(data, type=_Version).format) != _FORMAT:
+        raise ValueError(f"it has format {version}, and this layershift reads {_FORMAT}")
+    stored = msgspec.json.decode(data, type=_StoredHeat)
+    if stored.model != fingerprint or list(map(len, stored.heat)) != [shape[1]] * shape[0]:
         raise ValueError("it is of another model")
-    return np.array(record.heat, np.int64).reshape(shape)
+    return np.array(stored.heat, np.int64).reshape(shape)

@@ -1,7 +1,4 @@
-"""The `disk` store: reads from the GGUF. It is never mapped, as mapped pages count as resident.
-
-The `host` store: experts in RAM, packed so that the CPU can compute them where they lie.
-"""
+"""The expert stores on this machine: `disk` reads the GGUF, and `host` keeps experts in RAM."""
 
 from __future__ import annotations
 
@@ -26,7 +23,10 @@ _QUICK_SECONDS, _QUICK_BYTES_PER_SECOND = 2e-4, 1e9
 
 
 class DiskStore(ReadingStore):
-    """What the page cache has is copied inside `lease`, since waking a thread would cost more."""
+    """Reads experts from the GGUF, which is never mapped, since mapped pages count as resident.
+
+    Bytes in the page cache are copied inside `lease`, because waking a thread would cost more.
+    """
 
     def __init__(self, model: ExpertModel, options: Mapping[str, str]) -> None:
         super().__init__(model, options)
@@ -36,63 +36,65 @@ class DiskStore(ReadingStore):
         self._spare: deque[memoryview] = deque(maxlen=max(4, _SPARE_BYTES // self._largest))
         self._was_quick = True
         self._hints: deque[Sequence[ExpertKey]] = deque(maxlen=2)  # older ones come too late
-        self._hinter = ThreadPool("expert-prefetch")
+        self._prefetcher = ThreadPool("expert-prefetch")
 
     def read(self, key: ExpertKey) -> memoryview:
         out, start = self._buffer(key), perf_counter()
         self.model.read_into(key, out)
-        self._timed(start, len(out))
+        self._note_speed(start, len(out))
         return out
 
     def read_with(
         self, keys: Sequence[ExpertKey], read: Callable[[list[tuple[int, int]], bool], bool]
     ) -> bool:
-        """Let a shard read by itself, from each matrix's (descriptor, offset): its threads do that
-        twice as fast as a lease. It may wait only where the system cannot tell what is cached.
-        If this gives False, lease them."""
-        ranges = [span for key in keys for span in self.model.ranges(key)]
-        parts = {self._parts[span.part] for span in ranges}
-        may_wait, start = not all(part.tells_cached for part in parts), perf_counter()
+        """Let a shard read each matrix from its (descriptor, offset), twice as fast as a lease.
+
+        `read` may block only where the system cannot tell what is cached. If this returns False,
+        the caller must lease the experts instead.
+        """
+        ranges = [each for key in keys for each in self.model.ranges(key)]
+        parts = {self._parts[each.part] for each in ranges}
+        may_wait, start = not all(part.supports_nowait for part in parts), perf_counter()
         if may_wait and not self._was_quick:
             return False
         places = [(self._parts[part].fileno(), offset) for part, offset, _ in ranges]
         if not read(places, may_wait):
             return False
         for part in parts:
-            if not part.is_unchanged(span[1:] for span in ranges if self._parts[span.part] is part):
+            if not part.is_unchanged(each[1:] for each in ranges if self._parts[each.part] is part):
                 return False
-        self._timed(start, nbytes := sum(span.nbytes for span in ranges))
+        self._note_speed(start, nbytes := sum(each.nbytes for each in ranges))
         self._count(len(keys), nbytes)
         return True
 
     def prefetch(self, keys: Sequence[ExpertKey]) -> None:
         self._hints.append(keys)
-        self._hinter.submit(self._follow_hints)  # the system call waits if the disk is busy
+        self._prefetcher.submit(self._follow_hints)  # the system call waits if the disk is busy
 
     def close(self) -> None:
         self._hints.clear()
-        self._hinter.shutdown(wait=True)
+        self._prefetcher.shutdown(wait=True)
         super().close()
         self._spare.clear()
 
     def _read_at_once(self, key: ExpertKey) -> memoryview | None:
         ranges = self.model.ranges(key)
-        if not self._parts[ranges[0].part].tells_cached:
-            # As on tmpfs and overlayfs. The last read is then the best guess at this one.
+        if not self._parts[ranges[0].part].supports_nowait:
+            # tmpfs and overlayfs cannot tell what is cached, so go by the last read's speed.
             return self.read(key) if self._was_quick else None
         rest = out = self._buffer(key)
         try:
             for part, offset, nbytes in ranges:
                 if not self._parts[part].read_cached(offset, rest[:nbytes]):
                     self._recycle(out)
-                    self._announce(key)  # so that the disk works on all three matrices at once
+                    self._advise(key)  # so that the disk works on all three matrices at once
                     return None
                 rest = rest[nbytes:]
         except ModelError as error:
             raise ExpertStoreError(str(error)) from error
         return out
 
-    def _timed(self, start: float, nbytes: int) -> None:
+    def _note_speed(self, start: float, nbytes: int) -> None:
         self._was_quick = perf_counter() - start < _QUICK_SECONDS + nbytes / _QUICK_BYTES_PER_SECOND
 
     def _buffer(self, key: ExpertKey) -> memoryview:
@@ -108,15 +110,16 @@ class DiskStore(ReadingStore):
     def _follow_hints(self) -> None:
         with suppress(IndexError):  # a newer hint has pushed this one out
             for key in self._hints.popleft():
-                self._announce(key)
+                self._advise(key)
 
-    def _announce(self, key: ExpertKey) -> None:
+    def _advise(self, key: ExpertKey) -> None:
         for part, offset, nbytes in self.model.ranges(key):
             self._parts[part].will_need(offset, nbytes)
 
 
 class HostStore(ReadingStore):
-    """Shards on the CPU use `stacks` as their own. Those on a GPU lease what they upload."""
+    """Keeps experts in RAM, packed so that the CPU computes them in place. A CPU shard uses
+    `stacks` directly, and a GPU shard leases what it uploads."""
 
     def __init__(self, model: ExpertModel, options: Mapping[str, str], tuned: bool = True) -> None:
         super().__init__(model, options)

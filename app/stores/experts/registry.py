@@ -1,7 +1,4 @@
-"""Expert stores by name: those registered here, and those of installed plug-ins.
-
-A store's URL: what may be shown of it, and where the other parts of a split model are.
-"""
+"""Finds an expert store by name or URL, and hides a URL's credentials from messages."""
 
 from __future__ import annotations
 
@@ -13,24 +10,23 @@ from urllib.parse import unquote
 
 from ...core.errors import ExpertStoreError, LayershiftError, SettingError
 from ...core.protocols import ExpertStore
-from ...model_io.gguf_reader import part_names
 from .base import ExpertModel
 from .local import DiskStore, HostStore
 
-Factory = Callable[[ExpertModel, Mapping[str, str]], ExpertStore]
+_Factory = Callable[[ExpertModel, Mapping[str, str]], ExpertStore]
 
-GROUP = "layershift.expert_stores"
+_ENTRY_POINT_GROUP = "layershift.expert_stores"
 _METHODS = ("lease", "release", "prefetch", "statistics", "close")
 _URL = re.compile(r"(?P<scheme>.*?://)(?:(?P<user>[^/?#]*)@)?(?P<host>[^/?#]*)(?P<path>[^?#]*)")
 _HOST = re.compile(r"(\[[^]]*]|[^:]*)(:[0-9]*)?")
-_SHORTEST_SECRET = 4
+_MIN_SECRET_LENGTH = 4
 
 
 def _auto(model: ExpertModel, options: Mapping[str, str]) -> ExpertStore:
     raise SettingError("auto is the engine's choice among the stores. Name one of them.")
 
 
-_factories: dict[str, Factory] = {
+_factories: dict[str, _Factory] = {
     "auto": _auto,
     "resident": HostStore,
     "host": HostStore,
@@ -38,8 +34,8 @@ _factories: dict[str, Factory] = {
 }
 
 
-def register(name: str, factory: Factory) -> None:
-    """Add a store, for this process. It goes before a plug-in of the same name."""
+def register(name: str, factory: _Factory) -> None:
+    """Add a store for this process. It takes precedence over a plug-in of the same name."""
     if not re.fullmatch(r"[\w.-]+", name):
         raise SettingError(f"A store's name is letters, digits and _.- only; got {name!r:.60}.")
     if _factories.setdefault(name.lower(), factory) is not factory:
@@ -47,14 +43,14 @@ def register(name: str, factory: Factory) -> None:
 
 
 def names() -> list[str]:
-    """Of all stores. No plug-in is imported for it."""
+    """List the names of all stores, without importing any plug-in."""
     return sorted({*_factories, *_plug_ins()})
 
 
-def lookup(name: str) -> Factory:
-    """The factory for a name, in any letter case, or for a URL."""
+def lookup(name: str) -> _Factory:
+    """Return the factory for a name, in any letter case, or for a URL."""
     name = name.strip()
-    if is_url(name):
+    if "://" in name:
         from .url import UrlStore  # fsspec is slow to import
 
         return partial(UrlStore, name)
@@ -71,7 +67,7 @@ def lookup(name: str) -> Factory:
 def open_store(
     name: str, model: ExpertModel, options: Mapping[str, str] | None = None
 ) -> ExpertStore:
-    """It may take long, so call it in a thread. The caller closes the store."""
+    """Open a store, which the caller must close. This may take long, so call it in a thread."""
     factory = lookup(name)
     try:
         store = factory(model, dict(options or {}))
@@ -88,12 +84,12 @@ def open_store(
 
 
 def _plug_ins() -> dict[str, EntryPoint]:
-    return {point.name.lower(): point for point in entry_points(group=GROUP)}
+    return {point.name.lower(): point for point in entry_points(group=_ENTRY_POINT_GROUP)}
 
 
-def _load(plug_in: EntryPoint) -> Factory:
+def _load(plug_in: EntryPoint) -> _Factory:
     try:
-        factory: Factory = plug_in.load()
+        factory: _Factory = plug_in.load()
         if not callable(factory):
             raise TypeError("it cannot be called")
     except Exception as error:
@@ -107,14 +103,6 @@ def _one_line(error: Exception) -> str:
     return " ".join(f"{type(error).__name__}: {error}".split())
 
 
-def is_url(name: str) -> bool:
-    return "://" in name
-
-
-def is_http(url: str) -> bool:
-    return url.lower().startswith(("http://", "https://"))
-
-
 def public_name(name: str) -> str:
     """A store's name for messages and the status: a URL loses its login and its query."""
     if not (url := _URL.match(name)):
@@ -126,20 +114,14 @@ def public_name(name: str) -> str:
 
 
 def without_secrets(text: str, url: str, settings: object) -> str:
-    """Someone else's message, on one line, with nothing of the URL's login, query or settings."""
+    """Put a library's message on one line, without the URL's login, its query or the settings."""
     text = re.sub(r"\w+://\S+", lambda found: public_name(found[0]), " ".join(text.split()))
     shown = public_name(url)
     words = [*re.split(r"[/:@?#&=]", url), *_strings(settings)]
     for word in sorted({*words, *map(unquote, words)}, key=len, reverse=True):
-        if len(word) >= _SHORTEST_SECRET and word not in unquote(shown) and word not in shown:
+        if len(word) >= _MIN_SECRET_LENGTH and word not in unquote(shown) and word not in shown:
             text = text.replace(word, "...")
     return text[:300]
-
-
-def part_urls(url: str) -> list[str]:
-    path, mark, query = url.partition("?")
-    folder, slash, name = path.rpartition("/")
-    return [folder + slash + part + mark + query for part in part_names(name)]
 
 
 def _strings(value: object) -> Iterator[str]:

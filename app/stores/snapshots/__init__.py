@@ -1,1 +1,1 @@
-"""Places that keep snapshots: host memory and a folder."""
+"""Snapshot stores: the host memory and disk tiers of the prefix cache."""

@@ -11,8 +11,8 @@ from .format import DamagedError, as_bytes, check_range, encode, read_range
 
 
 class DiskSnapshotStore:
-    """`binding` is a hex digest of the model's kind and the state's shape: only snapshots with the
-    same are listed. None is written or reused before `identify`."""
+    """The disk tier. It lists only the snapshots with its `binding`, a hex digest of the model and
+    the KV's shape, and writes or reuses none before `identify` is called."""
 
     def __init__(self, folder: Path, budget: int, binding: str) -> None:
         self.budget = budget
@@ -22,14 +22,14 @@ class DiskSnapshotStore:
         self._catalog = Catalog(self._folder, binding)
 
     def identify(self, origin: Origin) -> None:
-        """Say what computes this server's KV. It comes late, since hashing a model takes a while."""
+        """Set what computes this server's KV. It is known late, since hashing a model is slow."""
         self._origin = origin
 
     def snapshots(self) -> list[Snapshot]:
         entries = self._catalog.refresh().values()
         found = [entry.index.snapshot for entry in entries if entry.index and entry.usable]
         # A crash while a pin was being replaced leaves two of one name.
-        pins = sorted((snapshot for snapshot in found if snapshot.name is not None), key=_birth)
+        pins = sorted((snapshot for snapshot in found if snapshot.name is not None), key=_age_key)
         newest = {pin.name: pin for pin in pins}
         return [snapshot for snapshot in found if newest.get(snapshot.name, snapshot) is snapshot]
 
@@ -48,17 +48,17 @@ class DiskSnapshotStore:
         index = encode(self._binding, self._origin.digest, snapshot, views)
         parts = [memoryview(index), *views.values()]
         try:
-            replaced, nbytes = self._namesakes(snapshot), sum(map(len, parts))
+            replaced, nbytes = self._pins_named_like(snapshot), sum(map(len, parts))
             with self._folder.writing(name, nbytes, self.budget, {name, *replaced}) as file:
                 self._catalog.expect(name, snapshot)
                 file.writelines(parts)
                 # Of several pins with one name the newest counts, so none may be newer than this.
-                self._unlink(n for n, old in replaced.items() if _birth(old) > _birth(snapshot))
+                self._unlink(n for n, old in replaced.items() if _age_key(old) > _age_key(snapshot))
             self._folder.touch(name)
-            namesakes = self._namesakes(snapshot)
-            self._unlink(sorted(namesakes, key=lambda each: _birth(namesakes[each]))[:-1])
+            pins = self._pins_named_like(snapshot)
+            self._unlink(sorted(pins, key=lambda each: _age_key(pins[each]))[:-1])
         except FileNotFoundError as error:
-            if snapshot.name is not None:  # or else another writer has evicted the draft
+            if snapshot.name is not None:  # an unpinned one was evicted by another writer
                 raise self._failure("write a snapshot to", error) from error
         except OSError as error:
             raise self._failure("write a snapshot to", error) from error
@@ -87,8 +87,8 @@ class DiskSnapshotStore:
             raise self._failure("read a snapshot in", error) from error
 
     def remove(self, snapshot: Snapshot) -> None:
-        namesakes = self._namesakes(snapshot)  # an older one would come to light in its place
-        older = [name for name, other in namesakes.items() if _birth(other) < _birth(snapshot)]
+        pins = self._pins_named_like(snapshot)  # an older pin would reappear in its place
+        older = [name for name, other in pins.items() if _age_key(other) < _age_key(snapshot)]
         try:
             self._unlink([*older, file_name(self._binding, snapshot)])
             if snapshot.name is not None:
@@ -96,8 +96,8 @@ class DiskSnapshotStore:
         except OSError as error:
             raise self._failure("remove a snapshot from", error) from error
 
-    def _namesakes(self, snapshot: Snapshot) -> dict[str, Snapshot]:
-        """The pins of its name, by file; also those whose sections proved damaged."""
+    def _pins_named_like(self, snapshot: Snapshot) -> dict[str, Snapshot]:
+        """The pins with this one's name, by file, including those with damaged sections."""
         if snapshot.name is None:
             return {}
         return {
@@ -121,6 +121,6 @@ class DiskSnapshotStore:
         )
 
 
-def _birth(snapshot: Snapshot) -> tuple[float, str]:
-    """Older ones sort first, alike on every server."""
+def _age_key(snapshot: Snapshot) -> tuple[float, str]:
+    """A sort key that puts older snapshots first, in the same order on every server."""
     return snapshot.created, snapshot.key

@@ -1,7 +1,4 @@
-"""The folder that all models and servers share: its file names, its budget and its expiry.
-
-What a shared folder holds for one model, kept up to date cheaply.
-"""
+"""The snapshot folder that models and servers share: its names, budget, expiry and listing."""
 
 from __future__ import annotations
 
@@ -23,62 +20,32 @@ from weakref import WeakValueDictionary
 from ...core.config import show_size
 from ...core.errors import SnapshotError
 from ...core.protocols import EXPIRY_DAYS, Snapshot
-from ...model_io.atomic import ABANDONED_AFTER, DRAFT_SUFFIX, drafting, sync_folder
+from ...model_io.atomic import ABANDONED_AFTER, TEMP_SUFFIX, replacing, sync_folder
 from .format import DamagedError, IncompatibleError, SnapshotIndex, read_index
 
-PINNED, AUTOMATIC = ".pinned", ".snapshot"
+_PINNED, _AUTOMATIC = ".pinned", ".snapshot"
 MAX_AUTOMATIC = 1024  # files; every start reads the header of each
-
+SETTLED_NS = 2_500_000_000  # some file systems give two changes within 2 s the same time
+_RESCAN_SECONDS = 3600  # even if nothing changes, since snapshots expire
 _SECRET_BYTES = 32
 _NAME = r"[0-9a-f]{16}-[0-9a-f]{16}\.(pinned|snapshot)"
-_FILE, _DRAFT = re.compile(_NAME), re.compile(_NAME + DRAFT_SUFFIX)
+_FILE, _TEMP_FILE = re.compile(_NAME), re.compile(_NAME + TEMP_SUFFIX)
 
 log = logging.getLogger("layershift")
 
-SETTLED_NS = 2_500_000_000  # some file systems stamp two changes within 2 s alike
-_RESCAN_SECONDS = 3600  # even if nothing changes, since snapshots expire
-
-
-def load_scope_secret(folder: Path, is_kept: bool) -> bytes:
-    """The secret that turns cache salts into scopes. It lies beside the folder, not in it. Blocks.
-
-    If it is not kept, or cannot be, a new one lasts until the process ends.
-    """
-    secret, path = secrets.token_bytes(_SECRET_BYTES), folder.with_name("scope-secret.1")
-    if not is_kept:
-        return secret
-    with suppress(OSError):
-        if not path.exists() or path.stat().st_size != _SECRET_BYTES:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with drafting(path, mode=0o600) as draft:
-                draft.write_bytes(secret)
-        secret = path.read_bytes()
-    return secret
-
-
-def prefix_of(binding: str) -> str:
-    return f"{binding:0<16.16}-"
-
-
-def file_name(binding: str, snapshot: Snapshot) -> str:
-    name = prefix_of(binding) + snapshot.key + (AUTOMATIC if snapshot.name is None else PINNED)
-    if not _FILE.fullmatch(name):
-        raise SnapshotError(f"A snapshot's binding and key are hex digits; got {name!r:.80}.")
-    return name
-
 
 class SnapshotFolder:
-    """No server ever waits for another, since that one may be suspended.
+    """Writes and evicts snapshot files. No server waits for another, which may be suspended.
 
-    A writer gives its draft its full size before it makes room, so two writers cannot both miss
-    each other. It locks its own draft only, so a draft without a lock is dead.
+    A writer sizes its temporary file before it makes room, so two writers cannot both miss each
+    other. It locks only that file, so a temporary file without a lock is abandoned.
     """
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
     def files(self, prefix: str = "") -> dict[str, os.stat_result]:
-        """The finished files. Whatever else lies here is not ours to count or to delete."""
+        """List the finished snapshot files. Foreign files are neither counted nor deleted."""
         return self._statuses(_FILE, prefix)
 
     @contextmanager
@@ -87,30 +54,30 @@ class SnapshotFolder:
     ) -> Iterator[BinaryIO]:
         """Make room for a file and yield it. It appears, whole, only if the block succeeds."""
         self._make_private()
-        self.tidy()
-        with ExitStack() as until_renamed, drafting(self.path / name, mode=0o600) as draft:
-            file = until_renamed.enter_context(draft.open("r+b"))
+        self.clean_up()
+        with ExitStack() as until_renamed, replacing(self.path / name, mode=0o600) as temp:
+            file = until_renamed.enter_context(temp.open("r+b"))
             fcntl.flock(file, fcntl.LOCK_EX)
             file.truncate(nbytes)
-            self._make_room(name, nbytes, budget, {draft.name, *replaced})
+            self._make_room(name, nbytes, budget, {temp.name, *replaced})
             yield file
             file.flush()
 
-    def tidy(self) -> None:
-        """Remove the drafts of killed processes, and automatic snapshots that have expired."""
+    def clean_up(self) -> None:
+        """Remove killed processes' temporary files, and automatic snapshots that have expired."""
         now = time.time()
-        for name, status in self._statuses(_DRAFT).items():
-            if status.st_size or now - status.st_mtime > ABANDONED_AFTER:  # or not yet locked
-                with suppress(OSError), (self.path / name).open("rb") as draft:
-                    fcntl.flock(draft, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        for name, status in self._statuses(_TEMP_FILE).items():
+            if status.st_size or now - status.st_mtime > ABANDONED_AFTER:  # else not locked yet
+                with suppress(OSError), (self.path / name).open("rb") as temp:
+                    fcntl.flock(temp, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     (self.path / name).unlink()
         for name, status in self.files().items():
-            if name.endswith(AUTOMATIC) and now - status.st_mtime > EXPIRY_DAYS * 86_400:
+            if name.endswith(_AUTOMATIC) and now - status.st_mtime > EXPIRY_DAYS * 86_400:
                 with suppress(OSError):
                     (self.path / name).unlink()
 
     def touch(self, name: str) -> None:
-        """A file's time is its last use. The folder's tells every server to look again."""
+        """Mark a file as just used, and touch the folder so that every server lists it again."""
         now = time.time_ns()  # finer than the kernel's own stamp, which would leave ties
         with suppress(OSError):  # a read-only folder still serves
             os.utime(self.path / name, ns=(now, now))
@@ -126,10 +93,10 @@ class SnapshotFolder:
                 self.path.chmod(mode & 0o700)
 
     def _make_room(self, name: str, nbytes: int, budget: int, uncounted: Collection[str]) -> None:
-        """Evict automatic snapshots, the least recently used first. Other writers' drafts count."""
-        found = self._statuses(_DRAFT) | self.files()  # in this order, no rename hides one
+        """Evict the least recently used automatic snapshots. Files being written count too."""
+        found = self._statuses(_TEMP_FILE) | self.files()  # in this order, no rename hides one
         files = {other: status for other, status in found.items() if other not in uncounted}
-        pinned = sum(status.st_size for other, status in files.items() if PINNED in other)
+        pinned = sum(status.st_size for other, status in files.items() if _PINNED in other)
         if nbytes > budget:
             raise SnapshotError(
                 f"A snapshot of {show_size(nbytes)} is larger than the disk budget of "
@@ -140,10 +107,10 @@ class SnapshotFolder:
                 f"A snapshot of {show_size(nbytes)} does not fit: pinned ones in {self.path} take "
                 f"{show_size(pinned)} of {show_size(budget)}. Delete some or raise --snapshot-disk."
             )
-        automatic = [other for other in files if AUTOMATIC in other]
+        automatic = [other for other in files if _AUTOMATIC in other]
         automatic.sort(key=lambda other: files[other].st_mtime_ns, reverse=True)
         excess = nbytes + sum(status.st_size for status in files.values()) - budget
-        while excess > 0 or len(automatic) + name.endswith(AUTOMATIC) > MAX_AUTOMATIC:
+        while excess > 0 or len(automatic) + name.endswith(_AUTOMATIC) > MAX_AUTOMATIC:
             oldest = automatic.pop()
             (self.path / oldest).unlink(missing_ok=True)
             excess -= files[oldest].st_size
@@ -158,24 +125,28 @@ class SnapshotFolder:
 
 
 @dataclass
-class Entry:
+class CatalogEntry:
     status: os.stat_result
     index: SnapshotIndex | None = None
     usable: bool = False
-    retry: bool = False  # it could not be opened, which may pass
+    retry: bool = False  # opening it failed, perhaps only for the moment
 
 
 class Catalog:
+    """A cached listing of one binding's snapshot files, with the parsed index of each."""
+
     def __init__(self, folder: SnapshotFolder, binding: str) -> None:
         self._folder, self._binding = folder, binding
         self._lock = threading.Lock()
         self._stamp: tuple[int, int, float] | None = None
-        self._complaint: str | None = None
-        self.entries: dict[str, Entry] = {}  # by file name; replaced whole, so it needs no lock
+        self._last_warning: str | None = None
+        self.entries: dict[
+            str, CatalogEntry
+        ] = {}  # by file name; replaced whole, so it needs no lock
         self._written: WeakValueDictionary[str, Snapshot] = WeakValueDictionary()
 
-    def refresh(self, force: bool = False) -> dict[str, Entry]:
-        """The entries, least recently used first. One `stat` if nothing has changed."""
+    def refresh(self, force: bool = False) -> dict[str, CatalogEntry]:
+        """Return the entries, least recently used first. An unchanged folder costs one `stat`."""
         with self._lock:
             try:
                 status = self._folder.path.stat()
@@ -184,11 +155,14 @@ class Catalog:
                     settled = abs(time.time_ns() - status.st_ctime_ns) > SETTLED_NS
                     self._scan()
                     self._stamp = stamp if settled else None
-                self._complaint = None
+                self._last_warning = None
             except OSError as error:
                 self.entries, self._stamp = {}, None
-                if not isinstance(error, FileNotFoundError) and self._complaint != error.strerror:
-                    self._complaint = error.strerror
+                if (
+                    not isinstance(error, FileNotFoundError)
+                    and self._last_warning != error.strerror
+                ):
+                    self._last_warning = error.strerror
                     log.warning(
                         "Cannot list the snapshots in %s: %s. Check --cache-dir.",
                         self._folder.path,
@@ -197,14 +171,14 @@ class Catalog:
             return self.entries
 
     def expect(self, name: str, snapshot: Snapshot) -> None:
-        """Its file is about to be written: list this very object, and forget any earlier file."""
+        """Forget any earlier file of this name, and list this very object once it is written."""
         with self._lock:
             self._written[name], self._stamp = snapshot, None
             self.entries = {other: entry for other, entry in self.entries.items() if other != name}
 
     def discard(self, name: str) -> str:
-        """Deal with a damaged file, and say what is left to do."""
-        if name.endswith(AUTOMATIC):
+        """Remove a damaged file unless it is pinned, and return what the user has left to do."""
+        if name.endswith(_AUTOMATIC):
             with suppress(OSError):
                 (self._folder.path / name).unlink(missing_ok=True)
                 return "It has been removed."
@@ -212,8 +186,8 @@ class Catalog:
         return "Delete the file, and pin it again."
 
     def _scan(self) -> None:
-        self._folder.tidy()
-        files, entries = self._folder.files(prefix_of(self._binding)), {}
+        self._folder.clean_up()
+        files, entries = self._folder.files(_prefix_of(self._binding)), {}
         for name, status in sorted(files.items(), key=lambda file: (file[1].st_mtime_ns, file[0])):
             known = self.entries.get(name)
             if known and not known.retry and _same_file(known.status, status):
@@ -222,8 +196,8 @@ class Catalog:
                 entries[name] = self._open(name, status, quietly=bool(known and known.retry))
         self.entries = entries
 
-    def _open(self, name: str, status: os.stat_result, quietly: bool) -> Entry:
-        path, entry = self._folder.path / name, Entry(status)
+    def _open(self, name: str, status: os.stat_result, quietly: bool) -> CatalogEntry:
+        path, entry = self._folder.path / name, CatalogEntry(status)
         try:
             with path.open("rb", buffering=0) as file:
                 index = read_index(file.fileno())
@@ -244,6 +218,34 @@ class Catalog:
             entry.index = replace(index, snapshot=self._written.get(name, snapshot))
             entry.usable = True
         return entry
+
+
+def file_name(binding: str, snapshot: Snapshot) -> str:
+    name = _prefix_of(binding) + snapshot.key + (_AUTOMATIC if snapshot.name is None else _PINNED)
+    if not _FILE.fullmatch(name):
+        raise SnapshotError(f"A snapshot's binding and key are hex digits; got {name!r:.80}.")
+    return name
+
+
+def _prefix_of(binding: str) -> str:
+    return f"{binding:0<16.16}-"
+
+
+def load_scope_secret(folder: Path, is_kept: bool) -> bytes:
+    """Load or create the secret, kept beside the folder, that turns cache salts into scopes.
+
+    This blocks. If the secret is not kept, or cannot be, a new one lasts until the process ends.
+    """
+    secret, path = secrets.token_bytes(_SECRET_BYTES), folder.with_name("scope-secret.1")
+    if not is_kept:
+        return secret
+    with suppress(OSError):
+        if not path.exists() or path.stat().st_size != _SECRET_BYTES:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path, mode=0o600) as temp:
+                temp.write_bytes(secret)
+        secret = path.read_bytes()
+    return secret
 
 
 def _same_file(known: os.stat_result, found: os.stat_result) -> bool:

@@ -1,9 +1,7 @@
-"""Formats 1 and 2 of a snapshot file. docs/snapshots.md describes them.
+"""Encodes and reads snapshot files, in formats 1 and 2. docs/prefix-caching.md describes them.
 
-A section's checksums are running ones, so any run of its blocks is verified in a single call,
-which releases the GIL once.
-
-What every store checks of the sections that it is given or asked for.
+A section's checksums are running ones, so any run of its blocks is verified in a single call, which
+releases the GIL once.
 """
 
 from __future__ import annotations
@@ -21,16 +19,16 @@ import numpy as np
 from ...core.errors import SnapshotError
 from ...core.protocols import Snapshot
 
-MAGIC = b"LSHFSNAP"
-VERSION = 2
+_MAGIC = b"LSHFSNAP"
+_VERSION = 2
 BLOCK = 256 << 10
-MAX_INDEX = 64 << 20  # header, tokens and checksums; ten million tokens fit
+_MAX_INDEX_BYTES = 64 << 20  # header, tokens and checksums; ten million tokens fit
 
 _START = struct.Struct("<8sII")  # magic, version, checksum of the lengths and the index
 _LENGTHS = struct.Struct("<III")  # in bytes: header, tokens, checksums
 _INDEX_AT = _START.size + _LENGTHS.size
 
-Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
 
 
 class DamagedError(SnapshotError):
@@ -38,24 +36,24 @@ class DamagedError(SnapshotError):
 
 
 class IncompatibleError(SnapshotError):
-    """The file may be sound, but is not for this reader. The message is the cause alone."""
+    """The file may be intact, but this reader cannot use it. The message is the cause alone."""
 
 
 class SnapshotHeader(msgspec.Struct):
     binding: str
     key: str
     name: str | None
-    checkpoints: tuple[Count, ...]
-    essential: Count
+    checkpoints: tuple[_Count, ...]
+    essential: _Count
     created: float
-    sections: list[tuple[str, Count]]  # in the file's order
+    sections: list[tuple[str, _Count]]  # in the file's order
     origin: str = ""  # format 1 lacks these two
     scope: str = ""
 
 
 @dataclass(frozen=True)
 class SnapshotIndex:
-    """All of a file but its sections."""
+    """Everything in a snapshot file except the sections' bytes."""
 
     binding: str
     origin: str
@@ -68,7 +66,7 @@ class SnapshotIndex:
 def encode(
     binding: str, origin: str, snapshot: Snapshot, sections: Mapping[str, memoryview]
 ) -> bytes:
-    """What comes before the sections, which follow in the order of `snapshot.sections`."""
+    """Encode the start of a file. The sections follow it, in the order of `snapshot.sections`."""
     fields = snapshot.key, snapshot.name, snapshot.checkpoints, snapshot.essential, snapshot.created
     sums = [crc for name in snapshot.sections for crc in _running_checksums(sections[name])]
     try:
@@ -82,15 +80,15 @@ def encode(
     except (UnicodeError, TypeError, DamagedError) as error:
         raise SnapshotError(f"Snapshot {snapshot.key} cannot be stored: {error}.") from None
     checked = b"".join((_LENGTHS.pack(*map(len, parts)), *parts))
-    return _START.pack(MAGIC, VERSION, zlib.crc32(checked)) + checked
+    return _START.pack(_MAGIC, _VERSION, zlib.crc32(checked)) + checked
 
 
 def read_index(descriptor: int) -> SnapshotIndex:
-    """Believes no length until the file's size allows it, and no field until the checksum does."""
+    """Read the index. Lengths are checked against the file's size, and fields by the checksum."""
     magic, version, checksum = _START.unpack(_read(descriptor, 0, _START.size))
-    if magic != MAGIC or version < 1:
+    if magic != _MAGIC or version < 1:
         raise DamagedError("it does not start as a snapshot does")
-    if version > VERSION:
+    if version > _VERSION:
         raise IncompatibleError(f"it has format {version}, which needs a newer layershift")
     lengths = _read(descriptor, _START.size, _LENGTHS.size)
     header, tokens, checksums = _LENGTHS.unpack(lengths)
@@ -107,7 +105,7 @@ def read_index(descriptor: int) -> SnapshotIndex:
 def read_range(
     descriptor: int, index: SnapshotIndex, section: str, start: int, stop: int
 ) -> memoryview:
-    """Reads and verifies only the blocks that hold these bytes."""
+    """Read part of a section, and verify only the blocks that hold it."""
     if start == stop:
         return memoryview(b"")
     offset, first_checksum = index.places[section]
@@ -156,8 +154,8 @@ def _decode(raw_header: bytes, tokens: bytes, checksums: bytes) -> SnapshotIndex
 
 
 def _check_index_size(nbytes: int) -> None:
-    if nbytes > MAX_INDEX:
-        raise DamagedError(f"its header and tokens claim more than {MAX_INDEX >> 20} MiB")
+    if nbytes > _MAX_INDEX_BYTES:
+        raise DamagedError(f"its header and tokens claim more than {_MAX_INDEX_BYTES >> 20} MiB")
 
 
 def _blocks(nbytes: int) -> int:
@@ -181,7 +179,7 @@ def _read(descriptor: int, offset: int, count: int) -> memoryview:
 
 
 def as_bytes(snapshot: Snapshot, sections: Mapping[str, memoryview]) -> dict[str, memoryview]:
-    """Flat views of the same memory, in the snapshot's order."""
+    """Check the sections against the snapshot, and return flat views of them in its order."""
     if {name: view.nbytes for name, view in sections.items()} != dict(snapshot.sections):
         raise SnapshotError(f"Snapshot {snapshot.key} was given other sections than it declares.")
     return {

@@ -10,7 +10,7 @@ from .format import as_bytes, check_range
 
 
 class MemorySnapshotStore:
-    """It copies nothing and drops nothing: its owner spills what is over the budget."""
+    """The host memory tier. It never copies or evicts: its owner spills what exceeds the budget."""
 
     def __init__(self, budget: int) -> None:
         self.budget = budget

@@ -159,7 +159,7 @@ def test_outputs_that_must_not_be_replaced(checkpoint):
         convert(str(checkpoint), checkpoint / "model.gguf", "q4_k_m")
 
 
-def test_a_killed_conversions_draft_is_removed(checkpoint, tmp_path):
+def test_a_killed_conversions_temporary_file_is_removed(checkpoint, tmp_path):
     old, live = (tmp_path / f"model.gguf.{digit * 8}.partial" for digit in "01")
     old.touch()
     live.touch()

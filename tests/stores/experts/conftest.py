@@ -12,6 +12,6 @@ def model():
 
 @pytest.fixture
 def files(monkeypatch):
-    monkeypatch.setattr(fetcher, "_FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(fetcher, "_MIN_BACKOFF", 0.001)
     with FileServer(GRANITE) as server:
         yield server

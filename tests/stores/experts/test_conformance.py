@@ -36,7 +36,7 @@ def test_the_command_prints_each_rule_or_one_failure():
     assert "'thread'" in failure(run("check-store", "disk", GRANITE, "--expert-option=thread=2"), 1)
 
 
-class Sound:
+class Conforming:
     """The protocol with no help from ReadingStore: it reads each expert once, and keeps it."""
 
     def __init__(self, model):
@@ -71,22 +71,22 @@ class Sound:
         pass
 
 
-class Short(Sound):
+class Short(Conforming):
     def read(self, key):
         return super().read(key)[:-1]
 
 
-class Sorting(Sound):
+class Sorting(Conforming):
     def lease(self, keys):
         return super().lease(sorted(keys))
 
 
-class WithoutFutures(Sound):
+class WithoutFutures(Conforming):
     def lease(self, keys):
         return [read.result() for read in super().lease(keys)]
 
 
-class Evicting(Sound):
+class Evicting(Conforming):
     """Wipes the oldest of eight, held or not."""
 
     def start(self, key):
@@ -95,40 +95,40 @@ class Evicting(Sound):
         return super().start(key)
 
 
-class NotCountingHolders(Sound):
+class WithoutRefcounts(Conforming):
     def release(self, keys):
         for key in self.reads.keys() & keys:
             self.reads.pop(key).result()[:64] = bytes(64)
 
 
-class Rereading(Sound):
+class Rereading(Conforming):
     def lease(self, keys):
         return [self.start(key) for key in keys]
 
 
-class Uncounted(Sound):
+class Uncounted(Conforming):
     def statistics(self):
         return StoreStatistics(0, 0)
 
 
-class Misprefetching(Sound):
+class Misprefetching(Conforming):
     def prefetch(self, keys):
         self.reads.update(zip(keys, self.lease(keys[::-1]), strict=True))
 
 
-class Raising(Sound):
+class Raising(Conforming):
     def lease(self, keys):
         for key in keys:
             self.model.nbytes(key)
         return super().lease(keys)
 
 
-class Inventing(Sound):
+class Inventing(Conforming):
     def read(self, key):
         return super().read(key._replace(layer=min(key.layer, max(self.model.tensors))))
 
 
-class OneThread(Sound):
+class OneThread(Conforming):
     first = None
 
     def lease(self, keys):
@@ -138,7 +138,7 @@ class OneThread(Sound):
         return super().lease(keys)
 
 
-class Abandoning(Sound):
+class Abandoning(Conforming):
     """Reads only when someone waits."""
 
     def lease(self, keys):
@@ -148,13 +148,13 @@ class Abandoning(Sound):
         return lazy
 
 
-class ClosingOnce(Sound):
+class ClosingOnce(Conforming):
     def close(self):
         del self.reads
 
 
 def test_a_store_needs_no_base_class(model):
-    assert faults_in(dict(conformance.run_checks(lambda: Sound(model), model, 600))) == {}
+    assert faults_in(dict(conformance.run_checks(lambda: Conforming(model), model, 600))) == {}
 
 
 BROKEN = [
@@ -163,7 +163,7 @@ BROKEN = [
     (WithoutFutures, conformance._bytes, "Future for each key"),
     (Evicting, conformance._holding, "as the GGUF has them"),
     (Rereading, conformance._sharing, "16 reads for 4 keys"),
-    (NotCountingHolders, conformance._early_release, "as the GGUF has them"),
+    (WithoutRefcounts, conformance._early_release, "as the GGUF has them"),
     (Uncounted, conformance._statistics, "reads=0"),
     (Misprefetching, conformance._prefetch, "as the GGUF has them"),
     (Raising, conformance._failure, "it raised"),
@@ -185,7 +185,7 @@ def test_every_check_has_a_store_that_fails_it():
 
 
 def test_a_store_that_hangs_ends_the_checks(model):
-    store, over = Sound(model), threading.Event()
+    store, over = Conforming(model), threading.Event()
     store.read = lambda key: over.wait()
     try:
         ((_, fault),) = conformance.run_checks(lambda: store, model, 0)

@@ -23,7 +23,7 @@ def store(model):
 
 @pytest.fixture
 def system(monkeypatch):
-    """Stands for a file system. It notes whether each read was on the caller's thread."""
+    """A fake `preadv`. It notes whether each read was on the caller's thread."""
     real, caller = os.preadv, threading.current_thread()
 
     def preadv(descriptor, buffers, offset, flags=0):
@@ -41,9 +41,9 @@ def test_an_expert_is_its_three_matrices_whether_or_not_the_file_joins_two(model
     tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader(GRANITE).tensors}
     matrices = [tensors[f"blk.1.ffn_{kind}_exps.weight"][3] for kind in ("gate", "up", "down")]
     assert model.read(ExpertKey(1, 3)) == b"".join(matrix.tobytes() for matrix in matrices)
-    draft = Draft.of(GRANITE)
-    draft.fuse(["ffn_gate_exps", "ffn_up_exps"], "ffn_gate_up_exps", axis=1)
-    with experts_of(draft.write(tmp_path / "joined.gguf")) as joined:
+    copy = Draft.of(GRANITE)
+    copy.fuse(["ffn_gate_exps", "ffn_up_exps"], "ffn_gate_up_exps", axis=1)
+    with experts_of(copy.write(tmp_path / "joined.gguf")) as joined:
         floats = b"".join(matrix.astype("f4").tobytes() for matrix in matrices)
         assert joined.read(ExpertKey(1, 3)) == floats
 
@@ -65,7 +65,7 @@ def test_what_is_not_all_cached_is_read_by_a_thread(store, model, system, refusa
     data = fetch(store, key)
     assert system.inline[-3:] == [False] * 3
     assert data == model.read(key)
-    assert model.file.parts[0].tells_cached
+    assert model.file.parts[0].supports_nowait
 
 
 def test_where_the_system_cannot_tell_the_last_read_decides(store, model, system, monkeypatch):

@@ -4,7 +4,7 @@ import os
 import numpy as np
 import pytest
 
-from layershift.stores.experts.heat import MOST_REMEMBERED, load_heat, save_heat
+from layershift.stores.experts.heat import MAX_LOADED_HEAT, load_heat, save_heat
 from tests.stores.snapshots.support import disk_full
 from tests.support import DATA
 
@@ -25,7 +25,7 @@ def test_a_file_of_format_1_is_read():
 
 def test_old_counts_shrink_and_keep_their_proportions(tmp_path):
     save_heat(tmp_path, "abc", np.array([[2**62, 2**61, 0]]))
-    assert load_heat(tmp_path, "abc", (1, 3)).tolist() == [[MOST_REMEMBERED, 2048, 0]]
+    assert load_heat(tmp_path, "abc", (1, 3)).tolist() == [[MAX_LOADED_HEAT, 2048, 0]]
 
 
 @pytest.mark.parametrize(

@@ -94,17 +94,17 @@ def test_a_wrong_option_is_named(model, options, said):
 
 
 @pytest.mark.parametrize("is_cached", [True, False])
-def test_threads_never_see_a_buffer_that_was_handed_on(model, is_cached, monkeypatch):
+def test_threads_never_see_a_buffer_that_was_recycled(model, is_cached, monkeypatch):
     if not is_cached:
         monkeypatch.setattr(model.file.parts[0], "read_cached", lambda *_: False)
     expected = {key: bytes(model.read(key)) for key in model.keys()[:10]}
 
     def work(seed):
-        chance, wrong = random.Random(seed), 0
+        rng, wrong = random.Random(seed), 0
         for _ in range(100):
-            keys = chance.choices(list(expected), k=3)
+            keys = rng.choices(list(expected), k=3)
             reads = store.lease(keys)
-            if chance.random() < 0.7:
+            if rng.random() < 0.7:
                 wrong += [bytes(read.result()) for read in reads] != [expected[k] for k in keys]
             store.release(keys)
         return wrong

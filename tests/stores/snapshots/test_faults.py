@@ -148,16 +148,16 @@ def test_a_file_in_the_folders_place_is_one_line_and_an_error(below, tmp_path, c
     assert (tmp_path / "file").read_text() == "mine"
 
 
-def test_a_live_draft_stays_and_a_dead_one_goes(tmp_path):
+def test_a_live_writers_temporary_file_stays_and_a_dead_ones_goes(tmp_path):
     put(store := store_in(tmp_path), 1)
     with writer(tmp_path, 2, "stop before the rename") as child:
         os.waitpid(child.pid, os.WUNTRACED)
-        (draft,) = tmp_path.glob("*.partial")
+        (temp,) = tmp_path.glob("*.partial")
         assert intact(store) == [1]
         put(store, 3)  # the suspended writer holds up nobody
-        assert draft.exists()
+        assert temp.exists()
     put(store, 5)
-    assert (draft.exists(), intact(store)) == (False, [1, 3, 5])
+    assert (temp.exists(), intact(store)) == (False, [1, 3, 5])
 
 
 @pytest.mark.parametrize("kills", [4, pytest.param(60, marks=pytest.mark.slow)])
@@ -170,5 +170,5 @@ def test_a_writer_killed_at_random_leaves_only_whole_snapshots(kills, tmp_path, 
         (pin,) = [seed for seed in intact(store_in(tmp_path)) if seed % 2 == 0]
         assert pin >= acknowledged
         # An empty one may be a live writer's, just before it locks it. Those go after an hour.
-        assert not [draft for draft in tmp_path.glob("*.partial") if draft.stat().st_size]
+        assert not [temp for temp in tmp_path.glob("*.partial") if temp.stat().st_size]
     assert caplog.messages == []

@@ -30,7 +30,7 @@ def opened(raw):
 
 
 def by_hand(header=HEADER, tokens=bytes(8), body=b"abc"):
-    """A file as docs/snapshots.md describes it, with checksums that are right."""
+    """A file as docs/prefix-caching.md describes it, with correct checksums."""
     raw = header if isinstance(header, bytes) else json.dumps(header).encode()
     sums = [zlib.crc32(body[: end + 256 * 1024]) for end in range(0, len(body), 256 * 1024)]
     rest = struct.pack("<III", len(raw), len(tokens), 4 * len(sums)) + raw + tokens

@@ -40,7 +40,7 @@ async def test_an_engine_resumes_from_it(folder):
     np.testing.assert_allclose(reply, expected, atol=0.01)  # another processor may have made it
 
 
-PIN, TALK = [*range(100, 132), 5], [*range(20, 50), 5]
+PIN, CONVERSATION = [*range(100, 132), 5], [*range(20, 50), 5]
 
 
 def serve(folder, **settings):
@@ -49,8 +49,8 @@ def serve(folder, **settings):
 
 async def test_a_released_servers_pin_and_conversation_resume(folder, caplog):
     async with serve(folder) as server:
-        assert [await cached(server, each, user="a") for each in (PIN, TALK)] == [32, 0]
-        assert await cached(server, TALK) == 30
+        assert [await cached(server, each, user="a") for each in (PIN, CONVERSATION)] == [32, 0]
+        assert await cached(server, CONVERSATION) == 30
     assert not caplog.messages
 
 
@@ -65,11 +65,11 @@ async def test_in_doubt_only_the_pin_is_kept_and_is_computed_again(folder, doubt
     async with serve(folder, **settings) as server:
         await until(lambda: not old.exists())
         await server.engine.snapshots()
-        assert [await cached(server, PIN, user="a"), await cached(server, TALK)] == [32, 0]
+        assert [await cached(server, PIN, user="a"), await cached(server, CONVERSATION)] == [32, 0]
 
 
 async def test_a_large_model_that_is_older_than_them_adopts_them(folder, monkeypatch):
     monkeypatch.setattr("layershift.models.identity.is_sampled", lambda file: True)
     monkeypatch.setattr("layershift.model_io.gguf_reader.Part.changed_at", 1e9)
     async with serve(folder) as server:
-        assert await cached(server, TALK) == 30
+        assert await cached(server, CONVERSATION) == 30
