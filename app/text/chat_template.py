@@ -1,7 +1,4 @@
-"""A conversation as the prompt that the model was trained on.
-
-A chat template's text: the model's own, or that of --chat-template-file.
-"""
+"""Chat templates: loading one, and turning a conversation into the prompt's text and tokens."""
 
 from __future__ import annotations
 
@@ -20,15 +17,15 @@ from ..core.errors import RequestError, SettingError
 from ..core.request import Json
 from .messages import read_messages, read_tools, read_variables
 from .special_tokens import SpecialTokenEscaper, brackets_of
-from .template_capabilities import TemplateAdapter, format_of, probe
-from .template_renderer import Renderer, TemplateError
-from .template_repairs import REPAIRS, Repair, those_that_change
+from .template_capabilities import TemplateAdapter, probe, suggest_tool_parser
+from .template_renderer import TemplateError, TemplateRenderer
+from .template_repairs import REPAIRS, Repair, effective_repairs
 from .tokenizer import Tokenizer, refuse_far_too_long, well_formed
-from .tool_parsers.base import Start
+from .tool_parsers.base import ReplyStart
 
 log = logging.getLogger(__name__)
 
-_COMPLAINTS = {
+_ERRORS = {
     "refusal": "The model's chat template refused these messages: {}.",
     "broken": "The model's chat template is broken ({}). Give another with --chat-template-file.",
     "failure": "The model's chat template failed on these messages: {}.",
@@ -36,10 +33,10 @@ _COMPLAINTS = {
 }
 _REPAIRABLE = ("refusal", "failure")
 _TOKEN_VARIABLES = {"pad_token": "padding", "unk_token": "unknown", "mask_token": "mask"}
-# Put after a message that is to be continued, to show where the template's closing begins.
+# Appended to a message that is to be continued. The rendered prompt is cut where this appears.
 _CUT = f"cut{secrets.token_hex(16)}"
-MAX_FILE_BYTES = 8 << 20  # a tokenizer_config.json can take a few MiB
-CHATML = (
+_MAX_FILE_BYTES = 8 << 20  # a tokenizer_config.json can take a few MiB
+_CHATML = (
     "{% for message in messages %}"
     "<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}"
@@ -48,24 +45,30 @@ CHATML = (
 
 
 @dataclass(frozen=True)
-class Encoded:
+class EncodedChat:
+    """A chat prompt's tokens, with what is needed to parse the reply."""
+
     ids: list[int]
-    dialect: TemplateAdapter
-    start: Start
+    adapter: TemplateAdapter
+    start: ReplyStart
 
 
 class ChatTemplate:
-    """The model's own chat template, or the one in `file`. Its calls block, from any thread."""
+    """The model's own chat template, or the one in `file`.
+
+    It owns the sandbox process that renders it, and an adapter for each of its sources. Its calls
+    block, and any thread may make them.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, metadata: Mapping[str, Any], file: Path | None = None
     ) -> None:
         self.tokenizer = tokenizer
         self._file = file
-        self.source, self._tool_source = read_sources(file) if file else embedded_sources(metadata)
-        self._dialects: dict[str, TemplateAdapter] = {}  # by source, once it has been probed
+        self.source, self._tool_source = _file_sources(file) if file else _model_sources(metadata)
+        self._adapters: dict[str, TemplateAdapter] = {}  # by source, once it has been probed
         self._brackets = brackets_of(tokenizer.special_tokens)
-        self._renderer = Renderer()
+        self._renderer = TemplateRenderer()
 
         vocabulary = tokenizer.vocab
         ids = {name: vocabulary.read_id(role) for name, role in _TOKEN_VARIABLES.items()}
@@ -75,7 +78,7 @@ class ChatTemplate:
         }
 
     def start(self) -> None:
-        """Start the helper process and compile the template, so that no request waits for it."""
+        """Start the sandbox process and compile the template, so that no request waits for it."""
         try:
             self._renderer.render(self.source, None)
         except TemplateError as error:
@@ -84,7 +87,7 @@ class ChatTemplate:
                 raise SettingError(
                     f"--chat-template-file {self._file} is not a valid Jinja template: {error}."
                 ) from None
-            log.warning("%s Until then, chat requests fail.", _COMPLAINTS["broken"].format(error))
+            log.warning("%s Until then, chat requests fail.", _ERRORS["broken"].format(error))
 
     def close(self) -> None:
         self._renderer.close()
@@ -97,7 +100,7 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         variables: object = None,
     ) -> str:
-        """The prompt as text, in which a user's control tokens look like the template's."""
+        """The prompt as text, in which a user's special tokens look like the template's."""
         context = self._context(messages, tools, add_generation_prompt, variables)
         return self._render(context)
 
@@ -108,11 +111,11 @@ class ChatTemplate:
         tools: object = None,
         add_generation_prompt: bool = True,
         variables: object = None,
-        room: int | None = None,
+        max_length: int | None = None,
     ) -> list[int]:
-        """The prompt as tokens. Control tokens from a user or a tool stay text."""
+        """The prompt as tokens. Special tokens from a user or a tool stay text."""
         context = self._context(messages, tools, add_generation_prompt, variables)
-        return (self._encode(context, room))[0]
+        return self._encode(context, max_length)[0]
 
     def prepare(
         self,
@@ -121,39 +124,41 @@ class ChatTemplate:
         tools: object,
         variables: object,
         continue_final_message: bool,
-        room: int | None,
-    ) -> Encoded:
-        """As `encode`, with what is needed to read the reply."""
+        max_length: int | None,
+    ) -> EncodedChat:
+        """Like `encode`, but it also returns what is needed to parse the reply."""
         context = self._context(messages, tools, not continue_final_message, variables)
         begun, last = None, context["messages"][-1]
         if continue_final_message:
             if last["role"] != "assistant" or "tool_calls" in last:
                 raise RequestError("Only an assistant's message with no calls can be continued.")
             begun, last["content"] = last["content"], last["content"] + _CUT
-        ids, prompt = self._encode(context, room)
-        dialect = self._dialects[self._source_for(context["tools"])]
-        return Encoded(ids, dialect, dialect.start_after(prompt, begun))
+        ids, prompt = self._encode(context, max_length)
+        adapter = self._adapters[self._source_for(context["tools"])]
+        return EncodedChat(ids, adapter, adapter.start_after(prompt, begun))
 
-    def _encode(self, context: Json, room: int | None) -> tuple[list[int], str]:
+    def _encode(self, context: Json, max_length: int | None) -> tuple[list[int], str]:
         prompt = self._render(context)
-        if room and len(prompt) > room:
-            refuse_far_too_long(self.tokenizer, prompt, room)
-        disguise, disguised = self._disguise(prompt, context)
-        twin = prompt if disguised == context else self._render(disguised)
-        return self._tokenize(prompt, twin, disguise), prompt
+        if max_length and len(prompt) > max_length:
+            refuse_far_too_long(self.tokenizer, prompt, max_length)
+        escaper = SpecialTokenEscaper(self._brackets, prompt)
+        escaped_context = escaper.escape(context)
+        escaped = prompt if escaped_context == context else self._render(escaped_context)
+        return self._tokenize(prompt, escaped, escaper), prompt
 
     def _context(self, messages: object, tools: object, prompt: bool, variables: object) -> Json:
+        """Check a request, and return the template's variables."""
         offered = read_tools(tools)
-        dialect = self._dialect(self._source_for(offered))
+        adapter = self._adapter(self._source_for(offered))
         return {
             "documents": None,
             **read_variables(variables),
-            "messages": read_messages(messages, knows_developer=dialect.knows_developer),
+            "messages": read_messages(messages, knows_developer=adapter.knows_developer),
             "tools": offered,
             "add_generation_prompt": prompt,
         }
 
-    def _dialect(self, source: str) -> TemplateAdapter:
+    def _adapter(self, source: str) -> TemplateAdapter:
         def render(messages: list[Json], tools: list[Json] | None) -> str:
             context: Json = {"messages": messages, "tools": tools, **self._tokens}
             context |= {"documents": None, "add_generation_prompt": True}
@@ -162,26 +167,26 @@ class ChatTemplate:
             except TemplateError as error:
                 if error.cause in _REPAIRABLE:
                     return ""
-                raise _complaint(error) from None
+                raise _request_error(error) from None
 
-        if source not in self._dialects:
-            capabilities = probe(render, format_of(source), self.tokenizer)
-            self._dialects[source] = TemplateAdapter(source, self.tokenizer, capabilities)
-        return self._dialects[source]
+        if source not in self._adapters:
+            capabilities = probe(render, suggest_tool_parser(source), self.tokenizer)
+            self._adapters[source] = TemplateAdapter(source, self.tokenizer, capabilities)
+        return self._adapters[source]
 
     def _source_for(self, tools: object) -> str:
         return self._tool_source if tools else self.source
 
     def _render(self, context: Json) -> str:
         source = self._source_for(context["tools"])
-        dialect = self._dialects[source]
+        adapter = self._adapters[source]
         is_continued = context["messages"][-1]["content"].endswith(_CUT)
-        # Only now, so that what moves into a trusted message is already in its disguise.
-        context = dialect.adapt(context) | self._tokens
+        # Adapting comes after escaping, since it may move untrusted text into a trusted message.
+        context = adapter.adapt(context) | self._tokens
         try:
-            text = self._render_repaired(source, context, dialect.repairs)
+            text = self._render_repaired(source, context, adapter.repairs)
         except TemplateError as error:
-            raise _complaint(error) from None
+            raise _request_error(error) from None
         if is_continued:
             text, found, _ = text.partition(_CUT)
             if not found:
@@ -189,7 +194,7 @@ class ChatTemplate:
         return well_formed(text)
 
     def _render_repaired(self, source: str, context: Json, repairs: Sequence[Repair]) -> str:
-        """Render it with the fewest repairs that the template needs, or raise its first error."""
+        """Render with the fewest repairs that the template needs, or raise its first error."""
 
         def render(chosen: Sequence[Repair]) -> str | TemplateError:
             repaired = reduce(lambda c, repair: repair(c), chosen, context)
@@ -202,7 +207,7 @@ class ChatTemplate:
 
         if isinstance(first := render(()), str):
             return first
-        useful = those_that_change(context, repairs)
+        useful = effective_repairs(context, repairs)
         for count in range(1, len(useful) + 1):
             if isinstance(text := render(useful[:count]), str):
                 break
@@ -215,35 +220,31 @@ class ChatTemplate:
                 needed, text = fewer, without
         return text
 
-    def _disguise(self, prompt: str, context: Json) -> tuple[SpecialTokenEscaper, Json]:
-        disguise = SpecialTokenEscaper(self._brackets, prompt)
-        return disguise, disguise.put_on(context)
-
-    def _tokenize(self, prompt: str, twin: str, disguise: SpecialTokenEscaper) -> list[int]:
-        """Encode `prompt` with only the control tokens of its disguised twin."""
+    def _tokenize(self, prompt: str, escaped: str, escaper: SpecialTokenEscaper) -> list[int]:
+        """Tokenize `prompt`, with only the special tokens that the escaped rendering has too."""
         split = self.tokenizer.special_pattern.split
-        parts, twin_parts = split(prompt), split(twin)
-        # Where they agree, nothing was smuggled in, and the template's true output is the one used.
-        if parts[1::2] != twin_parts[1::2]:
-            parts = twin_parts
-            parts[::2] = map(disguise.take_off, parts[::2])
+        parts, escaped_parts = split(prompt), split(escaped)
+        # If both have the same special tokens, none was injected, and the true output is used.
+        if parts[1::2] != escaped_parts[1::2]:
+            parts = escaped_parts
+            parts[::2] = map(escaper.unescape, parts[::2])
         ids = self.tokenizer.encode_parts(parts, bos=True)
         while ids[:2] == [self.tokenizer.bos_id] * 2:
             del ids[0]
         return ids
 
 
-def _complaint(error: TemplateError) -> RequestError:
-    return RequestError(_COMPLAINTS[error.cause].format(error))
+def _request_error(error: TemplateError) -> RequestError:
+    return RequestError(_ERRORS[error.cause].format(error))
 
 
-def embedded_sources(metadata: Mapping[str, Any]) -> tuple[str, str]:
-    """The model's usual template, and the one for conversations with tools."""
-    usual, for_tools = _usual_source(metadata), metadata.get("tokenizer.chat_template.tool_use")
-    return usual, for_tools if isinstance(for_tools, str) and for_tools else usual
+def _model_sources(metadata: Mapping[str, Any]) -> tuple[str, str]:
+    """The model's default template, and the one for conversations with tools."""
+    default, for_tools = _default_source(metadata), metadata.get("tokenizer.chat_template.tool_use")
+    return default, for_tools if isinstance(for_tools, str) and for_tools else default
 
 
-def _usual_source(metadata: Mapping[str, Any]) -> str:
+def _default_source(metadata: Mapping[str, Any]) -> str:
     source = metadata.get("tokenizer.chat_template")
     if isinstance(source, str) and source.strip():
         return source.removeprefix("\ufeff")
@@ -251,12 +252,15 @@ def _usual_source(metadata: Mapping[str, Any]) -> str:
         "The model has no chat template, so ChatML is used. "
         "If replies look wrong, give one with --chat-template-file."
     )
-    return CHATML
+    return _CHATML
 
 
-def read_sources(file: Path) -> tuple[str, str]:
-    """The file's usual template, and the one for conversations with tools. It holds Jinja, or JSON
-    with a `chat_template`, as transformers' chat_template.json and tokenizer_config.json do."""
+def _file_sources(file: Path) -> tuple[str, str]:
+    """Read a file's default template, and the one for conversations with tools.
+
+    The file holds Jinja, or JSON with a `chat_template`, as transformers' chat_template.json and
+    tokenizer_config.json do.
+    """
     text = _read_text(file)
     try:
         found = json.loads(text)
@@ -270,19 +274,19 @@ def read_sources(file: Path) -> tuple[str, str]:
     if isinstance(found, list) and all(isinstance(each, dict) for each in found):
         found = {str(each.get("name")): each.get("template") for each in found}
     named = found if isinstance(found, dict) else {"default": found}
-    usual, for_tools = named.get("default"), named.get("tool_use", named.get("default"))
-    if not (isinstance(usual, str) and isinstance(for_tools, str) and usual.strip()):
+    default, for_tools = named.get("default"), named.get("tool_use", named.get("default"))
+    if not (isinstance(default, str) and isinstance(for_tools, str) and default.strip()):
         raise SettingError(
             f"--chat-template-file {file} is JSON without a chat_template. Give a Jinja file."
         )
-    return usual, for_tools
+    return default, for_tools
 
 
 def _read_text(file: Path) -> str:
     try:
         with Path(file).expanduser().open("rb") as stream:
-            data = stream.read(MAX_FILE_BYTES + 1)
-        if len(data) > MAX_FILE_BYTES:
+            data = stream.read(_MAX_FILE_BYTES + 1)
+        if len(data) > _MAX_FILE_BYTES:
             raise SettingError(f"--chat-template-file {file} is too large to be a template.")
         is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # from PowerShell
         source = data.decode("utf-16" if is_wide else "utf-8-sig")

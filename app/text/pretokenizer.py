@@ -1,6 +1,6 @@
-"""How BPE cuts text into words, under each name that `tokenizer.ggml.pre` may give.
+"""Pre-tokenizers: how text is split into words before BPE, for each `tokenizer.ggml.pre`.
 
-The cuts are llama.cpp's, also where those differ a little from the model's own tokenizer.
+The patterns follow llama.cpp, even where it differs a little from the model's own tokenizer.
 """
 
 from __future__ import annotations
@@ -18,17 +18,17 @@ SPACE = "▁"  # how SentencePiece, and the vocabularies that come from it, writ
 
 @dataclass(frozen=True)
 class PreTokenizer:
-    patterns: tuple[str, ...]  # in Oniguruma's syntax; each cuts the pieces that the last one left
+    patterns: tuple[str, ...]  # in Oniguruma's syntax; each splits the previous one's pieces
     whole_words: bool = False  # a word that is a token is taken without trying merges
-    adds_bos: bool = False  # for files that do not say
-    needs_bos: bool = False  # whatever the file says
-    # Tokens spell bytes; or characters; or characters with SPACE for a space.
+    adds_bos: bool = False  # the default, for files that do not say
+    needs_bos: bool = False  # BOS is added whatever the file says
+    # What tokens are made of: bytes, characters, or characters with SPACE for a space.
     alphabet: Literal["bytes", "text", "sentencepiece"] = "bytes"
     lowercases: bool = False
-    replacements: tuple[tuple[str, str], ...] = ()  # patterns and their substitutes, before any cut
+    replacements: tuple[tuple[str, str], ...] = ()  # regex substitutions, made before splitting
 
 
-# Spelled out, because a case-blind "s" would match the long s as well.
+# Spelled out, because a case-insensitive "s" would match the long s as well.
 _SUFFIX = "'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -41,7 +41,7 @@ _FIRST_GROUP = r"\p{N}{1,3}(?=(?:\p{N}{3})*+(?!\p{N}))"
 _LATER_GROUP = r"(?<=\p{N})\p{N}{3}"
 _THOUSANDS = rf"{_LATER_GROUP}|\P{{N}}*+{_FIRST_GROUP}|\P{{N}}+"  # text stays with the first group
 _KANA_AND_HAN = r"[\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+"
-_MARKED_WORD = rf"{_LEAD}[\p{{L}}\p{{M}}]+(?:{_SUFFIX})?"  # llama.cpp knows no case in these
+_MARKED_WORD = rf"{_LEAD}[\p{{L}}\p{{M}}]+(?:{_SUFFIX})?"  # llama.cpp ignores case here
 
 
 def _by_letters(digits: str, letter: str = r"\p{L}", spaces: str = _SPACES) -> str:
@@ -99,7 +99,7 @@ _CHAMELEON = (
     *(r"<sentinel:[0-9]+>", "IMGIMG[A-I]{1,4}Z", r"[\t\n]| {4}| {2}"),
     *(_DIGIT, r"[\p{P}!-/:-@\[-`{-~]", _GPT2),
 )
-# It cuts wherever a multiple of three ASCII digits follows.
+# This splits wherever a multiple of three ASCII digits follows.
 _SUPERBPE = r"(?<=[0-9])[0-9]{3}(?=[0-9])|[\s\S]+?(?=(?:[0-9]{3})++(?![0-9])|\z)"
 _PHRASE = _LEAD + r"\p{L}(?:[\p{L}\p{M}]| \p{L})*+"
 _JOINED_WORD = _LEAD + r"[\p{L}\p{M}\x{200c}\x{200d}]+"
@@ -182,19 +182,19 @@ _FAMILIES = {
         replacements=((r"\s+", " "),),
     ),
 }
-SPLITS = {name: split for names, split in _FAMILIES.items() for name in names.split()}
+PRE_TOKENIZERS = {name: pre for names, pre in _FAMILIES.items() for name in names.split()}
 
 
-def find_split(name: object) -> PreTokenizer:
+def find_pre_tokenizer(name: object) -> PreTokenizer:
     if name is None or name == "":
         log.warning(
             "The model names no pre-tokenizer (tokenizer.ggml.pre), so 'default' is used and "
             "replies may be worse. Convert or download the model again."
         )
-        return SPLITS["default"]
-    if not isinstance(name, str) or name not in SPLITS:
+        return PRE_TOKENIZERS["default"]
+    if not isinstance(name, str) or name not in PRE_TOKENIZERS:
         raise ModelError(
             f"The pre-tokenizer {name!r:.60} is not supported. "
             "Upgrade layershift, or use a model with another tokenizer.ggml.pre."
         )
-    return SPLITS[name]
+    return PRE_TOKENIZERS[name]

@@ -21,9 +21,9 @@ from .grammar.lark import Lark
 from .messages import Tools, choose_tools, read_tools
 from .special_tokens import message_ends
 from .tokenizer import refuse_far_too_long
-from .tool_parsers.base import Expected, ReplyReader, ToolParser
+from .tool_parsers.base import ExpectedReply, ReplyParserFactory, ToolParser
 
-MAX_CHARACTERS = 4 << 20  # of a text that is tokenized whether or not the context holds it
+MAX_CHARACTERS = 4 << 20  # limits a text that is tokenized even if it exceeds the context
 
 _INLINE_LENGTH = 2048  # characters or tokens; fewer take less time than a thread hop
 _THREADS = ThreadPool("prompts", min(32, (os.cpu_count() or 1) + 4))
@@ -42,15 +42,15 @@ class ChatRequest:
     continue_final_message: bool = False
 
 
-# It is called in the same thread as the rest, since translating a long conversation takes a while.
+# Converts a route's request. It runs on a prompt thread, since a long conversation takes a while.
 ReadChat = Callable[[], ChatRequest]
 
 
 class PromptBuilder:
     """Prepares one model's prompts.
 
-    Each prompt is one blocking function on the threads above. A grammar that is not cached is then
-    compiled on the compiler's own thread, so that a crowd of new schemas delays no other request.
+    Each prompt is one blocking function on a thread pool. A grammar that is not cached is then
+    compiled on the compiler's own thread, so that a burst of new schemas delays no other request.
     """
 
     def __init__(
@@ -60,6 +60,10 @@ class PromptBuilder:
         self.template, self.tokenizer = template, template.tokenizer
         self._context, self._vocabulary, self._scope_secret = context, vocabulary, scope_secret
         self._grammars = GrammarCompiler(self.tokenizer)
+
+    def index_vocabulary(self) -> None:
+        """Index the vocabulary for grammars. This holds the GIL, so call it while loading."""
+        self._grammars.index_vocabulary()
 
     async def chat(self, read: ReadChat) -> Prompt:
         prompt, source = await _THREADS.run(lambda: self._prepare_chat(read()))
@@ -89,7 +93,7 @@ class PromptBuilder:
             tools=tools,
             variables=variables,
             add_generation_prompt=add_generation_prompt,
-            room=self._context,
+            max_length=self._context,
         )
 
     async def render(self, read: ReadChat, add_generation_prompt: bool) -> str:
@@ -107,7 +111,7 @@ class PromptBuilder:
                 tools=_shown_tools(chat),
                 variables=chat.variables,
                 continue_final_message=chat.continue_final_message,
-                room=None,
+                max_length=None,
             )
             return len(encoded.ids)
 
@@ -120,21 +124,21 @@ class PromptBuilder:
     def new_sequence(self, request: Request) -> Sequence:
         tokenizer, max_tokens = self.tokenizer, self.check(request)
         banned = tokenizer.suppressed_ids | (tokenizer.stop_ids if request.ignore_eos else set())
-        ends = message_ends(request.prompt, tokenizer.vocab.control_ids, tokenizer.stop_ids)
+        ends = message_ends(request.prompt, tokenizer.vocab.special_ids, tokenizer.stop_ids)
         return Sequence(request, max_tokens, banned, ends, self._namespace(request.cache_salt))
 
     def _namespace(self, salt: str) -> str:
         """The prefix cache's namespace for a salt. No salt means the local caller.
 
         A salt may follow from an API key, and snapshots store their namespace. The secret keeps
-        those files from being used to test guesses at a key.
+        those files from being used to check candidates for a key.
         """
         data = salt.encode(errors="surrogatepass")
         return salt and hmac.digest(self._scope_secret, data, "sha256").hex()
 
     def _encode(self, prompt: str | Iterable[Any]) -> tuple[int, ...]:
         if not isinstance(prompt, str):
-            ids: list[Any] = list(prompt)  # `check` refuses whatever is no id
+            ids: list[Any] = list(prompt)  # `check` refuses anything that is not a token id
             return tuple(int(id) if isinstance(id, np.integer) else id for id in ids)
         refuse_far_too_long(self.tokenizer, prompt, self._context)
         return tuple(self.tokenizer.encode(prompt, bos=True, special=True))
@@ -155,10 +159,10 @@ class PromptBuilder:
             tools=offered,
             variables=chat.variables,
             continue_final_message=chat.continue_final_message,
-            room=self._context,
+            max_length=self._context,
         )
-        parser = encoded.dialect.format
-        expected, source = Expected(tools, encoded.dialect.thinking, encoded.start), None
+        parser = encoded.adapter.tool_parser
+        expected, source = ExpectedReply(tools, encoded.adapter.thinking, encoded.start), None
         if chat.response_format is not None or tools.enforced:
             expected, source = self._constrain(parser, expected, chat.response_format)
         if source and chat.continue_final_message:
@@ -166,13 +170,12 @@ class PromptBuilder:
                 "A reply that continues the last message cannot be held to a format or to tools' "
                 "schemas. Leave out that message, or response_format, tool_choice and strict."
             )
-        return Prompt(
-            tuple(encoded.ids), None, ReplyReader(self.tokenizer, parser, expected)
-        ), source
+        reader = ReplyParserFactory(self.tokenizer, parser, expected)
+        return Prompt(tuple(encoded.ids), None, reader), source
 
     def _constrain(
-        self, parser: ToolParser, expected: Expected, response_format: object
-    ) -> tuple[Expected, str | None]:
+        self, parser: ToolParser, expected: ExpectedReply, response_format: object
+    ) -> tuple[ExpectedReply, str | None]:
         lark, tools = Lark(self.tokenizer), expected.tools
         answer = lark.response(response_format)
         if answer:
@@ -186,6 +189,7 @@ class PromptBuilder:
 
 
 def check_countable(characters: int) -> None:
+    """Refuse a text that is too long to tokenize."""
     if characters > MAX_CHARACTERS:
         raise RequestError(f"The text is over {MAX_CHARACTERS:,} characters. Send it in parts.")
 

@@ -1,8 +1,7 @@
-"""What a chat template tells of its model, and conversations changed to suit it.
+"""What a chat template can express, and the adapter that fits conversations to it.
 
-What a template really does, found by rendering small conversations with it.
-
-Its source only suggests that: marks of one tool-call format also occur in templates of others.
+Capabilities are found by rendering small conversations. The source only suggests them: the markers
+of one tool-call format also occur in the templates of others.
 """
 
 from __future__ import annotations
@@ -17,7 +16,13 @@ from ..core.request import Chunk, Json
 from .messages import Tools
 from .template_repairs import REPAIRS, Repair, one_system_message, system_as_user, translation_parts
 from .tokenizer import Tokenizer
-from .tool_parsers.base import Expected, ReasoningMarkers, ReplyReader, Start, ToolParser
+from .tool_parsers.base import (
+    ExpectedReply,
+    ReasoningMarkers,
+    ReplyParserFactory,
+    ReplyStart,
+    ToolParser,
+)
 from .tool_parsers.gemma import GemmaParser
 from .tool_parsers.harmony import HarmonyParser
 from .tool_parsers.json_calls import (
@@ -30,7 +35,7 @@ from .tool_parsers.json_calls import (
 )
 from .tool_parsers.tagged import DsmlParser, LagunaParser, QwenXmlParser
 
-INSTRUCTION = """You can call these functions, each described in JSON:
+_INSTRUCTION = """You can call these functions, each described in JSON:
 {tools}
 
 To call one, answer in this form, once for each call, and then wait for the results:
@@ -39,49 +44,58 @@ To call one, answer in this form, once for each call, and then wait for the resu
 </tool_call>
 If no function is needed, answer in words."""
 
-_THINKING = (
+_REASONING_MARKERS = (
     ReasoningMarkers("<|channel>thought", "<channel|>"),
     ReasoningMarkers("[THINK]", "[/THINK]"),
     ReasoningMarkers("Here is my thought process:", "Here is my response:"),
     ReasoningMarkers(wrapper=("<response>", "</response>")),
     ReasoningMarkers(),
 )
-EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
-Render = Callable[[list[Json], list[Json] | None], str]  # empty if it is refused
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+_RARE_EFFORTS = _EFFORTS[-2:]  # few models know these, and a template may print them unchecked
+
+# Renders messages and tools for `probe`. It returns "" if the template refuses them.
+Render = Callable[[list[Json], list[Json] | None], str]
+
 _SCHEMA = {
     "type": "object",
     "properties": {"key": {"type": "string", "description": "Any."}},
     "required": ["key"],
 }
+_TOOL, _ID, _ARGUMENTS = "probe_tool", "probe1234", {"key": "probe value"}
+_TOOLS = [
+    {"type": "function", "function": {"name": _TOOL, "description": "Any.", "parameters": _SCHEMA}}
+]
 
 
 class TemplateCapabilities(NamedTuple):
-    """What of a conversation a template writes into the prompt. `probes.py` finds that out."""
+    """Which parts of a conversation a template writes into the prompt, as `probe` finds."""
 
     shows_system: bool
-    shows_later_system: bool  # one that is not the first message
+    shows_later_system: bool  # a system message that is not the first message
     shows_developer: bool
     shows_tools: bool
     shows_calls: bool
     shows_results: bool
-    writes_format: bool  # the parser that its marks suggest can read its calls
+    matches_parser: bool  # the parser that its markers suggest can read its calls
 
 
 class TemplateAdapter:
+    """Fits conversations to one template, and knows its tool parser and reasoning markers."""
+
     def __init__(
         self, source: str, tokenizer: Tokenizer, capabilities: TemplateCapabilities
     ) -> None:
-        own, self._can = format_of(source), capabilities
-        self._offers_tools = capabilities.writes_format and capabilities.shows_tools
-        self.format = (
-            own if own and self._offers_tools else HermesParser()
-        )  # as the instruction asks
-        self.efforts = [effort for effort in EFFORTS if _quotes(source, effort)]
-        self.knows_developer = _quotes(source, "developer") and capabilities.shows_developer
+        suggested, self._can = suggest_tool_parser(source), capabilities
+        self._offers_tools = capabilities.matches_parser and capabilities.shows_tools
+        # A template without tools of its own gets `_INSTRUCTION`, which asks for Hermes calls.
+        self.tool_parser = suggested if suggested and self._offers_tools else HermesParser()
+        self.efforts = [effort for effort in _EFFORTS if _has_literal(source, effort)]
+        self.knows_developer = _has_literal(source, "developer") and capabilities.shows_developer
         self.repairs: list[Repair] = [self.known_effort, *REPAIRS]
         if "source_lang_code" in source:
             self.repairs.append(translation_parts)
-        self.thinking = next((form for form in _THINKING if _shows(source, form)), None)
+        self.thinking = next((form for form in _REASONING_MARKERS if _shows(source, form)), None)
         if not self.thinking and "</think>" in tokenizer.vocab.ids:
             self.thinking = ReasoningMarkers()
 
@@ -91,39 +105,37 @@ class TemplateAdapter:
             context = system_as_user(context)
         elif not self._can.shows_later_system:
             context = one_system_message(context)
-        if (effort := context.get("reasoning_effort")) in EFFORTS[
-            -2:
-        ] and effort not in self.efforts:
-            # Few models were trained on these two, and a template may print them unchecked.
-            higher = [each for each in self.efforts if each in EFFORTS[-2:]]
+        effort = context.get("reasoning_effort")
+        if effort in _RARE_EFFORTS and effort not in self.efforts:
+            higher = [each for each in self.efforts if each in _RARE_EFFORTS]
             context = context | {"reasoning_effort": higher[0] if higher else "high"}
         messages, tools = context["messages"], context["tools"]
         is_generic = not self._offers_tools and (tools or not self._can.shows_calls)
-        if isinstance(self.format, HermesParser | JsonListParser) and (
+        if isinstance(self.tool_parser, HermesParser | JsonListParser) and (
             is_generic or not self._can.shows_calls
         ):
-            messages = [_with_calls_as_text(message, self.format) for message in messages]
+            messages = [_with_calls_as_text(message, self.tool_parser) for message in messages]
         if is_generic or not self._can.shows_results:
             messages = _with_results_as_text(messages)
         if is_generic and tools:
             messages, tools = _with_instruction(messages, tools), None
-        if not self.format.several:
+        if not self.tool_parser.several:
             messages = _with_one_call_each(messages)
-        return context | {"messages": self.format.for_template(messages), "tools": tools}
+        return context | {"messages": self.tool_parser.for_template(messages), "tools": tools}
 
     def known_effort(self, context: Json) -> Json:
-        """A repair: the nearest effort that the template names, or else its default."""
+        """A repair: use the nearest reasoning effort that the template names, or its default."""
         effort = context.get("reasoning_effort")
         if effort is None or effort in self.efforts:
             return context
-        if effort not in EFFORTS or not self.efforts:
+        if effort not in _EFFORTS or not self.efforts:
             return {name: value for name, value in context.items() if name != "reasoning_effort"}
-        rank = EFFORTS.index
+        rank = _EFFORTS.index
         nearest = min(reversed(self.efforts), key=lambda each: abs(rank(each) - rank(effort)))
         return context | {"reasoning_effort": nearest}
 
-    def start_after(self, prompt: str, begun: str | None) -> Start:
-        """`begun` is the text of the message that the reply continues, if it does."""
+    def start_after(self, prompt: str, begun: str | None) -> ReplyStart:
+        """Where the reply starts. `begun` is the text of the message that it continues, if any."""
         thinking = self.thinking or ReasoningMarkers()
         if begun is not None:
             is_open = begun.lstrip().startswith(thinking.opener) and thinking.closer not in begun
@@ -134,11 +146,41 @@ class TemplateAdapter:
         return "answer" if end.endswith(thinking.closer) else "fresh"
 
 
-def format_of(source: str) -> ToolParser | None:
-    """The format that the marks in its text suggest."""
+def probe(render: Render, parser: ToolParser | None, tokenizer: Tokenizer) -> TemplateCapabilities:
+    """Find a template's capabilities. `parser` is the one that its source suggests."""
+    roles = "system", "system", "developer", "user", "assistant", "tool"
+    system, later, developer, user, answer, result = (
+        {"role": role, "content": f"Probe {number}."} for number, role in enumerate(roles)
+    )
 
-    def has(*marks: str) -> bool:
-        return all(mark in source for mark in marks)
+    def shows(*conversation: Json) -> bool:
+        """Whether every message appears. A refusal counts as yes, since it is repaired when it
+        happens. So does a template that would not show the user's text either."""
+        text = render(list(conversation), None)
+        is_shown = all(m["content"] in text for m in conversation if m is not answer)
+        return is_shown or user["content"] not in text
+
+    call = {"id": _ID, "type": "function", "function": {"name": _TOOL, "arguments": _ARGUMENTS}}
+    calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+    history = render([user, calling, result | {"tool_call_id": _ID, "name": _TOOL}], _TOOLS)
+    turns = history.partition(user["content"])[2].partition(result["content"])[0]
+    shows_calls = _ARGUMENTS["key"] in turns
+    return TemplateCapabilities(
+        shows_system=shows(system, user),
+        shows_later_system=shows(system, later, user) and shows(system, user, answer, later, user),
+        shows_developer=shows(developer, user),
+        shows_tools=_TOOL in render([user], _TOOLS),
+        shows_calls=shows_calls,
+        shows_results=result["content"] in history,
+        matches_parser=bool(parser and (not shows_calls or _parses_call(parser, turns, tokenizer))),
+    )
+
+
+def suggest_tool_parser(source: str) -> ToolParser | None:
+    """The tool-call parser that the markers in a template's source suggest."""
+
+    def has(*markers: str) -> bool:
+        return all(marker in source for marker in markers)
 
     if has("<|channel|>", "<|message|>"):
         return HarmonyParser()
@@ -161,25 +203,39 @@ def format_of(source: str) -> ToolParser | None:
     return None
 
 
-def _quotes(source: str, word: str) -> bool:
+def _parses_call(tool_parser: ToolParser, text: str, tokenizer: Tokenizer) -> bool:
+    """Whether the parser finds the probe's call in what the template wrote."""
+    markers = (tool_parser.opener, "{") if tool_parser.bare else (tool_parser.opener,)
+    expected = ExpectedReply(Tools({_TOOL: _SCHEMA}))
+    for start in {0, *(max(0, text.rfind(marker, 0, text.find(_TOOL))) for marker in markers)}:
+        parser = ReplyParserFactory(tokenizer, tool_parser, expected).start()
+        ids = tokenizer.encode(text[start:], special=True)
+        found = [Chunk(""), *(chunk for id in ids for chunk in parser.push(id)), *parser.flush()]
+        for call in Chunk.join(found).tool_calls:
+            with suppress(ValueError):
+                if (call.name, json.loads(call.arguments)) == (_TOOL, _ARGUMENTS):
+                    return True
+    return False
+
+
+def _has_literal(source: str, word: str) -> bool:
     return re.search(f"""['"]{word}['"]""", source) is not None
 
 
 def _shows(source: str, thinking: ReasoningMarkers) -> bool:
-    return all(mark in source for mark in (thinking.closer, *(thinking.wrapper or ())))
+    return all(marker in source for marker in (thinking.closer, *(thinking.wrapper or ())))
 
 
-def _with_calls_as_text(message: Json, format: HermesParser | JsonListParser) -> Json:
+def _with_calls_as_text(message: Json, parser: HermesParser | JsonListParser) -> Json:
     if "tool_calls" not in message:
         return message
-    content = "\n".join(filter(None, [message["content"], format.write(message["tool_calls"])]))
-    return {key: value for key, value in message.items() if key != "tool_calls"} | {
-        "content": content
-    }
+    content = "\n".join(filter(None, [message["content"], parser.write(message["tool_calls"])]))
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": content}
 
 
 def _with_results_as_text(messages: list[Json]) -> list[Json]:
-    """Results become one turn of the user's, as many templates want the roles to alternate."""
+    """Turn each run of tool results into one user message, as roles must often alternate."""
     changed: list[Json] = []
     turn: list[str] = []
     for message in messages:
@@ -196,9 +252,9 @@ def _with_results_as_text(messages: list[Json]) -> list[Json]:
 
 
 def _with_instruction(messages: list[Json], tools: list[Json]) -> list[Json]:
-    """In the first message, since not every template takes a system message."""
+    """Describe the tools in the first message, since not every template takes a system one."""
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    texts = [INSTRUCTION.format(tools=listed), messages[0]["content"]]
+    texts = [_INSTRUCTION.format(tools=listed), messages[0]["content"]]
     if messages[0]["role"] == "assistant":
         return [{"role": "user", "content": texts[0]}, *messages]
     content = "\n\n".join(texts if messages[0]["role"] == "user" else reversed(texts))
@@ -206,7 +262,7 @@ def _with_instruction(messages: list[Json], tools: list[Json]) -> list[Json]:
 
 
 def _with_one_call_each(messages: list[Json]) -> list[Json]:
-    """A message of several calls becomes several messages, each followed by its result."""
+    """Split a message with several calls into one for each, followed by its result."""
     changed: list[Json] = []
     at = 0
     while at < len(messages):
@@ -225,53 +281,3 @@ def _with_one_call_each(messages: list[Json]) -> list[Json]:
         changed += results[len(calls) :]
         at = end
     return changed
-
-
-_TOOL, _ID, _ARGUMENTS = "probe_tool", "probe1234", {"key": "probe value"}
-_TOOLS = [
-    {"type": "function", "function": {"name": _TOOL, "description": "Any.", "parameters": _SCHEMA}}
-]
-
-
-def probe(render: Render, format: ToolParser | None, tokenizer: Tokenizer) -> TemplateCapabilities:
-    """`format` is the one that the source suggests."""
-    roles = "system", "system", "developer", "user", "assistant", "tool"
-    system, later, developer, user, answer, result = (
-        {"role": role, "content": f"Probe {number}."} for number, role in enumerate(roles)
-    )
-
-    def shows(*conversation: Json) -> bool:
-        """A refusal counts too, since that is repaired when it happens. So does a template that
-        would not show the text as the user's either."""
-        text = render(list(conversation), None)
-        is_shown = all(m["content"] in text for m in conversation if m is not answer)
-        return is_shown or user["content"] not in text
-
-    call = {"id": _ID, "type": "function", "function": {"name": _TOOL, "arguments": _ARGUMENTS}}
-    calling = {"role": "assistant", "content": "", "tool_calls": [call]}
-    history = render([user, calling, result | {"tool_call_id": _ID, "name": _TOOL}], _TOOLS)
-    turns = history.partition(user["content"])[2].partition(result["content"])[0]
-    shows_calls = _ARGUMENTS["key"] in turns
-    return TemplateCapabilities(
-        shows_system=shows(system, user),
-        shows_later_system=shows(system, later, user) and shows(system, user, answer, later, user),
-        shows_developer=shows(developer, user),
-        shows_tools=_TOOL in render([user], _TOOLS),
-        shows_calls=shows_calls,
-        shows_results=result["content"] in history,
-        writes_format=bool(format and (not shows_calls or _reads(format, turns, tokenizer))),
-    )
-
-
-def _reads(format: ToolParser, text: str, tokenizer: Tokenizer) -> bool:
-    """Whether the format's parser finds the call in what the template wrote."""
-    marks = (format.opener, "{") if format.bare else (format.opener,)
-    for start in {0, *(max(0, text.rfind(mark, 0, text.find(_TOOL))) for mark in marks)}:
-        parser = ReplyReader(tokenizer, format, Expected(Tools({_TOOL: _SCHEMA}))).start()
-        ids = tokenizer.encode(text[start:], special=True)
-        found = [Chunk(""), *(chunk for id in ids for chunk in parser.push(id)), *parser.flush()]
-        for call in Chunk.join(found).tool_calls:
-            with suppress(ValueError):
-                if (call.name, json.loads(call.arguments)) == (_TOOL, _ARGUMENTS):
-                    return True
-    return False

@@ -1,4 +1,4 @@
-"""The server's end of the helper process in `sandbox.py`."""
+"""Renders Jinja templates in a child process, which runs `template_sandbox.py`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Any, Literal
 from ..core.errors import EngineError, UnavailableError
 
 RENDER_SECONDS = 5.0
-START_SECONDS = 60.0  # generous: a machine that is loading a model may be swapping
+_START_SECONDS = 60.0  # generous: a machine that is loading a model may be swapping
 
 Cause = Literal["refusal", "broken", "failure", "halt"]
 
@@ -27,8 +27,74 @@ class TemplateError(Exception):
         self.cause = cause
 
 
-class Helper:
-    """One life of the process. Its calls block."""
+class TemplateRenderer:
+    """Renders templates in a sandbox process, and starts a new one whenever that has died.
+
+    Its calls block. Any thread may make them, and they run one at a time.
+    """
+
+    def __init__(self) -> None:
+        self._sandbox: _Sandbox | None = None
+        self._closed = False
+        self._in_use = threading.Lock()
+        self._starting = threading.Lock()  # so that no process starts unseen by `close`
+
+    def render(self, source: str, context: Mapping[str, Any] | None) -> str:
+        """Render a template or, without a context, only check that it compiles."""
+        with self._in_use:
+            self._check_open()
+            return self._render(source, context)
+
+    def close(self) -> None:
+        with self._starting:
+            self._closed = True
+            if sandbox := self._sandbox:
+                sandbox.process.kill()  # this wakes a thread that is waiting for an answer
+        with self._in_use:
+            self._discard_sandbox()
+
+    def _render(self, source: str, context: Mapping[str, Any] | None) -> str:
+        job = marshal.dumps({"source": source, "context": context, "seconds": RENDER_SECONDS})
+        sandbox = self._running_sandbox()
+        try:
+            cause, text = sandbox.ask(job, RENDER_SECONDS)
+        except OSError as error:
+            self._discard_sandbox()
+            self._check_open()
+            if isinstance(error, TimeoutError):
+                raise TemplateError("halt", f"it ran for over {RENDER_SECONDS:g} seconds") from None
+            raise TemplateError("halt", "its process ended") from None
+        if cause != "text":
+            raise TemplateError(cause, text)
+        return text
+
+    def _running_sandbox(self) -> _Sandbox:
+        if self._sandbox and self._sandbox.process.poll() is None:
+            return self._sandbox
+        self._discard_sandbox()
+        try:
+            with self._starting:
+                self._check_open()
+                self._sandbox = _Sandbox()
+            self._sandbox.ask(b"", _START_SECONDS)  # waits for its "ready"
+        except OSError as error:
+            self._discard_sandbox()
+            self._check_open()
+            raise EngineError(f"The process for chat templates did not start: {error}.") from None
+        return self._sandbox
+
+    def _discard_sandbox(self) -> None:
+        sandbox, self._sandbox = self._sandbox, None
+        if sandbox:
+            sandbox.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise UnavailableError("The engine is closed.")
+
+
+class _Sandbox:
+    """One sandbox process and the socket to it. Its calls block."""
 
     def __init__(self) -> None:
         self._socket, theirs = socket.socketpair()
@@ -54,69 +120,3 @@ class Helper:
         self.process.wait()
         self._answers.close()
         self._socket.close()
-
-
-class Renderer:
-    """Renders templates in the helper, and starts a new helper whenever the last one has died.
-
-    Its calls block. Any thread may make them, and they take turns.
-    """
-
-    def __init__(self) -> None:
-        self._helper: Helper | None = None
-        self._closed = False
-        self._in_use = threading.Lock()
-        self._starting = threading.Lock()  # so that no helper starts unseen by `close`
-
-    def render(self, source: str, context: Mapping[str, Any] | None) -> str:
-        """Render a template or, without a context, only check that it compiles."""
-        with self._in_use:
-            self._check_open()
-            return self._render(source, context)
-
-    def close(self) -> None:
-        with self._starting:
-            self._closed = True
-            if helper := self._helper:
-                helper.process.kill()  # this wakes a thread that is waiting for an answer
-        with self._in_use:
-            self._discard_helper()
-
-    def _render(self, source: str, context: Mapping[str, Any] | None) -> str:
-        job = marshal.dumps({"source": source, "context": context, "seconds": RENDER_SECONDS})
-        helper = self._living_helper()
-        try:
-            cause, text = helper.ask(job, RENDER_SECONDS)
-        except OSError as error:
-            self._discard_helper()
-            self._check_open()
-            if isinstance(error, TimeoutError):
-                raise TemplateError("halt", f"it ran for over {RENDER_SECONDS:g} seconds") from None
-            raise TemplateError("halt", "its process ended") from None
-        if cause != "text":
-            raise TemplateError(cause, text)
-        return text
-
-    def _living_helper(self) -> Helper:
-        if self._helper and self._helper.process.poll() is None:
-            return self._helper
-        self._discard_helper()
-        try:
-            with self._starting:
-                self._check_open()
-                self._helper = Helper()
-            self._helper.ask(b"", START_SECONDS)  # it speaks first, once it is ready
-        except OSError as error:
-            self._discard_helper()
-            self._check_open()
-            raise EngineError(f"The process for chat templates did not start: {error}.") from None
-        return self._helper
-
-    def _discard_helper(self) -> None:
-        helper, self._helper = self._helper, None
-        if helper:
-            helper.close()
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise UnavailableError("The engine is closed.")

@@ -1,6 +1,6 @@
-"""Changes to a conversation that a template refuses or fails on. None of them drops any text.
+"""Repairs to a conversation that a template refuses or fails on. None of them drops any text.
 
-They are tried only then, so a template gets whatever it accepts exactly as the client sent it.
+They are tried only after a failure, so a template gets whatever it accepts as the client sent it.
 """
 
 from __future__ import annotations
@@ -13,13 +13,24 @@ from itertools import takewhile
 from ..core.request import Json
 from .grammar.json_schema import Schema
 
-Repair = Callable[[Json], Json]  # of a template's variables
+Repair = Callable[[Json], Json]  # takes and returns a template's variables
 
 _SYSTEM_ROLES = ("system", "developer")
+_PREFERRED = "string number integer boolean array object"  # a union takes its first type here
+
+
+def effective_repairs(context: Json, repairs: Iterable[Repair]) -> list[Repair]:
+    """The repairs that have any effect when all are applied in turn."""
+    useful = []
+    for repair in repairs:
+        if (repaired := repair(context)) != context:
+            useful.append(repair)
+        context = repaired
+    return useful
 
 
 def usual_variables(context: Json) -> Json:
-    """Lists in place of None, and the variables that llama.cpp also defines."""
+    """Put lists in place of None, and add the variables that llama.cpp defines too."""
     lists = {name: context[name] or [] for name in ("tools", "documents")}
     return {"functions": "", "datetime": datetime.now().strftime("%b %d %Y")} | context | lists
 
@@ -33,8 +44,8 @@ def empty_reasoning(context: Json) -> Json:
 
 
 def one_system_message(context: Json) -> Json:
-    """Those at the start become one. A later one becomes the user's, and stays where it is, so that
-    the prompt before it is reused."""
+    """Merge the leading system messages. A later one becomes a user message and stays where it is,
+    so that the prompt before it still hits the prefix cache."""
     messages = context["messages"]
     first = list(takewhile(lambda message: message["role"] in _SYSTEM_ROLES, messages))
     rest = [
@@ -46,18 +57,17 @@ def one_system_message(context: Json) -> Json:
 
 
 def system_as_user(context: Json) -> Json:
+    """Move the system prompt into the first user message."""
     first, *rest = one_system_message(context)["messages"]
     if first["role"] in _SYSTEM_ROLES:
         question = rest.pop(0) if rest and rest[0]["role"] == "user" else {"content": ""}
-        first = question | {
-            "role": "user",
-            "content": _joined(first["content"], question["content"]),
-        }
+        content = _joined(first["content"], question["content"])
+        first = question | {"role": "user", "content": content}
     return context | {"messages": [first, *rest]}
 
 
 def arguments_as_text(context: Json) -> Json:
-    """For the few templates that paste a call's arguments in, and fail on an object."""
+    """Give each call's arguments as JSON text, for the few templates that fail on an object."""
     messages: list[Json] = json.loads(json.dumps(context["messages"]))
     for call in (call for message in messages for call in message.get("tool_calls", ())):
         function = call["function"]
@@ -66,7 +76,7 @@ def arguments_as_text(context: Json) -> Json:
 
 
 def alternating_roles(context: Json) -> Json:
-    """The user comes first, and never twice in a row or straight after a tool's result."""
+    """Make the user come first, and never twice in a row or straight after a tool's result."""
     changed: list[Json] = []
     for message in context["messages"]:
         role, before = message["role"], changed[-1] if changed else {"role": "system"}
@@ -84,7 +94,7 @@ def alternating_roles(context: Json) -> Json:
 
 
 def translation_parts(context: Json) -> Json:
-    """TranslateGemma wants each text of the user's in a part that names the two languages."""
+    """Wrap each user text in a part that names the two languages, as TranslateGemma needs."""
     codes = {name: context.get(name, "en-GB") for name in ("source_lang_code", "target_lang_code")}
     messages = [
         m | {"content": [{"type": "text", "text": m["content"], **codes}]}
@@ -95,19 +105,9 @@ def translation_parts(context: Json) -> Json:
     return context | {"messages": messages}
 
 
-def those_that_change(context: Json, repairs: Iterable[Repair]) -> list[Repair]:
-    """The repairs that have any effect when all are applied in turn."""
-    useful = []
-    for repair in repairs:
-        if (repaired := repair(context)) != context:
-            useful.append(repair)
-        context = repaired
-    return useful
-
-
 def plain_schemas(context: Json) -> Json:
-    """Templates that print tools in a notation of their own want one `type` and a `description`
-    for each parameter."""
+    """Give each parameter one `type` and a `description`, which templates that print tools in their
+    own notation need."""
 
     def simplified(tool: Json) -> Json:
         root = tool["function"]["parameters"]
@@ -118,7 +118,7 @@ def plain_schemas(context: Json) -> Json:
 
 
 def _plain(node: object, schema: Schema) -> Json:
-    """A reference gives only its type, since it may lead to itself."""
+    """Simplify one node. A $ref gives only its type, since it may be recursive."""
     given: Json = node if isinstance(node, dict) else {}
     types = sorted(schema.types() - {"null"}, key=_PREFERRED.find)
     kind = types[0] if types else "object" if "properties" in schema.rules else "string"
@@ -136,8 +136,6 @@ def _plain(node: object, schema: Schema) -> Json:
 def _joined(*texts: str) -> str:
     return "\n\n".join(filter(None, texts))
 
-
-_PREFERRED = "string number integer boolean array object"
 
 # The least intrusive come first.
 REPAIRS: tuple[Repair, ...] = (

@@ -1,8 +1,8 @@
-"""The program of the helper process, which runs a stranger's Jinja templates.
+"""The program of the sandbox process, which renders untrusted Jinja templates.
 
 It is started by its path and imports nothing of layershift, so it is ready in a tenth of a second.
-A job comes marshalled. An answer is a line with its kind and length, then that much UTF-8. With a
-huge prompt, JSON would keep the server's GIL ten times as long.
+A job arrives marshalled. An answer is a line with its kind and length, then that much UTF-8. With a
+huge prompt, JSON would hold the server's GIL ten times as long.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ class TemplateRefusal(Exception):
 
 
 class GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training. Here it is just its body."""
+    """`{% generation %}` markers the assistant's text for training. Here it is just its body."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -55,7 +55,7 @@ def tojson(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter escapes for HTML and sorts keys; models were trained on neither."""
+    """Replaces Jinja's filter, which escapes HTML and sorts keys. Models saw neither."""
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
@@ -73,7 +73,7 @@ def compile_template(source: str) -> jinja2.Template:
 
 
 def render(source: str, context: dict[str, Any] | None) -> str:
-    """With no context, only compile."""
+    """Render a template or, without a context, only compile it."""
     template = compile_template(source)
     chunks, length = [], 0
     for chunk in () if context is None else template.generate(context):
@@ -119,7 +119,7 @@ def main() -> None:
     send("ready", "")
     while True:
         job = marshal.load(sys.stdin.buffer)
-        # The parent kills a late helper. This ends an orphan that is stuck with the GIL held.
+        # The parent enforces the time limit. The alarm ends an orphan that is stuck with the GIL.
         signal.alarm(int(job["seconds"]) + 2)
         reply = answer(job)
         signal.alarm(0)

@@ -1,11 +1,4 @@
-"""Text to tokens and back, as a GGUF file describes it.
-
-A reply's text, one token at a time.
-
-Tokenizing a long text a window at a time, since `tokenizers` needs about 250 bytes a token.
-
-Refusing a prompt that is far too long, for the price of tokenizing its start.
-"""
+"""The tokenizer that a GGUF file describes, and the detokenizer that streams a reply's text."""
 
 from __future__ import annotations
 
@@ -19,8 +12,10 @@ from typing import Any
 from ..core.errors import ContextOverflowError
 from ..model_io.gguf_reader import GGUFFile
 from .pretokenizer import SPACE
-from .special_tokens import control_pattern
+from .special_tokens import special_token_pattern
 from .vocab import BYTE, NORMAL, UNUSED, USER_DEFINED, Vocabulary, build_bpe
+
+__all__ = ["Tokenizer"]
 
 # Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -30,16 +25,14 @@ _BYTES = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
 }
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
-WINDOW = 1 << 16  # characters
-_CONTEXT = 1024  # characters on each side of a cut that are looked at
-_MOST_TRIES = 300  # more than the longest token's characters
+
+WINDOW = 1 << 16  # characters encoded at a time, since `tokenizers` needs about 250 bytes a token
+_CONTEXT = 1024  # characters that are examined on each side of a window's end
+_MAX_CUT_TRIES = 300  # more than the longest token's characters
+_SAMPLE = 1 << 15  # characters that `refuse_far_too_long` encodes at a time
+_MAX_CHARACTERS_PER_TOKEN = 8  # a prompt with more than this is checked early; prose has about 4
 
 Encode = Callable[[str], list[int]]
-_PIECE = 1 << 15  # characters
-_SUSPECT = 8  # characters for each token of the context; prose has about 4
-
-
-__all__ = ["Tokenizer"]
 
 
 class Tokenizer:
@@ -52,9 +45,9 @@ class Tokenizer:
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self.vocab = vocabulary = Vocabulary(metadata)
         self._bpe = build_bpe(vocabulary)
-        self.special_tokens = {vocabulary.tokens[id]: id for id in vocabulary.control_ids}
-        self.special_pattern = control_pattern(self.special_tokens)
-        self._forbidden = vocabulary.control_ids - {vocabulary.unknown_id}
+        self.special_tokens = {vocabulary.tokens[id]: id for id in vocabulary.special_ids}
+        self.special_pattern = special_token_pattern(self.special_tokens)
+        self._forbidden = vocabulary.special_ids - {vocabulary.unknown_id}
         self._pieces: dict[int, bytes] = {}  # filled as tokens come up, which keeps loading quick
         self.bos_id: int | None = vocabulary.bos_id
         self.eos_id: int | None = vocabulary.eos_id
@@ -74,12 +67,12 @@ class Tokenizer:
         """The tokens of `text`.
 
         `bos` puts BOS first, if the model wants one and it is not there already. `special` reads
-        control tokens such as <|im_end|> as tokens; without it they are text like any other.
+        special tokens such as <|im_end|> as tokens; without it they are text like any other.
         """
         return self.encode_parts(self.special_pattern.split(text) if special else [text], bos)
 
     def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
-        """The text of `ids`, with control tokens only if `special`. Broken UTF-8 becomes U+FFFD."""
+        """The text of `ids`, with special tokens only if `special`. Broken UTF-8 becomes U+FFFD."""
         data = b"".join([self.piece(id, special) for id in ids])
         if self.vocab.adds_space or self.vocab.adds_first_space:
             data = data.removeprefix(b" ")
@@ -98,41 +91,37 @@ class Tokenizer:
 
     def token_bytes(self, id: int) -> bytes:
         token, kind = self.vocab.tokens[id], self.vocab.types[id]
-        if id in self.vocab.control_ids:
+        if id in self.vocab.special_ids:
             return token.encode()
         if kind == UNUSED:
             return b""
         if kind == BYTE and (match := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(match[1])
-        if self.vocab.split.alphabet != "bytes":
+        if self.vocab.pre_tokenizer.alphabet != "bytes":
             return token.replace(SPACE, " ").encode()
         if kind == NORMAL:
             return b"".join([_BYTES.get(character) or character.encode() for character in token])
         return token.encode()
 
     def encode_parts(self, parts: Sequence[str], bos: bool) -> list[int]:
-        """Encode plain texts that alternate with control tokens, as `re.split` gives them."""
+        """Encode plain texts that alternate with special tokens, as `re.split` gives them."""
         ids: list[int] = []
         for run in self.encode_runs(parts, bos):
             ids += map(self._shared_ints.__getitem__, run) if len(ids) > WINDOW else run
         return ids
 
     def encode_runs(self, parts: Sequence[str], bos: bool) -> Iterator[list[int]]:
-        """The same tokens, a bounded run at a time."""
+        """Like `encode_parts`, but it yields the tokens in runs of bounded length."""
         vocabulary = self.vocab
         bos_id = self.bos_id if bos and vocabulary.adds_bos else None
         for index, part in enumerate(parts):
-            is_first = index == 0 and part
-            if (
-                is_first
-                and vocabulary.adds_first_space
-                and not part.startswith(self._take_no_space)
-            ):
+            wants_space = index == 0 and part and vocabulary.adds_first_space
+            if wants_space and not part.startswith(self._no_space_prefixes):
                 part = SPACE + part
             if index % 2:
                 runs: Iterable[list[int]] = [[self.special_tokens[part]]]
             else:
-                runs = encode_in_windows(self._encode_plain, well_formed(part))
+                runs = _encode_in_windows(self._encode_plain, well_formed(part))
             for run in filter(None, runs):
                 yield run if bos_id is None or run[0] == bos_id else [bos_id, *run]
                 bos_id = None
@@ -142,22 +131,22 @@ class Tokenizer:
     def _encode_plain(self, text: str) -> list[int]:
         if not text:
             return []
-        (encoding,) = self._bpe.encode_batch_fast([text])  # a batch frees the GIL
-        return self._without_controls(encoding.ids)
+        (encoding,) = self._bpe.encode_batch_fast([text])  # a batch releases the GIL
+        return self._without_special_tokens(encoding.ids)
 
     @cached_property
     def _shared_ints(self) -> list[int]:
-        """A long list of these takes a fifth of the memory of one with an object for each token."""
+        """One int object for each id. A long list that shares them takes a fifth of the memory."""
         return list(range(len(self)))
 
     @cached_property
-    def _take_no_space(self) -> tuple[str, ...]:
-        """What a text may start with and get no space before it."""
+    def _no_space_prefixes(self) -> tuple[str, ...]:
+        """The prefixes before which `adds_first_space` adds no space."""
         pairs = zip(self.vocab.tokens, self.vocab.types, strict=True)
         return " ", SPACE, *(token for token, kind in pairs if kind == USER_DEFINED)
 
-    def _without_controls(self, ids: list[int]) -> list[int]:
-        """Where merges happened to build a control token from text, spell it out again."""
+    def _without_special_tokens(self, ids: list[int]) -> list[int]:
+        """Split up any special token that the merges happened to build from plain text."""
         if self._forbidden.isdisjoint(ids):
             return ids
         spelled = []
@@ -170,20 +159,11 @@ class Tokenizer:
         return spelled
 
 
-def well_formed(text: str) -> str:
-    """JSON can carry half of a surrogate pair, which UTF-8 cannot: it becomes U+FFFD."""
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    return text
-
-
 class Detokenizer:
-    """Holds back an unfinished character, so that all it returns is valid text.
+    """Turns tokens into text one at a time, and holds back an unfinished UTF-8 character.
 
-    `special` shows control tokens. `at_start` says that the tokens begin a text, so that the
-    space which SentencePiece put before it is dropped.
+    `special` shows special tokens. `at_start` says that the tokens begin a text, so that the space
+    which SentencePiece put before it is dropped.
     """
 
     def __init__(
@@ -207,10 +187,36 @@ class Detokenizer:
         return self._utf8.decode(b"", final=True)
 
 
-def encode_in_windows(encode: Encode, text: str) -> Iterator[list[int]]:
-    """The text's tokens, in order. Each window is cut between two tokens, and the next is encoded
-    behind the text before it. So the tokens are those of the whole text, unless a run of digits or
-    of one character fills all that context."""
+def well_formed(text: str) -> str:
+    """Replace lone surrogates with U+FFFD. JSON can hold them, but UTF-8 cannot."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text
+
+
+def refuse_far_too_long(tokenizer: Tokenizer, text: str, context: int) -> None:
+    """Refuse a prompt that is far longer than the context, after tokenizing only its start.
+
+    Cutting a text changes its count a little, so a near miss is left to the exact check.
+    """
+    if len(text) <= max(2 * _SAMPLE, _MAX_CHARACTERS_PER_TOKEN * context):
+        return
+    count = 0
+    for end in range(_SAMPLE, len(text), _SAMPLE):
+        count += len(tokenizer.encode(text[end - _SAMPLE : end], special=True))
+        if count > 2 * context:
+            raise ContextOverflowError(count * len(text) // end, context, is_estimate=True)
+
+
+def _encode_in_windows(encode: Encode, text: str) -> Iterator[list[int]]:
+    """Encode a long text one window at a time, to bound memory.
+
+    Each window ends between two tokens, and the next is encoded after the text before it. So the
+    tokens equal those of the whole text, unless a run of digits or of one character fills that
+    context.
+    """
     start = 0
     while start < len(text):
         end = _cut(encode, text, start + WINDOW) if len(text) - start > WINDOW else len(text)
@@ -222,19 +228,8 @@ def encode_in_windows(encode: Encode, text: str) -> Iterator[list[int]]:
 
 def _cut(encode: Encode, text: str, limit: int) -> int:
     """The last place up to `limit` at which what follows does not change the tokens before it."""
-    for at in range(limit, limit - _MOST_TRIES, -1):
+    for at in range(limit, limit - _MAX_CUT_TRIES, -1):
         before = encode(text[at - _CONTEXT : at])
         if encode(text[at - _CONTEXT : at + _CONTEXT])[: len(before)] == before:
             return at
     return limit
-
-
-def refuse_far_too_long(tokenizer: Tokenizer, text: str, context: int) -> None:
-    """Cutting a text changes its count a little, so a near miss is left to the exact check."""
-    if len(text) <= max(2 * _PIECE, _SUSPECT * context):
-        return
-    count = 0
-    for end in range(_PIECE, len(text), _PIECE):
-        count += len(tokenizer.encode(text[end - _PIECE : end], special=True))
-        if count > 2 * context:
-            raise ContextOverflowError(count * len(text) // end, context, is_estimate=True)

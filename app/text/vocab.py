@@ -1,13 +1,4 @@
-"""The tokens that a GGUF header lists, checked, with the part that each one plays.
-
-The merges of a SentencePiece vocabulary, which lists only scores.
-
-SentencePiece joins whichever two neighbours spell the token with the best score. So every way to
-cut a token into two others is a merge. A large vocabulary has millions of cuts to try, and they are
-compared here as hashes, all at once: a loop over strings takes three times as long.
-
-Every kind of vocabulary as a BPE of the `tokenizers` library, which sees no control tokens.
-"""
+"""Reads and checks a GGUF file's vocabulary, and builds its BPE with the `tokenizers` library."""
 
 from __future__ import annotations
 
@@ -22,15 +13,18 @@ from numpy.typing import NDArray
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
 
 from ..core.errors import ModelError
-from .pretokenizer import SPACE, SPLITS, PreTokenizer, find_split
+from .pretokenizer import PRE_TOKENIZERS, SPACE, PreTokenizer, find_pre_tokenizer
 
 T = TypeVar("T")
+Hashes = NDArray[np.uint64]
+Indexes = NDArray[np.intp]
 
-KINDS = ("gpt2", "llama", "gemma4")  # BPE, SentencePiece, and Gemma 4's blend of them
-_SPLIT_OF_KIND = {"llama": PreTokenizer((), alphabet="sentencepiece"), "gemma4": SPLITS["gemma4"]}
+_KINDS = ("gpt2", "llama", "gemma4")  # BPE, SentencePiece, and Gemma 4's blend of them
+_SENTENCEPIECE = PreTokenizer((), alphabet="sentencepiece")
+_PRE_OF_KIND = {"llama": _SENTENCEPIECE, "gemma4": PRE_TOKENIZERS["gemma4"]}
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 
-# Files often declare only one of their end tokens, so llama.cpp knows the rest by their text.
+# Files often declare only one end token. As in llama.cpp, the others are recognized by their text.
 _ENDINGS = (
     *("</s>", "<|endoftext|>", "<|end_of_text|>", "<｜end▁of▁sentence｜>", "<eos>", "[EOS]"),
     *("<|im_end|>", "<|ifm|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|end|>", "[e~["),
@@ -43,9 +37,7 @@ _FILE_ENDINGS = {
     "fim_rep": ("<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"),
     "fim_sep": ("<|file_sep|>",),
 }
-_HARMONY_MARKS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
-Hashes = NDArray[np.uint64]
-Indexes = NDArray[np.intp]
+_HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
 
 # A text's hash is the sum of character * _BASE**position, modulo 2**64.
 _BASE = 0x9E3779B97F4A7C15
@@ -53,15 +45,15 @@ _INVERSE = pow(_BASE, -1, 2**64)
 
 
 class Vocabulary:
+    """A model's tokens with their types and roles: BOS, EOS, stop, special and suppressed."""
+
     def __init__(self, metadata: Mapping[str, Any]) -> None:
         self._metadata = metadata
         self.kind = self._read_kind()
-        self.split = (
-            find_split(self._get("pre")) if self.kind == "gpt2" else _SPLIT_OF_KIND[self.kind]
-        )
+        self.pre_tokenizer = _PRE_OF_KIND.get(self.kind) or find_pre_tokenizer(self._get("pre"))
         self.tokens = self.read_list("tokens", str)
         if not self.tokens:
-            raise malformed("tokenizer.ggml.tokens is empty")
+            raise _malformed("tokenizer.ggml.tokens is empty")
         self.types = self.read_column("token_type", int, NORMAL)
         self.ids = dict(zip(self.tokens, range(len(self.tokens)), strict=True))
 
@@ -70,35 +62,36 @@ class Vocabulary:
         self.eos_id = self.read_id("eos", 2 if is_sentencepiece else None)
         self.unknown_id = self.read_id("unknown", 0 if is_sentencepiece else None)
         self.adds_space = is_sentencepiece and self._read_flag("add_space_prefix", True)
-        # SentencePiece's space comes after each control token too. This one only starts the text.
+        # `adds_space` applies after each special token too, and this only at the text's start.
         self.adds_first_space = not is_sentencepiece and self._read_prepend_scheme() == "first"
-        wants_bos = self._read_flag("add_bos_token", self.kind != "gpt2" or self.split.adds_bos)
-        self.adds_bos = (wants_bos or self.split.needs_bos) and self.bos_id is not None
+        default_bos = self.kind != "gpt2" or self.pre_tokenizer.adds_bos
+        wants_bos = self._read_flag("add_bos_token", default_bos)
+        self.adds_bos = (wants_bos or self.pre_tokenizer.needs_bos) and self.bos_id is not None
 
-        # gpt-oss sends several messages in one reply, and parsing it needs the marks between them.
+        # gpt-oss sends several messages in one reply, and the parser needs their markers.
         is_harmony = self._has("<|return|>", "<|call|>") or self._has("<|calls|>", "<|flush|>")
-        marks = self._find(*_HARMONY_MARKS) if is_harmony else set()
-        self.stop_ids = frozenset(self._find_stops() - marks)
-        self.control_ids = frozenset(self._find_controls() | marks)  # plain text never gives these
-        self.hidden_ids = self.control_ids - marks  # and a reply does not show these
+        markers = self._find(*_HARMONY_MARKERS) if is_harmony else set()
+        self.stop_ids = frozenset(self._find_stops() - markers)
+        self.special_ids = frozenset(self._find_special_ids() | markers)  # never from plain text
+        self.hidden_ids = self.special_ids - markers  # a reply does not show these
         listed = self.read_list("suppress_tokens", int) if self._get("suppress_tokens") else []
         self.suppressed_ids = frozenset(id for id in listed if 0 <= id < len(self.tokens))
 
     def read_list(self, key: str, *item_types: type[T]) -> list[T]:
         items = self._get(key)
         if items is None:
-            raise malformed(f"tokenizer.ggml.{key} is missing")
+            raise _malformed(f"tokenizer.ggml.{key} is missing")
         if not isinstance(items, list) or not set(map(type, items)) <= set(item_types):
-            raise malformed(f"tokenizer.ggml.{key} is not a list of {item_types[0].__name__}")
+            raise _malformed(f"tokenizer.ggml.{key} is not a list of {item_types[0].__name__}")
         return items
 
     def read_column(self, key: str, item_type: type[T], default: T) -> list[T]:
-        """An optional list with one number for each token."""
+        """Read an optional list that has one number for each token."""
         if self._get(key) is None:
             return [default] * len(self.tokens)
         items: list[Any] = self.read_list(key, item_type, int)
         if len(items) < len(self.tokens):
-            raise malformed(
+            raise _malformed(
                 f"tokenizer.ggml.{key} has {len(items)} entries for {len(self.tokens)} tokens"
             )
         return items[: len(self.tokens)]
@@ -107,7 +100,7 @@ class Vocabulary:
         key = f"{role}_token_id"
         declared = self._get(key)
         if declared is not None and type(declared) is not int:
-            raise malformed(f"tokenizer.ggml.{key} is {declared!r:.40}, not a token's number")
+            raise _malformed(f"tokenizer.ggml.{key} is {declared!r:.40}, not a token's number")
         # Converters write -1, or 2**32 - 1, for a token that the model lacks.
         for id in (declared, default):
             if id is not None and 0 <= id < len(self.tokens):
@@ -121,9 +114,9 @@ class Vocabulary:
         kind = self._get("model")
         if kind is None:
             raise ModelError("The model has no tokenizer (tokenizer.ggml.model). Convert it again.")
-        if kind not in KINDS:
+        if kind not in _KINDS:
             raise ModelError(
-                f"The tokenizer {kind!r:.60} is not supported. Supported: {', '.join(KINDS)}."
+                f"The tokenizer {kind!r:.60} is not supported. Supported: {', '.join(_KINDS)}."
             )
         return str(kind)
 
@@ -139,7 +132,7 @@ class Vocabulary:
     def _read_flag(self, key: str, default: bool) -> bool:
         flag = self._get(key)
         if flag not in (None, True, False):
-            raise malformed(f"tokenizer.ggml.{key} is {flag!r:.40}, not true or false")
+            raise _malformed(f"tokenizer.ggml.{key} is {flag!r:.40}, not true or false")
         return default if flag is None else bool(flag)
 
     def _has(self, *tokens: str) -> bool:
@@ -158,19 +151,69 @@ class Vocabulary:
         declared = [self.eos_id, *map(self.read_id, ("eot", "eom", *_FILE_ENDINGS))]
         return stops | {id for id in declared if id is not None}
 
-    def _find_controls(self) -> set[int]:
+    def _find_special_ids(self) -> set[int]:
         typed = {id for id, kind in enumerate(self.types) if kind in (CONTROL, UNKNOWN)}
-        # Some files mistype their end tokens. But Qwen and Gemma 3 have a "</s>" that is just HTML.
+        # Some files give end tokens the wrong type. But the "</s>" of Qwen and Gemma 3 is HTML.
         tags = {id for id in (*self.stop_ids, self.bos_id) if id is not None}
         tags -= self._find("</s>") - {self.eos_id}
         return typed | {id for id in tags if self.tokens[id].endswith((">", "]", "["))}
 
 
-def malformed(reason: str) -> ModelError:
-    return ModelError(f"The model's vocabulary is damaged: {reason}. Convert or download it again.")
+def build_bpe(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
+    """Build a BPE for any kind of vocabulary. The caller splits special tokens off first."""
+    with _collector_paused():
+        bpe = tokenizers.Tokenizer(_model(vocabulary))
+    pre = vocabulary.pre_tokenizer
+    edits: list[Any] = [normalizers.Lowercase()] * pre.lowercases
+    edits += [normalizers.Replace(Regex(old), new) for old, new in pre.replacements]
+    edits += [normalizers.Prepend(SPACE)] * vocabulary.adds_space
+    cuts: list[Any] = [pre_tokenizers.Split(Regex(each), "isolated") for each in pre.patterns]
+    if pre.alphabet == "sentencepiece":
+        edits.append(normalizers.Replace(" ", SPACE))
+    elif pre.alphabet == "bytes":
+        cuts.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
+    bpe.normalizer, bpe.pre_tokenizer = normalizers.Sequence(edits), pre_tokenizers.Sequence(cuts)
+    # Tokens such as <think> are found in any text, before it is cut into words.
+    bpe.add_tokens(
+        [
+            AddedToken(vocabulary.tokens[id], normalized=False)
+            for id, kind in enumerate(vocabulary.types)
+            if kind == USER_DEFINED and id not in vocabulary.special_ids
+        ]
+    )
+    return bpe
 
 
-def scored_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+def _model(vocabulary: Vocabulary) -> models.BPE:
+    merges = (
+        _scored_merges(vocabulary) if vocabulary.kind == "llama" else _listed_merges(vocabulary)
+    )
+    spells_text = vocabulary.pre_tokenizer.alphabet != "bytes"
+    options: dict[str, Any] = {"ignore_merges": vocabulary.pre_tokenizer.whole_words}
+    options["byte_fallback"] = spells_text
+    if spells_text and vocabulary.unknown_id is not None:
+        options["unk_token"] = vocabulary.tokens[vocabulary.unknown_id]
+    try:
+        return models.BPE(vocabulary.ids, merges, **options)
+    except Exception as error:  # the library raises nothing narrower
+        raise _malformed(f"its merges do not fit its tokens ({str(error)!r:.120})") from None
+
+
+def _listed_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    lines = vocabulary.read_list("merges", str)
+    # The library reports other bad merges, but panics at this kind.
+    if _longest(lines) - 1 > _longest(vocabulary.tokens):
+        raise _malformed("its merges do not fit its tokens (one is longer than any token)")
+    return [line.partition(" ")[::2] for line in lines]
+
+
+def _scored_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
+    """Derive the merges of a SentencePiece vocabulary, which lists only scores.
+
+    SentencePiece joins whichever two neighbours spell the token with the best score, so every way
+    to cut a token into two others is a merge. A large vocabulary has millions of cuts to try. They
+    are compared as hashes, all at once: a loop over strings takes three times as long.
+    """
     tokens = vocabulary.tokens
     lengths = np.fromiter(map(len, tokens), np.intp, len(tokens))
     ends = np.cumsum(lengths)
@@ -180,10 +223,10 @@ def scored_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
     # One running sum over all the tokens, end to end, gives the hash of any stretch.
     sums = np.zeros(len(characters) + 1, np.uint64)
     np.cumsum(characters * _powers(_BASE, len(characters)), out=sums[1:])
-    rewind = _powers(_INVERSE, len(sums))
+    inverse_powers = _powers(_INVERSE, len(sums))
 
     def hashes(start: Indexes, end: Indexes) -> Hashes:
-        return (sums[end] - sums[start]) * rewind[start]
+        return (sums[end] - sums[start]) * inverse_powers[start]
 
     table = _Table(hashes(starts, ends))
     owners = np.repeat(np.arange(len(tokens)), lengths)
@@ -203,12 +246,14 @@ def scored_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
 
 
 class _Table:
+    """Looks up many token hashes at once."""
+
     def __init__(self, hashes: Hashes) -> None:
         self._ids = np.argsort(hashes)
         self._sorted = hashes[self._ids]
 
     def find(self, hashes: Hashes) -> tuple[Indexes, Indexes]:
-        """Which of `hashes` are tokens, and the ids of those."""
+        """The indexes of the `hashes` that are tokens, and those tokens' ids."""
         order = np.argsort(hashes)  # searching in order spares the processor's cache
         places = np.empty_like(order)
         places[order] = np.searchsorted(self._sorted[:-1], hashes[order])
@@ -222,58 +267,13 @@ def _powers(base: int, count: int) -> Hashes:
     return np.cumprod(factors)
 
 
-def build_bpe(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
-    with _collector_paused():
-        bpe = tokenizers.Tokenizer(_model(vocabulary))
-    split = vocabulary.split
-    edits: list[Any] = [normalizers.Lowercase()] * split.lowercases
-    edits += [normalizers.Replace(Regex(old), new) for old, new in split.replacements]
-    edits += [normalizers.Prepend(SPACE)] * vocabulary.adds_space
-    cuts: list[Any] = [pre_tokenizers.Split(Regex(each), "isolated") for each in split.patterns]
-    if split.alphabet == "sentencepiece":
-        edits.append(normalizers.Replace(" ", SPACE))
-    elif split.alphabet == "bytes":
-        cuts.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
-    bpe.normalizer, bpe.pre_tokenizer = normalizers.Sequence(edits), pre_tokenizers.Sequence(cuts)
-    # Tokens such as <think> are found in any text, before it is cut into words.
-    bpe.add_tokens(
-        [
-            AddedToken(vocabulary.tokens[id], normalized=False)
-            for id, kind in enumerate(vocabulary.types)
-            if kind == USER_DEFINED and id not in vocabulary.control_ids
-        ]
-    )
-    return bpe
-
-
-def _model(vocabulary: Vocabulary) -> models.BPE:
-    merges = scored_merges(vocabulary) if vocabulary.kind == "llama" else _listed_merges(vocabulary)
-    spells_text = vocabulary.split.alphabet != "bytes"
-    options: dict[str, Any] = {"ignore_merges": vocabulary.split.whole_words}
-    options["byte_fallback"] = spells_text
-    if spells_text and vocabulary.unknown_id is not None:
-        options["unk_token"] = vocabulary.tokens[vocabulary.unknown_id]
-    try:
-        return models.BPE(vocabulary.ids, merges, **options)
-    except Exception as error:  # the library raises nothing narrower
-        raise malformed(f"its merges do not fit its tokens ({str(error)!r:.120})") from None
-
-
-def _listed_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:
-    lines = vocabulary.read_list("merges", str)
-    # The library reports other bad merges, but panics at this kind.
-    if _longest(lines) - 1 > _longest(vocabulary.tokens):
-        raise malformed("its merges do not fit its tokens (one is longer than any token)")
-    return [line.partition(" ")[::2] for line in lines]
-
-
 def _longest(texts: list[str]) -> int:
     return max(map(len, map(str.encode, texts)), default=0)
 
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Half a million new tuples would set off collection after collection, none of any use."""
+    """Pause the garbage collector, which half a million new tuples would run again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -281,3 +281,7 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def _malformed(reason: str) -> ModelError:
+    return ModelError(f"The model's vocabulary is damaged: {reason}. Convert or download it again.")

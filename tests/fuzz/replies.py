@@ -15,7 +15,7 @@ from layershift.text.messages import Tools
 from layershift.text.template_capabilities import TemplateAdapter, TemplateCapabilities
 from layershift.text.template_sandbox import render
 from layershift.text.tool_parsers import base, gemma, harmony, json_calls, stream, tagged
-from layershift.text.tool_parsers.base import Expected, ReplyReader
+from layershift.text.tool_parsers.base import ExpectedReply, ReplyParserFactory
 from tests.text.families import BOTH_CALLS, FAMILIES, PLAN, bytewise, outcome, vocabulary_with
 
 ODDITIES = [
@@ -28,7 +28,7 @@ ODD_SCHEMAS = [
     {"properties": {"city": {"type": [[]]}, "zip": {"enum": 3}, "days": 5, "note": {"anyOf": {}}}},
     {"properties": [], "additionalProperties": {"type": {}}, "$ref": 7},
 ]
-WITNESS = "Ω"  # in no mark, so it must always come out somewhere
+WITNESS = "Ω"  # in no marker, so it must always come out somewhere
 
 
 class Fuzzer:
@@ -36,24 +36,24 @@ class Fuzzer:
         self.family = FAMILIES[name]
         calls = [{"id": "a" * 9, "function": {"name": n, "arguments": a}} for n, a in BOTH_CALLS]
         self.samples = []
-        self.can = TemplateCapabilities(*[True] * 3, *[name != "generic"] * 4)
-        self.can = self.can._replace(shows_calls=name not in ("generic", "granite3"))
+        can = TemplateCapabilities(*[True] * 3, *[name != "generic"] * 4)
+        self.capabilities = can._replace(shows_calls=name not in ("generic", "granite3"))
         for content, count in ("", 1), ("So.", 1 + self.family.several), ("So.", 0):
             message = {"role": "assistant", "content": content, "tool_calls": calls[:count]}
             message |= dict.fromkeys(("thinking", "reasoning_content"), "Hm.")
-            dialect = TemplateAdapter(self.family.source, vocabulary_with("")[0], self.can)
-            context = dialect.adapt({"messages": [message], "tools": None})
+            adapter = TemplateAdapter(self.family.source, vocabulary_with("")[0], self.capabilities)
+            context = adapter.adapt({"messages": [message], "tools": None})
             text = render(self.family.source, context).removesuffix("<|im_end|>")
             self.samples.append(re.findall(r"<[^<>]*>|\[[A-Z_/]+\]|\w+|(?s:.)", text)[3:])
 
     def round(self, rng):
-        tokenizer = vocabulary_with(rng.choice(["", self.family.marks]))[0]
-        dialect = TemplateAdapter(self.family.source, tokenizer, self.can)
+        tokenizer = vocabulary_with(rng.choice(["", self.family.markers]))[0]
+        adapter = TemplateAdapter(self.family.source, tokenizer, self.capabilities)
         offered = rng.choice([{}, *[{"plan": PLAN}] * 5, *({"plan": s} for s in ODD_SCHEMAS)])
         start = rng.choice(["fresh"] * 5 + ["reasoning", "answer", "text"])
         tools = Tools(offered, parallel=rng.random() < 0.8)
-        expected = Expected(tools, dialect.thinking, start, rng.random() < 0.1)
-        reader = ReplyReader(tokenizer, dialect.format, expected)
+        expected = ExpectedReply(tools, adapter.thinking, start, rng.random() < 0.1)
+        reader = ReplyParserFactory(tokenizer, adapter.tool_parser, expected)
         text = self._damaged(rng)
         ids = tokenizer.encode(text, special=True)
         stop = tuple(rng.sample(["So.", "\n\n", "o.<", '"x', "é😀"], rng.choice([0, 0, 0, 2])))
@@ -63,16 +63,15 @@ class Fuzzer:
             assert result == outcome(reader, bytewise(tokenizer, ids), **options)
             shown = json.dumps(result, ensure_ascii=False).encode()  # so no surrogate is left
             assert "<bos>" not in result[0] + result[1]
-            assert result[3] != "tool_calls" or {type(json.loads(a)) for _, a in result[2]} == {
-                dict
-            }
+            if result[3] == "tool_calls":
+                assert {type(json.loads(arguments)) for _, arguments in result[2]} == {dict}
             assert offered or not result[2]
             assert result[2] or not any(each in result[1] for each in stop)
             # Ids, recipients and the names of keys are all that a well-formed call drops.
             if not stop and tools.parallel and WITNESS.encode() not in shown:
                 assert WITNESS not in text or re.search('"id"|"type"|CALL_ID|to=', text)
         except Exception as error:
-            error.add_note(f"{dialect.format} {expected} {options} {text!r}")
+            error.add_note(f"{adapter.tool_parser} {expected} {options} {text!r}")
             raise
 
     def _damaged(self, rng):
@@ -112,7 +111,7 @@ def main(seconds):
         choices = Choices(data)
         choices.choice(fuzzers).round(choices)
 
-    for module in base, gemma, harmony, json_calls, json_calls, tagged, stream, stream, json_schema:
+    for module in base, gemma, harmony, json_calls, tagged, stream, json_schema:
         for _, owner in [("", module), *inspect.getmembers(module, inspect.isclass)]:
             for function in filter(inspect.isfunction, vars(owner).values()):
                 if function.__module__ == module.__name__:

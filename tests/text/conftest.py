@@ -4,7 +4,7 @@ import pytest
 
 from layershift.text.chat_template import ChatTemplate
 from layershift.text.prompts import PromptBuilder
-from layershift.text.template_renderer import Renderer
+from layershift.text.template_renderer import TemplateRenderer
 from layershift.text.tokenizer import Tokenizer
 from tests.text.families import (
     FAMILIES,
@@ -37,12 +37,12 @@ async def make_chat():
 
 @pytest.fixture(scope="session")
 def chat_of():
-    """Gives the `PromptBuilder` of a template, over a vocabulary with those marks as control tokens."""
-    renderer = Renderer()  # one process for all
+    """Makes a template's `PromptBuilder`, over a vocabulary with `markers` as special tokens."""
+    renderer = TemplateRenderer()  # one process for all
 
     @cache
-    def make(source, marks=""):
-        tokenizer, metadata = vocabulary_with(marks)
+    def make(source, markers=""):
+        tokenizer, metadata = vocabulary_with(markers)
         template = ChatTemplate(tokenizer, metadata | {"tokenizer.chat_template": source})
         template._renderer = renderer
         return PromptBuilder(template, 1 << 20, len(tokenizer), b"")
@@ -54,7 +54,7 @@ def chat_of():
 @pytest.fixture
 def read(chat_of):
     async def read(name, text, ends=True, stop=(), **options):
-        chat = chat_of(FAMILIES[name].source, FAMILIES[name].marks)
+        chat = chat_of(FAMILIES[name].source, FAMILIES[name].markers)
         reader = (await prepare(chat, QUESTION, **({"tools": TOOLS} | options))).reader
         ids = reader.tokenizer.encode(text, special=True)
         result = outcome(reader, ids, ends=ends, stop=stop)

@@ -40,7 +40,7 @@ def template(assistant, preamble="", prompt=""):
 @dataclass(frozen=True)
 class Family:
     source: str
-    marks: str  # those that some model has as control tokens
+    markers: str  # those that some model has as special tokens
     reasons: bool = False
     several: bool = True
 
@@ -181,8 +181,8 @@ def real_templates():
 
 
 @cache
-def vocabulary_with(marks):
-    metadata = metadata_of(extra=dict.fromkeys(marks.split(), CONTROL))
+def vocabulary_with(markers):
+    metadata = metadata_of(extra=dict.fromkeys(markers.split(), CONTROL))
     return Tokenizer(metadata), metadata
 
 
@@ -198,8 +198,8 @@ def turn(calls=(), content="", reasoning=None, ids=("call_1", "call_2")):
 def bytewise(tokenizer, ids):
     """The same reply, cut at every byte."""
     single = _byte_tokens(tokenizer)
-    controls = tokenizer.vocab.control_ids
-    pieces = ([id] if id in controls else map(single.get, tokenizer.piece(id)) for id in ids)
+    special_ids = tokenizer.vocab.special_ids
+    pieces = ([id] if id in special_ids else map(single.get, tokenizer.piece(id)) for id in ids)
     return [id for piece in pieces for id in piece]
 
 
@@ -215,11 +215,8 @@ def chunks_of(reader, ids, *, ends=True, stop=()):
 
 def processed(request, tokenizer, ids, max_tokens):
     """The chunks of a reply in which the model says these tokens."""
-    processor, sequence, chunks = (
-        OutputProcessor(request, tokenizer),
-        Sequence(request, max_tokens),
-        [],
-    )
+    processor, sequence = OutputProcessor(request, tokenizer), Sequence(request, max_tokens)
+    chunks = []
     for id in ids:
         sequence.accept(id)
         chunks += processor.process(sequence, Token(id))

@@ -73,11 +73,11 @@ async def test_a_refusal_is_passed_on(make_chat):
     ],
 )
 @pytest.mark.parametrize("role", ["user", "tool"])
-async def test_control_tokens_from_outside_stay_text(make_chat, role, expression, text):
+async def test_special_tokens_from_outside_stay_text(make_chat, role, expression, text):
     source = "{% set text = messages[0].content %}{% if messages[1:] %}{{ messages }}{% else %}"
     chat = make_chat(f"{source}{{{{ {expression} }}}}<|im_end|>{{% endif %}}")
     messages = [{"role": role, "content": text}]
-    written = (chat.render(messages)).removesuffix("<|im_end|>")
+    written = chat.render(messages).removesuffix("<|im_end|>")
     assert "<|im_end|>" in written
     assert chat.encode(messages) == [*tokenizer_of().encode(written, bos=True), END]
 

@@ -21,7 +21,7 @@ def test_nulls_and_empty_calls_are_tidied_away():
     assert read(message) == {"role": "assistant", "content": ""}
 
 
-def test_text_parts_are_joined_and_surrogates_mended():
+def test_text_parts_are_joined_and_surrogates_replaced():
     parts = [{"type": "text", "text": "a"}, {"type": "input_text", "text": "\ud800"}, "c"]
     assert read({"role": "user", "content": parts})["content"] == "a�c"
 

@@ -11,7 +11,7 @@ import pytest
 
 from layershift.model_io.gguf_reader import GGUFFile
 from layershift.text.chat_template import ChatTemplate
-from layershift.text.pretokenizer import SPLITS
+from layershift.text.pretokenizer import PRE_TOKENIZERS
 from layershift.text.tokenizer import Tokenizer
 from tests.text.vocabularies import (
     CONTROL,
@@ -77,9 +77,9 @@ def test_public_vocabularies(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("pre", SPLITS)
+@pytest.mark.parametrize("pre", PRE_TOKENIZERS)
 def test_pre_tokenizers_equal_llama_cpp(pre, greedy, llama_cpp, tmp_path):
-    metadata = metadata_of(pre=pre, add_bos_token=None, **greedy[SPLITS[pre].alphabet])
+    metadata = metadata_of(pre=pre, add_bos_token=None, **greedy[PRE_TOKENIZERS[pre].alphabet])
     path, text = write_vocabulary(tmp_path / "vocabulary.gguf", metadata), varied_text(0)
     text += " " * 37 + "x" + " " * 600
     assert Tokenizer.from_gguf(path).encode(text, bos=True) == peer_ids(llama_cpp, path, text)
@@ -91,7 +91,7 @@ def test_every_pre_tokenizer_of_llama_cpp_is_known(llama_cpp):
     if not source.exists():
         pytest.skip("these programs did not come with their source")
     names = set(re.findall(r'tokenizer_pre == "(.+?)"', source.read_text()))
-    assert names - {"whitespace"} == set(SPLITS)  # that one needs a tokenizer of the same name
+    assert names - {"whitespace"} == set(PRE_TOKENIZERS)  # that needs a tokenizer of its own
 
 
 @pytest.mark.slow

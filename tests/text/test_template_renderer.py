@@ -9,14 +9,14 @@ import pytest
 
 from layershift.core.errors import EngineError, UnavailableError
 from layershift.text import template_renderer as renderer_module
-from layershift.text.template_renderer import Renderer, TemplateError
+from layershift.text.template_renderer import TemplateError, TemplateRenderer
 
 FOREVER = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
 
 
 @pytest.fixture
 def renderer():
-    renderer = Renderer()
+    renderer = TemplateRenderer()
     renderer.render("", None)
     yield renderer
     renderer.close()
@@ -43,7 +43,7 @@ def test_a_template_cannot_overstep(renderer, source, complaint):
 
 
 def test_an_endless_template_is_killed_and_the_next_one_runs(renderer, monkeypatch):
-    first = renderer._helper.process
+    first = renderer._sandbox.process
     with monkeypatch.context() as patch, pytest.raises(TemplateError, match="ran for over"):
         patch.setattr(renderer_module, "RENDER_SECONDS", 0.1)
         renderer.render(FOREVER, {})
@@ -51,14 +51,14 @@ def test_an_endless_template_is_killed_and_the_next_one_runs(renderer, monkeypat
     assert renderer.render("next", {}) == "next"
 
 
-def test_a_helper_that_died_idle_is_replaced(renderer):
-    renderer._helper.process.kill()
-    renderer._helper.process.wait()
+def test_a_sandbox_that_died_idle_is_replaced(renderer):
+    renderer._sandbox.process.kill()
+    renderer._sandbox.process.wait()
     assert renderer.render("next", {}) == "next"
 
 
-def test_ctrl_c_does_not_end_the_helper(renderer):
-    process = renderer._helper.process
+def test_ctrl_c_does_not_end_the_sandbox(renderer):
+    process = renderer._sandbox.process
     process.send_signal(signal.SIGINT)
     assert renderer.render("next", {}) == "next"
     assert process.poll() is None
@@ -67,13 +67,12 @@ def test_ctrl_c_does_not_end_the_helper(renderer):
 def test_answers_reach_their_callers_from_many_threads(renderer):
     texts = [str(n) * 50_000 for n in range(40)]
     with ThreadPoolExecutor(8) as threads:
-        assert (
-            list(threads.map(lambda text: renderer.render("{{ n }}", {"n": text}), texts)) == texts
-        )
+        answers = threads.map(lambda text: renderer.render("{{ n }}", {"n": text}), texts)
+        assert list(answers) == texts
 
 
-def test_closing_ends_the_helper_and_every_waiting_call(renderer):
-    process = renderer._helper.process
+def test_closing_ends_the_sandbox_and_every_waiting_call(renderer):
+    process = renderer._sandbox.process
     with ThreadPoolExecutor(3) as threads:
         calls = [threads.submit(renderer.render, FOREVER, {}) for _ in range(3)]
         while not renderer._in_use.locked():
@@ -87,14 +86,14 @@ def test_closing_ends_the_helper_and_every_waiting_call(renderer):
 
 @pytest.mark.timeout(60)
 @pytest.mark.parametrize("source", ["", FOREVER], ids=["idle", "busy"])
-def test_the_helper_dies_with_its_parent(source):
+def test_the_sandbox_dies_with_its_parent(source):
     program = f"""
 import os, threading, time
 from layershift.text import template_renderer as module
 module.RENDER_SECONDS = 600
-renderer = module.Renderer()
+renderer = module.TemplateRenderer()
 renderer.render("", None)
-print(renderer._helper.process.pid, flush=True)
+print(renderer._sandbox.process.pid, flush=True)
 threading.Thread(target=renderer.render, args=({source!r}, {{}})).start()
 time.sleep(0.1)
 os._exit(0)

@@ -62,11 +62,9 @@ async def test_a_strict_template_gets_every_word(chat_of, name):
 @pytest.mark.parametrize(
     ("source", "asked", "given"),
     [
-        *((EFFORT, *pair) for pair in [("high", "xhigh"), ("xhigh", "xhigh"), ("max", "xhigh")]),
-        *(
-            (EFFORT, *pair)
-            for pair in [("minimal", "low"), ("medium", "medium"), ("auto", "xhigh")]
-        ),
+        *((EFFORT, asked, "xhigh") for asked in ("high", "xhigh", "max", "auto")),
+        (EFFORT, "minimal", "low"),
+        (EFFORT, "medium", "medium"),
         ("[{{ reasoning_effort }}]", "xhigh", "high"),
     ],
 )
@@ -84,7 +82,7 @@ async def test_an_effort_becomes_the_nearest_that_the_template_knows(chat_of, so
         "{# <tool_call> <arg_key> #}" + HERMES,
     ],
 )
-async def test_marks_alone_do_not_choose_a_format_that_would_drop_calls(chat_of, source):
+async def test_markers_alone_do_not_choose_a_parser_that_would_drop_calls(chat_of, source):
     prompt = await prepare(chat_of(source), [USER], tools=tools())
     tokenizer = prompt.reader.tokenizer
     assert "You can call these functions" in tokenizer.decode(prompt.tokens)

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from layershift.text.pretokenizer import SPLITS
-from layershift.text.special_tokens import control_pattern
+from layershift.text.pretokenizer import PRE_TOKENIZERS
+from layershift.text.special_tokens import special_token_pattern
 from layershift.text.tokenizer import Detokenizer, Tokenizer
 from tests.support import DATA
 from tests.text.vocabularies import (
@@ -20,9 +20,9 @@ from tests.text.vocabularies import (
 )
 
 each_kind = pytest.mark.parametrize("name", KINDS)
-# SentencePiece cannot tell its own mark for a space from a space.
+# SentencePiece cannot tell its own symbol for a space from a space.
 texts = st.text(st.characters(codec="utf-8", exclude_characters="▁"))
-ONE_NAME_A_SPLIT = {split: name for name, split in reversed(SPLITS.items())}.values()
+DISTINCT_PRE_TOKENIZERS = {pre: name for name, pre in reversed(PRE_TOKENIZERS.items())}.values()
 
 
 @pytest.mark.parametrize("name", [*KINDS, "qwen35", "gpt-oss", "deepseek4", "granitemoe"])
@@ -39,9 +39,9 @@ def test_text_survives_a_round_trip(name, text):
     assert tokenizer.decode(tokenizer.encode(text, bos=True)) == text
 
 
-@pytest.mark.parametrize("pre", ONE_NAME_A_SPLIT)
-def test_no_split_loses_text_or_chokes_on_long_runs(pre):
-    kind = "llama" if SPLITS[pre].alphabet == "bytes" else "gemma4"
+@pytest.mark.parametrize("pre", DISTINCT_PRE_TOKENIZERS)
+def test_no_pre_tokenizer_loses_text_or_chokes_on_long_runs(pre):
+    kind = "llama" if PRE_TOKENIZERS[pre].alphabet == "bytes" else "gemma4"
     tokenizer = Tokenizer(metadata_of(kind, model="gpt2", pre=pre))
     text = "".join(run * 30_000 + "x" for run in ("a", "A", " ", "\n", "7", "!", "字", " \n"))
     if pre == "soprano":  # it keeps neither case nor runs of spaces
@@ -63,7 +63,7 @@ def test_huge_texts_are_cut_where_it_changes_no_token(name, monkeypatch):
 
 
 @each_kind
-def test_control_tokens_are_read_and_shown_only_on_request(name):
+def test_special_tokens_are_read_and_shown_only_on_request(name):
     tokenizer = tokenizer_of(name)
     assert tokenizer.bos_id not in tokenizer.encode("a<bos>b")
     ids = tokenizer.encode("a<bos>b", special=True)
@@ -72,7 +72,7 @@ def test_control_tokens_are_read_and_shown_only_on_request(name):
     assert tokenizer.decode(ids, special=True) == "a<bos>b"
 
 
-def test_merges_cannot_build_a_control_token():
+def test_merges_cannot_build_a_special_token():
     metadata = metadata_of("gemma4", {"《": 1, "》": 1, "《》": CONTROL}, merges=["《 》"])
     tokenizer = Tokenizer(metadata)
     assert spelled(tokenizer, tokenizer.encode("《》")) == ["《", "》"]
@@ -87,8 +87,8 @@ def test_user_defined_tokens_are_always_read_and_shown(name):
 
 
 @given(st.lists(st.text("<a|>", min_size=1, max_size=40), max_size=30), st.text("<a|>"))
-def test_the_longest_control_token_wins(tokens, tail):
-    pattern = control_pattern(tokens)
+def test_the_longest_special_token_wins(tokens, tail):
+    pattern = special_token_pattern(tokens)
     for text in [tail, *(token + tail for token in tokens)]:
         match = pattern.match(text)
         longest = max(filter(text.startswith, tokens), key=len, default=None)

@@ -22,13 +22,13 @@ def test_a_declared_end_of_turn_stops_and_cannot_be_typed():
     assert 512 not in tokenizer.encode("</assistant>")
 
 
-def test_gpt_oss_goes_on_after_a_message_and_shows_its_marks():
-    marks = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>"]
-    extra = dict.fromkeys([*marks, "<|return|>", "<|call|>"], CONTROL)
+def test_gpt_oss_goes_on_after_a_message_and_shows_its_markers():
+    markers = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>"]
+    extra = dict.fromkeys([*markers, "<|return|>", "<|call|>"], CONTROL)
     tokenizer = Tokenizer(metadata_of(extra=extra))
     assert stops(tokenizer) == {"<|im_end|>", "<|return|>", "<|call|>"}
-    assert tokenizer.decode(range(512, 518)) == "".join(marks)
-    assert max(tokenizer.encode("".join(marks))) < 512
+    assert tokenizer.decode(range(512, 518)) == "".join(markers)
+    assert max(tokenizer.encode("".join(markers))) < 512
 
 
 def test_gemma_4_stops_for_a_tool_but_not_for_html_and_always_gets_its_bos():

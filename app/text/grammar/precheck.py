@@ -1,8 +1,8 @@
-"""A program that compiles the grammar on its standard input, and says nothing of the result.
+"""A program that compiles the grammar on its standard input. Only its exit status matters.
 
-llguidance aborts its process when a schema takes it past its stack or its memory. So each new
-grammar is tried here first. It is started by its path and without `site`, to be quick; its
-arguments are llguidance's library and a number of seconds.
+llguidance aborts its process when a schema overflows its stack or its memory, so each new grammar
+is tried here first. The one argument is a time limit in seconds. The program is started by its
+path and imports nothing of layershift, so it is ready in a tenth of a second.
 """
 
 import resource
@@ -10,28 +10,25 @@ import signal
 import sys
 import threading
 from contextlib import suppress
-from importlib.machinery import ExtensionFileLoader, ModuleSpec
 
-MAX_MEMORY = 1 << 30
-STACK = 2 << 20  # a fraction of what the server's threads have
+from llguidance import LLMatcher, LLTokenizer
+
+_MAX_MEMORY = 1 << 30
+_STACK_BYTES = 2 << 20  # a fraction of what the server's threads have
 
 
-def main(path: str, seconds: str) -> None:
+def main(seconds: str) -> None:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.alarm(int(seconds))
-    for limit, value in (resource.RLIMIT_CORE, 0), (resource.RLIMIT_AS, MAX_MEMORY):
+    for limit, value in (resource.RLIMIT_CORE, 0), (resource.RLIMIT_AS, _MAX_MEMORY):
         with suppress(ValueError, OSError):  # a lower limit is already in force
             resource.setrlimit(limit, (value, value))
-    loader = ExtensionFileLoader("_lib", path)
-    library = loader.create_module(ModuleSpec("_lib", loader, origin=path))
-    loader.exec_module(library)
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=_compile).start()
 
-    def compile() -> None:
-        tokenizer = library.LLTokenizer("byte", slices=[])
-        library.LLMatcher(tokenizer, sys.stdin.read(), log_level=0).compute_bitmask()
 
-    threading.stack_size(STACK)
-    threading.Thread(target=compile).start()
+def _compile() -> None:
+    LLMatcher(LLTokenizer("byte", slices=[]), sys.stdin.read(), log_level=0).compute_bitmask()
 
 
 if __name__ == "__main__":

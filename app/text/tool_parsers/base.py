@@ -1,6 +1,6 @@
-"""The course that most replies take: reasoning, then text and calls.
+"""The base of the tool-call parsers, and the parser that runs one over a reply's tokens.
 
-Telling a reply's text from its reasoning and its calls, token by token.
+Most replies have the same shape: reasoning first, then text and calls.
 """
 
 from __future__ import annotations
@@ -15,10 +15,10 @@ from ...core.request import Chunk, Json
 from ..grammar.lark import GAP, Lark
 from ..messages import NAME_CHARACTERS, Tools, is_name
 from ..tokenizer import Detokenizer, Tokenizer
-from .stream import LastCall, Malformed, Parts, Reading, Scanner, code_of
+from .stream import LastCall, Malformed, Parsing, ReplyParts, Scanner, code_of
 
-# Where the prompt leaves off: before all, inside the reasoning, just after it, or inside the text.
-Start = Literal["fresh", "reasoning", "answer", "text"]
+# Where a reply starts: at the very beginning, inside the reasoning, after it, or inside the text.
+ReplyStart = Literal["fresh", "reasoning", "answer", "text"]
 
 
 @dataclass(frozen=True)
@@ -29,79 +29,87 @@ class ReasoningMarkers:
 
 
 @dataclass(frozen=True)
-class Expected:
+class ExpectedReply:
     """What is known of a reply before it begins."""
 
     tools: Tools = field(default_factory=Tools)
     thinking: ReasoningMarkers | None = None  # None: the model is not known to reason
-    start: Start = "fresh"
-    has_format: bool = False  # it is calls alone, or else an answer in which no mark counts
+    start: ReplyStart = "fresh"
+    has_format: bool = False  # it is only calls, or a formatted answer whose markers are text
 
 
 class ToolParser(ABC):
+    """One model family's tool-call format: how to parse it, and the grammar that enforces it.
+
+    The `read_*` methods are generators over a `Scanner`, and the `*_rule` methods return Lark
+    expressions. A parser holds no state of a reply, so replies share it.
+    """
+
     opener: str  # begins a block of calls
-    aliases: tuple[str, ...] = ()  # what models write in its place
+    aliases: tuple[str, ...] = ()  # what models write in place of the opener
     gap = ""  # between two blocks
-    bare: tuple[str, ...] = ()  # how a reply may begin that is calls with no opener
+    bare: tuple[str, ...] = ()  # first characters of a reply that may be calls with no opener
     inner_opener = ""  # begins a call within a block, but models may write it alone
     several = True  # a message may hold more than one call
 
     @abstractmethod
-    def read_calls(self, scanner: Scanner, parts: Parts, tools: Tools) -> Reading[None]:
-        """Read a block, from after its opener."""
+    def read_calls(self, scanner: Scanner, parts: ReplyParts, tools: Tools) -> Parsing[None]:
+        """Read a block of calls, starting after its opener."""
 
     @abstractmethod
     def call_rule(self, lark: Lark, name: str, schema: Json | None) -> str:
-        """With no schema, any arguments will do."""
+        """The rule for one call to this tool. With no schema, it allows any arguments."""
 
     def calls_rule(self, lark: Lark, call: str, several: bool) -> str:
-        """All of a reply's calls, from after the first opener."""
-        return f"{call} ({lark.mark(self.gap + self.opener)} {call})*" if several else call
+        """The rule for all of a reply's calls, starting after the first opener."""
+        return f"{call} ({lark.marker(self.gap + self.opener)} {call})*" if several else call
 
     def new_id(self) -> str:
         return f"call_{secrets.token_hex(12)}"
 
     def for_template(self, messages: list[Json]) -> list[Json]:
-        """A conversation, changed where this family's templates would refuse it."""
+        """Change a conversation where this family's templates would refuse it."""
         return messages
 
-    def read_reply(self, scanner: Scanner, parts: Parts, expected: Expected) -> Reading[None]:
+    def read_reply(
+        self, scanner: Scanner, parts: ReplyParts, expected: ExpectedReply
+    ) -> Parsing[None]:
         tools = expected.tools
         openers = tuple(filter(None, (self.opener, *self.aliases, self.inner_opener)))
         openers = openers if tools.schemas else ()
         closers = yield from self._read_reasoning(scanner, parts, expected, openers)
-        mark = None
+        marker = None
         if openers and expected.start != "text":
             yield from scanner.space()
-            parts.text(scanner.settle())
-            mark = yield from scanner.take(*openers)
-            if not mark and not expected.has_format and (yield from scanner.peek()) in self.bare:
+            parts.text(scanner.commit())
+            marker = yield from scanner.take(*openers)
+            if not marker and not expected.has_format and (yield from scanner.peek()) in self.bare:
                 with suppress(Malformed):
                     yield from self.read_bare_calls(scanner, parts, tools)
-        marks = () if expected.has_format and not mark else (*openers, *closers)
+        markers = () if expected.has_format and not marker else (*openers, *closers)
         while True:
-            if mark in openers:
+            if marker in openers:
                 with suppress(Malformed):
-                    yield from self._read_block(scanner, parts, tools, mark)
-            elif mark:
-                scanner.settle()
-            parts.text(scanner.settle())
-            if not (mark := (yield from scanner.until(*marks, sink=parts.text))):
+                    yield from self._read_block(scanner, parts, tools, marker)
+            elif marker:
+                scanner.commit()
+            parts.text(scanner.commit())
+            if not (marker := (yield from scanner.until(*markers, sink=parts.text))):
                 return
 
-    def read_bare_calls(self, scanner: Scanner, parts: Parts, tools: Tools) -> Reading[None]:
+    def read_bare_calls(self, scanner: Scanner, parts: ReplyParts, tools: Tools) -> Parsing[None]:
         """Read what may be a call without its opener, or just text."""
         return self.read_calls(scanner, parts, tools)
 
-    def reply_rule(self, lark: Lark, expected: Expected, answer: str | None) -> str:
-        """`answer` is what the text must be, if it is not free."""
+    def reply_rule(self, lark: Lark, expected: ExpectedReply, answer: str | None) -> str:
+        """The rule for a whole reply. `answer` is the rule for its text, or None for any text."""
         tools, thinking = expected.tools, expected.thinking
         may_reason = thinking and expected.start == "fresh"
         options = [] if tools.required or not answer else [answer]
         if tools.schemas:
             calls = self.all_calls_rule(lark, tools)
             openers = (self.opener, *self.aliases)
-            options += [f"{lark.mark(opener)} {calls}" for opener in openers]
+            options += [f"{lark.marker(opener)} {calls}" for opener in openers]
             if self.bare and not answer:
                 options.append(calls)
             if not (tools.required or answer):
@@ -111,11 +119,11 @@ class ToolParser(ABC):
         rest = lark.either(options)
         if not thinking:
             return rest
-        is_free = not (tools.required or answer)  # then the text takes the white space
+        is_free = not (tools.required or answer)  # free text matches the white space itself
         gap = "" if is_free else f"{GAP}?"
         reasoning = f"{lark.until(thinking.closer)} {gap}"
         if may_reason:
-            return f"({lark.mark(thinking.opener)} {reasoning})? {rest}"
+            return f"({lark.marker(thinking.opener)} {reasoning})? {rest}"
         return f"{reasoning if expected.start == 'reasoning' else gap} {rest}"
 
     def all_calls_rule(self, lark: Lark, tools: Tools) -> str:
@@ -126,30 +134,30 @@ class ToolParser(ABC):
         return lark.rule(self.calls_rule(lark, call, self.several and tools.parallel))
 
     def _read_block(
-        self, scanner: Scanner, parts: Parts, tools: Tools, opener: str | None
-    ) -> Reading[None]:
+        self, scanner: Scanner, parts: ReplyParts, tools: Tools, opener: str | None
+    ) -> Parsing[None]:
         read = self.read_bare_calls if opener == self.inner_opener else self.read_calls
         return read(scanner, parts, tools)
 
     def _read_reasoning(
-        self, scanner: Scanner, parts: Parts, expected: Expected, openers: tuple[str, ...]
-    ) -> Reading[tuple[str, ...]]:
-        """Returns the marks to drop from the text that follows."""
+        self, scanner: Scanner, parts: ReplyParts, expected: ExpectedReply, openers: tuple[str, ...]
+    ) -> Parsing[tuple[str, ...]]:
+        """Read the reasoning, if any. Returns the markers to drop from the text after it."""
         thinking, start = expected.thinking or ReasoningMarkers(), expected.start
         if start == "fresh" and (expected.thinking or not expected.has_format):
             yield from scanner.space()
             if (yield from scanner.take(thinking.opener)):
                 start = "reasoning"
-                scanner.settle()
+                scanner.commit()
         if start == "reasoning":
             parts.is_reasoning = True
-            marks = thinking.closer, *openers
-            while (mark := (yield from scanner.until(*marks, sink=parts.reasoning))) in openers:
-                if (yield from scanner.look_ahead(self._ends_in_calls(scanner, expected, mark))):
+            markers = thinking.closer, *openers
+            while (marker := (yield from scanner.until(*markers, sink=parts.reasoning))) in openers:
+                if (yield from scanner.look_ahead(self._ends_in_calls(scanner, expected, marker))):
                     scanner.put_back()
                     break
-                parts.reasoning(scanner.settle())
-            scanner.settle()
+                parts.reasoning(scanner.commit())
+            scanner.commit()
         if start in ("reasoning", "answer"):
             parts.end_reasoning()
             if thinking.wrapper and not expected.has_format:
@@ -158,11 +166,11 @@ class ToolParser(ABC):
         return ()
 
     def _ends_in_calls(
-        self, scanner: Scanner, expected: Expected, opener: str | None
-    ) -> Reading[bool]:
-        """Whether the rest of the reply is whole calls to tools on offer, and nothing else. Models
-        sometimes forget to close their reasoning first. Anything less is a mere mention."""
-        found = Parts(self.new_id, True, True)
+        self, scanner: Scanner, expected: ExpectedReply, opener: str | None
+    ) -> Parsing[bool]:
+        """Whether the rest of the reply is only complete calls to offered tools. Models sometimes
+        forget to close their reasoning first. Anything less only mentions a call."""
+        found = ReplyParts(self.new_id, True, True)
         while opener:
             yield from self._read_block(scanner, found, expected.tools, opener)
             yield from scanner.space()
@@ -174,39 +182,28 @@ class ToolParser(ABC):
         return are_whole and (yield from scanner.is_finished())
 
 
-def read_name(scanner: Scanner) -> Reading[str]:
-    yield from scanner.space()
-    name = yield from scanner.run(NAME_CHARACTERS)
-    if not is_name(name):
-        raise Malformed
-    return name
-
-
-def close(scanner: Scanner, *marks: str) -> Reading[None]:
-    """Read the end of a block, which models sometimes leave out."""
-    yield from scanner.space()
-    if (yield from scanner.take(*marks, cut=True)):
-        scanner.settle()
-
-
 @dataclass(frozen=True)
-class ReplyReader:
+class ReplyParserFactory:
+    """Starts a parser for each reply to one prompt."""
+
     tokenizer: Tokenizer
-    format: ToolParser
-    expected: Expected
+    tool_parser: ToolParser
+    expected: ExpectedReply
 
     def start(self) -> ReplyParser:
         return ReplyParser(self)
 
 
 class ReplyParser:
-    def __init__(self, reader: ReplyReader) -> None:
+    """Splits one reply into reasoning, text and tool calls as its tokens arrive."""
+
+    def __init__(self, reader: ReplyParserFactory) -> None:
         tools = reader.expected.tools
-        self._controls = reader.tokenizer.vocab.control_ids
+        self._special_ids = reader.tokenizer.vocab.special_ids
         self._detokenizer = Detokenizer(reader.tokenizer)
         self._scanner = Scanner(reader.tokenizer)
-        self._parts = Parts(reader.format.new_id, bool(tools.schemas), tools.parallel)
-        self._reading: Reading[None] = reader.format.read_reply(
+        self._parts = ReplyParts(reader.tool_parser.new_id, bool(tools.schemas), tools.parallel)
+        self._parsing: Parsing[None] = reader.tool_parser.read_reply(
             self._scanner, self._parts, reader.expected
         )
         self.is_done = False
@@ -215,7 +212,7 @@ class ReplyParser:
 
     def push(self, token: int) -> list[Chunk]:
         was_reasoning = self._parts.is_reasoning
-        if token in self._controls:
+        if token in self._special_ids:
             found = self._advance(self._detokenizer.flush() + code_of(token))
         else:
             found = self._advance(self._detokenizer.push(token))
@@ -233,9 +230,24 @@ class ReplyParser:
         if not self.is_done:
             self._scanner.feed(text)
             try:
-                next(self._reading)
+                next(self._parsing)
             except (StopIteration, LastCall):
                 self.is_done = True
                 self._parts.end()
         found, self._parts.found = self._parts.found, []
         return found
+
+
+def read_name(scanner: Scanner) -> Parsing[str]:
+    yield from scanner.space()
+    name = yield from scanner.run(NAME_CHARACTERS)
+    if not is_name(name):
+        raise Malformed
+    return name
+
+
+def close(scanner: Scanner, *markers: str) -> Parsing[None]:
+    """Read the end of a block, which models sometimes leave out."""
+    yield from scanner.space()
+    if (yield from scanner.take(*markers, cut=True)):
+        scanner.commit()

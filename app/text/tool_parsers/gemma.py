@@ -1,4 +1,4 @@
-"""Gemma 4's calls: like JSON, but with bare keys, and strings that stand as they are in marks."""
+"""Gemma 4's tool calls: like JSON, but with bare keys, and unescaped strings between markers."""
 
 from __future__ import annotations
 
@@ -11,19 +11,19 @@ from ..grammar.lark import Lark
 from ..messages import Tools
 from .base import ToolParser, close, read_name
 from .json_calls import read_json
-from .stream import Malformed, Parts, Reading, Scanner, quoted
+from .stream import Malformed, Parsing, ReplyParts, Scanner, quoted
 
-QUOTE = '<|"|>'
+_QUOTE = '<|"|>'
 _KEY = re.compile(r"[\w$@./ -]*")
 _SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
-_OWN_LEVELS = 4  # of a schema, which may be recursive; a grammar has the rest written as JSON
-_DEEPEST = 100
+_MAX_RULE_DEPTH = 4  # schemas may be recursive, so a grammar asks for JSON below this depth
+_MAX_DEPTH = 100
 
 
 class GemmaParser(ToolParser):
     opener, closer = "<|tool_call>", "<tool_call|>"
 
-    def read_calls(self, scanner: Scanner, parts: Parts, tools: Tools) -> Reading[None]:
+    def read_calls(self, scanner: Scanner, parts: ReplyParts, tools: Tools) -> Parsing[None]:
         yield from scanner.expect("call:")
         name = yield from read_name(scanner)
         if (yield from scanner.peek()) != "{":
@@ -35,40 +35,38 @@ class GemmaParser(ToolParser):
 
     def call_rule(self, lark: Lark, name: str, schema: Json | None) -> str:
         if schema is None:  # anything in braces, with strings in marks
-            plain, string = r"/[^<]+/", f"{lark.mark(QUOTE)} {lark.until(QUOTE)}"
+            plain, string = r"/[^<]+/", f"{lark.marker(_QUOTE)} {lark.until(_QUOTE)}"
             arguments = lark.rule(f'"{{" ({plain} | {string})+')
         else:
-            arguments = _value_rule(lark, Schema(as_arguments(schema)), _OWN_LEVELS)
-        return f"{lark.text('call:' + name)} {arguments} {lark.mark(self.closer)}"
+            arguments = _value_rule(lark, Schema(as_arguments(schema)), _MAX_RULE_DEPTH)
+        return f"{lark.text('call:' + name)} {arguments} {lark.marker(self.closer)}"
 
 
-def _read_value(scanner: Scanner, parts: Parts, depth: int) -> Reading[None]:
-    """Plain JSON is read too."""
+def _read_value(scanner: Scanner, parts: ReplyParts, depth: int) -> Parsing[None]:
+    """Read one value in Gemma's notation or in plain JSON, and write it as JSON."""
 
     def write(text: str) -> None:
-        scanner.settle()
+        scanner.commit()
         parts.arguments(text)
 
     yield from scanner.space()
-    if not (mark := (yield from scanner.take(QUOTE, "{", "["))):
+    if not (marker := (yield from scanner.take(_QUOTE, "{", "["))):
         value = yield from read_json(scanner)
         write(value if value.startswith('"') or _SCALAR.fullmatch(value) else quoted(value))
-    elif mark == QUOTE:
+    elif marker == _QUOTE:
         write('"')
-        if not (
-            yield from scanner.until(QUOTE, sink=lambda text: parts.string(scanner.as_text(text)))
-        ):
+        if not (yield from scanner.until(_QUOTE, sink=lambda t: parts.string(scanner.as_text(t)))):
             raise Malformed
         write('"')
-    elif depth > _DEEPEST:
+    elif depth > _MAX_DEPTH:
         raise Malformed
     else:
-        write(mark)
-        closer = "}" if mark == "{" else "]"
+        write(marker)
+        closer = "}" if marker == "{" else "]"
         yield from scanner.space()
         has_more = not (yield from scanner.take(closer))
         while has_more:
-            if mark == "{":
+            if marker == "{":
                 write((yield from _read_key(scanner)) + ": ")
             yield from _read_value(scanner, parts, depth + 1)
             if has_more := (yield from scanner.expect(",", closer)) == ",":
@@ -78,10 +76,10 @@ def _read_value(scanner: Scanner, parts: Parts, depth: int) -> Reading[None]:
         write(closer)
 
 
-def _read_key(scanner: Scanner) -> Reading[str]:
+def _read_key(scanner: Scanner) -> Parsing[str]:
     yield from scanner.space()
-    if (yield from scanner.take(QUOTE)):
-        key = quoted(scanner.as_text((yield from scanner.before(QUOTE))))
+    if (yield from scanner.take(_QUOTE)):
+        key = quoted(scanner.as_text((yield from scanner.before(_QUOTE))))
     elif (yield from scanner.peek()) == '"':
         key = yield from read_json(scanner)
     else:
@@ -91,17 +89,17 @@ def _read_key(scanner: Scanner) -> Reading[str]:
 
 
 def _value_rule(lark: Lark, schema: Schema, levels: int) -> str:
-    rules, quote = schema.rules, lark.mark(QUOTE)
+    rules, quote = schema.rules, lark.marker(_QUOTE)
     if schema.is_any_text():
         null = ' | "null"' if "null" in schema.types() else ""
-        return lark.rule(f"{quote} {lark.until(QUOTE)}{null}")
-    if (words := schema.words()) and not any("<" in word for word in words):
+        return lark.rule(f"{quote} {lark.until(_QUOTE)}{null}")
+    if (words := schema.string_enum()) and not any("<" in word for word in words):
         return lark.rule(f"{quote} {lark.either(map(lark.text, words))} {quote}")
     if levels and len(options := schema.options()) > 1:
         return lark.either(_value_rule(lark, option, levels - 1) for option in options)
     if set(rules) == {"type"} and "string" in (types := schema.types()) and len(types) > 1:
         others = lark.json({"type": sorted(types - {"string"})})
-        return lark.rule(f"{quote} {lark.until(QUOTE)} | {others}")
+        return lark.rule(f"{quote} {lark.until(_QUOTE)} | {others}")
     if levels and rules.get("type") == "array" and set(rules) == {"type", "items"}:
         item = _value_rule(lark, schema.inner("items"), levels - 1)
         return lark.rule(f'"[" ({item} ("," {item})*)? "]"')
@@ -113,12 +111,12 @@ def _value_rule(lark: Lark, schema: Schema, levels: int) -> str:
             members.append((rule, is_required))
         first, _, is_required = _members_rule(lark, members)
         return lark.rule(f'"{{" {first}{"" if is_required else "?"} "}}"')
-    return lark.json(schema.alone())
+    return lark.json(schema.standalone())
 
 
 def _members_rule(lark: Lark, members: list[tuple[str, bool]]) -> tuple[str, str, bool]:
-    """Rules for these members when they come first, and when they follow another; and whether any
-    is required. It works by halves, since a long chain would overflow the compiler's stack."""
+    """Returns the rule for these members at an object's start, the rule for them after another
+    member, and whether any is required. It halves the list, as a chain would overflow the stack."""
     if len(members) == 1:
         ((rule, is_required),) = members
         return lark.rule(rule), lark.rule(f'("," {rule}){"" if is_required else "?"}'), is_required

@@ -1,4 +1,4 @@
-"""gpt-oss: a reply is a series of messages, each with a channel and perhaps a recipient."""
+"""gpt-oss's Harmony format: a reply is messages, each with a channel and perhaps a recipient."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from ...core.request import Json
 from ..grammar.json_schema import as_arguments
 from ..grammar.lark import ANY, Lark
 from ..messages import Tools, is_name
-from .base import Expected, ToolParser, close, read_name
+from .base import ExpectedReply, ToolParser, close, read_name
 from .json_calls import read_arguments
-from .stream import Malformed, Parts, Reading, Scanner
+from .stream import Malformed, Parsing, ReplyParts, Scanner
 
 _OPENERS = ("<|start|>", "<|channel|>", "to=")
 _CHANNELS = ("analysis", "commentary", "final")
@@ -19,19 +19,21 @@ _END = "<|end|>"
 class HarmonyParser(ToolParser):
     opener, several = "<|channel|>", False
 
-    def read_reply(self, scanner: Scanner, parts: Parts, expected: Expected) -> Reading[None]:
+    def read_reply(
+        self, scanner: Scanner, parts: ReplyParts, expected: ExpectedReply
+    ) -> Parsing[None]:
         if expected.start == "text":
             yield from scanner.until(_END, sink=parts.text)
-            scanner.settle()
+            scanner.commit()
         while (yield from scanner.peek()):
             try:
                 yield from self.read_calls(scanner, parts, expected.tools)
             except Malformed:
-                parts.text(scanner.settle())
+                parts.text(scanner.commit())
                 yield from scanner.until(_END, sink=parts.text)
-            scanner.settle()
+            scanner.commit()
 
-    def read_calls(self, scanner: Scanner, parts: Parts, tools: Tools) -> Reading[None]:
+    def read_calls(self, scanner: Scanner, parts: ReplyParts, tools: Tools) -> Parsing[None]:
         """Read one message, whatever it holds."""
         channel = recipient = ""
         word = yield from scanner.expect(*_OPENERS)
@@ -44,14 +46,14 @@ class HarmonyParser(ToolParser):
             if not recipient and not (yield from scanner.peek()):
                 return
             word = yield from scanner.expect(*_WORDS, cut=True)
-        scanner.settle()
+        scanner.commit()
         name = recipient.removeprefix("functions.")
         if tools.schemas and is_name(name) and (name != recipient or name in tools.schemas):
             parts.call(name)
             yield from read_arguments(scanner, parts)
             parts.end_call()
             yield from close(scanner, _END)
-            parts.text(scanner.settle())
+            parts.text(scanner.commit())
             return
         parts.is_reasoning = channel == "analysis"
         yield from scanner.until(_END, sink=parts.reasoning if parts.is_reasoning else parts.text)
@@ -59,20 +61,20 @@ class HarmonyParser(ToolParser):
 
     def call_rule(self, lark: Lark, name: str, schema: Json | None) -> str:
         recipient = lark.text(f" to=functions.{name}")
-        channel = lark.mark("<|channel|>commentary")
+        channel = lark.marker("<|channel|>commentary")
         header = f"({channel} {recipient} | {recipient} {channel})"
         return f"{header} {_body_rule(lark, lark.json(as_arguments(schema)))}"
 
-    def reply_rule(self, lark: Lark, expected: Expected, answer: str | None) -> str:
+    def reply_rule(self, lark: Lark, expected: ExpectedReply, answer: str | None) -> str:
         tools = expected.tools
         options = [self.all_calls_rule(lark, tools)] if tools.schemas else []
         if not tools.required:
-            options.append(f"{lark.mark('<|channel|>final')} {_body_rule(lark, answer or ANY)}")
-        reasoning = f"{lark.mark('<|channel|>analysis<|message|>')} {lark.until(_END)}"
-        return f"({reasoning} {lark.mark('<|start|>assistant')})? {lark.either(options)}"
+            options.append(f"{lark.marker('<|channel|>final')} {_body_rule(lark, answer or ANY)}")
+        reasoning = f"{lark.marker('<|channel|>analysis<|message|>')} {lark.until(_END)}"
+        return f"({reasoning} {lark.marker('<|start|>assistant')})? {lark.either(options)}"
 
     def for_template(self, messages: list[Json]) -> list[Json]:
-        """Beside a call there is room for reasoning or for text, not for both."""
+        """Move the text beside a call into its reasoning, as the template takes only one."""
         return [
             message | {"content": "", "thinking": f"{message['thinking']}\n\n{message['content']}"}
             if message.get("tool_calls") and message["content"] and message.get("thinking")
@@ -82,4 +84,4 @@ class HarmonyParser(ToolParser):
 
 
 def _body_rule(lark: Lark, body: str) -> str:
-    return f"({lark.mark(' <|constrain|>json')})? {lark.mark('<|message|>')} {body}"
+    return f"({lark.marker(' <|constrain|>json')})? {lark.marker('<|message|>')} {body}"

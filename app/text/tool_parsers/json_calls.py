@@ -1,8 +1,6 @@
-"""Reading the JSON that a model writes, and mending the slips that have only one reading.
+"""Tool calls in JSON: Hermes, Qwen, Granite, Llama and Mistral.
 
-Calls that are JSON objects with a name and arguments: Hermes, Qwen, Granite and Llama.
-
-Mistral's calls: a JSON list in the older models, a name and its arguments in the newer.
+The JSON reader here, which other parsers use too, repairs mistakes that are unambiguous.
 """
 
 from __future__ import annotations
@@ -21,7 +19,7 @@ from ..grammar.lark import Lark
 from ..messages import Tools, is_name
 from ..tokenizer import well_formed
 from .base import ToolParser, close, read_name
-from .stream import Malformed, Parts, Reading, Scanner, Sink
+from .stream import Malformed, Parsing, ReplyParts, Scanner, Sink
 
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as some templates print them
 
@@ -29,20 +27,133 @@ _IN_STRING = re.compile(r'[^"\\]*')
 _WORD = re.compile(r"[\w.+-]*")
 _UNICODE_ESCAPE = re.compile(r"\\u[0-9a-fA-F]{4}")
 _ARGUMENTS = ("arguments", "parameters")
-_ID = "[a-zA-Z0-9]{9}"  # the templates refuse any other
+_ID = "[a-zA-Z0-9]{9}"  # Mistral's templates refuse any other call id
 
 
-def read_json(scanner: Scanner, sink: Sink | None = None) -> Reading[str]:
-    """A JSON value's text, or its pieces as they come if there is a `sink`.
+class JsonCallParser(ToolParser):
+    """Calls that are objects with a name and arguments. Every subclass accepts the forms of the
+    others too, as models mix them up."""
 
-    Only its strings and brackets are checked. Trailing commas are dropped, and Python's words and
-    strings are mended.
+    closer = ""
+    key = "arguments"
+
+    def read_calls(
+        self, scanner: Scanner, parts: ReplyParts, tools: Tools, is_sure: bool = True
+    ) -> Parsing[None]:
+        yield from scanner.space()
+        is_list = yield from scanner.take("[")
+        while True:
+            yield from _read_call(scanner, parts, tools, is_sure)
+            yield from scanner.space()
+            yield from scanner.take(",", ";")
+            yield from scanner.space()
+            if (yield from scanner.peek()) != "{":
+                break
+        if is_list:
+            yield from close(scanner, "]")
+        if self.closer:
+            yield from close(scanner, self.closer)
+
+    def read_bare_calls(self, scanner: Scanner, parts: ReplyParts, tools: Tools) -> Parsing[None]:
+        return self.read_calls(scanner, parts, tools, is_sure=False)
+
+    def call_rule(self, lark: Lark, name: str, schema: Json | None) -> str:
+        head = lark.text(f'{{"name": "{name}", "{self.key}": ')
+        return f'{head} {lark.json(as_arguments(schema))} "}}"'
+
+    def _dump(self, call: Json) -> str:
+        function = call["function"]
+        fields = {"name": function["name"], self.key: function["arguments"]}
+        return json.dumps(fields, ensure_ascii=False)
+
+
+class HermesParser(JsonCallParser):
+    opener, closer, gap = "<tool_call>", "</tool_call>", "\n"
+
+    def call_rule(self, lark: Lark, name: str, schema: Json | None) -> str:
+        call, end = super().call_rule(lark, name, schema), lark.marker("\n" + self.closer)
+        return rf'"\n" {call} {end}'
+
+    def write(self, calls: Sequence[Json]) -> str:
+        return "\n".join(f"{self.opener}\n{self._dump(call)}\n{self.closer}" for call in calls)
+
+
+class JsonListParser(JsonCallParser):
+    """Calls that are the items of one JSON list."""
+
+    bare = ("[", "{")
+
+    def calls_rule(self, lark: Lark, call: str, several: bool) -> str:
+        more = f'(", " {call})*' if several else ""
+        return f'("[" | " [") {call} {more} "]"'
+
+    def write(self, calls: Sequence[Json]) -> str:
+        return f"{self.opener}[{', '.join(map(self._dump, calls))}]"
+
+
+class GraniteParser(JsonListParser):
+    opener, aliases, closer = "<|tool_call|>", (HermesParser.opener,), HermesParser.closer
+
+
+class LlamaParser(JsonCallParser):
+    opener, bare, key, several = "<|python_tag|>", ("{",), "parameters", False
+
+
+class _NineCharacterIds(ToolParser):
+    """Gives calls the ids of nine letters and digits that Mistral's templates demand."""
+
+    def new_id(self) -> str:
+        return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+
+    def for_template(self, messages: list[Json]) -> list[Json]:
+        changed = [dict(message) for message in messages]
+        for message in changed:
+            if "tool_call_id" in message:
+                message["tool_call_id"] = _mistral_id(message["tool_call_id"])
+            if calls := message.get("tool_calls"):
+                message["tool_calls"] = [c | {"id": _mistral_id(c.get("id"))} for c in calls]
+        return changed
+
+
+class MistralListParser(_NineCharacterIds, JsonListParser):
+    """The older Mistral models' calls: a JSON list."""
+
+    opener = "[TOOL_CALLS]"
+
+
+class MistralNamedParser(_NineCharacterIds):
+    """The newer Mistral models' calls: a name, and then its arguments."""
+
+    opener = "[TOOL_CALLS]"
+
+    def __init__(self, writes_ids: bool) -> None:
+        self._writes_ids = writes_ids
+
+    def read_calls(self, scanner: Scanner, parts: ReplyParts, tools: Tools) -> Parsing[None]:
+        name = yield from read_name(scanner)
+        if (yield from scanner.expect("[ARGS]", "[CALL_ID]")) == "[CALL_ID]":
+            yield from read_name(scanner)
+            yield from scanner.expect("[ARGS]")
+        parts.call(name)
+        yield from read_arguments(scanner, parts)
+        parts.end_call()
+
+    def call_rule(self, lark: Lark, name: str, schema: Json | None) -> str:
+        id = f"({lark.marker('[CALL_ID]')} /{_ID}/)?" if self._writes_ids else ""
+        return f"{lark.text(name)} {id} {lark.marker('[ARGS]')} {lark.json(as_arguments(schema))}"
+
+
+def read_json(scanner: Scanner, sink: Sink | None = None) -> Parsing[str]:
+    """Read a JSON value and return its text, or stream it to `sink` if there is one.
+
+    Only its strings and brackets are checked. Trailing commas are dropped, Python's True, False and
+    None are translated, and strings are repaired.
     """
     pieces: list[str] = []
 
     def write(text: str) -> None:
         if sink:
-            scanner.settle()
+            scanner.commit()
         (sink or pieces.append)(text)
 
     depth = 0
@@ -69,10 +180,21 @@ def read_json(scanner: Scanner, sink: Sink | None = None) -> Reading[str]:
             return "".join(pieces)
 
 
-def _copy_string(scanner: Scanner, write: Sink) -> Reading[None]:
-    r"""A raw newline stands for itself, and so does a backslash that begins no escape, as in "\d".
+def read_arguments(scanner: Scanner, parts: ReplyParts) -> Parsing[None]:
+    """Read the arguments of the call that has just begun."""
+    yield from scanner.space()
+    scanner.commit()
+    if (yield from scanner.peek()) == "{":
+        yield from read_json(scanner, parts.arguments)
+    else:
+        parts.arguments(_as_object((yield from read_json(scanner))))
+        scanner.commit()
 
-    But in "C:\dir\new", nothing tells whether the second backslash is meant as an escape.
+
+def _copy_string(scanner: Scanner, write: Sink) -> Parsing[None]:
+    r"""Copy a string, escaping raw newlines and any backslash that begins no escape, as in "\d".
+
+    "C:\dir\new" is malformed: nothing tells whether its second backslash is meant as an escape.
     """
 
     def write_plain(text: str) -> None:
@@ -97,87 +219,9 @@ def _copy_string(scanner: Scanner, write: Sink) -> Reading[None]:
             write(2 * scanner.read())
 
 
-class JsonCallParser(ToolParser):
-    """Each reads what the others write too, as models mix the forms up."""
-
-    closer = ""
-    key = "arguments"
-
-    def read_calls(
-        self, scanner: Scanner, parts: Parts, tools: Tools, is_sure: bool = True
-    ) -> Reading[None]:
-        yield from scanner.space()
-        is_list = yield from scanner.take("[")
-        while True:
-            yield from _read_call(scanner, parts, tools, is_sure)
-            yield from scanner.space()
-            yield from scanner.take(",", ";")
-            yield from scanner.space()
-            if (yield from scanner.peek()) != "{":
-                break
-        if is_list:
-            yield from close(scanner, "]")
-        if self.closer:
-            yield from close(scanner, self.closer)
-
-    def read_bare_calls(self, scanner: Scanner, parts: Parts, tools: Tools) -> Reading[None]:
-        return self.read_calls(scanner, parts, tools, is_sure=False)
-
-    def call_rule(self, lark: Lark, name: str, schema: Json | None) -> str:
-        head = lark.text(f'{{"name": "{name}", "{self.key}": ')
-        return f'{head} {lark.json(as_arguments(schema))} "}}"'
-
-    def _dump(self, call: Json) -> str:
-        function = call["function"]
-        fields = {"name": function["name"], self.key: function["arguments"]}
-        return json.dumps(fields, ensure_ascii=False)
-
-
-class HermesParser(JsonCallParser):
-    opener, closer, gap = "<tool_call>", "</tool_call>", "\n"
-
-    def call_rule(self, lark: Lark, name: str, schema: Json | None) -> str:
-        call, end = super().call_rule(lark, name, schema), lark.mark("\n" + self.closer)
-        return rf'"\n" {call} {end}'
-
-    def write(self, calls: Sequence[Json]) -> str:
-        return "\n".join(f"{self.opener}\n{self._dump(call)}\n{self.closer}" for call in calls)
-
-
-class JsonListParser(JsonCallParser):
-    """One list holds all the calls."""
-
-    bare = ("[", "{")
-
-    def calls_rule(self, lark: Lark, call: str, several: bool) -> str:
-        more = f'(", " {call})*' if several else ""
-        return f'("[" | " [") {call} {more} "]"'
-
-    def write(self, calls: Sequence[Json]) -> str:
-        return f"{self.opener}[{', '.join(map(self._dump, calls))}]"
-
-
-class GraniteParser(JsonListParser):
-    opener, aliases, closer = "<|tool_call|>", (HermesParser.opener,), HermesParser.closer
-
-
-class LlamaParser(JsonCallParser):
-    opener, bare, key, several = "<|python_tag|>", ("{",), "parameters", False
-
-
-def read_arguments(scanner: Scanner, parts: Parts) -> Reading[None]:
-    """Those of a call that has just begun."""
-    yield from scanner.space()
-    scanner.settle()
-    if (yield from scanner.peek()) == "{":
-        yield from read_json(scanner, parts.arguments)
-    else:
-        parts.arguments(_as_object((yield from read_json(scanner))))
-        scanner.settle()
-
-
-def _read_call(scanner: Scanner, parts: Parts, tools: Tools, is_sure: bool) -> Reading[None]:
-    """Unless `is_sure`, it may be an answer in JSON, and must name a tool and have arguments."""
+def _read_call(scanner: Scanner, parts: ReplyParts, tools: Tools, is_sure: bool) -> Parsing[None]:
+    """Read one call. Unless `is_sure`, it may be a JSON answer, so it counts only if it names an
+    offered tool and has arguments."""
     name, arguments, has_begun = "", None, False
     yield from scanner.expect("{")
     while True:
@@ -205,11 +249,11 @@ def _read_call(scanner: Scanner, parts: Parts, tools: Tools, is_sure: bool) -> R
             raise Malformed
         parts.call(name)
         parts.arguments(arguments or "{}")
-    scanner.settle()
+    scanner.commit()
     parts.end_call()
 
 
-def _read_string(scanner: Scanner) -> Reading[str]:
+def _read_string(scanner: Scanner) -> Parsing[str]:
     yield from scanner.space()
     if (yield from scanner.peek()) != '"':
         raise Malformed
@@ -217,7 +261,7 @@ def _read_string(scanner: Scanner) -> Reading[str]:
 
 
 def _as_object(text: str) -> str:
-    """Some models put the arguments in a string, as the API does."""
+    """Unwrap arguments that the model put in a string, as OpenAI's API does."""
     text = _unquoted(text) if text.startswith('"') else text
     if text.strip() in ("", "null"):
         return "{}"
@@ -234,45 +278,7 @@ def _unquoted(text: str) -> str:
         raise Malformed from None
 
 
-class _NineCharacterIds(ToolParser):
-    def new_id(self) -> str:
-        return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
-
-    def for_template(self, messages: list[Json]) -> list[Json]:
-        changed = [dict(message) for message in messages]
-        for message in changed:
-            if "tool_call_id" in message:
-                message["tool_call_id"] = _fitting(message["tool_call_id"])
-            if calls := message.get("tool_calls"):
-                message["tool_calls"] = [call | {"id": _fitting(call.get("id"))} for call in calls]
-        return changed
-
-
-class MistralListParser(_NineCharacterIds, JsonListParser):
-    opener = "[TOOL_CALLS]"
-
-
-class MistralNamedParser(_NineCharacterIds):
-    opener = "[TOOL_CALLS]"
-
-    def __init__(self, writes_ids: bool) -> None:
-        self._writes_ids = writes_ids
-
-    def read_calls(self, scanner: Scanner, parts: Parts, tools: Tools) -> Reading[None]:
-        name = yield from read_name(scanner)
-        if (yield from scanner.expect("[ARGS]", "[CALL_ID]")) == "[CALL_ID]":
-            yield from read_name(scanner)
-            yield from scanner.expect("[ARGS]")
-        parts.call(name)
-        yield from read_arguments(scanner, parts)
-        parts.end_call()
-
-    def call_rule(self, lark: Lark, name: str, schema: Json | None) -> str:
-        id = f"({lark.mark('[CALL_ID]')} /{_ID}/)?" if self._writes_ids else ""
-        return f"{lark.text(name)} {id} {lark.mark('[ARGS]')} {lark.json(as_arguments(schema))}"
-
-
-def _fitting(id: object) -> str:
-    """A conversation may have begun with another model."""
+def _mistral_id(id: object) -> str:
+    """Hash an id into Mistral's form if needed: another model may have made the call."""
     text = str(id)
     return text if re.fullmatch(_ID, text) else hashlib.sha256(text.encode()).hexdigest()[:9]

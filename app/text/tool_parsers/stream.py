@@ -1,9 +1,7 @@
-"""Reading a text that is still arriving.
+"""The input and output of a streaming parser: `Scanner` and `ReplyParts`.
 
-A parser is a generator which reads as if it had the whole text, and is suspended wherever the
-answer depends on what has not come yet. So where the text was cut cannot matter.
-
-Where a parser puts what it finds in a reply.
+A parser is a generator that reads as if it had the whole text, and is suspended wherever it needs
+text that has not arrived. So the result cannot depend on how the text was cut into tokens.
 """
 
 from __future__ import annotations
@@ -17,7 +15,7 @@ from ...core.request import Chunk, ToolCall, are_whole_arguments
 from ..tokenizer import Tokenizer
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
+Parsing = Generator[None, None, T]
 Sink = Callable[[str], None]
 
 _CODES = re.compile("[\ud800-\udfff]")
@@ -26,32 +24,28 @@ _SPACE = re.compile(r"\s*")
 
 
 class Malformed(Exception):
-    """What was read since the last `settle` is not what it seemed, and so is text."""
+    """What was read since the last `commit` is not valid markup, so it is plain text."""
 
 
-def code_of(token: int) -> str:
-    """A control token as two surrogates, which no decoded text can hold."""
-    return chr(0xD800 + (token >> 10)) + chr(0xDC00 + (token & 1023))
-
-
-def without_codes(text: str) -> str:
-    return text if text.isascii() else _CODES.sub("", text)
+class LastCall(Exception):
+    """Ends the parse: the reply may make only one call, and has made it."""
 
 
 class Scanner:
-    """A mark, such as "<tool_call>", matches a control token if the vocabulary has it as one.
+    """A cursor over a reply's text, with backtracking.
 
-    Text that is read goes to the sink, if one is given. If not, it is kept until `settle`.
+    Text that is read goes to the sink, if one is given. Otherwise it is kept until `commit`. A
+    marker such as "<tool_call>" matches only the special token, if the vocabulary has one for it.
     """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._spellings: dict[str, str] = {}
         self._kept: list[str] = []
-        self._tape: list[str] | None = None  # all from where `look_ahead` began
+        self._tape: list[str] | None = None  # all text since `look_ahead` began
         self.unread = ""
         self.has_ended = False
-        self.is_cut = False  # it was ended by a limit, and not by the model
+        self.is_cut = False  # a limit ended the reply, and not the model
 
     def feed(self, text: str) -> None:
         self.unread += text
@@ -59,7 +53,7 @@ class Scanner:
             self._tape.append(text)
 
     def as_text(self, text: str) -> str:
-        """With each control token spelled out."""
+        """Replace the code of each special token with the token's text."""
 
         def spell(code: re.Match[str]) -> str:
             token = (ord(code[1]) - 0xD800 << 10) + ord(code[2]) - 0xDC00
@@ -71,15 +65,15 @@ class Scanner:
         self._kept.append(text)
 
     def put_back(self) -> None:
-        """Make what was kept unread again."""
-        self.unread = self.settle() + self.unread
+        """Return the kept text to the unread text."""
+        self.unread = self.commit() + self.unread
 
-    def look_ahead(self, reading: Reading[T]) -> Reading[T | None]:
-        """What a reading would give, or None if it finds the text malformed. Nothing is read."""
+    def look_ahead(self, parser: Parsing[T]) -> Parsing[T | None]:
+        """Run a parser without consuming text. Returns its result, or None on `Malformed`."""
         kept, outer = self._kept, self._tape
         self._kept, self._tape = [], [self.unread]
         try:
-            return (yield from reading)
+            return (yield from parser)
         except Malformed:
             return None
         finally:
@@ -88,35 +82,35 @@ class Scanner:
             if outer is not None:
                 outer += tape[1:]
 
-    def is_finished(self) -> Reading[bool]:
+    def is_finished(self) -> Parsing[bool]:
         """Whether the model has ended its reply here."""
         return not (yield from self.peek()) and not self.is_cut
 
-    def settle(self) -> str:
-        """Hand over what was kept."""
+    def commit(self) -> str:
+        """Return the kept text and forget it, so that it can no longer be put back."""
         kept, self._kept = self._kept, []
         return "".join(kept)
 
-    def peek(self, count: int = 1) -> Reading[str]:
-        """The next characters; fewer at the end."""
+    def peek(self, count: int = 1) -> Parsing[str]:
+        """The next `count` characters, or fewer at the end of the reply."""
         while len(self.unread) < count and not self.has_ended:
             yield
         return self.unread[:count]
 
-    def run(self, characters: re.Pattern[str], sink: Sink | None = None) -> Reading[str]:
-        """Read as far as a pattern of the form `[...]*` goes."""
+    def run(self, characters: re.Pattern[str], sink: Sink | None = None) -> Parsing[str]:
+        """Read as far as a pattern of the form `[...]*` matches."""
         start = len(self._kept)
         while (yield from self.peek()) and (match := characters.match(self.unread)) and match[0]:
             self.read(match.end(), sink)
         return "".join(self._kept[start:])
 
-    def space(self) -> Reading[str]:
+    def space(self) -> Parsing[str]:
         return self.run(_SPACE)
 
-    def take(self, *marks: str, cut: bool = False) -> Reading[str | None]:
-        """Read the first of the marks that comes next. With `cut`, the end may shorten it."""
-        for mark in marks:
-            spelled = self._spell(mark)
+    def take(self, *markers: str, cut: bool = False) -> Parsing[str | None]:
+        """Read a marker if one comes next. With `cut`, the reply's end may truncate it."""
+        for marker in markers:
+            spelled = self._spell(marker)
             while len(self.unread) < len(spelled) and spelled.startswith(self.unread):
                 if self.has_ended:
                     spelled = self.unread if cut and self.unread else spelled
@@ -124,56 +118,55 @@ class Scanner:
                 yield
             if self.unread.startswith(spelled):
                 self.read(len(spelled))
-                return mark
+                return marker
         return None
 
-    def expect(self, *marks: str, cut: bool = False) -> Reading[str]:
-        """One of the marks, after any white space."""
+    def expect(self, *markers: str, cut: bool = False) -> Parsing[str]:
+        """Read white space and then one of the markers, or raise `Malformed`."""
         yield from self.space()
-        if not (mark := (yield from self.take(*marks, cut=cut))):
+        if not (marker := (yield from self.take(*markers, cut=cut))):
             raise Malformed
-        return mark
+        return marker
 
-    def until(self, *marks: str, sink: Sink) -> Reading[str | None]:
-        """Read up to and including the next mark, and return it; or else to the end."""
-        starts = re.escape("".join(self._spell(mark)[0] for mark in marks))
-        others = re.compile(f"[^{starts}]*" if marks else "(?s:.*)")
+    def until(self, *markers: str, sink: Sink) -> Parsing[str | None]:
+        """Read through the next marker and return it, or else read to the end and return None."""
+        starts = re.escape("".join(self._spell(marker)[0] for marker in markers))
+        others = re.compile(f"[^{starts}]*" if markers else "(?s:.*)")
         while True:
             yield from self.run(others, sink)
             if not self.unread:
                 return None
-            if mark := (yield from self.take(*marks)):
-                return mark
+            if marker := (yield from self.take(*markers)):
+                return marker
             self.read(1, sink)
 
-    def before(self, mark: str) -> Reading[str]:
-        """The text up to a mark, which must come. Both are kept."""
+    def before(self, marker: str) -> Parsing[str]:
+        """Read through a required marker, and return the text before it. Both are kept."""
         start = len(self._kept)
-        if not (yield from self.until(mark, sink=self._kept.append)):
+        if not (yield from self.until(marker, sink=self._kept.append)):
             raise Malformed
         return "".join(self._kept[start:-1])
 
     def read(self, count: int = 1, sink: Sink | None = None) -> str:
-        """Read characters that have arrived. A control token's two are never parted."""
+        """Read characters that have arrived. A special token's two surrogates stay together."""
         count += "\ud800" <= self.unread[count - 1 : count] < "\udc00"
         text, self.unread = self.unread[:count], self.unread[count:]
         (sink or self._kept.append)(text)
         return text
 
-    def _spell(self, mark: str) -> str:
-        if mark not in self._spellings:
-            parts = self._tokenizer.special_pattern.split(mark)
+    def _spell(self, marker: str) -> str:
+        if marker not in self._spellings:
+            parts = self._tokenizer.special_pattern.split(marker)
             parts[1::2] = (code_of(self._tokenizer.special_tokens[part]) for part in parts[1::2])
-            self._spellings[mark] = "".join(parts)
-        return self._spellings[mark]
+            self._spellings[marker] = "".join(parts)
+        return self._spellings[marker]
 
 
-class LastCall(Exception):
-    """The reply has made the one call that it may."""
+class ReplyParts:
+    """Collects the reasoning, text and calls that a parser finds, as chunks.
 
-
-class Parts:
-    """Control tokens are dropped here, and so is white space that only sets the parts apart."""
+    It drops special tokens, and white space that only separates the parts.
+    """
 
     def __init__(self, new_id: Callable[[], str], may_call: bool, may_call_again: bool) -> None:
         self._new_id, self._may_call, self._may_call_again = new_id, may_call, may_call_again
@@ -185,7 +178,7 @@ class Parts:
         self.is_reasoning = False
 
     def text(self, text: str) -> None:
-        shown = self._text.push(without_codes(text))
+        shown = self._text.push(_without_codes(text))
         self._ends_in_text |= bool(shown)
         if not self._may_call:
             shown += self._text.flush()
@@ -193,7 +186,7 @@ class Parts:
             self.found.append(Chunk(shown))
 
     def reasoning(self, text: str) -> None:
-        if shown := self._reasoning.push(without_codes(text)):
+        if shown := self._reasoning.push(_without_codes(text)):
             self.found.append(Chunk("", reasoning=shown))
 
     def end_reasoning(self) -> None:
@@ -214,7 +207,7 @@ class Parts:
             self.found.append(Chunk("", tool_calls=(ToolCall(self._calls - 1, arguments=text),)))
 
     def string(self, text: str) -> None:
-        """A piece of the inside of a string among the arguments."""
+        """Add text inside a JSON string of the arguments, escaping it."""
         self.arguments(quoted(text)[1:-1])
 
     def has_unfinished_call(self) -> bool:
@@ -229,12 +222,8 @@ class Parts:
             self.found.append(Chunk(space))
 
 
-def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
 class _Trimmer:
-    """Holds white space back until more follows. While `trims`, it drops it instead."""
+    """Holds white space back until more text follows. While `trims` is set, it drops it."""
 
     def __init__(self, trims: bool) -> None:
         self.trims = trims
@@ -251,3 +240,16 @@ class _Trimmer:
     def flush(self) -> str:
         held, self._held = self._held, []
         return "" if self.trims else "".join(held)
+
+
+def code_of(token: int) -> str:
+    """Encode a special token as two surrogates, which no decoded text can contain."""
+    return chr(0xD800 + (token >> 10)) + chr(0xDC00 + (token & 1023))
+
+
+def _without_codes(text: str) -> str:
+    return text if text.isascii() else _CODES.sub("", text)
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

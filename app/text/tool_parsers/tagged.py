@@ -1,6 +1,6 @@
-"""Calls with a tag around each argument: Qwen3.5 and Qwen3-Coder, Laguna, and DeepSeek-V4.
+"""Tool calls with a tag around each argument: Qwen3.5 and Qwen3-Coder, Laguna, and DeepSeek-V4.
 
-A string stands there as it is and anything else as JSON, so the tool's schema must tell which.
+A string is written unescaped and any other value as JSON, so the tool's schema must tell which.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import ast
 import json
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Container
+from collections.abc import Container
 from contextlib import suppress
 from typing import NoReturn
 
@@ -21,13 +21,15 @@ from ..messages import Tools
 from ..tokenizer import well_formed
 from .base import ToolParser, close, read_name
 from .json_calls import PYTHON_WORDS
-from .stream import Malformed, Parts, Reading, Scanner, Sink, quoted
+from .stream import Malformed, Parsing, ReplyParts, Scanner, Sink, quoted
 
 _KEY = re.compile(r'[^<>"\n\ud800-\udfff]*')
 _ANY_KEY = r'/[^<>"\n]+/'
 
 
 class TaggedParser(ToolParser):
+    """Parses and constrains tagged arguments. A subclass supplies its family's tags."""
+
     argument_opener: str  # comes before a key
     value_closer: str
     call_closers: tuple[str, ...]
@@ -36,16 +38,16 @@ class TaggedParser(ToolParser):
     tells_type = False  # the tag says whether a value is a string
 
     @abstractmethod
-    def read_key(self, scanner: Scanner) -> Reading[tuple[str, bool | None]]:
-        """Read up to the value. Also tells whether that is a string, if the tag does."""
+    def read_key(self, scanner: Scanner) -> Parsing[tuple[str, bool | None]]:
+        """Read up to the value. Returns the key, and whether it is a string if the tag says."""
 
     @abstractmethod
     def any_head_rule(self, lark: Lark) -> str:
-        """As `head_rule`, for any key."""
+        """Like `head_rule`, but for any key."""
 
     @abstractmethod
     def head_rule(self, lark: Lark, key: str, is_text: bool) -> str:
-        """What comes before an argument's value."""
+        """The rule for the tags before an argument's value."""
 
     def arguments_rule(self, lark: Lark, tool: str, root: Json | None) -> str:
         if root is None:
@@ -64,55 +66,59 @@ class TaggedParser(ToolParser):
         return " ".join(rules)
 
     def _argument_rule(self, lark: Lark, key: str, schema: Schema) -> str:
-        end = lark.mark(self.padding + self.value_closer)
+        end = lark.marker(self.padding + self.value_closer)
         if schema.is_any_text():
             text = f"{self.head_rule(lark, key, True)} {lark.until(self.value_closer)}"
             if "null" in schema.types() and self.tells_type:
                 return f'{text} | {self.head_rule(lark, key, False)} "null" {end}'
             return text
-        if (words := schema.words()) and all(map(_is_simple, words)):
+        if (words := schema.string_enum()) and all(map(_is_simple, words)):
             return f"{self.head_rule(lark, key, True)} {lark.either(map(lark.text, words))} {end}"
-        value = lark.json(schema.alone())
+        value = lark.json(schema.standalone())
         if schema.rules == {"type": "boolean"}:
             value = lark.either([value, '"True"', '"False"'])
         return f"{self.head_rule(lark, key, False)} {value} {end}"
 
-    def read_call(self, scanner: Scanner, parts: Parts, tools: Tools, name: str) -> Reading[str]:
-        """Read a call from after its name, and give the mark that closed it, if any did."""
-        marks, schema = (
-            (self.argument_opener, *self.call_closers),
-            Schema(tools.schemas.get(name, {})),
-        )
-        mark, comma = (yield from scanner.expect(*marks)), ""
-        scanner.settle()
+    def read_call(
+        self, scanner: Scanner, parts: ReplyParts, tools: Tools, name: str
+    ) -> Parsing[str]:
+        """Read a call, starting after its name. Returns the marker that closed it, if any."""
+        markers = self.argument_opener, *self.call_closers
+        schema = Schema(tools.schemas.get(name, {}))
+        marker, comma = (yield from scanner.expect(*markers)), ""
+        scanner.commit()
         parts.call(name)
         parts.arguments("{")
         unseen = None if name in tools.enforced else schema.property_names()
-        while mark == self.argument_opener:
+        while marker == self.argument_opener:
             key, is_text = yield from self.read_key(scanner)
             head, comma = f"{comma}{quoted(key)}: ", ", "
             unseen = unseen and unseen - {key}
             value = schema.property(key) if is_text is None else None if is_text else Schema({})
             yield from self._read_argument(scanner, parts, head, value, unseen)
             yield from scanner.space()
-            mark = "" if (yield from scanner.is_finished()) else (yield from scanner.expect(*marks))
-        scanner.settle()
+            is_finished = yield from scanner.is_finished()
+            marker = "" if is_finished else (yield from scanner.expect(*markers))
+        scanner.commit()
         parts.arguments("}")
         parts.end_call()
-        return mark
+        return marker
 
     def _read_argument(
         self,
         scanner: Scanner,
-        parts: Parts,
+        parts: ReplyParts,
         head: str,
         schema: Schema | None,
         unseen: set[str] | None,
-    ) -> Reading[None]:
-        """`schema` is None for a string. `unseen` is None under a grammar, which writes a string as
-        JSON if it has a pattern or a length to keep."""
+    ) -> Parsing[None]:
+        """Read one value, and write it as JSON after `head`. `schema` is None for a string.
+
+        `unseen` holds the parameters that have not come yet. It is None under a grammar, which
+        writes a string as JSON if it has a pattern or a length to keep.
+        """
         yield from scanner.take(self.padding)
-        scanner.settle()
+        scanner.commit()
         is_json = unseen is None and schema and not schema.is_any_text()
         if schema is None or (schema.types() == {"string"} and not is_json):
             parts.arguments(head + '"')
@@ -131,34 +137,36 @@ class TaggedParser(ToolParser):
 
     def _read_value(
         self, scanner: Scanner, sink: Sink, unseen: Container[str] | None
-    ) -> Reading[None]:
-        """Read a value and its closer. Nothing in it is escaped, so unless a grammar holds, only
-        what follows a tag tells whether it is markup. A closer that is missing is not needed where
-        the call ends, or where another of the tool's parameters begins."""
+    ) -> Parsing[None]:
+        """Read a value and its closer.
+
+        Nothing in a value is escaped, so without a grammar, only what follows a tag tells whether
+        it is markup. The closer may be missing where the call ends or another parameter begins.
+        """
         closers = self.padding + self.value_closer, self.value_closer
-        ends = [line + mark for mark in self.call_closers for line in (self.line, "")]
+        ends = [line + marker for marker in self.call_closers for line in (self.line, "")]
         others = () if unseen is None else (*ends, self.line + self.argument_opener)
-        while mark := (yield from scanner.until(*closers, *others, sink=sink)):
-            if mark in closers:
+        while marker := (yield from scanner.until(*closers, *others, sink=sink)):
+            if marker in closers:
                 if unseen is None or (yield from scanner.look_ahead(self._is_at_tag(scanner))):
-                    scanner.settle()
+                    scanner.commit()
                     return
             else:
                 is_markup = (
-                    self._is_at_end(scanner) if mark in ends else self._is_among(scanner, unseen)
+                    self._is_at_end(scanner) if marker in ends else self._is_among(scanner, unseen)
                 )
                 if (yield from scanner.look_ahead(is_markup)):
                     return scanner.put_back()
-            sink(scanner.settle())
+            sink(scanner.commit())
         raise Malformed
 
-    def _is_at_tag(self, scanner: Scanner) -> Reading[bool]:
+    def _is_at_tag(self, scanner: Scanner) -> Parsing[bool]:
         yield from scanner.space()
         if not (yield from scanner.peek()):
             return True
         return bool((yield from scanner.take(self.argument_opener, *self.call_closers, cut=True)))
 
-    def _is_at_end(self, scanner: Scanner) -> Reading[bool]:
+    def _is_at_end(self, scanner: Scanner) -> Parsing[bool]:
         """Whether only closing tags come before the next call, or before the reply's end."""
         yield from scanner.space()
         while (yield from scanner.take(*self.call_closers)):
@@ -166,7 +174,7 @@ class TaggedParser(ToolParser):
         is_next = yield from scanner.take(self.opener, self.inner_opener or self.opener)
         return bool(is_next) or (yield from scanner.is_finished())
 
-    def _is_among(self, scanner: Scanner, keys: Container[str] | None) -> Reading[bool]:
+    def _is_among(self, scanner: Scanner, keys: Container[str] | None) -> Parsing[bool]:
         key, _ = yield from self.read_key(scanner)
         return key in (keys or ())
 
@@ -176,32 +184,32 @@ class QwenXmlParser(TaggedParser):
     argument_opener, value_closer = "<parameter=", "</parameter>"
     call_closers = "</function>", "</tool_call>"
 
-    def read_calls(self, scanner: Scanner, parts: Parts, tools: Tools) -> Reading[None]:
+    def read_calls(self, scanner: Scanner, parts: ReplyParts, tools: Tools) -> Parsing[None]:
         yield from scanner.expect(self.inner_opener)
         yield from self._read_function(scanner, parts, tools, (yield from read_name(scanner)))
 
-    def read_bare_calls(self, scanner: Scanner, parts: Parts, tools: Tools) -> Reading[None]:
-        """A grammar takes such a call for text, so it could break a strict tool's schema."""
+    def read_bare_calls(self, scanner: Scanner, parts: ReplyParts, tools: Tools) -> Parsing[None]:
+        """Read a call with no opener, unless its tool is strict: the grammar took it for text."""
         name = yield from read_name(scanner)
         if name not in tools.schemas or name in tools.enforced:
             raise Malformed
         yield from self._read_function(scanner, parts, tools, name)
 
     def _read_function(
-        self, scanner: Scanner, parts: Parts, tools: Tools, name: str
-    ) -> Reading[None]:
+        self, scanner: Scanner, parts: ReplyParts, tools: Tools, name: str
+    ) -> Parsing[None]:
         yield from scanner.expect(">")
         if (yield from self.read_call(scanner, parts, tools, name)) == "</function>":
             yield from close(scanner, "</tool_call>")
 
-    def read_key(self, scanner: Scanner) -> Reading[tuple[str, bool | None]]:
+    def read_key(self, scanner: Scanner) -> Parsing[tuple[str, bool | None]]:
         return (yield from _read_key(scanner, ">")), None
 
     def any_head_rule(self, lark: Lark) -> str:
         return f"{lark.text(self.line + self.argument_opener)} {_ANY_KEY} {lark.text('>')}"
 
     def call_rule(self, lark: Lark, name: str, schema: Json | None) -> str:
-        head, end = lark.text(f"\n<function={name}>"), lark.mark("\n</function>\n</tool_call>")
+        head, end = lark.text(f"\n<function={name}>"), lark.marker("\n</function>\n</tool_call>")
         return f"{head} {self.arguments_rule(lark, name, schema)} {end}"
 
     def head_rule(self, lark: Lark, key: str, is_text: bool) -> str:
@@ -215,10 +223,10 @@ class LagunaParser(TaggedParser):
     def __init__(self, gap: str) -> None:
         self.gap = self.line = gap
 
-    def read_calls(self, scanner: Scanner, parts: Parts, tools: Tools) -> Reading[None]:
+    def read_calls(self, scanner: Scanner, parts: ReplyParts, tools: Tools) -> Parsing[None]:
         yield from self.read_call(scanner, parts, tools, (yield from read_name(scanner)))
 
-    def read_key(self, scanner: Scanner) -> Reading[tuple[str, bool | None]]:
+    def read_key(self, scanner: Scanner) -> Parsing[tuple[str, bool | None]]:
         key = yield from _read_key(scanner, "</arg_key>")
         yield from scanner.expect("<arg_value>")
         return key, None
@@ -227,7 +235,7 @@ class LagunaParser(TaggedParser):
         return self._head_rule(lark, _ANY_KEY)
 
     def call_rule(self, lark: Lark, name: str, schema: Json | None) -> str:
-        end = lark.mark(self.gap + "</tool_call>")
+        end = lark.marker(self.gap + "</tool_call>")
         return f"{lark.text(name)} {self.arguments_rule(lark, name, schema)} {end}"
 
     def head_rule(self, lark: Lark, key: str, is_text: bool) -> str:
@@ -235,7 +243,7 @@ class LagunaParser(TaggedParser):
 
     def _head_rule(self, lark: Lark, key: str) -> str:
         before, after = f"{self.gap}<arg_key>", f"</arg_key>{self.gap}<arg_value>"
-        return f"{lark.mark(before)} {key} {lark.mark(after)}"
+        return f"{lark.marker(before)} {key} {lark.marker(after)}"
 
 
 class DsmlParser(TaggedParser):
@@ -244,16 +252,14 @@ class DsmlParser(TaggedParser):
 
     def __init__(self, block: str) -> None:
         self.opener = f"<｜DSML｜{block}>"
-        self.call_closers = self._end_call, self._closer = (
-            "</｜DSML｜invoke>",
-            f"</｜DSML｜{block}>",
-        )
+        self._end_call, self._closer = "</｜DSML｜invoke>", f"</｜DSML｜{block}>"
+        self.call_closers = self._end_call, self._closer
 
-    def read_calls(self, scanner: Scanner, parts: Parts, tools: Tools) -> Reading[None]:
+    def read_calls(self, scanner: Scanner, parts: ReplyParts, tools: Tools) -> Parsing[None]:
         yield from scanner.expect(self.inner_opener)
         yield from self.read_bare_calls(scanner, parts, tools)
 
-    def read_bare_calls(self, scanner: Scanner, parts: Parts, tools: Tools) -> Reading[None]:
+    def read_bare_calls(self, scanner: Scanner, parts: ReplyParts, tools: Tools) -> Parsing[None]:
         while True:
             name = yield from read_name(scanner)
             yield from scanner.expect('">')
@@ -262,29 +268,29 @@ class DsmlParser(TaggedParser):
             if not (yield from scanner.take(self.inner_opener)):
                 return (yield from close(scanner, self._closer))
 
-    def read_key(self, scanner: Scanner) -> Reading[tuple[str, bool | None]]:
+    def read_key(self, scanner: Scanner) -> Parsing[tuple[str, bool | None]]:
         key = yield from _read_key(scanner, '"')
         return key, "true" in (yield from scanner.expect('string="true">', 'string="false">'))
 
     def any_head_rule(self, lark: Lark) -> str:
-        head = lark.mark(self.line + self.argument_opener)
+        head = lark.marker(self.line + self.argument_opener)
         return f'{head} {_ANY_KEY} /" string="(true|false)">/'
 
     def call_rule(self, lark: Lark, name: str, schema: Json | None) -> str:
-        head, end = lark.mark("\n" + self.inner_opener), lark.mark("\n" + self._end_call)
+        head, end = lark.marker("\n" + self.inner_opener), lark.marker("\n" + self._end_call)
         named = lark.text(name + '">')
         return rf'{head} {named} {self.arguments_rule(lark, name, schema)} "\n"? {end}'
 
     def calls_rule(self, lark: Lark, call: str, several: bool) -> str:
-        end = lark.mark("\n" + self._closer)
+        end = lark.marker("\n" + self._closer)
         return f"{call}{'+' * several} {end}"
 
     def head_rule(self, lark: Lark, key: str, is_text: bool) -> str:
-        head = lark.mark("\n" + self.argument_opener)
+        head = lark.marker("\n" + self.argument_opener)
         return head + " " + lark.text(f'{key}" string="{json.dumps(is_text)}">')
 
 
-def _read_key(scanner: Scanner, closer: str) -> Reading[str]:
+def _read_key(scanner: Scanner, closer: str) -> Parsing[str]:
     key = yield from scanner.run(_KEY)
     yield from scanner.expect(closer)
     return key.strip()
@@ -295,10 +301,10 @@ def _is_simple(word: str) -> bool:
 
 
 def _typed(text: str, schema: Schema) -> str:
-    """As JSON. What is not JSON of a type that the schema wants is a string."""
+    """Convert a value to JSON. It is a string unless it is JSON of a type the schema allows."""
     written, types = PYTHON_WORDS.get(text.strip(), text.strip()), schema.types()
     if types and "string" not in types:
-        written = _mended(written)
+        written = _repaired(written)
     try:
         kind = type_of(json.loads(written, parse_constant=_refuse))
     except (ValueError, RecursionError):
@@ -307,16 +313,12 @@ def _typed(text: str, schema: Schema) -> str:
     return quoted(text) if is_text else written
 
 
-def _mended(text: str) -> str:
-    """JSON for a list or an object with raw newlines in its strings, or in Python's notation."""
+def _repaired(text: str) -> str:
+    """Repair a list or an object that has raw newlines in strings, or is in Python's notation."""
     with suppress(ValueError, RecursionError):
         json.loads(text)
         return text
-    parsers: list[Callable[[str], object]] = [
-        json.JSONDecoder(strict=False).decode,
-        ast.literal_eval,
-    ]
-    for parse in parsers:
+    for parse in json.JSONDecoder(strict=False).decode, ast.literal_eval:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             if isinstance(value := parse(text), list | dict):
                 return well_formed(json.dumps(value, ensure_ascii=False))
@@ -324,7 +326,7 @@ def _mended(text: str) -> str:
 
 
 def _ends_inside_a_string(text: str) -> bool:
-    """Then the closer that was found is part of a JSON string."""
+    """Whether the text ends inside a JSON string, so that the closer after it is text."""
     try:
         json.loads(text)
     except (ValueError, RecursionError) as error:

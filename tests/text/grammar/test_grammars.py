@@ -10,6 +10,7 @@ import pytest
 
 from layershift.core.errors import RequestError
 from layershift.text.grammar import compiler
+from layershift.text.prompts import PromptBuilder
 from tests.text.families import (
     FAMILIES,
     QUESTION,
@@ -21,6 +22,7 @@ from tests.text.families import (
     turn,
 )
 from tests.text.tool_parsers.test_parsers import both_vocabularies, every_family, written
+from tests.text.vocabularies import CONTROL, USER_DEFINED
 
 TREE = {
     "type": "object",
@@ -64,19 +66,11 @@ def formatted(schema):
 
 
 def walk(prompt, rng):
-    """A random reply that the grammar allows. Where text is free, it soon writes a closing mark."""
+    """A random reply that the grammar allows. In free text, it soon writes a closing marker."""
     tokenizer, matcher, ids = prompt.reader.tokenizer, prompt.grammar.start(), []
-    closers = [
-        '"',
-        "</think>",
-        "[/THINK]",
-        "<channel|>",
-        "<|end|>",
-        '<|"|>',
-        "</parameter>",
-        "</arg_value>",
-    ]
-    closers = [tokenizer.encode(c, special=True) for c in [*closers, "</｜DSML｜parameter>"]]
+    closers = ['"', "</think>", "[/THINK]", "<channel|>", "<|end|>", '<|"|>', "</parameter>"]
+    closers += ["</arg_value>", "</｜DSML｜parameter>"]
+    closers = [tokenizer.encode(closer, special=True) for closer in closers]
     planned = []
     while len(ids) < 20_000:
         mask = matcher.allowed(max(len(ids) - 1, 0), ids[-1:])
@@ -105,9 +99,9 @@ def accepts(prompt, text):
 
 
 @every_family
-@pytest.mark.parametrize("controls", [True, pytest.param(False, marks=pytest.mark.slow)])
-async def test_whatever_a_grammar_allows_is_read_as_valid(chat_of, name, controls):
-    chat, rng = chat_of(FAMILIES[name].source, FAMILIES[name].marks * controls), random.Random(0)
+@pytest.mark.parametrize("as_tokens", [True, pytest.param(False, marks=pytest.mark.slow)])
+async def test_whatever_a_grammar_allows_is_read_as_valid(chat_of, name, as_tokens):
+    chat, rng = chat_of(FAMILIES[name].source, FAMILIES[name].markers * as_tokens), random.Random(0)
     named = {"type": "function", "function": {"name": "grow"}}
     for options, counts in [
         ({"tool_choice": "required"}, range(1, 99)),
@@ -128,10 +122,10 @@ async def test_whatever_a_grammar_allows_is_read_as_valid(chat_of, name, control
 
 @every_family
 @both_vocabularies
-async def test_grammars_allow_the_familys_own_way_to_write(chat_of, name, controls):
+async def test_grammars_allow_the_familys_own_way_to_write(chat_of, name, as_tokens):
     family = FAMILIES[name]
-    chat = chat_of(family.source, family.marks * controls)
-    reasoning = ("Well." if controls else "Is <tool_call> right?") * family.reasons
+    chat = chat_of(family.source, family.markers * as_tokens)
+    reasoning = ("Well." if as_tokens else "Is <tool_call> right?") * family.reasons
 
     async def reply(calls, content=""):
         text = await written(chat, turn(calls, content, reasoning, ids=["a" * 9] * 2))
@@ -162,7 +156,7 @@ async def test_white_space_is_bounded(chat_of):
             assert not accepts(prompt, "".join([*pieces[:at], space * 50, *pieces[at:]]))
 
 
-async def test_marks_inside_a_formatted_answer_are_text(chat_of):
+async def test_markers_inside_a_formatted_answer_are_text(chat_of):
     options = {"tools": TOOLS, "response_format": {"type": "json_object"}}
     prompt = await prepare(chat_of(FAMILIES["laguna"].source), QUESTION, **options)
     text = '{"a": "<tool_call>plan</tool_call>"}'
@@ -171,9 +165,9 @@ async def test_marks_inside_a_formatted_answer_are_text(chat_of):
 
 
 @both_vocabularies
-async def test_a_matcher_can_go_back(chat_of, controls):
+async def test_a_matcher_can_roll_back(chat_of, as_tokens):
     family, rng = FAMILIES["qwen-xml"], random.Random(1)
-    chat = chat_of(family.source, family.marks * controls)
+    chat = chat_of(family.source, family.markers * as_tokens)
     prompt = await prepare(chat, QUESTION, tools=OFFERED, tool_choice="required")
     ids, matcher, given = [*walk(prompt, rng), chat.tokenizer.eos_id], prompt.grammar.start(), 0
     for turn_number in range(60):
@@ -191,6 +185,18 @@ async def test_gbnf(chat_of):
     prompt = await prepare(chat_of(FAMILIES["hermes"].source), QUESTION, response_format=gbnf)
     texts = ["yes,12", "<think>Hm</think>7", "yes,", "no"]
     assert [accepts(prompt, text) for text in texts] == [True, True, False, False]
+
+
+async def test_a_mask_has_every_tokenization_and_stop_token_but_no_special_token(make_chat):
+    extra = {"<|eot_id|>": CONTROL, "<a>": CONTROL, "<a": USER_DEFINED, "q" * 2000: USER_DEFINED}
+    builder = PromptBuilder(make_chat(extra=extra), 99, 516, b"")
+    builder.index_vocabulary()  # the long token would make llguidance panic
+    matcher = (await grammar_of(builder, {"type": "choice", "choice": ["<a>"]})).start()
+    encode, stop_ids = builder.tokenizer.encode, builder.tokenizer.stop_ids
+    assert len(stop_ids) == 2
+    for text, expected in ("", {*encode("<"), *encode("<a")}), ("<a>", stop_ids):
+        mask = matcher.allowed(0, encode(text))
+        assert {id for id in range(8 * len(mask)) if is_allowed(mask, id)} == expected
 
 
 def nested(depth, inner=True):
@@ -285,7 +291,7 @@ async def test_listed_properties_are_all_that_is_allowed(chat_of, schema, good, 
 
 @every_family
 async def test_a_strict_tool_binds_only_itself(chat_of, name):
-    chat = chat_of(FAMILIES[name].source, FAMILIES[name].marks)
+    chat = chat_of(FAMILIES[name].source, FAMILIES[name].markers)
     loose = {"name": "loose", "parameters": HAS_A | {"uniqueItems": True, "required": ["a"]}}
     strict = {"name": "strict", "parameters": HAS_A, "strict": True}
     prompt = await prepare(chat, QUESTION, tools=[{"function": loose}, {"function": strict}])
@@ -301,7 +307,7 @@ async def test_a_strict_tool_binds_only_itself(chat_of, name):
 
 @pytest.mark.parametrize("name", ["hermes", "qwen-xml", "gemma4"])
 async def test_a_wide_schema_does_not_die_in_mid_reply(chat_of, name):
-    chat = chat_of(FAMILIES[name].source, FAMILIES[name].marks)
+    chat = chat_of(FAMILIES[name].source, FAMILIES[name].markers)
     wide = {"type": "object", "properties": {f"p{n:04}": INTEGER for n in range(700)}}
     tools = [{"function": {"name": "wide", "parameters": wide}}]
     prompt = await prepare(chat, QUESTION, tools=tools, tool_choice="required")

@@ -24,7 +24,7 @@ from tests.text.families import (
 CALL = '<tool_call>\n{"name": "plan", "arguments": {"city": "A"}}\n</tool_call>'
 CALLED = [("plan", '{"city": "A"}')]
 every_family = pytest.mark.parametrize("name", FAMILIES)
-both_vocabularies = pytest.mark.parametrize("controls", [True, False], ids=["tokens", "text"])
+both_vocabularies = pytest.mark.parametrize("as_tokens", [True, False], ids=["tokens", "text"])
 
 
 async def written(chat, message, **options):
@@ -39,9 +39,9 @@ async def written(chat, message, **options):
 
 @every_family
 @both_vocabularies
-async def test_what_a_template_writes_is_read_back(chat_of, name, controls):
+async def test_what_a_template_writes_is_read_back(chat_of, name, as_tokens):
     family = FAMILIES[name]
-    chat = chat_of(family.source, family.marks * controls)
+    chat = chat_of(family.source, family.markers * as_tokens)
     reader = (await prepare(chat, QUESTION, tools=TOOLS)).reader
     calls = BOTH_CALLS[: 1 + family.several]
     reasoning = "Maybe <call>?\n\nYes." * family.reasons
@@ -57,7 +57,7 @@ async def test_what_a_template_writes_is_read_back(chat_of, name, controls):
 @every_family
 async def test_calls_stream_and_their_ids_are_taken_back(chat_of, name):
     family = FAMILIES[name]
-    chat = chat_of(family.source, family.marks)
+    chat = chat_of(family.source, family.markers)
     reader = (await prepare(chat, QUESTION, tools=TOOLS)).reader
     calls = [("plan", {"city": "x" * 50})] * (1 + family.several)
     ids = reader.tokenizer.encode(await written(chat, turn(calls)), special=True)
@@ -73,13 +73,13 @@ async def test_calls_stream_and_their_ids_are_taken_back(chat_of, name):
 
 @every_family
 async def test_the_model_sees_tools_calls_and_results_and_they_stay_text(chat_of, name):
-    chat = chat_of(FAMILIES[name].source, FAMILIES[name].marks)
+    chat = chat_of(FAMILIES[name].source, FAMILIES[name].markers)
 
-    async def encode(mark):
-        tools = [{"function": {"name": "plan", "description": f"purpose{mark}"}}]
-        calls = [("plan", {"city": f"first{mark}"}), ("plan", {"city": "second"})]
+    async def encode(marker):
+        tools = [{"function": {"name": "plan", "description": f"purpose{marker}"}}]
+        calls = [("plan", {"city": f"first{marker}"}), ("plan", {"city": "second"})]
         results = [
-            {"role": "tool", "tool_call_id": f"call_{n}", "content": f"result{n}{mark}"}
+            {"role": "tool", "tool_call_id": f"call_{n}", "content": f"result{n}{marker}"}
             for n in (1, 2)
         ]
         system = {"role": "system", "content": "Be brief."}
@@ -94,14 +94,14 @@ async def test_the_model_sees_tools_calls_and_results_and_they_stay_text(chat_of
 
 @pytest.mark.parametrize("file", real_templates(), ids=lambda file: file.stem)
 @both_vocabularies
-async def test_real_templates_round_trip(chat_of, file, controls):
+async def test_real_templates_round_trip(chat_of, file, as_tokens):
     """Set LAYERSHIFT_TEST_TEMPLATES to llama.cpp's models/templates."""
     source = file.read_text()
-    marks = {mark for family in FAMILIES.values() for mark in family.marks.split()}
-    chat = chat_of(source, " ".join(sorted(mark for mark in marks if mark in source)) * controls)
+    markers = {marker for family in FAMILIES.values() for marker in family.markers.split()}
+    chat = chat_of(source, " ".join(sorted(m for m in markers if m in source)) * as_tokens)
     options = {"tools": TOOLS, "variables": {"enable_thinking": True}}
     reader = (await prepare(chat, QUESTION, **options)).reader
-    calls = BOTH_CALLS[: 1 + reader.format.several]
+    calls = BOTH_CALLS[: 1 + reader.tool_parser.several]
     prompt = chat.template.render(QUESTION, **options)
     whole = chat.template.render(
         [*QUESTION, turn(calls, reasoning="Hm.")], add_generation_prompt=False, **options
@@ -174,9 +174,9 @@ async def test_untidy_replies(read, name, text, expected):
     assert (await read(name, text))[:3] == expected
 
 
-async def test_a_control_token_spelled_out_is_text(chat_of):
+async def test_a_special_token_spelled_out_is_text(chat_of):
     family = FAMILIES["hermes"]
-    reader = (await prepare(chat_of(family.source, family.marks), QUESTION, tools=TOOLS)).reader
+    reader = (await prepare(chat_of(family.source, family.markers), QUESTION, tools=TOOLS)).reader
     text = f"<think>a</think>{CALL}"
     assert outcome(reader, reader.tokenizer.encode(text)) == ("", text, [], "stop")
 
@@ -209,7 +209,7 @@ async def test_stop_strings_count_in_the_text_alone(read):
 
 async def test_reasoning_tokens_are_counted(chat_of):
     family = FAMILIES["hermes"]
-    reader = (await prepare(chat_of(family.source, family.marks), QUESTION)).reader
+    reader = (await prepare(chat_of(family.source, family.markers), QUESTION)).reader
     ids = bytewise(reader.tokenizer, reader.tokenizer.encode("<think>abc</think>de", special=True))
     usage = chunks_of(reader, ids)[-1].usage
     assert (usage.reasoning_tokens, usage.completion_tokens) == (5, 8)
@@ -237,7 +237,7 @@ async def test_granites_ways_to_reason(chat_of, mention, text):
     ],
 )
 async def test_a_last_message_is_continued(chat_of, name, begun, rest, expected):
-    chat = chat_of(FAMILIES[name].source, FAMILIES[name].marks)
+    chat = chat_of(FAMILIES[name].source, FAMILIES[name].markers)
     prompt = await prepare(chat, [*QUESTION, turn(content=begun)], continue_final_message=True)
     assert chat.tokenizer.decode(prompt.tokens, special=True).endswith(begun)
     assert outcome(prompt.reader, chat.tokenizer.encode(rest))[:2] == expected

@@ -1,4 +1,4 @@
-"""Calls with slips in them: mended if they have one reading, and otherwise never finished."""
+"""Calls with mistakes: repaired if the mistake is unambiguous, and otherwise never finished."""
 
 import pytest
 
@@ -51,7 +51,7 @@ CITY = parameter("city", "A")
         ("dsml", DSML.format(DSML_CITY + "A"), {"city": "A"}),
     ],
 )
-async def test_a_slip_with_one_reading_is_mended(read, name, text, arguments):
+async def test_an_unambiguous_mistake_is_repaired(read, name, text, arguments):
     _, said, calls, reason = await read(name, text)
     assert (said, parsed(calls), reason) == ("", [("plan", arguments)], "tool_calls")
 
@@ -93,7 +93,7 @@ async def test_a_value_arrives_as_it_was_written(read, value, rules):
         ("qwen-xml", xml("<parameter=days>\n1\n</function>\nor 2", closer="")),
     ],
 )
-async def test_any_other_slip_never_finishes_the_call(read, name, text):
+async def test_any_other_mistake_never_finishes_the_call(read, name, text):
     _, _, calls, reason = await read(name, text)
     assert calls and reason == "length"
 
