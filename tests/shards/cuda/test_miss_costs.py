@@ -13,15 +13,21 @@ def test_experts_with_few_tokens_go_to_the_cpu_and_the_others_are_uploaded():
     assert MissCosts(upload=4, first_token=5).split({0: 1}) == ([], [0])
 
 
-def test_it_learns_all_three_costs():
-    costs, real = MissCosts(), MissCosts(upload=1 / 25e9, first_token=1 / 5e9, further_token=2e-11)
+@pytest.mark.parametrize(
+    ("measure", "tokens"),
+    [
+        (lambda costs: costs.after_upload(1, SIZE, 1e-4), 1),  # a fast bus
+        (lambda costs: costs.after_cpu(1, 1, SIZE, 1e-2), 1),  # slow host memory
+        (lambda costs: costs.after_cpu(1, 200, SIZE, 0.1), 8),  # slow arithmetic
+    ],
+)
+def test_measurements_turn_a_miss_from_the_cpu_to_an_upload(measure, tokens):
+    costs = MissCosts()
+    assert costs.split({0: tokens}) == ([0], [])
     for _ in range(200):
-        costs = costs.after_upload(3, SIZE, 3 * SIZE * real.upload)
-        for experts, tokens in (4, 4), (2, 200):
-            each = experts * real.first_token + (tokens - experts) * real.further_token
-            costs = costs.after_cpu(experts, tokens, SIZE, SIZE * each)
-    assert vars(costs) == pytest.approx(vars(real), rel=0.01, abs=0)
-    assert costs.split({0: 1}) == ([], [0])
+        costs = measure(costs)
+    assert costs.split({0: tokens}) == ([], [0])
+    assert tokens == 1 or costs.split({0: 1}) == ([0], [])
 
 
 def test_one_stall_changes_no_choice():

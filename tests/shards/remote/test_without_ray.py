@@ -82,8 +82,8 @@ def test_placement_counts_the_link_to_a_node_twice_as_fast(link, load, boundarie
     costs = replace(
         make_costs(footprint, [1, 2]), links={1: link}, hidden_bytes=[0, *[7500] * 19, 0]
     )
-    room = budgets.room(make_capacity(footprint, Settings(), 16, 16))
-    assert place(costs, room, load) == Layout(boundaries)
+    limits = budgets.memory_limits(make_capacity(footprint, Settings(), 16, 16))
+    assert place(costs, limits, load) == Layout(boundaries)
 
 
 def test_a_links_cost_ignores_calls_that_queued():
