@@ -1,1 +1,1 @@
-"""Commands. Nothing imports them."""
+"""The `layershift` command line. Nothing else in the package imports it."""

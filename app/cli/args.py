@@ -1,331 +1,442 @@
-"""The flags, as types, so that commands can share them.
+"""Every command's flags, and the parsing of their values.
 
-The flags that say what to load and where, which `serve` and `plan` both take.
-
-From flags as they were typed to what a command needs: a model, settings, keys and URLs.
+Each command has a struct whose fields are its flags. `--help` imports this module, so it must
+import nothing heavy.
 """
 
 import csv
-import inspect
-from collections.abc import Callable, Iterable
-from dataclasses import fields
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
+import msgspec
 import typer
+from typer.core import TyperCommand, TyperOption
 
-from ..core.config import ALL_LAYERS, CACHE_TYPES, KERNELS, OBJECTIVES, ROPE_SCALINGS, Settings
+from ..core.config import (
+    ALL_LAYERS,
+    CACHE_TYPES,
+    KERNELS,
+    OBJECTIVES,
+    ROPE_SCALINGS,
+    Settings,
+    split_list,
+)
 from ..core.errors import LayershiftError, SettingError
 from ..core.request import Sampling
-from .llama_cpp_flags import ON, ON_OFF, UsageError
 
-MODEL, NETWORK, PLACEMENT, ROPE = "Model", "Network", "Placement", "Longer sequences"
-EXPERTS, SNAPSHOTS = "Experts", "Snapshots"
-SAMPLING = "Defaults for requests, in place of the model's"
+# The panels of `--help`.
+_MODEL, _NETWORK, _PLACEMENT, _ROPE = "Model", "Network", "Placement", "Longer sequences"
+_EXPERTS, _SNAPSHOTS = "Experts", "Snapshots"
+_SAMPLING = "Defaults for requests, in place of the model's"
+
+_LOCAL_URL = "http://127.0.0.1:8080"
+_KEY_VARIABLES = ["LAYERSHIFT_API_KEY", "LLAMA_API_KEY"]
+_WEIGHT_TYPES = ("f16", "bf16", "q8_0")
+_ON = ("on", "true", "1")
+_ON_OFF = (*_ON, "off", "false", "0", "auto")
+
+# llama.cpp's flags that change nothing here, with the values that may follow each.
+_IGNORED: dict[str, tuple[str, ...]] = {
+    "--jinja": (),
+    "--metrics": (),
+    "--no-mmap": (),
+    "--no-warmup": (),
+    "-cb": (),
+    "--cont-batching": (),
+    "-kvu": (),
+    "--kv-unified": (),
+    "-fa": _ON_OFF,
+    "--flash-attn": _ON_OFF,
+    "-sm": ("layer",),
+    "--split-mode": ("layer",),
+}
 
 
-def flag(spellings: str, metavar: str, panel: str, help: str, *others: str, **limits: Any) -> Any:
-    """An option that LAYERSHIFT_<FLAG> also sets, in any of its spellings, and then `others`."""
+class UsageError(typer.TyperException):
+    exit_code = 2
+
+
+def _flag(
+    spellings: str,
+    metavar: str,
+    panel: str,
+    help: str,
+    default: object = None,
+    env: str = "",
+    **limits: Any,
+) -> Any:
+    """Declare an option that LAYERSHIFT_<FLAG> also sets, in any spelling, or else `env`."""
     names = spellings.split()
     variables = ["LAYERSHIFT_" + name.lstrip("-").replace("-", "_").upper() for name in names]
     return typer.Option(
+        default,
         *names,
         metavar=metavar,
         help=help,
         rich_help_panel=panel,
-        envvar=[*variables, *others],
+        envvar=variables + env.split(),
         show_envvar=False,
         **limits,
     )
 
 
-ModelArgument = Annotated[
-    str | None,
-    typer.Argument(
+def _count(spellings: str, help: str, default: int, min: int = 1) -> Any:
+    return typer.Option(default, *spellings.split(), metavar="N", help=help, min=min)
+
+
+_JSON_FLAG = typer.Option(False, "--json", help="Print JSON, not a table.")
+_EXPERT_OPTION_FLAG = _flag(
+    "--expert-option", "KEY=VALUE", _EXPERTS, "An option of the store. Repeatable."
+)
+
+
+class EngineFlags(msgspec.Struct):
+    """The flags that say what to load and where, which `serve` and `plan` share.
+
+    A field with the name of a field of `Settings` or `Sampling` sets that field.
+    """
+
+    invocation: typer.Context
+    model: str | None = typer.Argument(
+        None,
         metavar="MODEL",
         help="A GGUF file, org/repo or org/repo:QUANT on the Hugging Face hub, or a folder of "
         "safetensors. Default: SmolLM2-135M-Instruct.",
-    ),
-]
-ModelFlag = Annotated[
-    str | None,
-    flag("--model -m --hf-repo -hf", "MODEL", MODEL, "Another way to name the model."),
-]
-Alias = Annotated[str | None, flag("--alias -a", "NAME", MODEL, "The model's name in the API.")]
-CacheDir = Annotated[
-    str | None,
-    flag(
+    )
+    model_flag: str | None = _flag(
+        "--model -m --hf-repo -hf", "MODEL", _MODEL, "Another way to name the model."
+    )
+    cache_dir: str | None = _flag(
         "--cache-dir",
         "DIR",
-        MODEL,
+        _MODEL,
         "Where conversions and snapshots live. Default: ~/.cache/layershift.",
-    ),
-]
-ChatTemplateFile = Annotated[
-    str | None,
-    flag("--chat-template-file", "FILE", MODEL, "A Jinja template in place of the model's."),
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
-
-Host = Annotated[str, flag("--host", "HOST", NETWORK, "The address to listen on.")]
-Port = Annotated[int, flag("--port", "N", NETWORK, "0 takes any free port.", min=0, max=65535)]
-CorsOrigins = Annotated[
-    list[str] | None,
-    flag("--cors-origin", "URL", NETWORK, "Another page that may call the server. Repeatable."),
-]
-AllowedHosts = Annotated[
-    list[str] | None,
-    flag("--allowed-host", "NAME", NETWORK, "Another name to answer to on loopback. Repeatable."),
-]
-ApiKeys = Annotated[
-    str | None,
-    flag("--api-key", "KEYS", NETWORK, "Keys for clients, separated by commas.", "LLAMA_API_KEY"),
-]
-ApiKeyFile = Annotated[
-    str | None,
-    flag("--api-key-file", "FILE", NETWORK, "More keys, one a line.", "LLAMA_ARG_API_KEY_FILE"),
-]
-CacheScope = Annotated[
-    str,
-    flag("--cache-scope", "client|shared", SNAPSHOTS, "shared lets clients reuse each other's KV."),
-]
-AdminKey = Annotated[
-    str | None, flag("--admin-key", "KEY", NETWORK, "The key for /admin. Default: the API key.")
-]
-MaxQueue = Annotated[
-    int, flag("--max-queue", "N", NETWORK, "Sequences that may wait; more get 429.", min=0)
-]
-DrainSeconds = Annotated[
-    float,
-    flag("--drain-timeout", "SECONDS", NETWORK, "How long replies may run after SIGTERM.", min=0),
-]
-
-Devices = Annotated[
-    list[str] | None,
-    flag("--device -dev", "LIST", PLACEMENT, "The shards, in order, such as cuda:0,cuda:1,cpu."),
-]
-Boundaries = Annotated[
-    str | None,
-    flag("--boundaries", "LIST", PLACEMENT, "Each shard's exclusive end layer, such as 10,30."),
-]
-TensorSplit = Annotated[
-    str | None, flag("--tensor-split -ts", "LIST", PLACEMENT, "Shares of the layers, such as 3,1.")
-]
-GpuLayers = Annotated[
-    str | None,
-    flag("--gpu-layers --n-gpu-layers -ngl", "N", PLACEMENT, "Layers on GPUs; all: what fits."),
-]
-Memory = Annotated[
-    str | None,
-    flag("--memory", "LIST", PLACEMENT, "The most to use, such as cuda:0=20G,cpu=8G."),
-]
-Reserve = Annotated[
-    str | None, flag("--reserve", "LIST", PLACEMENT, "What to leave free, such as cuda:1=4G.")
-]
-Balance = Annotated[
-    str | None,
-    flag(
-        "--balance", "on|off", PLACEMENT, "Move layers unasked. Default: on, unless placed by hand."
-    ),
-]
-Objective = Annotated[
-    str, flag("--objective", "|".join(OBJECTIVES), PLACEMENT, "auto follows the traffic.")
-]
-Context = Annotated[
-    int | None,
-    flag("--ctx-size -c", "N", PLACEMENT, "Tokens in the whole KV pool. Default: automatic."),
-]
-Parallel = Annotated[int, flag("--parallel -np", "N", PLACEMENT, "Sequences at once.")]
-Threads = Annotated[
-    int | None, flag("--threads -t", "N", PLACEMENT, "CPU threads. Default: automatic.")
-]
-StepTokens = Annotated[
-    int, flag("--step-tokens --ubatch-size -ub", "N", PLACEMENT, "The most tokens in one step.")
-]
-CacheType = Annotated[
-    str, flag("--cache-type", "|".join(CACHE_TYPES), PLACEMENT, "Precision of the KV cache.")
-]
-Kernels = Annotated[
-    str, flag("--kernels", "|".join(KERNELS), PLACEMENT, "reference is plain float32 torch.")
-]
-Ray = Annotated[
-    str | None,
-    flag(
-        "--ray",
-        "ADDRESS",
-        PLACEMENT,
-        "A Ray cluster, whose devices --device may name as NODE/cuda:0.",
-    ),
-]
-NodeTimeout = Annotated[
-    float,
-    flag(
-        "--node-timeout",
-        "SECONDS",
-        PLACEMENT,
-        "How long a node may be silent before its layers go elsewhere.",
-    ),
-]
-
-RopeScaling = Annotated[
-    str | None, flag("--rope-scaling", "|".join(ROPE_SCALINGS), ROPE, "Default: the model's.")
-]
-RopeScale = Annotated[
-    float | None, flag("--rope-scale", "X", ROPE, "Stretch the rope over X times as many tokens.")
-]
-RopeFreqBase = Annotated[
-    float | None, flag("--rope-freq-base", "X", ROPE, "The rope's base. Default: the model's.")
-]
-YarnOrigCtx = Annotated[
-    int | None,
-    flag("--yarn-orig-ctx", "N", ROPE, "The length before stretching. Default: the model's."),
-]
-
-ExpertStoreFlag = Annotated[
-    str,
-    flag(
-        "--expert-store",
-        "NAME|URL",
-        EXPERTS,
-        "Where experts come from: resident, host, disk, a plug-in, or a URL of the same GGUF. "
-        "auto takes the fastest that fits.",
-    ),
-]
-ExpertCache = Annotated[
-    str | None,
-    flag("--expert-cache", "SIZE", EXPERTS, "Memory for a store's experts. Default: what fits."),
-]
-ExpertOptions = Annotated[
-    list[str] | None,
-    flag("--expert-option", "KEY=VALUE", EXPERTS, "An option of the store. Repeatable."),
-]
-CpuMoe = Annotated[
-    int | None,
-    flag("--n-cpu-moe -ncmoe", "N", EXPERTS, "Keep the first N layers' experts on the host."),
-]
-AllCpuMoe = Annotated[bool, flag("--cpu-moe -cmoe", "", EXPERTS, "Keep all experts on the host.")]
-
-DraftFlag = Annotated[
-    str | None,
-    flag(
+    )
+    draft: str | None = _flag(
         "--draft --model-draft -md",
         "MODEL|ngram",
-        MODEL,
-        "Guess tokens with a DFlash draft, a small model of the same vocabulary, or ngram.",
-    ),
-]
-DraftMax = Annotated[int, flag("--draft-max", "N", MODEL, "The most tokens to guess at a time.")]
+        _MODEL,
+        "Speculative decoding with a DFlash draft, a small model of the same vocabulary, or ngram.",
+    )
+    draft_max: int = _flag(
+        "--draft-max", "N", _MODEL, "The most draft tokens in a step.", Settings.draft_max
+    )
 
-SnapshotRam = Annotated[
-    str | None,
-    flag(
+    devices: list[str] | None = _flag(
+        "--device -dev", "LIST", _PLACEMENT, "The shards, in order, such as cuda:0,cuda:1,cpu."
+    )
+    boundaries: str | None = _flag(
+        "--boundaries", "LIST", _PLACEMENT, "Each shard's exclusive end layer, such as 10,30."
+    )
+    tensor_split: str | None = _flag(
+        "--tensor-split -ts", "LIST", _PLACEMENT, "Shares of the layers, such as 3,1."
+    )
+    gpu_layers: str | None = _flag(
+        "--gpu-layers --n-gpu-layers -ngl", "N", _PLACEMENT, "Layers on GPUs; all: what fits."
+    )
+    memory: str | None = _flag(
+        "--memory", "LIST", _PLACEMENT, "The most to use, such as cuda:0=20G,cpu=8G."
+    )
+    reserve: str | None = _flag(
+        "--reserve", "LIST", _PLACEMENT, "What to leave free, such as cuda:1=4G."
+    )
+    objective: str = _flag(
+        "--objective",
+        "|".join(OBJECTIVES),
+        _PLACEMENT,
+        "What the balancer optimizes; auto follows the load.",
+        Settings.objective,
+    )
+    balance: str | None = _flag(
+        "--balance",
+        "on|off",
+        _PLACEMENT,
+        "Move layers automatically. Default: on, unless placed by hand.",
+    )
+    context: int | None = _flag(
+        "--ctx-size -c", "N", _PLACEMENT, "Tokens in the whole KV pool. Default: automatic."
+    )
+    parallel: int = _flag(
+        "--parallel -np", "N", _PLACEMENT, "Sequences at once.", Settings.parallel
+    )
+    threads: int | None = _flag("--threads -t", "N", _PLACEMENT, "CPU threads. Default: automatic.")
+    step_tokens: int = _flag(
+        "--step-tokens --ubatch-size -ub",
+        "N",
+        _PLACEMENT,
+        "The most tokens in one step.",
+        Settings.step_tokens,
+    )
+    cache_type: str = _flag(
+        "--cache-type",
+        "|".join(CACHE_TYPES),
+        _PLACEMENT,
+        "Precision of the KV cache.",
+        Settings.cache_type,
+    )
+    kernels: str = _flag(
+        "--kernels",
+        "|".join(KERNELS),
+        _PLACEMENT,
+        "reference is plain float32 torch.",
+        Settings.kernels,
+    )
+    ray: str | None = _flag(
+        "--ray",
+        "ADDRESS",
+        _PLACEMENT,
+        "A Ray cluster, whose devices --device may name as NODE/cuda:0.",
+    )
+    node_timeout: float = _flag(
+        "--node-timeout",
+        "SECONDS",
+        _PLACEMENT,
+        "How long a node may be silent before its layers go elsewhere.",
+        Settings.node_timeout,
+    )
+
+    rope_scaling: str | None = _flag(
+        "--rope-scaling", "|".join(ROPE_SCALINGS), _ROPE, "Default: the model's."
+    )
+    rope_scale: float | None = _flag(
+        "--rope-scale", "X", _ROPE, "Stretch the rope over X times as many tokens."
+    )
+    rope_freq_base: float | None = _flag(
+        "--rope-freq-base", "X", _ROPE, "The rope's base. Default: the model's."
+    )
+    yarn_orig_ctx: int | None = _flag(
+        "--yarn-orig-ctx", "N", _ROPE, "The length before stretching. Default: the model's."
+    )
+
+    expert_store: str = _flag(
+        "--expert-store",
+        "NAME|URL",
+        _EXPERTS,
+        "Where experts come from: resident, host, disk, a plug-in, or a URL of the same GGUF. "
+        "auto takes the fastest that fits.",
+        Settings.expert_store,
+    )
+    expert_cache: str | None = _flag(
+        "--expert-cache", "SIZE", _EXPERTS, "Memory for a store's experts. Default: what fits."
+    )
+    expert_options: list[str] | None = _EXPERT_OPTION_FLAG
+    cpu_moe: int | None = _flag(
+        "--n-cpu-moe -ncmoe", "N", _EXPERTS, "Keep the first N layers' experts on the host."
+    )
+    all_cpu_moe: bool = _flag(
+        "--cpu-moe -cmoe", "", _EXPERTS, "Keep all experts on the host.", False
+    )
+
+    snapshot_ram: str | None = _flag(
         "--snapshot-ram",
         "SIZE",
-        SNAPSHOTS,
-        "Host memory for them; 0: none. Default: a quarter of what is free, at most 8G.",
-    ),
-]
-SnapshotDisk = Annotated[
-    str | None,
-    flag("--snapshot-disk", "SIZE", SNAPSHOTS, "Disk space for them; 0: none. Default: 10G."),
-]
+        _SNAPSHOTS,
+        "Host memory for snapshots; 0: none. Default: a quarter of what is free, at most 8G.",
+    )
+    snapshot_disk: str | None = _flag(
+        "--snapshot-disk", "SIZE", _SNAPSHOTS, "Disk space for snapshots; 0: none. Default: 10G."
+    )
 
-Temperature = Annotated[
-    float | None, flag("--temp --temperature", "X", SAMPLING, "0 takes the likeliest token.", min=0)
-]
-TopK = Annotated[
-    int | None, flag("--top-k", "N", SAMPLING, "Keep the N likeliest; 0 keeps all.", min=-1)
-]
-TopP = Annotated[
-    float | None, flag("--top-p", "X", SAMPLING, "Keep this much of the probability.", min=0, max=1)
-]
-MinP = Annotated[
-    float | None,
-    flag("--min-p", "X", SAMPLING, "Drop tokens under X times the best.", min=0, max=1),
-]
-RepeatPenalty = Annotated[
-    float | None, flag("--repeat-penalty", "X", SAMPLING, "1 turns it off.", min=0.01, max=100)
-]
+    def model_name(self) -> str | None:
+        """The model to load. The argument overrides LAYERSHIFT_MODEL, but not a typed `--model`."""
+        source = self.invocation.get_parameter_source("model_flag")
+        if self.model and source and source.name == "COMMANDLINE":
+            raise UsageError(f"Name one model, not both {self.model!r} and {self.model_flag!r}.")
+        return self.model or self.model_flag
 
-
-def _shared(
-    invocation: typer.Context,
-    model: ModelArgument = None,
-    model_flag: ModelFlag = None,
-    cache_dir: CacheDir = None,
-    devices: Devices = None,
-    boundaries: Boundaries = None,
-    tensor_split: TensorSplit = None,
-    gpu_layers: GpuLayers = None,
-    memory: Memory = None,
-    reserve: Reserve = None,
-    objective: Objective = Settings.objective,
-    balance: Balance = None,
-    context: Context = None,
-    parallel: Parallel = Settings.parallel,
-    threads: Threads = None,
-    step_tokens: StepTokens = Settings.step_tokens,
-    cache_type: CacheType = Settings.cache_type,
-    kernels: Kernels = Settings.kernels,
-    rope_scaling: RopeScaling = None,
-    rope_scale: RopeScale = None,
-    rope_freq_base: RopeFreqBase = None,
-    yarn_orig_ctx: YarnOrigCtx = None,
-    ray: Ray = None,
-    node_timeout: NodeTimeout = Settings.node_timeout,
-    expert_store: ExpertStoreFlag = Settings.expert_store,
-    expert_cache: ExpertCache = None,
-    expert_options: ExpertOptions = None,
-    cpu_moe: CpuMoe = None,
-    all_cpu_moe: AllCpuMoe = False,
-    draft: DraftFlag = None,
-    draft_max: DraftMax = Settings.draft_max,
-    snapshot_ram: SnapshotRam = None,
-    snapshot_disk: SnapshotDisk = None,
-) -> None:
-    """Only its signature counts. `model_of` and `settings_of` read the values."""
+    def settings(self) -> Settings:
+        given = msgspec.structs.asdict(self)
+        try:
+            given["devices"] = ",".join(self.devices or ()) or None
+            given["gpu_layers"] = _parse_gpu_layers(self.gpu_layers)
+            given["balance"] = _parse_switch("--balance", self.balance or "auto")
+            given["expert_options"] = parse_expert_options(self.expert_options)
+            if self.all_cpu_moe:
+                given["cpu_moe"] = ALL_LAYERS
+            for name in ("context", "parallel", "threads", "rope_freq_base", "yarn_orig_ctx"):
+                if given[name] in (0, -1):  # how llama.cpp's users let the server choose
+                    del given[name]
+            sampling = {k: v for k, v in _fields_of(Sampling, given).items() if v is not None}
+            Sampling(**sampling)  # a bad value is refused now, and not once the model has loaded
+            return Settings(**_fields_of(Settings, given), sampling=sampling)
+        except LayershiftError as error:
+            raise UsageError(str(error)) from None
 
 
-def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Typer reads a command's flags from its signature, so these take the place of its `**_`."""
-    *own, _ = inspect.signature(command).parameters.values()
-    merged = inspect.signature(_shared).parameters | {each.name: each for each in own}
-    command.__signature__ = inspect.Signature(list(merged.values()))  # type: ignore[attr-defined]
-    return command
+@dataclass(frozen=True)
+class ServerConfig:
+    """The checked values of the flags that concern the web server and not the engine."""
+
+    host: str
+    origins: Sequence[str]
+    allowed_hosts: Sequence[str]
+    api_keys: Sequence[str] = field(repr=False)
+    admin_key: str | None = field(repr=False)
+    shares_cache: bool
+    max_queue: int
+    drain_seconds: float
 
 
-def model_of(invocation: typer.Context) -> str | None:
-    model, flagged = invocation.params["model"], invocation.params["model_flag"]
-    source = invocation.get_parameter_source("model_flag")
-    if model and source and source.name == "COMMANDLINE":
-        raise UsageError(f"Name one model, not both {model!r} and {flagged!r}.")
-    return model or flagged  # type: ignore[no-any-return]
+class ServeFlags(EngineFlags):
+    alias: str | None = _flag("--alias -a", "NAME", _MODEL, "The model's name in the API.")
+    chat_template_file: str | None = _flag(
+        "--chat-template-file", "FILE", _MODEL, "A Jinja template in place of the model's."
+    )
+
+    host: str = _flag("--host", "HOST", _NETWORK, "The address to listen on.", "127.0.0.1")
+    port: int = _flag("--port", "N", _NETWORK, "0 takes any free port.", 8080, min=0, max=65535)
+    cors_origins: list[str] | None = _flag(
+        "--cors-origin", "URL", _NETWORK, "Another origin that may call the server. Repeatable."
+    )
+    allowed_hosts: list[str] | None = _flag(
+        "--allowed-host", "NAME", _NETWORK, "Another name to answer to on loopback. Repeatable."
+    )
+    api_keys: str | None = _flag(
+        "--api-key", "KEYS", _NETWORK, "Keys for clients, separated by commas.", env="LLAMA_API_KEY"
+    )
+    api_key_file: str | None = _flag(
+        "--api-key-file", "FILE", _NETWORK, "More keys, one a line.", env="LLAMA_ARG_API_KEY_FILE"
+    )
+    admin_key: str | None = _flag(
+        "--admin-key", "KEY", _NETWORK, "The key for /admin. Default: the API key."
+    )
+    max_queue: int = _flag(
+        "--max-queue", "N", _NETWORK, "Sequences that may wait; more get 429.", 1024, min=0
+    )
+    drain_seconds: float = _flag(
+        "--drain-timeout", "SECONDS", _NETWORK, "How long replies may run after SIGTERM.", 30, min=0
+    )
+    cache_scope: str = _flag(
+        "--cache-scope",
+        "client|shared",
+        _SNAPSHOTS,
+        "shared lets clients reuse each other's KV.",
+        "client",
+    )
+
+    temperature: float | None = _flag(
+        "--temp --temperature", "X", _SAMPLING, "0 takes the likeliest token.", min=0
+    )
+    top_k: int | None = _flag(
+        "--top-k", "N", _SAMPLING, "Keep the N likeliest; 0 keeps all.", min=-1
+    )
+    top_p: float | None = _flag(
+        "--top-p", "X", _SAMPLING, "Keep this much of the probability.", min=0, max=1
+    )
+    min_p: float | None = _flag(
+        "--min-p", "X", _SAMPLING, "Drop tokens under X times the best.", min=0, max=1
+    )
+    repeat_penalty: float | None = _flag(
+        "--repeat-penalty", "X", _SAMPLING, "1 turns it off.", min=0.01, max=100
+    )
+
+    def server_config(self) -> ServerConfig:
+        return ServerConfig(
+            host=self.host,
+            origins=split_list(self.cors_origins or ()),
+            allowed_hosts=split_list(self.allowed_hosts or ()),
+            api_keys=_read_api_keys(self.api_keys, self.api_key_file),
+            admin_key=parse_key("--admin-key", self.admin_key),
+            shares_cache=_is_shared(self.cache_scope),
+            max_queue=self.max_queue,
+            drain_seconds=self.drain_seconds,
+        )
 
 
-def settings_of(invocation: typer.Context) -> Settings:
-    """A parameter that is named as a field of `Settings` or `Sampling` sets that field."""
-    given = dict(invocation.params)
-    try:
-        given["devices"] = ",".join(given["devices"] or ()) or None
-        given["gpu_layers"] = _gpu_layers(given["gpu_layers"])
-        given["balance"] = _switch("--balance", given.get("balance") or "auto")
-        given["expert_options"] = expert_options_of(given["expert_options"])
-        if given["all_cpu_moe"]:
-            given["cpu_moe"] = ALL_LAYERS
-        for name in ("context", "parallel", "threads", "rope_freq_base", "yarn_orig_ctx"):
-            if given[name] in (0, -1):  # how llama.cpp's users let the server choose
-                del given[name]
-        sampling = {
-            name: value for name, value in _own(Sampling, given).items() if value is not None
-        }
-        Sampling(**sampling)  # a bad value is refused now, and not once the model has loaded
-        return Settings(**_own(Settings, given), sampling=sampling)
-    except LayershiftError as error:
-        raise UsageError(str(error)) from None
+class PlanFlags(EngineFlags):
+    as_json: bool = _JSON_FLAG
 
 
-def key_of(flag: str, typed: str | None) -> str | None:
-    """An empty one is most likely an unset shell variable, and must not open the server."""
+class ChatFlags(msgspec.Struct):
+    url: str = typer.Option(_LOCAL_URL, help="A running layershift server.")
+    api_key: str | None = typer.Option(
+        None,
+        metavar="KEY",
+        envvar=_KEY_VARIABLES,
+        help="The API key, or the admin key for /resize and /balance.",
+    )
+
+
+class BenchFlags(msgspec.Struct):
+    url: str = typer.Option(_LOCAL_URL, help="Any OpenAI-compatible server.")
+    model: str | None = typer.Option(None, help="Default: the first that the server lists.")
+    api_key: str | None = typer.Option(None, envvar=_KEY_VARIABLES)
+    prompt_tokens: int = _count("--prompt-tokens -p", "Tokens in the long prompt.", 512)
+    tokens: int = _count("--tokens -n", "Tokens in each reply.", 64, min=2)
+    streams: int = _count("--streams", "Replies at once.", 8)
+    rounds: int = _count("--rounds -r", "How often to measure.", 3)
+    as_json: bool = _JSON_FLAG
+
+
+class ConvertFlags(msgspec.Struct):
+    source: str = typer.Argument(
+        metavar="SOURCE", help="A folder of safetensors, or org/repo on the Hugging Face hub."
+    )
+    output: Path = typer.Option(
+        ..., "--output", "--outfile", "-o", metavar="FILE", help="The GGUF to write."
+    )
+    weight_type: str = typer.Option(
+        "q8_0", "--type", "--outtype", metavar="|".join(_WEIGHT_TYPES), help="The matrices' type."
+    )
+
+    def __post_init__(self) -> None:
+        if self.weight_type.lower() not in _WEIGHT_TYPES:
+            choices = ", ".join(_WEIGHT_TYPES)
+            raise UsageError(f"--type must be one of {choices}, not {self.weight_type!r}.")
+
+
+class DoctorFlags(msgspec.Struct):
+    devices: list[str] | None = _flag(
+        "--device -dev", "LIST", _PLACEMENT, "What to check. Default: every GPU and the CPU."
+    )
+
+
+class CheckStoreFlags(msgspec.Struct):
+    store: str = typer.Argument(metavar="STORE", help="A store's name, or a URL.")
+    model: str = typer.Argument(metavar="MODEL", help="A GGUF file with experts.")
+    expert_options: list[str] | None = _EXPERT_OPTION_FLAG
+    timeout: float = typer.Option(
+        120, metavar="SECONDS", help="The time limit of each rule.", min=0
+    )
+
+
+class LlamaCppCommand(TyperCommand):
+    """A command that also accepts command lines written for llama.cpp."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options = [param for param in self.get_params(ctx) if isinstance(param, TyperOption)]
+        takes_value = {name: not option.is_flag for option in options for name in option.opts}
+        return super().parse_args(ctx, drop_ignored(args, takes_value))
+
+
+def drop_ignored(words: list[str], takes_value: Mapping[str, bool]) -> list[str]:
+    """Remove llama.cpp's flags that change nothing here. `takes_value` has our own flags."""
+    kept, rest = [], list(words)
+    while rest and rest[0] != "--":
+        word = rest.pop(0)
+        name, equals, value = word.partition("=")
+        if name in _IGNORED:
+            choices = _IGNORED[name]
+            optional = choices is _ON_OFF  # older llama.cpp takes a bare -fa
+            if choices and rest and not equals and (rest[0].lower() in choices or not optional):
+                value = rest.pop(0)
+            if value and value.lower() not in choices:
+                allowed = ", ".join(choices) or "no value"
+                raise UsageError(f"{name} takes {allowed} here, not {value!r}.")
+        elif name not in takes_value and name[:1] == "-" and name[1:].isalpha():
+            # The parser would take -tb for `-t b`, and complain about the wrong flag.
+            raise UsageError(f"No such option: {name}")
+        else:
+            kept.append(word)
+            if takes_value.get(word) and rest:
+                kept.append(rest.pop(0))
+    return kept + rest
+
+
+def parse_key(flag: str, typed: str | None) -> str | None:
+    """Check a key. An empty one, most likely an unset shell variable, must not open the server."""
     if typed is None:
         return None
     if not (typed.strip() and typed.strip().isprintable()):
@@ -333,13 +444,13 @@ def key_of(flag: str, typed: str | None) -> str | None:
     return typed.strip()
 
 
-def api_keys_of(typed: str | None, file: str | None) -> list[str]:
-    """The keys of `--api-key` and `--api-key-file`, in llama-server's forms. Either must give at
-    least one, so that a slip never opens the server."""
+def _read_api_keys(typed: str | None, file: str | None) -> list[str]:
+    """Collect the keys of `--api-key` and `--api-key-file`, in llama-server's forms. A flag that
+    is given must hold at least one, so that a slip never opens the server."""
     keys = []
     if typed is not None:
-        (listed,) = csv.reader([key_of("--api-key", typed) or ""], skipinitialspace=True)
-        keys += _some_keys("--api-key", listed)
+        (listed,) = csv.reader([parse_key("--api-key", typed) or ""], skipinitialspace=True)
+        keys += _require_keys("--api-key", listed)
     if file is not None:
         try:
             lines = Path(file).expanduser().read_text("utf-8-sig").splitlines()
@@ -347,43 +458,43 @@ def api_keys_of(typed: str | None, file: str | None) -> list[str]:
             cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
             raise UsageError(f"--api-key-file {file} cannot be read: {cause}. Check it.") from None
         uncommented = [line for line in lines if not line.lstrip().startswith("#")]
-        keys += _some_keys("--api-key-file", uncommented)
+        keys += _require_keys("--api-key-file", uncommented)
     return keys
 
 
-def _some_keys(flag: str, items: list[str]) -> list[str]:
-    if not (keys := [key_of(flag, item) or "" for item in items if item.strip()]):
+def _require_keys(flag: str, items: list[str]) -> list[str]:
+    if not (keys := [parse_key(flag, item) or "" for item in items if item.strip()]):
         raise UsageError(f"{flag} holds no key. Give one, or leave the flag out.")
     return keys
 
 
-def is_shared(cache_scope: str) -> bool:
+def _is_shared(cache_scope: str) -> bool:
     if (word := cache_scope.strip().lower()) not in ("client", "shared"):
         raise UsageError(f"--cache-scope takes client or shared, not {cache_scope!r:.60}.")
     return word == "shared"
 
 
-def url_of(typed: str) -> str:
-    """A server's root, also from "host:8080" or its /v1."""
+def parse_url(typed: str) -> str:
+    """Return a server's root URL. The scheme may be missing, and a trailing /v1 is dropped."""
     url = typed.strip().rstrip("/").removesuffix("/v1")
     return url if "://" in url else f"http://{url}"
 
 
-def expert_options_of(typed: Iterable[str] | None) -> dict[str, str]:
+def parse_expert_options(typed: Iterable[str] | None) -> dict[str, str]:
     options = {}
     for item in typed or ():
         key, equals, value = item.partition("=")
-        if not (equals and key.strip()):  # not quoted, as it may be a secret
+        if not (equals and key.strip()):  # the item may be a secret, so the error does not quote it
             raise UsageError("--expert-option takes KEY=VALUE, such as threads=8.")
         options[key.strip()] = value.strip()
     return options
 
 
-def _own(kind: type[Settings | Sampling], given: dict[str, Any]) -> dict[str, Any]:
+def _fields_of(kind: type[Settings | Sampling], given: dict[str, Any]) -> dict[str, Any]:
     return {field.name: given[field.name] for field in fields(kind) if field.name in given}
 
 
-def _gpu_layers(typed: str | None) -> int | None:
+def _parse_gpu_layers(typed: str | None) -> int | None:
     if typed is None or typed.strip().lower() in ("all", "auto", "max"):
         return None
     try:
@@ -392,7 +503,7 @@ def _gpu_layers(typed: str | None) -> int | None:
         raise SettingError(f"-ngl takes a number of layers, or all; got {typed!r}.") from None
 
 
-def _switch(flag: str, typed: str) -> bool | None:
-    if (word := typed.strip().lower()) not in ON_OFF:
+def _parse_switch(flag: str, typed: str) -> bool | None:
+    if (word := typed.strip().lower()) not in _ON_OFF:
         raise SettingError(f"{flag} takes on or off, not {typed!r}.")
-    return None if word == "auto" else word in ON
+    return None if word == "auto" else word in _ON

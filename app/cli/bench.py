@@ -1,7 +1,4 @@
-"""`layershift bench`.
-
-Timing an OpenAI-compatible server from outside.
-"""
+"""`layershift bench`: time any OpenAI-compatible server from the client's side."""
 
 import asyncio
 import json
@@ -11,14 +8,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from statistics import median
-from typing import Annotated, Any
+from typing import Any
 
 import aiohttp
-import typer
 
 from ..core.errors import LayershiftError
-from . import args
-from .args import key_of, url_of
+from .args import BenchFlags, parse_key, parse_url
 
 _WORDS = (
     *("the", "of", "and", "to", "in", "is", "that", "for", "it", "as", "was", "with", "be", "by"),
@@ -28,37 +23,18 @@ _SHORT_PROMPT = 8
 _SAMPLE_WORDS = 32
 
 
-def count(*names: str, help: str, least: int = 1) -> Any:
-    return typer.Option(*names, metavar="N", help=help, min=least)
-
-
-def bench(
-    url: Annotated[
-        str, typer.Option(help="Any OpenAI-compatible server.")
-    ] = "http://127.0.0.1:8080",
-    model: Annotated[str | None, typer.Option(help="Default: the first that it lists.")] = None,
-    api_key: Annotated[
-        str | None, typer.Option(envvar=["LAYERSHIFT_API_KEY", "LLAMA_API_KEY"])
-    ] = None,
-    prompt_tokens: Annotated[int, count("--prompt-tokens", "-p", help="For prefill.")] = 512,
-    tokens: Annotated[int, count("--tokens", "-n", help="In each reply.", least=2)] = 64,
-    streams: Annotated[int, count("--streams", help="Replies at once.")] = 8,
-    rounds: Annotated[int, count("--rounds", "-r", help="How often to measure.")] = 3,
-    as_json: args.AsJson = False,
-) -> None:
-    """Measure a server's prefill, decode and concurrent speed, by the client's clock."""
-    pass
-
-    key = key_of("--api-key", api_key)
+def run(flags: BenchFlags) -> None:
+    key = parse_key("--api-key", flags.api_key)
+    prompt_tokens, tokens, streams = flags.prompt_tokens, flags.tokens, flags.streams
 
     async def measure() -> list[dict[str, float | None]]:
-        async with connect(url, model, key) as stopwatch:
-            return [await stopwatch.round(prompt_tokens, tokens, streams) for _ in range(rounds)]
+        async with connect(flags.url, flags.model, key) as bench:
+            return [await bench.round(prompt_tokens, tokens, streams) for _ in range(flags.rounds)]
 
     results = asyncio.run(measure())
     figures = {name: [x for result in results if (x := result[name])] for name in results[0]}
     medians = {name: median(found) if found else None for name, found in figures.items()}
-    if as_json:
+    if flags.as_json:
         print(json.dumps({**medians, "rounds": results}, indent=2))
         return
     for name, label, unit in (
@@ -77,7 +53,7 @@ def bench(
 
 
 @dataclass(frozen=True)
-class Timed:
+class ReplyTiming:
     prompt_tokens: int
     tokens: int
     first: float  # seconds from sending to the first token
@@ -89,17 +65,19 @@ class Timed:
 
     @property
     def decode(self) -> float | None:
-        """None if the reply came in one piece."""
+        """Tokens a second after the first token, or None if the reply came in one piece."""
         return (self.tokens - 1) / (self.last - self.first) if self.last > self.first else None
 
 
 class Benchmark:
+    """Times streamed completions of random prompts, with the prefix cache off."""
+
     def __init__(self, http: aiohttp.ClientSession, url: str, model: str) -> None:
         self._http, self._url, self._model = http, url, model
         self._tokens_per_word = 1.0
 
     async def warm_up(self) -> None:
-        """It also learns how many words make a token."""
+        """Send a first request, and learn from it how many tokens a word takes."""
         timed = await self.complete(_SAMPLE_WORDS, 4)
         self._tokens_per_word = max(1, timed.prompt_tokens - 1) / (_SAMPLE_WORDS - 1)
 
@@ -122,7 +100,7 @@ class Benchmark:
         )
         return sum(reply.tokens for reply in replies) / (time.perf_counter() - started)
 
-    async def complete(self, prompt_tokens: int, tokens: int) -> Timed:
+    async def complete(self, prompt_tokens: int, tokens: int) -> ReplyTiming:
         words = random.choices(_WORDS, k=max(1, round((prompt_tokens - 1) / self._tokens_per_word)))
         body = {
             "model": self._model,
@@ -151,23 +129,23 @@ class Benchmark:
             usage.get("prompt_tokens", len(words)),
             usage.get("completion_tokens", len(arrivals)),
         )
-        return Timed(*counts, arrivals[0], arrivals[-1])
+        return ReplyTiming(*counts, arrivals[0], arrivals[-1])
 
 
 @asynccontextmanager
 async def connect(
     url: str, model: str | None = None, key: str | None = None
 ) -> AsyncIterator[Benchmark]:
-    url = f"{url_of(url)}/v1"
+    url = f"{parse_url(url)}/v1"
     try:
         async with aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=aiohttp.ClientTimeout(sock_connect=10),
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
         ) as http:
-            stopwatch = Benchmark(http, url, model or await _first_model(http, url))
-            await stopwatch.warm_up()
-            yield stopwatch
+            bench = Benchmark(http, url, model or await _first_model(http, url))
+            await bench.warm_up()
+            yield bench
     except (aiohttp.ClientError, ValueError) as error:
         raise LayershiftError(
             f"No OpenAI-compatible answer from {url} ({error}). Check --url."

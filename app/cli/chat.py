@@ -1,7 +1,4 @@
-"""`layershift chat`.
-
-The terminal's end of `/ws/chat`.
-"""
+"""`layershift chat`: a terminal client of `/ws/chat`."""
 
 import asyncio
 import re
@@ -9,58 +6,61 @@ import signal
 import sys
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from typing import Annotated
 
 import aiohttp
-import typer
 from rich.console import Console
 
 from ..core.errors import LayershiftError
 from ..core.request import Json
-from .args import key_of, url_of
+from .args import ChatFlags, parse_key, parse_url
 
-CONNECT_SECONDS = 10
-LEAVE = ("/exit", "/quit")
+_CONNECT_SECONDS = 10
+_EXIT_COMMANDS = ("/exit", "/quit")
 # An escape sequence may be cut between frames, but does nothing without its control character.
 _UNSAFE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def chat(
-    url: Annotated[
-        str, typer.Option(help="A running layershift server.")
-    ] = "http://127.0.0.1:8080",
-    api_key: Annotated[
-        str | None,
-        typer.Option(
-            metavar="KEY",
-            envvar=["LAYERSHIFT_API_KEY", "LLAMA_API_KEY"],
-            help="The API key, or the admin key for /resize and /balance.",
-        ),
-    ] = None,
-) -> None:
-    """Chat with a running server. Ctrl-C stops a reply, and Ctrl-D leaves."""
-    pass
+def run(flags: ChatFlags) -> None:
+    """Read and answer lines. The event loop runs only during an answer, so plain `input` works."""
+    url, key = parse_url(flags.url), parse_key("--api-key", flags.api_key)
+    screen, is_tty, stack = _Screen(), sys.stdin.isatty(), AsyncExitStack()
+    for stream in sys.stdin, sys.stdout:
+        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    with asyncio.Runner() as runner:
+        try:
+            name, socket = runner.run(stack.enter_async_context(_connect(url, key)))
+            session = _Session(socket, screen)
+            if is_tty:
+                with suppress(ImportError):
+                    import readline  # noqa: F401  (`input` gains editing and history)
+                screen.line(f"{name} at {url}", "bold")
+                screen.line("/help lists commands. Ctrl-C stops a reply, and Ctrl-D leaves.", "dim")
+            while (
+                content := _read_line(is_tty)
+            ) is not None and content.lower() not in _EXIT_COMMANDS:
+                if content and (refusal := runner.run(session.ask(content))):
+                    if not is_tty:
+                        raise LayershiftError(refusal)
+                    screen.line(refusal, "red")
+            if is_tty and content is None:
+                screen.line("")
+        finally:
+            runner.run(stack.aclose())
 
-    talk(url, key_of("--api-key", api_key))
 
-
-def harmless(text: str) -> str:
-    return _UNSAFE.sub("", text)
-
-
-class Screen:
+class _Screen:
     """Replies go to standard output. In a pipe, everything else goes to standard error."""
 
     def __init__(self) -> None:
         self._main = Console()
         self._aside = self._main if self._main.is_terminal else Console(stderr=True)
-        self._open: tuple[Console, str] | None = None  # the unfinished line's place and style
+        self._open: tuple[Console, str] | None = None  # the unfinished line's console and style
 
     def write(self, text: str, style: str = "") -> None:
         console = self._aside if style else self._main
         if self._open != (console, style):
             self.end_line()
-        if text := harmless(text):
+        if text := strip_controls(text):
             console.out(text, style=style, end="", highlight=False)
             self._open = None if text.endswith("\n") else (console, style)
 
@@ -74,8 +74,8 @@ class Screen:
         self.write(text + "\n", style)
 
 
-class Session:
-    def __init__(self, socket: aiohttp.ClientWebSocketResponse, screen: Screen) -> None:
+class _Session:
+    def __init__(self, socket: aiohttp.ClientWebSocketResponse, screen: _Screen) -> None:
         self._socket, self._screen = socket, screen
 
     async def ask(self, content: str) -> str | None:
@@ -95,7 +95,7 @@ class Session:
         finally:
             loop.remove_signal_handler(signal.SIGINT)
             self._screen.end_line()
-        return harmless(last["message"]) if last["type"] == "error" else None
+        return strip_controls(last["message"]) if last["type"] == "error" else None
 
     async def receive(self) -> Json:
         frame = await self._socket.receive()
@@ -118,13 +118,13 @@ class Session:
                     self._screen.line(text)
                     return frame
                 case {"type": "done"}:
-                    self._screen.line(_cost(frame), "dim")
+                    self._screen.line(_usage_line(frame), "dim")
                     return frame
                 case {"type": "error"}:
                     return frame
 
 
-def _cost(done: Json) -> str:
+def _usage_line(done: Json) -> str:
     timings, usage = done["timings"], done["usage"]
     ending = {"cancelled": "cancelled after ", "length": "cut off at "}
     return (
@@ -138,18 +138,20 @@ def _cost(done: Json) -> str:
 async def _connect(
     url: str, key: str | None
 ) -> AsyncIterator[tuple[str, aiohttp.ClientWebSocketResponse]]:
-    """The model's name and the socket. A plain request goes first, as its refusal says why."""
+    """Yield the model's name and the socket. A plain request goes first, for its clearer errors."""
     headers = {"Authorization": f"Bearer {key}"} if key else {}
     async with aiohttp.ClientSession(headers=headers) as http:
         try:
-            async with asyncio.timeout(CONNECT_SECONDS):
+            async with asyncio.timeout(_CONNECT_SECONDS):
                 async with http.get(f"{url}/v1/models") as response:
                     answer = await response.json()
                 if response.status == 401:
                     wanted = "does not accept that key" if key else "wants a key"
                     raise LayershiftError(f"{url} {wanted}. Give its key with --api-key.")
                 if not response.ok:
-                    raise LayershiftError(harmless(f"{url} says: {answer['error']['message']}"))
+                    raise LayershiftError(
+                        strip_controls(f"{url} says: {answer['error']['message']}")
+                    )
                 name, socket = answer["data"][0]["id"], await http.ws_connect(f"{url}/ws/chat")
         except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError):
             raise LayershiftError(
@@ -160,39 +162,18 @@ async def _connect(
             yield name, socket
 
 
-def _read(is_typed: bool) -> str | None:
-    """None at the end. Ctrl-C discards the line."""
+def _read_line(is_tty: bool) -> str | None:
+    """Read a line, or return None at the end of input. On a terminal, Ctrl-C discards the line."""
     try:
-        return input("\n> " if is_typed else "").strip()
+        return input("\n> " if is_tty else "").strip()
     except EOFError:
         return None
     except KeyboardInterrupt:
-        if is_typed:
+        if is_tty:
             return ""
         raise
 
 
-def talk(url: str, key: str | None) -> None:
-    """The loop runs only during an answer, so that typing is the terminal's usual `input`."""
-    url = url_of(url)
-    screen, is_typed, stack = Screen(), sys.stdin.isatty(), AsyncExitStack()
-    for stream in sys.stdin, sys.stdout:
-        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
-    with asyncio.Runner() as runner:
-        try:
-            name, socket = runner.run(stack.enter_async_context(_connect(url, key)))
-            session = Session(socket, screen)
-            if is_typed:
-                with suppress(ImportError):
-                    import readline  # noqa: F401  (`input` gains editing and history)
-                screen.line(f"{name} at {url}", "bold")
-                screen.line("/help lists commands. Ctrl-C stops a reply, and Ctrl-D leaves.", "dim")
-            while (content := _read(is_typed)) is not None and content.lower() not in LEAVE:
-                if content and (refusal := runner.run(session.ask(content))):
-                    if not is_typed:
-                        raise LayershiftError(refusal)
-                    screen.line(refusal, "red")
-            if is_typed and content is None:
-                screen.line("")
-        finally:
-            runner.run(stack.aclose())
+def strip_controls(text: str) -> str:
+    """Remove escape sequences and control characters, so a reply cannot drive the terminal."""
+    return _UNSAFE.sub("", text)

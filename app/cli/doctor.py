@@ -1,34 +1,22 @@
-"""`layershift doctor`."""
-
-from __future__ import annotations
+"""`layershift doctor`: show each device's readings, and run its kernels' self-tests."""
 
 import asyncio
-from typing import TYPE_CHECKING, Annotated
 
 from rich.console import Console
 from rich.table import Table
 
 from ..core.devices import Device, DeviceReading
 from ..core.errors import LayershiftError
-from .args import PLACEMENT, flag
+from ..shards.backend import Backend
+from ..shards.devices import find_devices
+from ..shards.selftest import CaseResult, DeviceSurvey, check_kernels, survey
+from .args import DoctorFlags
 
-if TYPE_CHECKING:
-    from ..shards.backend import Backend
-    from ..shards.selftest import CaseResult, DeviceSurvey
-
-UNKNOWN = "-"
+_UNKNOWN = "-"
 
 
-def doctor(
-    device: Annotated[
-        list[str] | None,
-        flag("--device -dev", "LIST", PLACEMENT, "What to check. Default: every GPU and the CPU."),
-    ] = None,
-) -> None:
-    """Show the devices, and check each one's kernels against the reference."""
-    from ..shards.devices import find_devices
-
-    devices = list(dict.fromkeys(find_devices(device)))
+def run(flags: DoctorFlags) -> None:
+    devices = list(dict.fromkeys(find_devices(flags.devices)))
     console = Console(markup=False, highlight=False, emoji=False)
     if wrong := asyncio.run(_examine(devices, console)):
         raise LayershiftError(
@@ -40,8 +28,6 @@ def doctor(
 
 async def _examine(devices: list[Device], console: Console) -> list[str]:
     """Print the findings as they come, and return the devices that failed."""
-    from ..shards.selftest import survey
-
     async with survey(devices) as found:
         _show_survey(found, console)
         return [
@@ -69,32 +55,32 @@ def _show_survey(found: DeviceSurvey, console: Console) -> None:
 def _cells(r: DeviceReading) -> list[str]:
     def show(form: str, *values: float | None, unit: int = 1) -> str:
         known = [form.format(value / unit) for value in values if value is not None]
-        return UNKNOWN if values[0] is None else "/".join(known)
+        return _UNKNOWN if values[0] is None else "/".join(known)
 
     return [
-        r.name or UNKNOWN,
+        r.name or _UNKNOWN,
         show("{:.0%}", r.utilization),
         show("{:.1f}", r.memory_free, r.memory_total, unit=1 << 30),
         show("{:.0f}°C", r.temperature),
         show("{:.0f}", r.power_watts, r.power_limit_watts),
-        UNKNOWN if r.throttled is None else ", ".join(r.throttled) or "no",
+        _UNKNOWN if r.throttled is None else ", ".join(r.throttled) or "no",
     ]
 
 
 async def _check(backend: Backend, console: Console) -> bool:
-    from ..shards.selftest import check_kernels
-
-    trials: list[CaseResult] = []
+    results: list[CaseResult] = []
     with console.status(f"Checking {backend.device}") as status:
-        async for trial in check_kernels(backend):
-            trials.append(trial)
-            status.update(f"Checking {backend.device}: {trial.case}")
-    failed = [trial for trial in trials if not trial.passed]
-    verdict = f"{len(trials) - len(failed)} of {len(trials)} trials agree with the reference."
+        async for result in check_kernels(backend):
+            results.append(result)
+            status.update(f"Checking {backend.device}: {result.case}")
+    failed = [result for result in results if not result.passed]
+    passed = len(results) - len(failed)
+    verdict = f"{passed} of {len(results)} self-tests agree with the reference."
     console.print(f"{backend.device}: {verdict}", style="red" if failed else "green")
-    for trial in failed:
-        console.print(f"  {trial}", soft_wrap=True)
-    gaps = sorted({gap for trial in trials for gap in trial.gaps})
-    if gaps and backend.kernels != "reference":
-        console.print(f"  No tuned kernel, so run in torch: {', '.join(gaps)}.", soft_wrap=True)
+    for result in failed:
+        console.print(f"  {result}", soft_wrap=True)
+    unsupported = sorted({why for result in results for why in result.gaps})
+    if unsupported and backend.kernels != "reference":
+        names = ", ".join(unsupported)
+        console.print(f"  No tuned kernel, so run in torch: {names}.", soft_wrap=True)
     return not failed

@@ -1,35 +1,106 @@
-"""The `layershift` command. Commands import torch only once they run, so `--help` is quick."""
+"""The `layershift` command and its subcommands.
 
+Each subcommand imports its module only when it runs, so `--help` and usage errors are quick.
+"""
+
+import inspect
 import sys
-from typing import Annotated, NoReturn
+from collections.abc import Callable
+from socket import socket
+from typing import Annotated, Any, NoReturn
 
 import typer
 
 from ..core.errors import LayershiftError
-from .bench import bench
-from .chat import chat
-from .check_store import check_store
-from .convert import convert
-from .doctor import doctor
-from .llama_cpp_flags import LlamaCppCommand
-from .plan import plan
-from .serve import serve
+from . import args
 
 app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command(
-    cls=LlamaCppCommand,
+
+
+def _command(**options: Any) -> Callable[[Callable[[Any], None]], None]:
+    """Register a subcommand. Its one parameter is a struct of `args`, which lists its flags."""
+
+    def register(command: Callable[[Any], None]) -> None:
+        struct = command.__annotations__["flags"]
+
+        def run(**values: object) -> None:
+            command(struct(**values))
+
+        run.__signature__ = inspect.signature(struct)  # type: ignore[attr-defined]
+        app.command(command.__name__.replace("_", "-"), help=command.__doc__, **options)(run)
+
+    return register
+
+
+@_command(
+    cls=args.LlamaCppCommand,
     epilog="Each flag can also be set in the environment: --cache-dir as LAYERSHIFT_CACHE_DIR.",
-)(serve)
-app.command()(chat)
-app.command(cls=LlamaCppCommand)(plan)
-app.command()(convert)
-app.command()(bench)
-app.command()(doctor)
-app.command()(check_store)
+)
+def serve(flags: args.ServeFlags) -> None:
+    """Serve the OpenAI API and the dashboard."""
+    model, settings, config = flags.model_name(), flags.settings(), flags.server_config()
+    from .server_runner import run_server
+    from .terminal import Terminal
+
+    async def start(listener: socket, terminal: Terminal) -> None:
+        from .serve import run  # slow, so it waits until the port and the signals are ours
+
+        await run(model, settings, config, listener, terminal)
+
+    run_server(flags.host, flags.port, start)
+
+
+@_command()
+def chat(flags: args.ChatFlags) -> None:
+    """Chat with a running server. Ctrl-C stops a reply, and Ctrl-D leaves."""
+    from .chat import run
+
+    run(flags)
+
+
+@_command(cls=args.LlamaCppCommand)
+def plan(flags: args.PlanFlags) -> None:
+    """Show what would go where, and the largest context that fits, from the header alone."""
+    model, settings = flags.model_name(), flags.settings()
+    from .plan import run
+
+    run(model, settings, flags.as_json)
+
+
+@_command()
+def convert(flags: args.ConvertFlags) -> None:
+    """Convert safetensors to a GGUF that llama.cpp also opens."""
+    from .convert import run
+
+    run(flags)
+
+
+@_command()
+def bench(flags: args.BenchFlags) -> None:
+    """Measure a server's prefill, decode and concurrent speed, by the client's clock."""
+    from .bench import run
+
+    run(flags)
+
+
+@_command()
+def doctor(flags: args.DoctorFlags) -> None:
+    """Show the devices, and check each one's kernels against the reference."""
+    from .doctor import run
+
+    run(flags)
+
+
+@_command()
+def check_store(flags: args.CheckStoreFlags) -> None:
+    """Check that an expert store keeps the rules that the engine relies on."""
+    from .check_store import run
+
+    run(flags)
 
 
 def _print_version(asked: bool) -> None:

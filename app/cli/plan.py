@@ -1,46 +1,27 @@
-"""`layershift plan`: what would go where."""
+"""`layershift plan`: print the layout and the memory that `serve` would use."""
 
 import asyncio
 import json
 from typing import Any
 
-import typer
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
 from ..core.config import Settings, show_size
 from ..core.layout import describe_layers
-from ..core.protocols import EXPIRY_DAYS, silent
-from . import args
-from .args import model_of, settings_of, with_shared_flags
-from .terminal import Terminal
+from ..core.protocols import silent
+from ..engine import plan
+from .terminal import Terminal, describe_tiers
 
 
-@with_shared_flags
-def plan(invocation: typer.Context, as_json: args.AsJson = False, **_: object) -> None:
-    """Show what would go where, and the largest context that fits, from the header alone."""
-    from .. import engine
-
-    named, settings = model_of(invocation), settings_of(invocation)
+def run(model: str | None, settings: Settings, as_json: bool) -> None:
     with Terminal() as terminal:
-        found = asyncio.run(engine.plan(named, settings, silent if as_json else terminal.progress))
+        found = asyncio.run(plan(model, settings, silent if as_json else terminal.progress))
     if as_json:
         print(json.dumps(found, indent=2))
     else:
         _show(found, settings)
-
-
-def describe_tiers(settings: Settings, memory_bytes: int, disk_bytes: int) -> str:
-    """Where conversations are kept once they leave the KV cache."""
-    memory = f"up to {show_size(memory_bytes)} in host memory" if memory_bytes else "none in memory"
-    if not disk_bytes:
-        return f"Conversations: {memory}, and none on disk."
-    return (
-        f"Conversations: {memory}, and up to {show_size(disk_bytes)} on disk in "
-        f"{settings.snapshot_path}, unencrypted, until {EXPIRY_DAYS} days after their last use. "
-        "--snapshot-ram and --snapshot-disk change that."
-    )
 
 
 def _show(found: dict[str, Any], settings: Settings) -> None:

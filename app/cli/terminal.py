@@ -12,17 +12,15 @@ from typing import Self
 from rich import progress as bars
 from rich.console import Console
 
-LINES_PER_TASK = 4
+from ..core.config import Settings, show_size
+from ..core.protocols import EXPIRY_DAYS
 
-
-class Warnings(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        # `sys.stderr` is looked up late: while bars show, rich replaces it to print above them.
-        with suppress(OSError):  # the terminal has closed, and the server is saving
-            print(f"{record.levelname.lower()}: {self.format(record)}", file=sys.stderr)
+_LINES_PER_TASK = 4
 
 
 class Terminal:
+    """Owns the console and its progress bars. While it is entered, it also prints warnings."""
+
     def __init__(self) -> None:
         self._console = Console(markup=False, highlight=False, emoji=False)
         self._bars = bars.Progress(
@@ -38,7 +36,7 @@ class Terminal:
         self._bar_ids: dict[str, bars.TaskID] = {}
         self._lines_shown: dict[str, int] = {}
         self._lock = threading.Lock()
-        self._warnings = Warnings(logging.WARNING)
+        self._warnings = _WarningHandler(logging.WARNING)
 
     def __enter__(self) -> Self:
         logging.getLogger("layershift").addHandler(self._warnings)
@@ -52,7 +50,7 @@ class Terminal:
         self._console.print(line, soft_wrap=True)
 
     def progress(self, task: str, done: int, total: int) -> None:
-        """A `Progress`, so any thread may call it."""
+        """Show a task's progress. As with every `Progress` callback, any thread may call it."""
         with self._lock:
             if self._console.is_interactive:
                 self._draw_bar(task, done, total)
@@ -71,7 +69,26 @@ class Terminal:
         self._bars.update(self._bar_ids[task], completed=done, total=total or None)
 
     def _print_line(self, task: str, done: int, total: int) -> None:
-        reached = LINES_PER_TASK * done // total if total else 0
+        reached = _LINES_PER_TASK * done // total if total else 0
         if reached > self._lines_shown.get(task, -1):
             self._lines_shown[task] = reached
             self.say(f"{task}: {done / total:.0%} of {total / 2**20:,.1f} MiB" if total else task)
+
+
+class _WarningHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # `sys.stderr` is looked up late: while bars show, rich replaces it to print above them.
+        with suppress(OSError):  # the terminal has closed, and the server is saving
+            print(f"{record.levelname.lower()}: {self.format(record)}", file=sys.stderr)
+
+
+def describe_tiers(settings: Settings, memory_bytes: int, disk_bytes: int) -> str:
+    """Say where conversations are kept once they leave the KV cache."""
+    memory = f"up to {show_size(memory_bytes)} in host memory" if memory_bytes else "none in memory"
+    if not disk_bytes:
+        return f"Conversations: {memory}, and none on disk."
+    return (
+        f"Conversations: {memory}, and up to {show_size(disk_bytes)} on disk in "
+        f"{settings.snapshot_path}, unencrypted, until {EXPIRY_DAYS} days after their last use. "
+        "--snapshot-ram and --snapshot-disk change that."
+    )
