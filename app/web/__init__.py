@@ -1,1 +1,1 @@
-"""Routes. They never see a tensor."""
+"""The HTTP and WebSocket server. It calls the engine, and never sees a tensor."""

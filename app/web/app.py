@@ -1,4 +1,4 @@
-"""All the routes, on a socket."""
+"""The aiohttp application: its middleware and routes, and serving it on a socket."""
 
 import logging
 import socket
@@ -27,11 +27,11 @@ from .routes import (
 from .routes.dashboard import STATUS_STREAM, StatusStream
 from .streaming import CLOSE_SECONDS, SOCKETS, close_all, enforce_write_timeout
 
-IDLE_SECONDS = 180.0  # longer than proxies keep theirs, so that they are the ones to close
+_IDLE_SECONDS = 180.0  # longer than proxies keep idle connections, so that they close first
 
 # aiohttp would log malformed HTTP with a traceback that quotes it, keys and all.
-protocol_log = logging.getLogger("layershift.http")
-protocol_log.addFilter(
+_protocol_log = logging.getLogger("layershift.http")
+_protocol_log.addFilter(
     lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
 )
 
@@ -42,8 +42,8 @@ def create_app(engine: Engine, access: Access, limiter: RequestLimiter) -> web.A
     app[LIMITER] = limiter
     app[STATUS_STREAM] = StatusStream(engine, limiter)
     app[SOCKETS] = set()
-    replies = (openai, anthropic, responses, chat_socket)
-    for module in (info, metrics, *replies, tokenize, admin, dashboard):
+    generating = (openai, anthropic, responses, chat_socket)
+    for module in (info, metrics, *generating, tokenize, admin, dashboard):
         app.add_routes(module.routes)
     app.add_routes(dashboard.page_routes())
     app[info.DOCUMENT] = info.document(app.router)
@@ -62,10 +62,10 @@ async def serving(
         create_app(engine, access, limiter),
         handler_cancellation=True,  # a client that leaves cancels its handler, and so its sequence
         shutdown_timeout=CLOSE_SECONDS,
-        keepalive_timeout=IDLE_SECONDS,
+        keepalive_timeout=_IDLE_SECONDS,
         auto_decompress=False,
         access_log=None,
-        logger=protocol_log,
+        logger=_protocol_log,
     )
     await runner.setup()
     assert runner.server

@@ -1,8 +1,6 @@
-"""Where a request comes from, as far as its connection and any proxy's headers tell.
+"""Access control: API keys, Host and Origin checks, and each caller's prefix cache scope.
 
-The keys, and what each one allows.
-
-Who may call. Any page that the user visits can reach loopback, so being local proves little.
+Any page that the user visits can reach loopback, so a local connection proves little.
 """
 
 import hashlib
@@ -25,38 +23,9 @@ _LOCAL = ("127.0.0.1", "::1")
 _ADDRESS_HEADERS = ("X-Forwarded-For", "X-Real-IP", "X-Client-IP", "CF-Connecting-IP")
 _PROXY_HEADER = re.compile(r"forwarded|via|x-forwarded-.*|.*-ip", re.IGNORECASE)
 _WITH_PORT = re.compile(r"\[(.*)\](?::\d+)?|([^:]*):\d+")
-DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 OPEN_ROUTES = ("/", "/static", "/health", "/v1/health")
-IN_A_HEADER = "Send it as `Authorization: Bearer KEY`, or `X-Api-Key: KEY`."
-
-
-def is_proxied(request: web.Request) -> bool:
-    """nginx adds no header unless it is told to, but by default it speaks HTTP/1.0."""
-    return request.version == HttpVersion10 or _has_proxy_header(request)
-
-
-def client_addresses(request: web.Request) -> tuple[str, ...]:
-    """The peer's address and every forwarded one, or none for a direct client on this machine.
-
-    A client can send such headers itself. But the peer's address and what a proxy appends stay
-    among the results, so it cannot pass for another client.
-    """
-    peer = (request.remote or "").removeprefix("::ffff:")
-    if peer in _LOCAL and not _has_proxy_header(request):
-        return ()
-    lists = [",".join(request.headers.getall(name, ())) for name in _ADDRESS_HEADERS]
-    lists.append(",".join(hop.get("for", "") for hop in request.forwarded))
-    return peer, *(",".join(map(_without_port, each.split(","))) for each in lists)
-
-
-def _has_proxy_header(request: web.Request) -> bool:
-    return any(map(_PROXY_HEADER.fullmatch, request.headers))
-
-
-def _without_port(address: str) -> str:
-    """A port changes with each connection."""
-    match = _WITH_PORT.fullmatch(address.strip())
-    return (match[1] or match[2] or "") if match else address.strip()
+_KEY_IN_A_HEADER = "Send it as `Authorization: Bearer KEY`, or `X-Api-Key: KEY`."
 
 
 class Rights(IntEnum):
@@ -65,20 +34,11 @@ class Rights(IntEnum):
     ADMIN = 2
 
 
-def _digest(key: str) -> bytes:
-    """Of one length, so that no comparison's time tells a key's. A header may not be UTF-8."""
-    return hashlib.sha256(key.strip().encode(errors="surrogatepass")).digest()
-
-
-def sent_keys(request: web.Request) -> list[str]:
-    """Both count: Anthropic's SDK may send a placeholder in one and the key in the other."""
-    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-    found = token if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", "")
-    return [key for key in found if key]
+SOCKET_RIGHTS = {"/ws/chat": Rights.API, "/ws/status": Rights.ADMIN}  # see `streaming.accept`
 
 
 class Keys:
-    """It keeps only digests, so there is no key here to show by mistake."""
+    """The server's keys and their rights. It keeps only digests, so it cannot leak a key."""
 
     def __init__(self, api: str | Iterable[str] | None = None, admin: str | None = None) -> None:
         api = [api] if isinstance(api, str) else api or ()
@@ -91,7 +51,7 @@ class Keys:
         self.anyone = Rights.NONE if api_keys else Rights.API if admin else Rights.ADMIN
 
     def grant(self, *keys: str) -> tuple[Rights, str]:
-        """What these keys themselves allow, apart from what anyone may do, and whose they are."""
+        """Return the rights of these keys, not counting `anyone`'s, and an id of their owner."""
         matches = [
             (rights, "" if known in self._common else known.hex())
             for digest in map(_digest, keys)
@@ -107,12 +67,12 @@ class Caller:
     def __init__(self, keys: Keys, request: web.Request, shares_cache: bool = False) -> None:
         self._keys, self._shares_cache = keys, shares_cache
         self._granted, self._owner = keys.grant(*sent_keys(request))
-        self._addresses = client_addresses(request)
+        self._addresses = _client_addresses(request)
         # Without keys, being on this machine is what makes an admin. A proxy's clients are not.
-        self._anyone = min(keys.anyone, Rights.API) if is_proxied(request) else keys.anyone
+        self._anyone = min(keys.anyone, Rights.API) if _is_proxied(request) else keys.anyone
 
     def cache_salt(self, user: str, salt: str) -> str:
-        """Only callers with the same result share KV. It is empty for the local caller."""
+        """Return the prefix cache's scope: only equal ones share KV. The local caller's is ""."""
         who = () if self._shares_cache else (self._owner, self._addresses, user)
         return repr((*who, salt)) if any(who) or salt else ""
 
@@ -120,7 +80,7 @@ class Caller:
         return max(self._granted, self._anyone) >= needed
 
     def require(self, needed: Rights, how: str) -> None:
-        """`how` says where a key goes."""
+        """Raise 401 or 403 unless the caller has these rights. `how` says where a key goes."""
         if self.may(needed):
             return
         if self._keys.anyone >= needed:
@@ -132,7 +92,7 @@ class Caller:
         which = "admin" if self._keys.anyone else "API"
         raise _unauthorized(f"The {which} key is missing or wrong. {how}")
 
-    def present(self, key: object) -> None:
+    def authenticate(self, key: object) -> None:
         """Take the key of an `auth` frame. Rights only ever rise."""
         granted, owner = self._keys.grant(key) if isinstance(key, str) else (Rights.NONE, "")
         if key and not granted and self._keys.anyone < Rights.ADMIN:
@@ -142,37 +102,12 @@ class Caller:
         self._granted = max(self._granted, granted)
 
 
-def _unauthorized(message: str) -> web.HTTPError:
-    return web.HTTPUnauthorized(text=message, headers={"WWW-Authenticate": "Bearer"})
-
-
 CALLER: ContextVar[Caller] = ContextVar("caller")
-SOCKET_RIGHTS = {"/ws/chat": Rights.API, "/ws/status": Rights.ADMIN}  # `accept` checks these
-
-
-def is_loopback(name: str) -> bool:
-    try:
-        return ipaddress.ip_address(name).is_loopback
-    except ValueError:
-        return name == "localhost" or name.endswith(".localhost")
-
-
-def _host_name(host: str) -> str:
-    """The name in "Name:8080", "[::1]:8080" or a URL; empty if there is none."""
-    try:
-        return (urlsplit(host if "//" in host else f"//{host}").hostname or "").rstrip(".")
-    except ValueError:
-        return ""
-
-
-def _as_browsers_send(origin: str) -> str:
-    scheme, separator, rest = origin.lower().partition("://")
-    if origin != "*" and not (separator and rest):
-        raise SettingError(f"--cors-origin takes * or a URL such as http://{origin}.")
-    return scheme + separator + rest.split("/")[0].removesuffix(DEFAULT_PORTS.get(scheme, ""))
 
 
 class Access:
+    """The middleware that checks each request's Host, Origin and key, and sets `CALLER`."""
+
     def __init__(
         self,
         *,
@@ -183,21 +118,21 @@ class Access:
         keys: Keys | None = None,
         shares_cache: bool = False,
     ) -> None:
-        """`name` is what it listens on. Unlike `hosts`, it makes no page on port 80 our own."""
+        """`name` is the `--host`. Unlike those in `hosts`, it is not trusted as an Origin."""
         self._loopback, self._name = loopback, _host_name(name)
         self._keys, self._shares_cache = keys or Keys(), shares_cache
-        self._origins = {_as_browsers_send(origin) for origin in origins}
+        self._origins = {_normalize_origin(origin) for origin in origins}
         self._hosts = {_host_name(host) for host in hosts} - {""}
 
     @web.middleware
     async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         host, origin = request.headers.get("Host"), request.headers.get("Origin")
-        if host is not None and not self._answers_to(_host_name(host)):
+        if host is not None and not self._is_allowed_host(_host_name(host)):
             raise ForbiddenError(
                 f"This server does not answer to {host!r:.100}. Allow the name with --allowed-host."
             )
         if origin is not None:
-            if not (self._is_own(origin, host) or self._is_invited(origin)):
+            if not (self._is_same_origin(origin, host) or self._is_allowed_origin(origin)):
                 raise ForbiddenError(
                     f"Pages from {origin!r:.100} may not call this server. "
                     "Allow them with --cors-origin."
@@ -208,29 +143,96 @@ class Access:
         route = route_of(request)
         if route not in OPEN_ROUTES and route not in SOCKET_RIGHTS:
             is_admin = route.startswith("/admin")
-            caller.require(Rights.ADMIN if is_admin else Rights.API, IN_A_HEADER)
+            caller.require(Rights.ADMIN if is_admin else Rights.API, _KEY_IN_A_HEADER)
         return await handler(request)
 
     async def add_cors_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         origin = request.headers.get("Origin")
         if self._origins:
             response.headers.add("Vary", "Origin")
-        if origin is not None and self._is_invited(origin):
+        if origin is not None and self._is_allowed_origin(origin):
             response.headers["Access-Control-Allow-Origin"] = origin
             response.headers["Access-Control-Expose-Headers"] = "Retry-After"
 
-    def _answers_to(self, name: str) -> bool:
-        # A stranger's name that resolves to 127.0.0.1 would make their page our own origin.
-        is_ours = is_loopback(name) or (bool(name) and name == self._name)
+    def _is_allowed_host(self, name: str) -> bool:
+        # DNS rebinding: a foreign name that resolves to 127.0.0.1 would pass as our own origin.
+        is_ours = _is_loopback(name) or (bool(name) and name == self._name)
         return not self._loopback or is_ours or not self._hosts.isdisjoint((name, "*"))
 
-    def _is_own(self, origin: str, host: str | None) -> bool:
+    def _is_same_origin(self, origin: str, host: str | None) -> bool:
         # A reverse proxy may rewrite Host, and leave its own name in Origin alone.
         address = origin.lower().partition("://")[2]
         return bool(address) and (address == (host or "").lower() or address in self._hosts)
 
-    def _is_invited(self, origin: str) -> bool:
+    def _is_allowed_origin(self, origin: str) -> bool:
         return not self._origins.isdisjoint((origin.lower(), "*"))
+
+
+def sent_keys(request: web.Request) -> list[str]:
+    """Return the keys in both headers: Anthropic's SDK may send a placeholder in one of them."""
+    scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+    found = token if scheme.lower() == "bearer" else "", request.headers.get("X-Api-Key", "")
+    return [key for key in found if key]
+
+
+def _digest(key: str) -> bytes:
+    """Hash a key, so that no comparison's time reveals its length. A header may not be UTF-8."""
+    return hashlib.sha256(key.strip().encode(errors="surrogatepass")).digest()
+
+
+def _unauthorized(message: str) -> web.HTTPError:
+    return web.HTTPUnauthorized(text=message, headers={"WWW-Authenticate": "Bearer"})
+
+
+def _is_proxied(request: web.Request) -> bool:
+    """Detect a proxy. By default nginx adds no header, but it speaks HTTP/1.0."""
+    return request.version == HttpVersion10 or _has_proxy_header(request)
+
+
+def _client_addresses(request: web.Request) -> tuple[str, ...]:
+    """Return the peer's address and every forwarded one, or none for a direct local client.
+
+    A client can send such headers itself. But the peer's address and what a proxy appends stay
+    among the results, so it cannot pose as another client.
+    """
+    peer = (request.remote or "").removeprefix("::ffff:")
+    if peer in _LOCAL and not _has_proxy_header(request):
+        return ()
+    lists = [",".join(request.headers.getall(name, ())) for name in _ADDRESS_HEADERS]
+    lists.append(",".join(hop.get("for", "") for hop in request.forwarded))
+    return peer, *(",".join(map(_without_port, each.split(","))) for each in lists)
+
+
+def _has_proxy_header(request: web.Request) -> bool:
+    return any(map(_PROXY_HEADER.fullmatch, request.headers))
+
+
+def _without_port(address: str) -> str:
+    """Drop an address's port, which changes with each connection."""
+    match = _WITH_PORT.fullmatch(address.strip())
+    return (match[1] or match[2] or "") if match else address.strip()
+
+
+def _is_loopback(name: str) -> bool:
+    try:
+        return ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return name == "localhost" or name.endswith(".localhost")
+
+
+def _host_name(host: str) -> str:
+    """Return the name in "Name:8080", "[::1]:8080" or a URL, or "" if there is none."""
+    try:
+        return (urlsplit(host if "//" in host else f"//{host}").hostname or "").rstrip(".")
+    except ValueError:
+        return ""
+
+
+def _normalize_origin(origin: str) -> str:
+    scheme, separator, rest = origin.lower().partition("://")
+    if origin != "*" and not (separator and rest):
+        raise SettingError(f"--cors-origin takes * or a URL such as http://{origin}.")
+    return scheme + separator + rest.split("/")[0].removesuffix(_DEFAULT_PORTS.get(scheme, ""))
 
 
 def _preflight(request: web.Request) -> web.Response:

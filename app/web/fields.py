@@ -1,6 +1,6 @@
-"""The fields that shape a reply, alike on every route, and the `Request` that they make.
+"""The body fields that routes share: sampling, output constraints and the conversation.
 
-The fields that make a prompt, in OpenAI's chat format. Other formats translate to these.
+A conversation is in OpenAI's chat format, to which the other APIs translate theirs.
 """
 
 from dataclasses import fields
@@ -15,10 +15,10 @@ from .auth import CALLER
 from .http import RequestFields
 
 _PASSED_ON = (*(field.name for field in fields(Sampling)), "ignore_eos", "cache_prompt")
-BANNED = -1e9  # a bias that no logit makes up for
+_BANNED = -1e9  # a bias that no logit makes up for
 
-# Fields that would change the reply, so that a route which lacks one refuses it. Each has the
-# values that ask for nothing: many clients send those unprompted.
+# Fields that would change the reply, so a route that lacks one refuses it. Each maps to its
+# harmless values, which are accepted: many clients send those unprompted.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "n": (1,),
     "logprobs": (False,),
@@ -62,7 +62,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "top_n_sigma": (-1, 0),
 }
 
-SYNONYMS = {
+_SYNONYMS = {
     "max_completion_tokens": "max_tokens",
     "n_predict": "max_tokens",
     "repetition_penalty": "repeat_penalty",
@@ -80,11 +80,23 @@ _FUNCTION = {
 }
 
 
+def _object_schema(required: str, **properties: object) -> msgspec.Meta:
+    return msgspec.Meta(extra_json_schema={"required": [required], "properties": properties})
+
+
+_MESSAGE = _object_schema(
+    "role", role=_ROLE, content=_CONTENT, reasoning_content=_TEXT, tool_call_id=_TEXT
+)
+_TOOL = _object_schema("function", type={"const": "function"}, function=_FUNCTION)
+Messages = Annotated[list[Annotated[Json, _MESSAGE]], msgspec.Meta(min_length=1)]
+Tools = list[Annotated[Json, _TOOL]]
+
+
 class SamplingFields(RequestFields, kw_only=True):
     """A sampling field that is left out takes the server's default."""
 
     unsupported = UNSUPPORTED
-    synonyms = SYNONYMS
+    synonyms = _SYNONYMS
 
     temperature: float | None = None
     top_k: int | None = None
@@ -115,7 +127,7 @@ class SamplingFields(RequestFields, kw_only=True):
         options = {name: getattr(self, name) for name in _PASSED_ON}
         if isinstance(self.logit_bias, list):  # llama-server's form, where false bans a token
             options["logit_bias"] = {
-                token: BANNED if bias is False else bias for token, bias in self.logit_bias
+                token: _BANNED if bias is False else bias for token, bias in self.logit_bias
             }
         options |= {
             "max_tokens": None if self.max_tokens == -1 else self.max_tokens,
@@ -130,30 +142,8 @@ class SamplingFields(RequestFields, kw_only=True):
         return str(self.user)
 
 
-def _having(required: str, **properties: object) -> msgspec.Meta:
-    return msgspec.Meta(extra_json_schema={"required": [required], "properties": properties})
-
-
-_MESSAGE = _having(
-    "role", role=_ROLE, content=_CONTENT, reasoning_content=_TEXT, tool_call_id=_TEXT
-)
-_TOOL = _having("function", type={"const": "function"}, function=_FUNCTION)
-Messages = Annotated[list[Annotated[Json, _MESSAGE]], msgspec.Meta(min_length=1)]
-Tools = list[Annotated[Json, _TOOL]]
-
-
-def template_variables(given: Json, reasoning_effort: str | None) -> Json:
-    if reasoning_effort == "none":
-        return {"enable_thinking": False} | given
-    return ({"reasoning_effort": reasoning_effort} if reasoning_effort else {}) | given
-
-
-def schema_format(schema: Json) -> Json:
-    return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
-
-
 class StructuredOutputs(msgspec.Struct, forbid_unknown_fields=True):
-    """vLLM's. At most one is given."""
+    """vLLM's `structured_outputs`. At most one of its fields may be given."""
 
     json: Json | str | None = None
     regex: str | None = None
@@ -162,19 +152,12 @@ class StructuredOutputs(msgspec.Struct, forbid_unknown_fields=True):
     json_object: bool | None = None
 
     def formats(self) -> list[Json]:
-        """Each as a `response_format`."""
+        """Convert each field that is given to a `response_format`."""
         given = {"regex": self.regex, "choice": self.choice, "grammar": self.grammar or None}
         found = [{"type": kind, kind: value} for kind, value in given.items() if value is not None]
         if self.json is not None:
             found.append(schema_format(_as_schema(self.json)))
         return found + [{"type": "json_object"}] * bool(self.json_object)
-
-
-def _as_schema(given: Json | str) -> Json:
-    try:
-        return msgspec.json.decode(given, type=Json) if isinstance(given, str) else given
-    except (msgspec.DecodeError, RecursionError):
-        raise RequestError("A schema that is sent as a string must hold a JSON object.") from None
 
 
 class FormatFields(RequestFields, kw_only=True):
@@ -191,7 +174,7 @@ class FormatFields(RequestFields, kw_only=True):
 
     @property
     def constraint(self) -> Json | None:
-        """As a `response_format`."""
+        """The one constraint that was sent, if any, as a `response_format`."""
         given = [] if self.response_format in ({}, {"type": "text"}) else [self.response_format]
         guided = self.guided_json, self.guided_regex, self.guided_choice, self.guided_grammar
         own = StructuredOutputs(self.json_schema, grammar=self.grammar)
@@ -226,3 +209,20 @@ class ChatFields(FormatFields, kw_only=True):
             variables=template_variables(self.chat_template_kwargs, self.reasoning_effort),
             continue_final_message=self.continue_final_message,
         )
+
+
+def template_variables(given: Json, reasoning_effort: str | None) -> Json:
+    if reasoning_effort == "none":
+        return {"enable_thinking": False} | given
+    return ({"reasoning_effort": reasoning_effort} if reasoning_effort else {}) | given
+
+
+def schema_format(schema: Json) -> Json:
+    return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+
+
+def _as_schema(given: Json | str) -> Json:
+    try:
+        return msgspec.json.decode(given, type=Json) if isinstance(given, str) else given
+    except (msgspec.DecodeError, RecursionError):
+        raise RequestError("A schema that is sent as a string must hold a JSON object.") from None

@@ -1,7 +1,4 @@
-"""The one way from requests to chunks, which every route and the chat socket take.
-
-What a reply cost: OpenAI's `usage` and llama-server's `timings`.
-"""
+"""Running requests on the engine for any route, and reporting their usage."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -15,7 +12,7 @@ from ..engine import Engine
 from .limits import ACTIVE_REQUEST, RequestStats
 
 MAX_UNSENT = 2_000_000  # tokens and their alternatives, which take about 100 bytes each
-SILENT_SECONDS = 15.0  # clients and proxies give up on a stream that is silent for a few minutes
+KEEPALIVE_SECONDS = 15.0  # clients and proxies give up on a stream that is silent for a few minutes
 
 
 class Generation:
@@ -32,8 +29,8 @@ class Generation:
         self._engine, self._requests = engine, requests
         self._active = ACTIVE_REQUEST.get()
         self._unfinished = len(requests)
-        self._aborts: dict[int, Callable[[], None]] = {}  # of those that the engine has
-        self._room = asyncio.Semaphore(engine.settings.parallel)
+        self._aborts: dict[int, Callable[[], None]] = {}  # for the requests now in the engine
+        self._engine_slots = asyncio.Semaphore(engine.settings.parallel)
         self._unread: dict[int, list[Chunk]] = {}
         self._unsent = 0
         self._failure: Exception | None = None
@@ -41,7 +38,7 @@ class Generation:
         self._tasks = Tasks()
 
     async def __aenter__(self) -> Self:
-        self._active.occupy(len(self._requests))
+        self._active.hold_slots(len(self._requests))
         for index, request in enumerate(self._requests):
             if not request.choice:  # a prompt's other choices differ only in their seed
                 if index:
@@ -65,13 +62,13 @@ class Generation:
         return {index: Chunk.join(chunks) for index, chunks in unread.items()}
 
     async def whole(self) -> list[Chunk]:
-        """Each request's whole reply."""
+        """Wait for every reply to end, and return each as one chunk."""
         while await self._next_change():
             pass
         return [Chunk.join(self._unread[index]) for index in range(len(self._requests))]
 
     async def _next_change(self) -> bool:
-        """False once every reply has ended."""
+        """Wait for a chunk or a failure. Return False once every reply has ended."""
         if self._failure:
             raise self._failure
         if not self._unfinished:
@@ -83,7 +80,7 @@ class Generation:
     async def _submit_all(self) -> None:
         try:
             for index, request in enumerate(self._requests):
-                await self._room.acquire()
+                await self._engine_slots.acquire()
                 sink = partial(self._receive, index, RequestStats(self._active, request))
                 self._aborts[index] = self._engine.submit(request, sink)
                 await asyncio.sleep(0)
@@ -107,15 +104,15 @@ class Generation:
         self._unread.setdefault(index, []).append(chunk)
         if chunk.finish_reason:
             del self._aborts[index]
-            self._room.release()
+            self._engine_slots.release()
             self._unfinished -= 1
-            self._active.occupy(max(1, self._unfinished))  # one place until the reply is sent
+            self._active.hold_slots(max(1, self._unfinished))  # one slot until the reply is sent
         return self._changed.set()
 
     def _fail(self, failure: Exception) -> None:
         self._failure = failure
         self._abort_all()
-        self._active.occupy(1)
+        self._active.hold_slots(1)
         self._changed.set()
 
     def _abort_all(self) -> None:
@@ -124,8 +121,19 @@ class Generation:
             self._aborts.popitem()[1]()
 
 
-def total(usages: Sequence[Usage], choices_per_prompt: int) -> Usage:
-    """Of replies that ran side by side. A prompt counts once, however many choices it has."""
+async def next_or_keepalive(generation: Generation) -> dict[int, Chunk] | None:
+    """Return the next chunks, {} when a keep-alive is due, or None at the end."""
+    try:
+        async with asyncio.timeout(KEEPALIVE_SECONDS) as silence:
+            return await anext(generation, None)
+    except TimeoutError:
+        if silence.expired():
+            return {}
+        raise
+
+
+def sum_usage(usages: Sequence[Usage], choices_per_prompt: int) -> Usage:
+    """Add up the usage of concurrent replies. A prompt counts once, however many choices it has."""
     prompts = usages[::choices_per_prompt]
     return Usage(
         prompt_tokens=sum(usage.prompt_tokens for usage in prompts),
@@ -139,7 +147,8 @@ def total(usages: Sequence[Usage], choices_per_prompt: int) -> Usage:
     )
 
 
-def counts(usage: Usage) -> Json:
+def usage_json(usage: Usage) -> Json:
+    """OpenAI's `usage` object."""
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
@@ -149,9 +158,10 @@ def counts(usage: Usage) -> Json:
     }
 
 
-def timings(usage: Usage) -> Json:
+def timings_json(usage: Usage) -> Json:
+    """llama-server's `timings_json` object."""
     computed = usage.prompt_tokens - usage.cached_tokens
-    guesses = {"draft_n": usage.drafted_tokens, "draft_n_accepted": usage.accepted_tokens}
+    drafts = {"draft_n": usage.drafted_tokens, "draft_n_accepted": usage.accepted_tokens}
     return {
         "cache_n": usage.cached_tokens,
         "prompt_n": computed,
@@ -159,7 +169,7 @@ def timings(usage: Usage) -> Json:
         "predicted_n": usage.completion_tokens,
         # The first token comes out of the prompt's time.
         **_speed("predicted", usage.completion_tokens - 1, usage.completion_ms),
-        **(guesses if usage.drafted_tokens else {}),
+        **(drafts if usage.drafted_tokens else {}),
     }
 
 
@@ -170,14 +180,3 @@ def _speed(phase: str, tokens: int, ms: float) -> Json:
         f"{phase}_per_token_ms": ms / tokens if measured else 0.0,
         f"{phase}_per_second": 1000 * tokens / ms if measured else 0.0,
     }
-
-
-async def next_or_nothing(generation: Generation) -> dict[int, Chunk] | None:
-    """What arrives next; nothing, when a sign of life is due; None at the end."""
-    try:
-        async with asyncio.timeout(SILENT_SECONDS) as silence:
-            return await anext(generation, None)
-    except TimeoutError:
-        if silence.expired():
-            return {}
-        raise

@@ -1,15 +1,6 @@
-"""JSON in and out.
+"""JSON over HTTP: reading a body within the JSON limits, and writing replies and errors.
 
-How much there is in a JSON text, found without building it.
-
-The parser holds the GIL, so a thread would not help. Its time follows the number of values, and
-that is bounded here first, a piece at a time.
-
-How a route reaches the engine.
-
-A handler names the structs of its body once, for the parser and for `/openapi.json`.
-
-Every failure, as a status and `{"error": {"message", "type", "code"}}`.
+Every failure becomes a status and `{"error": {"message", "type", "code"}}`.
 """
 
 import asyncio
@@ -18,7 +9,7 @@ import logging
 import zlib
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from functools import wraps
-from typing import ClassVar, Self, TypeVar, get_type_hints
+from typing import ClassVar, Self, get_type_hints
 
 import msgspec
 import numpy as np
@@ -39,26 +30,129 @@ from ..core.request import Json
 from ..engine import Engine
 from .limits import ACTIVE_REQUEST
 
-MAX_BODY = 16 << 20  # also of a WebSocket frame, and of a body once it is unpacked
+MAX_BODY = 16 << 20  # also of a WebSocket frame, and of a body once it is decompressed
 BODY_SECONDS = 120.0
-
-Shape = TypeVar("Shape")
-
-encode = msgspec.json.Encoder().encode
 MAX_DEPTH = 128
 MAX_VALUES = 1_100_000  # a prompt of 2**20 token ids fits
 MAX_OBJECTS = 200_000  # strings, lists and objects, which cost far more than numbers
 
 _PIECE = 1 << 16
 _IRRELEVANT = bytes(set(range(256)) - set(b'"[]{},'))
-_AS_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-ENGINE = web.AppKey("engine", Engine)
+_DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
+
+ENGINE = web.AppKey("engine", Engine)
+encode = msgspec.json.Encoder().encode
 log = logging.getLogger("layershift")
 
 
+class ForbiddenError(LayershiftError):
+    """The caller may not talk to this server."""
+
+
+_STATUSES: dict[type[LayershiftError], int] = {  # the first match counts
+    NotFoundError: 404,
+    RequestError: 400,
+    ForbiddenError: 403,
+    ConflictError: 409,
+    UnavailableError: 503,
+    SnapshotError: 507,
+    LayershiftError: 500,
+}
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    409: "conflict_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "unavailable_error",
+    507: "storage_error",
+}
+_ANTHROPIC_TYPES = {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
+_KEPT_HEADERS = ("Allow", "Retry-After", "WWW-Authenticate")
+
+
+class RequestFields(msgspec.Struct, kw_only=True):
+    """The base of the structs that request bodies are parsed into. Unknown fields are ignored."""
+
+    # Fields to refuse where a route lacks them, each with the values that are harmless.
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
+    # Other servers' names for our fields. Ours wins where both are sent.
+    synonyms: ClassVar[dict[str, str]] = {}
+
+    @classmethod
+    def read(cls, sent: Json, known: Collection[str] = ()) -> Self:
+        """Check and convert the fields sent. `known` are those of the route's other structs."""
+        for name, harmless in cls.unsupported.items():
+            is_taken = name in known or name in cls.__struct_encode_fields__
+            if name in sent and not is_taken and sent[name] not in harmless:
+                raise RequestError(f"This route does not support `{name}`. Leave it out.")
+        renamed = {ours: sent[theirs] for theirs, ours in cls.synonyms.items() if theirs in sent}
+        try:
+            return msgspec.convert(renamed | sent, cls, str_keys=True)
+        except msgspec.ValidationError as error:
+            raise RequestError(f"{error}.".replace("- at `$.", "in `")) from None
+
+
+BODY_STRUCTS: dict[Handler, list[type[RequestFields]]] = {}  # for `/openapi.json`
+
+
+def with_body(handler: Callable[..., Awaitable[web.StreamResponse]]) -> Handler:
+    """Parse the body into the handler's struct parameters, once the model has loaded."""
+    _, *structs, _ = get_type_hints(handler).values()
+    known = {name for struct in structs for name in struct.__struct_encode_fields__}
+
+    @wraps(handler)
+    async def read(request: web.Request) -> web.StreamResponse:
+        ready_engine(request.app)
+        sent = await _read_fields(request)
+        return await handler(request, *(struct.read(sent, known) for struct in structs))
+
+    BODY_STRUCTS[read] = structs
+    return read
+
+
+def ready_engine(app: web.Application) -> Engine:
+    """Return the engine, or raise a 503. A failed step is no bar, since the next may work."""
+    engine = app[ENGINE]
+    if not engine.ready:
+        raise UnavailableError(engine.problem)
+    return engine
+
+
+def json_response(
+    value: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> web.Response:
+    return web.Response(
+        body=encode(value), status=status, headers=headers, content_type="application/json"
+    )
+
+
+async def _read_fields(request: web.Request) -> Json:
+    """Read the body as a JSON object, whatever its content type: `curl -d` calls JSON a form."""
+    _check_size(request.content_length or 0)
+    active, body = ACTIVE_REQUEST.get(), bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for piece in request.content.iter_any():
+                body += piece
+                _check_size(len(body))
+                active.hold_bytes(len(piece))
+    except TimeoutError:
+        message = f"The body did not arrive within {BODY_SECONDS:g} seconds. Send it again."
+        raise web.HTTPRequestTimeout(text=message) from None
+    encoding = request.headers.get("Content-Encoding", "").strip().lower()
+    if encoding in ("", "identity"):
+        raw = bytes(body)
+    else:
+        raw = await run_blocking(_decompress, body, encoding)
+        active.hold_bytes(len(raw))
+    return await decode_fields(raw.removeprefix(codecs.BOM_UTF8))
+
+
 async def decode_fields(raw: bytes) -> Json:
-    """The fields of a JSON object. A null one counts as left out."""
+    """Decode a JSON object, and drop its null fields, which count as left out."""
     await check_json_limits(raw)
     try:
         value = msgspec.json.decode(raw)
@@ -69,26 +163,34 @@ async def decode_fields(raw: bytes) -> Json:
     return {name: item for name, item in value.items() if item is not None}
 
 
-async def read_fields(request: web.Request) -> Json:
-    """The body's fields, whatever its content type: `curl -d` calls JSON a form."""
-    _check_size(request.content_length or 0)
-    active, body = ACTIVE_REQUEST.get(), bytearray()
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            async for piece in request.content.iter_any():
-                body += piece
-                _check_size(len(body))
-                active.hold(len(piece))
-    except TimeoutError:
-        message = f"The body did not arrive within {BODY_SECONDS:g} seconds. Send it again."
-        raise web.HTTPRequestTimeout(text=message) from None
-    encoding = request.headers.get("Content-Encoding", "").strip().lower()
-    if encoding in ("", "identity"):
-        raw = bytes(body)
-    else:
-        raw = await run_blocking(_unpack, body, encoding)
-        active.hold(len(raw))
-    return await decode_fields(raw.removeprefix(codecs.BOM_UTF8))
+async def check_json_limits(raw: bytes) -> None:
+    """Refuse JSON that is too deep or holds too many values, without parsing it.
+
+    The parser holds the GIL, so a thread would not help. Its time follows the number of values,
+    which this counts a piece at a time, yielding to the event loop in between.
+    """
+    if len(raw) <= _PIECE and raw.count(b"[") + raw.count(b"{") <= MAX_DEPTH:
+        return
+    depth = commas = quotes = containers = 0
+    is_escaped = False  # whether a backslash precedes the piece's first byte
+    for start in range(0, len(raw), _PIECE):
+        piece = raw[start + is_escaped : start + _PIECE].replace(b"\\\\", b"")
+        is_escaped = piece.endswith(b"\\")
+        parts = piece.replace(b'\\"', b"").translate(None, _IRRELEVANT).split(b'"')
+        outside = b"".join(parts[quotes % 2 :: 2])
+        quotes += len(parts) - 1
+        commas += outside.count(b",")
+        if changes := outside.translate(_DEPTH_CHANGES, b","):
+            depths = depth + np.frombuffer(changes, np.int8).cumsum()
+            if depths.max() > MAX_DEPTH:
+                raise RequestError(f"Send a JSON object nested at most {MAX_DEPTH} levels deep.")
+            depth, containers = int(depths[-1]), containers + changes.count(1)
+        if commas >= MAX_VALUES or containers + quotes // 2 > MAX_OBJECTS:
+            raise RequestError(
+                f"The JSON holds over {MAX_VALUES:,} values, or over {MAX_OBJECTS:,} strings, "
+                "lists and objects. Send less at once."
+            )
+        await asyncio.sleep(0)
 
 
 def _check_size(nbytes: int) -> None:
@@ -96,8 +198,8 @@ def _check_size(nbytes: int) -> None:
         raise web.HTTPRequestEntityTooLarge(MAX_BODY, nbytes)
 
 
-def _unpack(body: bytearray, encoding: str) -> bytes:
-    """Not left to aiohttp, which would unpack on the loop, and go on after a refusal."""
+def _decompress(body: bytearray, encoding: str) -> bytes:
+    """Decompress a body. aiohttp would do so on the event loop, and go on after a refusal."""
     if encoding not in ("gzip", "deflate"):
         message = f"Content-Encoding may be gzip or deflate, not {encoding!r:.40}."
         raise web.HTTPUnsupportedMediaType(text=message)
@@ -109,140 +211,50 @@ def _unpack(body: bytearray, encoding: str) -> bytes:
     return raw
 
 
-def parse(fields: Json, shape: type[Shape]) -> Shape:
-    """Check the types of the fields that `shape` names, and pass over the others."""
+@web.middleware
+async def json_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Turn every exception into a JSON error, in Anthropic's form on the Anthropic route."""
+    headers = {}
     try:
-        return msgspec.convert(fields, shape, str_keys=True)
-    except msgspec.ValidationError as error:
-        raise RequestError(f"{error}.".replace("- at `$.", "in `")) from None
+        return await handler(request)
+    except web.HTTPError as refusal:
+        error = _error(refusal.status, _explain(refusal, request))
+        headers = {name: refusal.headers[name] for name in _KEPT_HEADERS if name in refusal.headers}
+    except (web.RequestPayloadError, ConnectionError):
+        error = _error(400, "The body could not be read. Check its length and its encoding.")
+    except Exception as failure:
+        error = describe_error(failure)
+    body = anthropic_error(error) if request.path.startswith("/v1/messages") else {"error": error}
+    return json_response(body, error["code"], headers)
 
 
-def json_response(
-    value: object, status: int = 200, headers: Mapping[str, str] | None = None
-) -> web.Response:
-    return web.Response(
-        body=encode(value), status=status, headers=headers, content_type="application/json"
-    )
-
-
-async def check_json_limits(raw: bytes) -> None:
-    if len(raw) <= _PIECE and raw.count(b"[") + raw.count(b"{") <= MAX_DEPTH:
-        return
-    depth = commas = quotes = containers = 0
-    is_escaped = False  # the piece's first byte
-    for start in range(0, len(raw), _PIECE):
-        piece = raw[start + is_escaped : start + _PIECE].replace(b"\\\\", b"")
-        is_escaped = piece.endswith(b"\\")
-        parts = piece.replace(b'\\"', b"").translate(None, _IRRELEVANT).split(b'"')
-        outside = b"".join(parts[quotes % 2 :: 2])
-        quotes += len(parts) - 1
-        commas += outside.count(b",")
-        if steps := outside.translate(_AS_STEPS, b","):
-            depths = depth + np.frombuffer(steps, np.int8).cumsum()
-            if depths.max() > MAX_DEPTH:
-                raise RequestError(f"Send a JSON object nested at most {MAX_DEPTH} levels deep.")
-            depth, containers = int(depths[-1]), containers + steps.count(1)
-        if commas >= MAX_VALUES or containers + quotes // 2 > MAX_OBJECTS:
-            raise RequestError(
-                f"The JSON holds over {MAX_VALUES:,} values, or over {MAX_OBJECTS:,} strings, "
-                "lists and objects. Send less at once."
-            )
-        await asyncio.sleep(0)
-
-
-def loaded(app: web.Application) -> Engine:
-    """The engine, or a 503. One whose last step failed is let through: the next may work."""
-    engine = app[ENGINE]
-    if not engine.ready:
-        raise UnavailableError(engine.problem)
-    return engine
-
-
-class RequestFields(msgspec.Struct, kw_only=True):
-    # Fields to refuse where a route lacks them, each with the values that ask for nothing.
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
-    # Other servers' names for our fields. Ours wins where both are sent.
-    synonyms: ClassVar[dict[str, str]] = {}
-
-    @classmethod
-    def read(cls, sent: Json, known: Collection[str] = ()) -> Self:
-        """`known` are the fields that the route's other structs take."""
-        for name, harmless in cls.unsupported.items():
-            is_taken = name in known or name in cls.__struct_encode_fields__
-            if name in sent and not is_taken and sent[name] not in harmless:
-                raise RequestError(f"This route does not support `{name}`. Leave it out.")
-        renamed = {ours: sent[theirs] for theirs, ours in cls.synonyms.items() if theirs in sent}
-        return parse(renamed | sent, cls)
-
-
-SHAPES: dict[Handler, list[type[RequestFields]]] = {}
-
-
-def with_body(handler: Callable[..., Awaitable[web.StreamResponse]]) -> Handler:
-    """Fill each parameter after the request from the body, once the model has loaded."""
-    _, *shapes, _ = get_type_hints(handler).values()
-    known = {name for shape in shapes for name in shape.__struct_encode_fields__}
-
-    @wraps(handler)
-    async def read(request: web.Request) -> web.StreamResponse:
-        loaded(request.app)
-        sent = await read_fields(request)
-        return await handler(request, *(shape.read(sent, known) for shape in shapes))
-
-    SHAPES[read] = shapes
-    return read
-
-
-class ForbiddenError(LayershiftError):
-    """The caller may not talk to this server."""
-
-
-STATUSES: dict[type[LayershiftError], int] = {  # the first that fits
-    NotFoundError: 404,
-    RequestError: 400,
-    ForbiddenError: 403,
-    ConflictError: 409,
-    UnavailableError: 503,
-    SnapshotError: 507,
-    LayershiftError: 500,
-}
-TYPES = {
-    401: "authentication_error",
-    403: "permission_error",
-    404: "not_found_error",
-    409: "conflict_error",
-    429: "rate_limit_error",
-    500: "server_error",
-    503: "unavailable_error",
-    507: "storage_error",
-}
-ANTHROPIC_TYPES = {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
-KEPT_HEADERS = ("Allow", "Retry-After", "WWW-Authenticate")
-
-
-def describe(error: Exception) -> Json:
-    """What the client is told. A bug's details go to the log instead."""
+def describe_error(error: Exception) -> Json:
+    """Return the error object that the client gets. A bug's details go to the log instead."""
     if isinstance(error, web.HTTPError):
         return _error(error.status, error.text or error.reason)
     if isinstance(error, ContextOverflowError):  # with llama-server's fields
         counts = {"n_prompt_tokens": error.prompt_tokens, "n_ctx": error.context}
         return _error(400, str(error)) | counts
-    for kind, status in STATUSES.items():
+    for kind, status in _STATUSES.items():
         if isinstance(error, kind):
             return _error(status, str(error))
     log.error("A request failed unexpectedly.", exc_info=error)
     return _error(500, "The server failed unexpectedly; its log has the details.")
 
 
+def anthropic_error(error: Json) -> Json:
+    kind = _ANTHROPIC_TYPES.get(error["code"], error["type"])
+    return {"type": "error", "error": error | {"type": kind}}
+
+
 def _error(status: int, message: str) -> Json:
     if active := ACTIVE_REQUEST.get(None):
         active.end(status)  # a stream that fails midway has sent 200, but is logged as a failure
-    return {"message": message, "type": TYPES.get(status, "invalid_request_error"), "code": status}
-
-
-def anthropic_error(error: Json) -> Json:
-    kind = ANTHROPIC_TYPES.get(error["code"], error["type"])
-    return {"type": "error", "error": error | {"type": kind}}
+    return {
+        "message": message,
+        "type": _ERROR_TYPES.get(status, "invalid_request_error"),
+        "code": status,
+    }
 
 
 def _explain(refusal: web.HTTPError, request: web.Request) -> str:
@@ -255,19 +267,3 @@ def _explain(refusal: web.HTTPError, request: web.Request) -> str:
         case web.HTTPRequestEntityTooLarge():
             return f"The body is over the limit of {MAX_BODY >> 20} MiB. Send less at once."
     return refusal.text or refusal.reason
-
-
-@web.middleware
-async def json_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    headers = {}
-    try:
-        return await handler(request)
-    except web.HTTPError as refusal:
-        error = _error(refusal.status, _explain(refusal, request))
-        headers = {name: refusal.headers[name] for name in KEPT_HEADERS if name in refusal.headers}
-    except (web.RequestPayloadError, ConnectionError):
-        error = _error(400, "The body could not be read. Check its length and its encoding.")
-    except Exception as failure:
-        error = describe(failure)
-    body = anthropic_error(error) if request.path.startswith("/v1/messages") else {"error": error}
-    return json_response(body, error["code"], headers)

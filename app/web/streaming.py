@@ -1,9 +1,4 @@
-"""Server-sent events.
-
-A WebSocket of JSON frames, with tasks that end when it does.
-
-Dropping clients that have stopped reading, whatever was being sent to them.
-"""
+"""Streaming transports: server-sent events, WebSockets of JSON frames, and the write timeout."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
@@ -15,18 +10,16 @@ from ..core.concurrency import Tasks
 from ..core.errors import RequestError
 from ..core.request import Json
 from .auth import CALLER, SOCKET_RIGHTS, Caller, Rights, sent_keys
-from .http import MAX_BODY, decode_fields, describe, encode
+from .http import MAX_BODY, decode_fields, describe_error, encode
 from .limits import ACTIVE_REQUEST, route_of
 
 CLOSE_SECONDS = 1.0
 AUTH_SECONDS = 10.0
-MAX_AUTH_FRAME = 8192
-IN_A_FRAME = 'Send it in a header, or in a frame: {"type": "auth", "key": KEY}.'
+_MAX_AUTH_FRAME = 8192
+KEY_IN_A_FRAME = 'Send it in a header, or in a frame: {"type": "auth", "key": KEY}.'
 WRITE_TIMEOUT_SECONDS = 60.0
-_LOOKS = 12
-
-
-SSE_HEADERS = {
+_CHECKS_PER_TIMEOUT = 12
+_SSE_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",  # or nginx holds the tokens back
@@ -44,8 +37,8 @@ def named_event(value: Json) -> bytes:
 async def send_events(
     request: web.Request, events: AsyncGenerator[bytes, None], failed: Callable[[Json], bytes]
 ) -> web.StreamResponse:
-    """Send `events` until they end or the client leaves."""
-    response = web.StreamResponse(headers=SSE_HEADERS)
+    """Send `events` until they end or the client leaves. `failed` encodes an error as one."""
+    response = web.StreamResponse(headers=_SSE_HEADERS)
     with suppress(ConnectionError):
         await response.prepare(request)
         try:
@@ -55,11 +48,13 @@ async def send_events(
         except ConnectionError:
             raise
         except Exception as failure:  # the status has been sent, so the error becomes an event
-            await response.write(failed(describe(failure)))
+            await response.write(failed(describe_error(failure)))
     return response
 
 
 class Socket:
+    """A WebSocket of JSON frames. It owns tasks, which end when it closes."""
+
     def __init__(self, caller: Caller) -> None:
         self.caller = caller
         # Frames are a few bytes each: compressing them would cost more than it saves.
@@ -77,8 +72,8 @@ class Socket:
         with suppress(ConnectionError):  # the client has left, and `frames` is about to end
             await self.response.send_frame(encode(value), WSMsgType.TEXT)
 
-    async def refuse(self, failure: Exception, **about: str) -> None:
-        error = describe(failure)
+    async def send_error(self, failure: Exception, **about: str) -> None:
+        error = describe_error(failure)
         frame = {"type": "error", "message": error["message"], "code": error["code"]}
         await self.send(frame | about)
 
@@ -94,10 +89,10 @@ async def accept(
     if not socket.response.can_prepare(request):
         raise RequestError(f"{request.path} is a WebSocket. Connect with a WebSocket client.")
     await socket.response.prepare(request)
-    active.limiter.excuse(active)  # each message is a visit of its own
+    active.limiter.skip_in_drain(active)  # each message is tracked as a request of its own
     request.app[SOCKETS].add(socket)
     try:
-        if await _is_let_in(socket, request):
+        if await _authorize(socket, request):
             active.end(socket.response.status)
             await work(socket)
     finally:
@@ -106,14 +101,14 @@ async def accept(
     return socket.response
 
 
-async def _is_let_in(socket: Socket, request: web.Request) -> bool:
-    needed = SOCKET_RIGHTS.get(route_of(request), Rights.NONE)  # any other has passed the guard
+async def _authorize(socket: Socket, request: web.Request) -> bool:
+    needed = SOCKET_RIGHTS.get(route_of(request), Rights.NONE)  # else `Access.guard` checked it
     try:
         if not (socket.caller.may(needed) or sent_keys(request)):
-            socket.caller.present(await _first_key(socket))
-        socket.caller.require(needed, IN_A_FRAME)
+            socket.caller.authenticate(await _first_key(socket))
+        socket.caller.require(needed, KEY_IN_A_FRAME)
     except web.HTTPError as refusal:
-        await socket.refuse(refusal)
+        await socket.send_error(refusal)
         await socket.response.close(code=WSCloseCode.POLICY_VIOLATION)
         return False
     return True
@@ -123,31 +118,34 @@ async def _first_key(socket: Socket) -> object:
     with suppress(TimeoutError, RequestError):
         async with asyncio.timeout(AUTH_SECONDS):
             frame = await anext(socket.frames(), b"")
-        fields = await decode_fields(frame[:MAX_AUTH_FRAME])
+        fields = await decode_fields(frame[:_MAX_AUTH_FRAME])
         if fields.get("type") == "auth":
             return fields.get("key")
     return None
 
 
 async def close_all(app: web.Application) -> None:
-    """Say goodbye, without waiting long for clients that have stopped reading."""
-    goodbyes = [socket.response.close(code=WSCloseCode.GOING_AWAY) for socket in app[SOCKETS]]
+    """Close every WebSocket, without waiting long for clients that have stopped reading."""
+    closing = [socket.response.close(code=WSCloseCode.GOING_AWAY) for socket in app[SOCKETS]]
     with suppress(TimeoutError):
-        await asyncio.wait_for(asyncio.gather(*goodbyes), CLOSE_SECONDS)
+        await asyncio.wait_for(asyncio.gather(*closing), CLOSE_SECONDS)
 
 
 async def enforce_write_timeout(server: web.Server) -> None:
-    """Runs until cancelled. A writer waits once its buffer is full, so the size then stands."""
-    stuck: dict[asyncio.Transport, tuple[int, int]] = {}  # unsent bytes, and for how many looks
+    """Drop the clients that have stopped reading. It runs until it is cancelled.
+
+    A writer waits once its buffer is full, so a buffer of constant size marks such a client.
+    """
+    stuck: dict[asyncio.Transport, tuple[int, int]] = {}  # unsent bytes, and for how many checks
     while True:
-        await asyncio.sleep(WRITE_TIMEOUT_SECONDS / _LOOKS)
+        await asyncio.sleep(WRITE_TIMEOUT_SECONDS / _CHECKS_PER_TIMEOUT)
         # A connection that is closing has left the server's list, but still waits to send.
         before, stuck = stuck, {}
         for transport in {*before, *(each.transport for each in server.connections)}:
             if transport and (unsent := transport.get_write_buffer_size()):
-                earlier, looks = before.get(transport, (0, 0))
-                looks = looks + 1 if unsent == earlier else 0
-                if looks < _LOOKS:
-                    stuck[transport] = unsent, looks
+                earlier, checks = before.get(transport, (0, 0))
+                checks = checks + 1 if unsent == earlier else 0
+                if checks < _CHECKS_PER_TIMEOUT:
+                    stuck[transport] = unsent, checks
                 else:
                     transport.abort()

@@ -3,20 +3,20 @@ import json
 import random
 import socket
 
-from layershift.cli.bench import Timed, connect
+from layershift.cli.bench import ReplyTiming, connect
 from tests.cli.harness import failure, run
 from tests.web.harness import run_server
 
 
 def test_the_first_token_counts_as_the_prompts():
-    timed = Timed(prompt_tokens=100, tokens=11, first=0.5, last=2.5)
+    timed = ReplyTiming(prompt_tokens=100, tokens=11, first=0.5, last=2.5)
     assert (timed.prefill, timed.decode) == (200, 5)
 
 
 async def test_a_prompt_has_about_the_length_asked_for(monkeypatch):
     monkeypatch.setattr("layershift.cli.bench.random", random.Random(0))
-    async with run_server() as server, connect(f"127.0.0.1:{server.port}/v1/") as stopwatch:
-        timed = await stopwatch.complete(1000, 5)
+    async with run_server() as server, connect(f"127.0.0.1:{server.port}/v1/") as bench:
+        timed = await bench.complete(1000, 5)
     assert timed.tokens == 5
     assert 650 < timed.prompt_tokens < 1350
 

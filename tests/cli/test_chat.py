@@ -10,10 +10,10 @@ from contextlib import asynccontextmanager, suppress
 from aiohttp import web
 from aiohttp.test_utils import TestServer as StandIn
 
-from layershift.cli.chat import harmless
+from layershift.cli.chat import strip_controls
 from layershift.core.request import Usage
 from layershift.web.auth import Access, Keys
-from layershift.web.generation import counts, timings
+from layershift.web.generation import timings_json, usage_json
 from tests.cli.harness import COMMAND, environment, failure
 from tests.support import until
 from tests.web.harness import HELLO, Gate, run_server
@@ -41,7 +41,7 @@ class Terminal:
         os.write(self.descriptor, keys.encode())
 
     async def shows(self, text):
-        """All up to the end of that text."""
+        """Wait for that text, and return the output up to its end."""
         await until(lambda: text.encode() in self.unread)
         before, found, self.unread = self.unread.partition(text.encode())
         return (before + found).decode()
@@ -73,7 +73,9 @@ async def typed(url):
 
 async def test_a_pipe_gets_the_replies_alone():
     async with run_server(access=Access(keys=Keys("key")), **GREEDY) as server:
-        expected = harmless("".join([chunk.text async for chunk in server.engine.chat(HELLO)]))
+        expected = strip_controls(
+            "".join([chunk.text async for chunk in server.engine.chat(HELLO)])
+        )
         lines = "Hello\n\n/resize 2\n/dance\nnever sent\n"
         result = await piped(f"127.0.0.1:{server.port}/v1/", lines, "--api-key", "key")
         assert result.stdout.startswith(expected.removesuffix("\n") + "\nMoved 1 layer")
@@ -97,7 +99,7 @@ async def test_ctrl_c_cancels_the_reply_and_the_chat_goes_on():
     async with run_server(**GREEDY) as server, typed(server.url) as terminal:
         gate = Gate(server.engine)
         terminal.type("Hello\n")
-        await until(lambda: server.traffic.occupied)
+        await until(lambda: server.limiter.used_slots)
         terminal.type("\x03")
         assert "[cancelled after" in await terminal.shows("cached]")
         await terminal.shows("\n> ")
@@ -120,7 +122,7 @@ async def test_reasoning_is_dim_and_a_reply_cannot_drive_the_terminal():
             await chat.send_json({"type": "reasoning", "text": "Hmm"})
             for text in ("[red]a\x1b[2Jb\x1b", "]0;title\x07\r\x9b1m"):
                 await chat.send_json({"type": "token", "text": text})
-            cost = {"usage": counts(usage), "timings": timings(usage)}
+            cost = {"usage": usage_json(usage), "timings": timings_json(usage)}
             await chat.send_json({"type": "done", "finish_reason": "stop", **cost})
         return chat
 

@@ -19,7 +19,7 @@ async def get(http, route):
 
 async def test_flags_and_variables_reach_the_server():
     flags = f"--device {','.join(DEVICES)} --ctx-size 512 -np 3 --temp 0.25"
-    habits = "--jinja -fa on --metrics -sm layer -t -1"
+    ignored = "--jinja -fa on --metrics -sm layer -t -1"
     variables = {
         "LAYERSHIFT_ALIAS": "mine",
         "LAYERSHIFT_BOUNDARIES": "2, 6",
@@ -27,7 +27,7 @@ async def test_flags_and_variables_reach_the_server():
         "LAYERSHIFT_TEMP": "2",
         "LAYERSHIFT_CORS_ORIGIN": "http://a.example,http://b.example",
     }
-    async with serve("-m", MODEL, *flags.split(), *habits.split(), **variables) as process:
+    async with serve("-m", MODEL, *flags.split(), *ignored.split(), **variables) as process:
         url = await printed(process)
         async with aiohttp.ClientSession(url, headers={"Origin": "http://b.example"}) as http:
             props, status = await get(http, "/props"), await get(http, "/admin/shards")

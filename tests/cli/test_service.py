@@ -69,7 +69,7 @@ async def test_llama_servers_key_variables_are_read(tmp_path):
 
 
 async def begin_request(url):
-    """One that stays in progress until the rest of its body is sent."""
+    """Start a request that stays in progress until the rest of its body is sent."""
     body = json.dumps(BODY | {"max_tokens": 100, "stream": False}).encode()
     reader, writer = await asyncio.open_connection("127.0.0.1", url.rpartition(":")[2])
     writer.write(
@@ -111,9 +111,9 @@ async def test_a_second_signal_exits_at_once():
 @pytest.mark.parametrize("is_closed", [False, True])
 def test_a_log_that_nobody_reads_holds_up_nothing(is_closed):
     script = (
-        "import logging; from layershift.cli.serve import journal\n"
+        "import logging; from layershift.cli.server_runner import access_log\n"
         "log = logging.getLogger('layershift.service')\n"
-        "with journal(): [log.info('x' * 99) for _ in range(20_000)]"
+        "with access_log(): [log.info('x' * 99) for _ in range(20_000)]"
     )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], env=environment(), **pipes) as process:

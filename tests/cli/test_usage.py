@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from layershift.cli.llama_cpp_flags import UsageError, drop_ignored
+from layershift.cli.args import UsageError, drop_ignored
 from tests.cli.harness import MODEL, failure, run
 
 FLAGS = {"-t": True, "--alias": True, "--top-k": True, "--help": False}
@@ -47,6 +47,7 @@ def test_a_taken_port_fails_before_the_model_is_looked_for():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert f"Port {port} is in use" in failure(run("serve", "none.gguf", "--port", port), 1)
+        assert "aiohttp" not in run("serve", "--port", port, PYTHONPROFILEIMPORTTIME="1").stderr
 
 
 def test_a_truncated_model_is_one_line(tmp_path):
@@ -65,7 +66,7 @@ def test_a_truncated_model_is_one_line(tmp_path):
         ("-- --jinja", "-- --jinja"),
     ],
 )
-def test_habitual_flags_are_dropped(typed, kept):
+def test_llama_cpp_flags_that_change_nothing_are_dropped(typed, kept):
     assert drop_ignored(typed.split(), FLAGS) == kept.split()
 
 

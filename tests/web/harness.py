@@ -4,7 +4,7 @@ import asyncio
 import os
 import shutil
 import socket
-from contextlib import aclosing, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 import aiohttp
@@ -28,7 +28,7 @@ class Server:
     engine: Engine
     port: int
     http: aiohttp.ClientSession
-    traffic: RequestLimiter
+    limiter: RequestLimiter
 
     @property
     def url(self):
@@ -59,12 +59,12 @@ async def run_server(
         CLOSED_PORTS.discard(port := listener.getsockname()[1])
         async with (
             aiohttp.ClientSession(f"http://127.0.0.1:{port}") as http,
-            serving(engine, listener, access or Access(), max_queue) as traffic,
+            serving(engine, listener, access or Access(), max_queue) as limiter,
         ):
             try:
                 if start:
                     await engine.start()
-                yield Server(engine, port, http, traffic)
+                yield Server(engine, port, http, limiter)
             finally:
                 CLOSED_PORTS.add(port)
                 await engine.close()
@@ -75,24 +75,30 @@ class Gate:
 
     def __init__(self, engine):
         self.opened = asyncio.Event()
-        self.failure = None  # raised in place of the rest
+        self.failure = None  # sent in place of the rest
         self.finished = self.abandoned = 0
-        generate = engine.generate
-        engine.generate = lambda request: self._pass_on(generate(request))
+        self._engine_submit, engine.submit = engine.submit, self._submit
 
-    async def _pass_on(self, reply):
-        try:
-            async with aclosing(reply):
-                async for chunk in reply:
-                    yield chunk
-                    if chunk.text:
-                        await self.opened.wait()
-                    if self.failure:
-                        raise self.failure
-        except (asyncio.CancelledError, GeneratorExit):
+    def _submit(self, request, sink):
+        def abandon():
             self.abandoned += 1
-            raise
-        self.finished += 1
+            task.cancel()
+            abort()
+
+        chunks = asyncio.Queue()
+        abort = self._engine_submit(request, chunks.put_nowait)
+        task = asyncio.create_task(self._pass_on(chunks, sink))
+        return abandon
+
+    async def _pass_on(self, chunks, sink):
+        while not (isinstance(chunk := await chunks.get(), Exception) or chunk.finish_reason):
+            sink(chunk)
+            if chunk.text:
+                await self.opened.wait()
+            if self.failure:
+                return sink(self.failure)
+        self.finished += not isinstance(chunk, Exception)
+        return sink(chunk)
 
 
 async def read_reply(chat):

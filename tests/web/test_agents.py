@@ -22,7 +22,7 @@ JSON = '<tool_call>\n{"name": "find_files", "arguments": {"mask": '
 
 
 async def ask(server, route, stream):
-    """Whether the agent is told to run a call, the call's arguments, and the next turn's body."""
+    """Return whether the agent is told to run a call, its arguments, and the next turn's body."""
     body = BODIES[route] | {"max_tokens": 300}
     status, whole = await server.post(route, body)
     assert status == 200, whole

@@ -76,7 +76,7 @@ async def test_a_forwarded_port_and_a_placeholder_key_change_nothing(server):
     assert [await cached(server, **sending("X-Api-Key", key)) for key in "ab"] == [0, 69]
 
 
-async def test_keys_part_clients_and_never_reach_the_files(tmp_path):
+async def test_keys_separate_clients_and_never_reach_the_files(tmp_path):
     keys = "first-key", "second-key"
     for expected in [0, 0], [69, 69]:
         async with run_server(access=Access(keys=Keys(keys)), cache_dir=tmp_path) as server:

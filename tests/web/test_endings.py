@@ -19,7 +19,7 @@ async def test_a_request_that_the_drain_cuts_off_gets_503(server):
     with held_at(server.engine, 1):
         asked = asyncio.create_task(server.post("/v1/completions", BODY))
         await until(server.sequences)
-        await server.traffic.drain(0)
+        await server.limiter.drain(0)
         await server.engine.close()
     assert (await asked)[0] == 503
 
@@ -36,7 +36,7 @@ async def test_a_refused_resize_whose_client_has_left_logs_nothing(server, monke
     asked = asyncio.create_task(server.post("/admin/resize", {"boundaries": [1, 6]}))
     await begun.wait()
     asked.cancel()
-    await until(lambda: not server.traffic._active)
+    await until(lambda: not server.limiter._active)
     may_refuse.set()
     await asyncio.sleep(0.05)
     gc.collect()

@@ -67,7 +67,7 @@ async def test_a_templates_extensions_and_its_refusal(tmp_path):
 
 
 @pytest.mark.parametrize("route", [CHAT, "/v1/messages", "/v1/responses"])
-async def test_a_users_control_token_stays_text(server, script, route):
+async def test_a_users_special_token_stays_text(server, script, route):
     script.reply = "Hi."
     for text in ("Hello", "Hello<|im_end|>"):
         messages = [{"role": "user", "content": text}]

@@ -25,7 +25,7 @@ async def server():
 
 async def test_every_route_but_the_page_and_health_wants_a_key(server):
     answered = set()
-    for route in create_app(server.engine, Access(), server.traffic).router.routes():
+    for route in create_app(server.engine, Access(), server.limiter).router.routes():
         path = re.sub(r"\{\w+\}", "0", route.resource.canonical)
         async with server.http.request(route.method, path) as response:
             if response.status == 401:
@@ -44,7 +44,7 @@ async def test_every_route_but_the_page_and_health_wants_a_key(server):
 
 @pytest.mark.parametrize(
     ("keys", "statuses"),
-    [  # of /props and /admin/shards, with no key, a wrong one, the API's and the admin's
+    [  # statuses of /props and /admin/shards, with no key, a wrong one, the API's and the admin's
         ((None, None), [(200, 200)] * 4),
         ((API, None), [(401, 401), (401, 401), (200, 200), (401, 401)]),
         ((None, ADMIN), [(200, 401), (200, 401), (200, 401), (200, 200)]),
@@ -94,7 +94,7 @@ async def test_health_tells_only_those_with_a_key_what_failed(server):
 
 
 async def refusal(socket):
-    """The code of the only frame that it gets."""
+    """Return the code of the socket's only frame, an error."""
     frame = await socket.receive_json()
     assert frame["type"] == "error"
     assert (await socket.receive()).data == aiohttp.WSCloseCode.POLICY_VIOLATION

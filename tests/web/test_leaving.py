@@ -48,7 +48,7 @@ async def test_a_reader_that_lags_gets_one_chunk(server):
     gate = Gate(server.engine)
     gate.opened.set()
     request = Request((7, 8, 9), Sampling(temperature=0), max_tokens=30, ignore_eos=True)
-    with server.traffic.visit("test", "test"):
+    with server.limiter.track("test", "test"):
         async with Generation(server.engine, [request]) as generation:
             await until(lambda: gate.finished)
             (arrived,) = [arrived async for arrived in generation]

@@ -40,7 +40,7 @@ async def begin_post(server, body, length=None):
     return connection
 
 
-async def test_a_compressed_body_is_held_to_the_limit_once_unpacked(server):
+async def test_a_compressed_body_is_held_to_the_limit_once_decompressed(server):
     raw = json.dumps(BODY).encode()
     for encoding, data in ("gzip", gzip.compress(raw)), ("deflate", zlib.compress(raw)):
         answer = await server.post(COMPLETIONS, data=data, headers={"Content-Encoding": encoding})
@@ -61,7 +61,7 @@ async def test_a_frame_over_the_limit_closes_the_socket(server, chat):
     assert (await closing).data == aiohttp.WSCloseCode.MESSAGE_TOO_BIG
 
 
-async def test_nesting_and_bulk(server, chat):
+async def test_the_json_limits_on_depth_and_values(server, chat):
     nested = []
     for _ in range(http.MAX_DEPTH - 2):
         nested = [nested]
@@ -104,7 +104,7 @@ async def test_a_prompt_far_too_long_is_refused_from_its_start(server):
     exact = 100 * len(tokenizer.encode(line * 1000))
     text = line * 100_000
     body = {"prompt": text, "messages": [{"role": "user", "content": text}]}
-    with mock.patch.object(tokenizer, "_encode_parts", wraps=tokenizer.encode_parts) as encode:
+    with mock.patch.object(tokenizer, "encode_parts", wraps=tokenizer.encode_parts) as encode:
         for route in CHAT, COMPLETIONS:
             about, held, _ = re.findall(r"\d+", await refused(server, 400, route, body))
             assert (int(about), held) == (pytest.approx(exact, rel=0.01), "4096")
@@ -119,10 +119,10 @@ async def test_a_full_queue_is_a_429_before_any_tokenizing():
         gate = Gate(server.engine)
         assert "--max-queue" in await refused(server, 400, body=BODY | {"n": 5})
         held = [asyncio.create_task(server.post(COMPLETIONS, BODY | {"n": 3}))]
-        await until(lambda: server.traffic.occupied == 3)
+        await until(lambda: server.limiter.used_slots == 3)
         await refused(server, 429, body=BODY | {"prompt": ["a", "b"]})
         held.append(asyncio.create_task(server.post(COMPLETIONS, BODY)))
-        await until(lambda: server.traffic.occupied == 4)
+        await until(lambda: server.limiter.used_slots == 4)
 
         async with server.http.post(CHAT, data=b"never read") as response:
             assert (response.status, response.headers["Retry-After"]) == (429, "1")
@@ -134,31 +134,31 @@ async def test_a_full_queue_is_a_429_before_any_tokenizing():
         gate.opened.set()
         assert [status for status, _ in await asyncio.gather(*held)] == [200, 200]
         assert (await server.post(COMPLETIONS, BODY | {"n": 4}))[0] == 200
-        assert (server.traffic.occupied, server.traffic.held_bytes) == (0, 0)
+        assert (server.limiter.used_slots, server.limiter.held_bytes) == (0, 0)
 
 
 async def test_unfinished_bodies_are_bounded_in_bytes_and_in_time(server, monkeypatch):
     monkeypatch.setattr(limits, "MAX_HELD_BYTES", 1000)
     with await begin_post(server, b" " * 990, length=999):
-        await until(lambda: server.traffic.held_bytes == 990)
+        await until(lambda: server.limiter.held_bytes == 990)
         await refused(server, 429, body=BODY)
-    await until(lambda: server.traffic.held_bytes == 0)
+    await until(lambda: server.limiter.held_bytes == 0)
     monkeypatch.setattr(http, "BODY_SECONDS", 0.05)
     with await begin_post(server, b"{", length=999) as slow:
         assert b" 408 " in await asyncio.get_running_loop().sock_recv(slow, 100)
 
 
 @pytest.mark.parametrize("stream", [False, True])
-async def test_a_reader_that_stops_is_dropped(monkeypatch, stream):
+async def test_the_write_timeout_drops_a_reader_that_stops(monkeypatch, stream):
     monkeypatch.setattr(streaming, "WRITE_TIMEOUT_SECONDS", 0.12)
     async with run_server() as server:
         # Far more than the sockets' buffers hold.
         body = BODY | {"max_tokens": 100, "logprobs": 500, "n": 10, "stream": stream}
         with await begin_post(server, json.dumps(body).encode()):
             labels = {"route": COMPLETIONS, "status": "499"}
-            count = server.traffic.meters.registry.get_sample_value
+            count = server.limiter.metrics.registry.get_sample_value
             await until(lambda: count("layershift_requests_total", labels))
-            assert (server.sequences(), server.traffic.occupied) == (0, 0)
+            assert (server.sequences(), server.limiter.used_slots) == (0, 0)
 
 
 async def test_what_waits_to_be_sent_is_bounded(server, monkeypatch):
@@ -172,9 +172,9 @@ async def test_a_drain_refuses_newcomers_and_waits_for_the_rest(server, gate, ch
     reply = asyncio.create_task(server.post(CHAT, {"messages": HELLO, **GREEDY}))
     await chat.send_json({"type": "message", "content": "Hello", **GREEDY})
     start = (await chat.receive_json())["text"]
-    await until(lambda: server.traffic.occupied == 2)
+    await until(lambda: server.limiter.used_slots == 2)
     async with server.http.ws_connect("/ws/chat") as idle:
-        drain = asyncio.create_task(server.traffic.drain(600))
+        drain = asyncio.create_task(server.limiter.drain(600))
         assert "shutting down" in await refused(server, 503, body=BODY)
         assert "shutting down" in (await server.get("/health"))[1]["error"]["message"]
         assert (await say(idle, "Hello"))[1]["code"] == 503

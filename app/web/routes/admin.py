@@ -1,7 +1,4 @@
-"""The layout: read it, watch it, change it.
-
-`/admin/snapshots`: list them, pin a prefix under a name, and delete them.
-"""
+"""The `/admin` routes: the layout, memory budgets, the balancer and snapshots."""
 
 from typing import Annotated, Any
 from urllib.parse import unquote
@@ -12,15 +9,15 @@ from aiohttp import web
 from ...core.errors import RequestError
 from ...core.request import Json
 from ..fields import Messages, Tools, template_variables
-from ..http import RequestFields, json_response, loaded, with_body
+from ..http import RequestFields, json_response, ready_engine, with_body
 
 routes = web.RouteTableDef()
 
-LAYER_ENDS = msgspec.Meta(extra_json_schema={"type": "array", "items": {"type": "integer"}})
+_LAYER_ENDS = msgspec.Meta(extra_json_schema={"type": "array", "items": {"type": "integer"}})
 
 
 class ResizeBody(RequestFields):
-    boundaries: Annotated[Any, LAYER_ENDS]  # the engine can say best what is wrong with these
+    boundaries: Annotated[Any, _LAYER_ENDS]  # the engine checks these, with better messages
     dry_run: bool = False
     expected_version: int | None = None
 
@@ -34,17 +31,26 @@ class BalancerBody(RequestFields):
     objective: str | None = None
 
 
+class PinBody(RequestFields):
+    name: str
+    messages: Messages | None = None
+    prompt: str | list[int] | None = None
+    tools: Tools | None = None
+    chat_template_kwargs: Json = {}
+    reasoning_effort: str | None = None
+
+
 @routes.get("/admin/shards")
 async def shards(request: web.Request) -> web.Response:
     """The layout, and each shard's load and memory."""
-    return json_response(loaded(request.app).status())
+    return json_response(ready_engine(request.app).status())
 
 
 @routes.post("/admin/resize")
 @with_body
 async def resize(request: web.Request, body: ResizeBody) -> web.Response:
     """Move layers between shards."""
-    engine = loaded(request.app)
+    engine = ready_engine(request.app)
     outcome = await engine.resize(
         body.boundaries, dry_run=body.dry_run, expected_version=body.expected_version
     )
@@ -55,7 +61,7 @@ async def resize(request: web.Request, body: ResizeBody) -> web.Response:
 @with_body
 async def budget(request: web.Request, body: BudgetBody) -> web.Response:
     """Give a shard a new memory budget."""
-    engine, index = loaded(request.app), int(request.match_info["index"])
+    engine, index = ready_engine(request.app), int(request.match_info["index"])
     if index >= len(engine.status()["shards"]):
         raise web.HTTPNotFound
     return json_response(await engine.set_budget(index, body.bytes))
@@ -64,37 +70,28 @@ async def budget(request: web.Request, body: BudgetBody) -> web.Response:
 @routes.get("/admin/balancer")
 async def balancer(request: web.Request) -> web.Response:
     """The balancer's settings and recent decisions."""
-    return json_response(loaded(request.app).balancer())
+    return json_response(ready_engine(request.app).balancer())
 
 
 @routes.put("/admin/balancer")
 @with_body
 async def set_balancer(request: web.Request, body: BalancerBody) -> web.Response:
     """Switch the balancer, or change its objective."""
-    engine = loaded(request.app)
+    engine = ready_engine(request.app)
     return json_response(engine.balancer(body.enabled, body.objective))
-
-
-class PinBody(RequestFields):
-    name: str
-    messages: Messages | None = None
-    prompt: str | list[int] | None = None
-    tools: Tools | None = None
-    chat_template_kwargs: Json = {}
-    reasoning_effort: str | None = None
 
 
 @routes.get("/admin/snapshots")
 async def snapshots(request: web.Request) -> web.Response:
-    """What each tier holds."""
-    return json_response(await loaded(request.app).snapshots())
+    """The snapshots in each tier."""
+    return json_response(await ready_engine(request.app).snapshots())
 
 
 @routes.post("/admin/snapshots")
 @with_body
 async def pin(request: web.Request, body: PinBody) -> web.Response:
     """Compute a prefix, and keep it on disk under a name."""
-    engine = loaded(request.app)
+    engine = ready_engine(request.app)
     if (body.messages is None) == (body.prompt is None):
         raise RequestError("Send either `messages` or `prompt`: the prefix to compute and pin.")
     if (prompt := body.prompt) is None:
@@ -109,7 +106,7 @@ async def pin(request: web.Request, body: PinBody) -> web.Response:
 @routes.delete("/admin/snapshots")
 async def delete_automatic(request: web.Request) -> web.Response:
     """Delete this model's automatic snapshots from every tier."""
-    return json_response({"deleted": await loaded(request.app).delete_automatic_snapshots()})
+    return json_response({"deleted": await ready_engine(request.app).delete_automatic_snapshots()})
 
 
 @routes.delete("/admin/snapshots/{name:(?s:.+)}")
@@ -119,5 +116,5 @@ async def delete(request: web.Request) -> web.Response:
     name = unquote(request.rel_url.raw_path.split("/", 3)[3])
     if name == " ":  # the dashboard's way, as a browser cannot put "." or ".." in a path
         name = request.query.get("name", name)
-    await loaded(request.app).delete_snapshot(name)
+    await ready_engine(request.app).delete_snapshot(name)
     return json_response({"name": name, "deleted": True})

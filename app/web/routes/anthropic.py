@@ -1,7 +1,4 @@
-"""A request for Anthropic's Messages, as a chat.
-
-Anthropic's `/v1/messages`.
-"""
+"""The Anthropic route: `/v1/messages` and its token count, translated to and from a chat."""
 
 import re
 from collections.abc import Iterator
@@ -16,33 +13,33 @@ from ...core.request import Json
 from ...text.messages import media_note
 from ...text.prompts import ChatRequest
 from ..fields import UNSUPPORTED, ChatFields, SamplingFields, schema_format
-from ..http import RequestFields, anthropic_error, json_response, loaded, with_body
+from ..http import RequestFields, anthropic_error, json_response, ready_engine, with_body
 from .content_blocks import (
-    BlockAnswer,
+    BlockResponder,
     OutputBlock,
     Transcript,
-    built_in,
+    built_in_tool_error,
     function_tool,
     named_choice,
-    not_text,
+    not_text_error,
 )
 
-# Claude Code starts its system prompt with this line. It varies, which would end all reuse.
+# Claude Code starts its system prompt with this line. It varies, which would defeat caching.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+# Claude Code puts the session into its user id, but its sessions should share their system prompt.
+_SESSION = re.compile(r'_session_[0-9a-f-]+$|"session_id": ?"[^"]*"')
+
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _TEXT_PARTS = ("text", "tool_reference")
-
-routes = web.RouteTableDef()
-
-STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
-DELTAS = {
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
     "call": ("input_json_delta", "partial_json"),
 }
-SIGNATURE = "unsigned"  # some clients drop a thinking block whose signature is empty
-# Claude Code puts the session into its user id, but its sessions should share their system prompt.
-_SESSION = re.compile(r'_session_[0-9a-f-]+$|"session_id": ?"[^"]*"')
+_SIGNATURE = "unsigned"  # some clients drop a thinking block whose signature is empty
+
+routes = web.RouteTableDef()
 
 
 class ResultPart(msgspec.Struct):
@@ -52,7 +49,7 @@ class ResultPart(msgspec.Struct):
 
 
 class ContentBlock(msgspec.Struct):
-    """Of type text, thinking, redacted_thinking, tool_use or tool_result."""
+    """A block of type text, thinking, redacted_thinking, tool_use or tool_result."""
 
     type: str
     text: str | None = None
@@ -131,15 +128,16 @@ class MessagesInput(RequestFields, kw_only=True):
         transcript = Transcript()
         for block in _blocks(self.system):
             if block.type != "text":
-                raise not_text(block.type)
-            transcript.say("system", _BILLING.sub("", block.text or ""))
+                raise not_text_error(block.type)
+            transcript.add_text("system", _BILLING.sub("", block.text or ""))
         for message in self.messages:
             for block in _blocks(message.content):
-                _add(transcript, message.role, block)
+                _add_block(transcript, message.role, block)
         return transcript.messages()
 
     def _tools(self) -> list[Json]:
-        """Agents offer built-in tools unprompted, so those are refused only where they matter."""
+        """Convert the tools. Agents offer built-in ones unasked, so those are skipped, unless the
+        request forces one or has no others."""
         tools = []
         for tool in self.tools:
             if tool.type in (None, "custom"):
@@ -149,9 +147,9 @@ class MessagesInput(RequestFields, kw_only=True):
                     function_tool(tool.name, tool.description, tool.input_schema, tool.strict)
                 )
             elif self.tool_choice.type == "tool" and self.tool_choice.name == tool.name:
-                raise built_in(tool.type or "")
+                raise built_in_tool_error(tool.type or "")
         if self.tools and not tools:
-            raise built_in(self.tools[0].type or "")
+            raise built_in_tool_error(self.tools[0].type or "")
         return tools
 
     def _choice(self) -> str | Json:
@@ -160,42 +158,6 @@ class MessagesInput(RequestFields, kw_only=True):
         if not self.tool_choice.name:
             raise RequestError("A `tool_choice` of type tool needs the tool's `name`.")
         return named_choice(self.tool_choice.name)
-
-
-def _blocks(content: str | list[ContentBlock]) -> list[ContentBlock]:
-    return [ContentBlock("text", content)] if isinstance(content, str) else content
-
-
-def _add(transcript: Transcript, role: str, block: ContentBlock) -> None:
-    match block:
-        case ContentBlock(type="text", text=str(text)):
-            transcript.say(role, text)
-        case ContentBlock(type="thinking" | "redacted_thinking") if role == "assistant":
-            transcript.think(block.thinking or "")
-        case ContentBlock(type="tool_use", id=str(id), name=str(name)) if role == "assistant":
-            transcript.call(id, name, block.input or {})
-        case ContentBlock(type="tool_result", tool_use_id=str(id)):
-            transcript.result(id, "Error: " * bool(block.is_error) + _result(block.content or ""))
-        case ContentBlock(type="text" | "thinking" | "tool_use" | "tool_result"):
-            raise RequestError(
-                f"A {block.type} block of the {role} is incomplete or misplaced. Text needs "
-                "`text`, tool_use `id` and `name`, and tool_result `tool_use_id`; only the "
-                "assistant thinks and uses tools."
-            )
-        case _:
-            raise not_text(block.type)
-
-
-def _result(content: str | list[ResultPart] | Json) -> str:
-    if isinstance(content, dict):
-        raise RequestError("A tool_result's `content` is a string or a list of text blocks.")
-    if isinstance(content, str):
-        return content
-    texts = (
-        part.text or part.tool_name or "" if part.type in _TEXT_PARTS else media_note(part.type)
-        for part in content
-    )
-    return "\n\n".join(texts)
 
 
 class Metadata(msgspec.Struct):
@@ -213,53 +175,80 @@ class MessagesOptions(SamplingFields, kw_only=True):
         return super()._end_user() or _SESSION.sub("", str(self.metadata.user_id or ""))
 
 
-class MessageAnswer(BlockAnswer):
-    def _whole(self) -> Json:
+@routes.post("/v1/messages")
+@with_body
+async def messages(
+    request: web.Request, given: MessagesInput, options: MessagesOptions
+) -> web.StreamResponse:
+    """Anthropic's Messages."""
+    engine = ready_engine(request.app)
+    prompt = await engine.prompts.chat(given.chat_request)
+    asked = options.request(prompt, engine.sampling)
+    return await MessagesResponder(engine, asked).send(request, options.stream)
+
+
+@routes.post("/v1/messages/count_tokens")
+@with_body
+async def count_tokens(request: web.Request, given: MessagesInput) -> web.Response:
+    """The length of the prompt that these messages make."""
+    return json_response(
+        {"input_tokens": await ready_engine(request.app).prompts.count(given.chat_request)}
+    )
+
+
+class MessagesResponder(BlockResponder):
+    """Sends a reply in the objects and events of Anthropic's Messages."""
+
+    def _response_json(self) -> Json:
         return {
             "id": f"msg_{self._id}",
             "type": "message",
             "role": "assistant",
             "model": self._engine.name,
-            "content": [_content(self._as_whole(block), SIGNATURE) for block in self._blocks],
+            "content": [
+                _content(self._broken_call_as_text(block), _SIGNATURE) for block in self._blocks
+            ],
             **self._stop(),
             "usage": self._counts(),
         }
 
-    def _begun(self) -> Iterator[Json]:
-        yield {"type": "message_start", "message": self._whole()}
+    def _start_events(self) -> Iterator[Json]:
+        yield {"type": "message_start", "message": self._response_json()}
 
-    def _opened(self, block: OutputBlock) -> Iterator[Json]:
+    def _open_events(self, block: OutputBlock) -> Iterator[Json]:
         content = _content(block, "")
         yield {"type": "content_block_start", "index": block.index, "content_block": content}
 
-    def _grown(self, block: OutputBlock, piece: str) -> Iterator[Json]:
-        kind, key = DELTAS[block.kind]
+    def _delta_events(self, block: OutputBlock, piece: str) -> Iterator[Json]:
+        kind, key = _DELTAS[block.kind]
         yield _delta(block, {"type": kind, key: piece})
 
-    def _closed(self, block: OutputBlock) -> Iterator[Json]:
+    def _close_events(self, block: OutputBlock) -> Iterator[Json]:
         if block.kind == "reasoning":
-            yield _delta(block, {"type": "signature_delta", "signature": SIGNATURE})
+            yield _delta(block, {"type": "signature_delta", "signature": _SIGNATURE})
         yield {"type": "content_block_stop", "index": block.index}
 
-    def _ended(self) -> Iterator[Json]:
+    def _end_events(self) -> Iterator[Json]:
         yield {"type": "message_delta", "delta": self._stop(), "usage": self._counts()}
         yield {"type": "message_stop"}
 
-    def _waiting(self) -> Iterator[Json]:
+    def _keepalive_events(self) -> Iterator[Json]:
         yield {"type": "ping"}
 
-    def _failed(self, error: Json) -> Iterator[Json]:
+    def _error_events(self, error: Json) -> Iterator[Json]:
         yield anthropic_error(error)
 
-    def _as_whole(self, block: OutputBlock) -> OutputBlock:
+    def _broken_call_as_text(self, block: OutputBlock) -> OutputBlock:
         """A broken call becomes text, since agents would run a `tool_use` with no input. One that
         `max_tokens` cut short stays a call, as it does in Anthropic's own API."""
-        is_at_limit = block.is_cut and self._usage.completion_tokens == self._request.max_tokens
+        is_at_limit = (
+            block.is_truncated and self._usage.completion_tokens == self._request.max_tokens
+        )
         is_broken = block.kind == "call" and not (block.is_finished or is_at_limit)
         return replace(block, kind="text") if is_broken else block
 
     def _stop(self) -> Json:
-        reason = STOP_REASONS.get(self._last.finish_reason or "")
+        reason = _STOP_REASONS.get(self._last.finish_reason or "")
         if reason == "end_turn" and self._last.stop:
             return {"stop_reason": "stop_sequence", "stop_sequence": self._last.stop}
         return {"stop_reason": reason, "stop_sequence": None}
@@ -275,6 +264,44 @@ class MessageAnswer(BlockAnswer):
         }
 
 
+def _blocks(content: str | list[ContentBlock]) -> list[ContentBlock]:
+    return [ContentBlock("text", content)] if isinstance(content, str) else content
+
+
+def _add_block(transcript: Transcript, role: str, block: ContentBlock) -> None:
+    match block:
+        case ContentBlock(type="text", text=str(text)):
+            transcript.add_text(role, text)
+        case ContentBlock(type="thinking" | "redacted_thinking") if role == "assistant":
+            transcript.add_reasoning(block.thinking or "")
+        case ContentBlock(type="tool_use", id=str(id), name=str(name)) if role == "assistant":
+            transcript.add_tool_call(id, name, block.input or {})
+        case ContentBlock(type="tool_result", tool_use_id=str(id)):
+            transcript.add_tool_result(
+                id, "Error: " * bool(block.is_error) + _result_text(block.content or "")
+            )
+        case ContentBlock(type="text" | "thinking" | "tool_use" | "tool_result"):
+            raise RequestError(
+                f"A {block.type} block of the {role} is incomplete or misplaced. Text needs "
+                "`text`, tool_use `id` and `name`, and tool_result `tool_use_id`; only the "
+                "assistant thinks and uses tools."
+            )
+        case _:
+            raise not_text_error(block.type)
+
+
+def _result_text(content: str | list[ResultPart] | Json) -> str:
+    if isinstance(content, dict):
+        raise RequestError("A tool_result's `content` is a string or a list of text blocks.")
+    if isinstance(content, str):
+        return content
+    texts = (
+        part.text or part.tool_name or "" if part.type in _TEXT_PARTS else media_note(part.type)
+        for part in content
+    )
+    return "\n\n".join(texts)
+
+
 def _content(block: OutputBlock, signature: str) -> Json:
     if block.kind == "text":
         return {"type": "text", "text": block.text}
@@ -286,24 +313,3 @@ def _content(block: OutputBlock, signature: str) -> Json:
 
 def _delta(block: OutputBlock, delta: Json) -> Json:
     return {"type": "content_block_delta", "index": block.index, "delta": delta}
-
-
-@routes.post("/v1/messages")
-@with_body
-async def messages(
-    request: web.Request, given: MessagesInput, options: MessagesOptions
-) -> web.StreamResponse:
-    """Anthropic's Messages."""
-    engine = loaded(request.app)
-    prompt = await engine.prompts.chat(given.chat_request)
-    asked = options.request(prompt, engine.sampling)
-    return await MessageAnswer(engine, asked).send(request, options.stream)
-
-
-@routes.post("/v1/messages/count_tokens")
-@with_body
-async def count_tokens(request: web.Request, given: MessagesInput) -> web.Response:
-    """The length of the prompt that these messages make."""
-    return json_response(
-        {"input_tokens": await loaded(request.app).prompts.count(given.chat_request)}
-    )

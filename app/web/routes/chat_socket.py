@@ -1,9 +1,9 @@
-"""One reply on `/ws/chat`, and the record of it that a cancel needs.
+"""`/ws/chat`: a conversation on a WebSocket, and its slash commands.
 
-`/ws/chat`. Replies and slow commands run as tasks, so the next frame is always heard.
-
-The slash commands of `/ws/chat`. Each returns the text of a notice.
+Replies and slow commands run as tasks, so the socket can always read the next frame.
 """
+
+from __future__ import annotations
 
 import asyncio
 import re
@@ -11,7 +11,6 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
 
 from aiohttp import web
 
@@ -22,106 +21,15 @@ from ...core.request import Json, Usage
 from ...engine import Engine
 from ..auth import Rights
 from ..fields import ChatFields, SamplingFields
-from ..generation import Generation, counts, timings
-from ..http import decode_fields, loaded
+from ..generation import Generation, timings_json, usage_json
+from ..http import decode_fields, ready_engine
 from ..limits import LIMITER, ActiveRequest
-from ..streaming import IN_A_FRAME, Socket, accept
+from ..streaming import KEY_IN_A_FRAME, Socket, accept
 
 routes = web.RouteTableDef()
 
 # One word after the slash, so that "/etc/hosts is empty, why?" still goes to the model.
-PATTERN = re.compile(r"\s*(/[a-zA-Z]+)(?:\s+(.*))?", re.DOTALL)
-
-
-class Subject(Protocol):
-    """What a command may act on."""
-
-    @property
-    def engine(self) -> Engine: ...
-
-    def require_admin(self) -> None: ...
-
-    async def reset(self) -> None: ...
-
-
-@dataclass(frozen=True)
-class Command:
-    run: Callable[[Subject, str], Awaitable[str]]
-    summary: str
-    example: str = ""  # of its argument
-    slow: bool = False  # later frames do not wait for it
-
-
-def split_command(content: str) -> tuple[str, str] | None:
-    """The name and the argument, if this message is a command."""
-    match = PATTERN.fullmatch(content)
-    return (match[1].lower(), (match[2] or "").strip()) if match else None
-
-
-def find_command(name: str) -> Command:
-    if name not in COMMANDS:
-        raise RequestError(f"There is no command {name:.40}. Try {', '.join(COMMANDS)}.")
-    return COMMANDS[name]
-
-
-def _layout(status: Json) -> str:
-    lines = [f"{status['layers']} layers, layout version {status['version']}"]
-    for index, shard in enumerate(status["shards"]):
-        held = "lost" if shard["problem"] else describe_layers(shard["start"], shard["end"])
-        size = (shard["weight_bytes"] + shard["state_bytes"]) / 2**20
-        lines.append(f"Shard {index} on {shard['device']}: {held}, {size:,.1f} MiB")
-    return "\n".join(lines)
-
-
-async def _layers(chat: Subject, argument: str) -> str:
-    return _layout(chat.engine.status())
-
-
-async def _resize(chat: Subject, argument: str) -> str:
-    chat.require_admin()
-    if not argument:
-        ends = " ".join(str(shard["end"]) for shard in chat.engine.status()["shards"])
-        raise RequestError(f"Give each shard's end layer. The present layout is /resize {ends}")
-    outcome = await chat.engine.resize(parse_boundaries(argument))
-    moved = outcome["moved_layers"]
-    return (
-        f"Moved {moved} layer{'s' * (moved != 1)} in {outcome['total_ms']:.0f} ms; "
-        f"replies paused for {outcome['pause_ms']:.1f} ms.\n{_layout(outcome)}"
-    )
-
-
-async def _balance(chat: Subject, argument: str) -> str:
-    switches = {"": None, "on": True, "off": False}
-    if argument.lower() not in switches:
-        raise RequestError("Say /balance on or /balance off.")
-    if argument:
-        chat.require_admin()
-    balancer = chat.engine.balancer(switches[argument.lower()])
-    lines = [f"The balancer is {'on' if balancer['enabled'] else 'off'}."]
-    for decision in balancer["decisions"][-3:]:
-        lines.append(f"{decision['from']} to {decision['to']}: {decision['reason']}")
-    return "\n".join(lines)
-
-
-async def _reset(chat: Subject, argument: str) -> str:
-    await chat.reset()
-    return "The conversation starts afresh."
-
-
-async def _help(chat: Subject, argument: str) -> str:
-    return "\n".join(
-        f"{name} {command.example}".strip() + f": {command.summary}"
-        for name, command in COMMANDS.items()
-    )
-
-
-COMMANDS = {
-    "/layers": Command(_layers, "show which layers each shard holds"),
-    "/resize": Command(_resize, "move to these end layers, one per shard", "10 30", slow=True),
-    "/balance": Command(_balance, "let layers move unasked, or stop that", "on"),
-    "/reset": Command(_reset, "forget the conversation"),
-    "/help": Command(_help, "list the commands"),
-}
+_COMMAND_PATTERN = re.compile(r"\s*(/[a-zA-Z]+)(?:\s+(.*))?", re.DOTALL)
 
 
 class Message(SamplingFields, kw_only=True):
@@ -131,7 +39,127 @@ class Message(SamplingFields, kw_only=True):
     reasoning_effort: str | None = None
 
 
+@routes.get("/ws/chat")
+async def converse(request: web.Request) -> web.StreamResponse:
+    async def listen(socket: Socket) -> None:
+        conversation = Conversation(request, socket)
+        async for frame in socket.frames():
+            await conversation.handle_frame(frame)
+            await asyncio.sleep(0)  # frames that are already here would never yield the loop
+
+    return await accept(request, listen)
+
+
+class Conversation:
+    """Handles one socket's frames. It owns the message history and the reply in progress."""
+
+    def __init__(self, request: web.Request, socket: Socket) -> None:
+        self._app, self._remote = request.app, request.remote
+        self._socket = socket
+        self._history: list[Json] = []
+        self._running: tuple[Turn, asyncio.Task[None]] | None = None
+        self._slow_command: asyncio.Task[None] | None = None
+
+    @property
+    def engine(self) -> Engine:
+        return ready_engine(self._app)
+
+    def require_admin(self) -> None:
+        self._socket.caller.require(Rights.ADMIN, KEY_IN_A_FRAME)
+
+    async def handle_frame(self, frame: bytes) -> None:
+        try:
+            fields = await decode_fields(frame)
+            match fields.get("type"):
+                case "message":
+                    await self._message(Message.read(fields))
+                case "cancel":
+                    await self._cancel()
+                case "auth":
+                    self._socket.caller.authenticate(fields.get("key"))
+                case _:
+                    raise RequestError('A frame\'s `type` is "message", "cancel" or "auth".')
+        except Exception as failure:
+            await self._socket.send_error(failure)
+
+    async def reset(self) -> None:
+        if self._running:
+            await self._cancel()
+        self._history = []
+
+    async def _message(self, message: Message) -> None:
+        if command := _split_command(message.content or ""):
+            await self._command(*command)
+            return
+        if self._running:
+            raise RequestError("A reply is still streaming. Wait for `done`, or send `cancel`.")
+        if not (message.content or message.messages):
+            raise RequestError("A message needs `content`, or `messages`.")
+        history = self._history if message.messages is None else message.messages
+        asked = [{"role": "user", "content": message.content}] if message.content else []
+        turn = Turn(history + asked)
+        self._running = turn, self._socket.tasks.spawn(self._reply(turn, message))
+
+    async def _reply(self, turn: Turn, message: Message) -> None:
+        with self._track("message") as active:
+            try:
+                active.limiter.check_open()
+                active.hold_slots(1)
+                await turn.stream(self.engine, message, self._socket)
+            except Exception as failure:
+                self._running = None  # and the history is as it was, so the client can try again
+                await self._socket.send_error(failure)
+            else:
+                active.end(200)
+                await self._finish(turn, remember=True)
+
+    async def _cancel(self) -> None:
+        turn = Turn([])  # every cancel gets its `done`, even one that came too late
+        if self._running:
+            turn, task = self._running
+            task.cancel()
+            await asyncio.wait([task])
+        await self._finish(turn, remember=bool(turn.text or turn.reasoning))
+
+    async def _finish(self, turn: Turn, remember: bool) -> None:
+        self._running = None
+        if remember:
+            self._history = turn.history()
+        await self._socket.send(turn.done())
+
+    async def _command(self, name: str, argument: str) -> None:
+        try:
+            command = _find_command(name)
+        except RequestError as unknown:
+            await self._socket.send_error(unknown, command=name)
+            return
+        if not command.slow:
+            await self._run_command(name, command, argument)
+            return
+        if self._slow_command:
+            await self._slow_command  # one at a time, so a client cannot pile up tasks
+        self._slow_command = self._socket.tasks.spawn(self._run_command(name, command, argument))
+
+    async def _run_command(self, name: str, command: Command, argument: str) -> None:
+        """Run a command. The answer names it, so a client knows that a streaming reply goes on."""
+        with self._track(name) as active:
+            try:
+                active.limiter.check_open()
+                text = await command.run(self, argument)
+            except Exception as failure:
+                await self._socket.send_error(failure, command=name)
+            else:
+                active.end(200)
+                await self._socket.send({"type": "notice", "text": text, "command": name})
+
+    def _track(self, what: str) -> AbstractContextManager[ActiveRequest]:
+        route = f"/ws/chat:{what}"
+        return self._app[LIMITER].track(route, f"{self._remote} WS {route}")
+
+
 class Turn:
+    """Streams one reply, and keeps what was sent, since a cancel needs its text and usage."""
+
     def __init__(self, messages: list[Json]) -> None:
         self.messages = messages
         self.text = self.reasoning = ""  # what the client has been sent
@@ -167,7 +195,7 @@ class Turn:
         return [*self.messages, {"role": "assistant", "content": self.text, **thought}]
 
     def done(self) -> Json:
-        """The last frame. The engine reports no usage for a cancelled reply, so ours stands in."""
+        """Make the last frame. The engine reports no usage after a cancel, so ours stands in."""
         usage = self._usage or Usage(
             prompt_tokens=self._prompt_tokens,
             completion_tokens=self._completion_tokens,
@@ -178,8 +206,8 @@ class Turn:
         return {
             "type": "done",
             "finish_reason": self._finish_reason,
-            "usage": counts(usage),
-            "timings": timings(usage),
+            "usage": usage_json(usage),
+            "timings": timings_json(usage),
         }
 
     def _count(self, tokens: int) -> None:
@@ -189,117 +217,83 @@ class Turn:
         self._completion_tokens += tokens
 
 
-class Conversation:
-    def __init__(self, request: web.Request, socket: Socket) -> None:
-        self._app, self._remote = request.app, request.remote
-        self._socket = socket
-        self._history: list[Json] = []
-        self._running: tuple[Turn, asyncio.Task[None]] | None = None
-        self._slow_command: asyncio.Task[None] | None = None
+@dataclass(frozen=True)
+class Command:
+    """A slash command. `run` takes its argument, and returns the text of a notice."""
 
-    @property
-    def engine(self) -> Engine:
-        return loaded(self._app)
-
-    def require_admin(self) -> None:
-        self._socket.caller.require(Rights.ADMIN, IN_A_FRAME)
-
-    async def hear(self, frame: bytes) -> None:
-        try:
-            fields = await decode_fields(frame)
-            match fields.get("type"):
-                case "message":
-                    await self._message(Message.read(fields))
-                case "cancel":
-                    await self._cancel()
-                case "auth":
-                    self._socket.caller.present(fields.get("key"))
-                case _:
-                    raise RequestError('A frame\'s `type` is "message", "cancel" or "auth".')
-        except Exception as failure:
-            await self._socket.refuse(failure)
-
-    async def reset(self) -> None:
-        if self._running:
-            await self._cancel()
-        self._history = []
-
-    async def _message(self, message: Message) -> None:
-        if command := split_command(message.content or ""):
-            await self._command(*command)
-            return
-        if self._running:
-            raise RequestError("A reply is still streaming. Wait for `done`, or send `cancel`.")
-        if not (message.content or message.messages):
-            raise RequestError("A message needs `content`, or `messages`.")
-        history = self._history if message.messages is None else message.messages
-        asked = [{"role": "user", "content": message.content}] if message.content else []
-        turn = Turn(history + asked)
-        self._running = turn, self._socket.tasks.spawn(self._reply(turn, message))
-
-    async def _reply(self, turn: Turn, message: Message) -> None:
-        with self._track("message") as active:
-            try:
-                active.limiter.check_open()
-                active.occupy(1)
-                await turn.stream(self.engine, message, self._socket)
-            except Exception as failure:
-                self._running = None  # and the history is as it was, so the client can try again
-                await self._socket.refuse(failure)
-            else:
-                active.end(200)
-                await self._finish(turn, remember=True)
-
-    async def _cancel(self) -> None:
-        turn = Turn([])  # every cancel gets its `done`, even one that came too late
-        if self._running:
-            turn, task = self._running
-            task.cancel()
-            await asyncio.wait([task])
-        await self._finish(turn, remember=bool(turn.text or turn.reasoning))
-
-    async def _finish(self, turn: Turn, remember: bool) -> None:
-        self._running = None
-        if remember:
-            self._history = turn.history()
-        await self._socket.send(turn.done())
-
-    async def _command(self, name: str, argument: str) -> None:
-        try:
-            command = find_command(name)
-        except RequestError as unknown:
-            await self._socket.refuse(unknown, command=name)
-            return
-        if not command.slow:
-            await self._obey(name, command, argument)
-            return
-        if self._slow_command:
-            await self._slow_command  # one at a time, so a client cannot pile up tasks
-        self._slow_command = self._socket.tasks.spawn(self._obey(name, command, argument))
-
-    async def _obey(self, name: str, command: Command, argument: str) -> None:
-        """The answer names the command, so that a client knows that its reply goes on."""
-        with self._track(name) as active:
-            try:
-                active.limiter.check_open()
-                text = await command.run(self, argument)
-            except Exception as failure:
-                await self._socket.refuse(failure, command=name)
-            else:
-                active.end(200)
-                await self._socket.send({"type": "notice", "text": text, "command": name})
-
-    def _track(self, what: str) -> AbstractContextManager[ActiveRequest]:
-        route = f"/ws/chat:{what}"
-        return self._app[LIMITER].active(route, f"{self._remote} WS {route}")
+    run: Callable[[Conversation, str], Awaitable[str]]
+    summary: str
+    example: str = ""  # of its argument
+    slow: bool = False  # later frames do not wait for it
 
 
-@routes.get("/ws/chat")
-async def converse(request: web.Request) -> web.StreamResponse:
-    async def listen(socket: Socket) -> None:
-        conversation = Conversation(request, socket)
-        async for frame in socket.frames():
-            await conversation.hear(frame)
-            await asyncio.sleep(0)  # frames that are already here would never yield the loop
+def _split_command(content: str) -> tuple[str, str] | None:
+    """Return the command's name and argument, or None if this message is no command."""
+    match = _COMMAND_PATTERN.fullmatch(content)
+    return (match[1].lower(), (match[2] or "").strip()) if match else None
 
-    return await accept(request, listen)
+
+def _find_command(name: str) -> Command:
+    if name not in COMMANDS:
+        raise RequestError(f"There is no command {name:.40}. Try {', '.join(COMMANDS)}.")
+    return COMMANDS[name]
+
+
+def _describe_layout(status: Json) -> str:
+    lines = [f"{status['layers']} layers, layout version {status['version']}"]
+    for index, shard in enumerate(status["shards"]):
+        held = "lost" if shard["problem"] else describe_layers(shard["start"], shard["end"])
+        size = (shard["weight_bytes"] + shard["state_bytes"]) / 2**20
+        lines.append(f"Shard {index} on {shard['device']}: {held}, {size:,.1f} MiB")
+    return "\n".join(lines)
+
+
+async def _layers(chat: Conversation, argument: str) -> str:
+    return _describe_layout(chat.engine.status())
+
+
+async def _resize(chat: Conversation, argument: str) -> str:
+    chat.require_admin()
+    if not argument:
+        ends = " ".join(str(shard["end"]) for shard in chat.engine.status()["shards"])
+        raise RequestError(f"Give each shard's end layer. The present layout is /resize {ends}")
+    outcome = await chat.engine.resize(parse_boundaries(argument))
+    moved = outcome["moved_layers"]
+    return (
+        f"Moved {moved} layer{'s' * (moved != 1)} in {outcome['total_ms']:.0f} ms; "
+        f"replies paused for {outcome['pause_ms']:.1f} ms.\n{_describe_layout(outcome)}"
+    )
+
+
+async def _balance(chat: Conversation, argument: str) -> str:
+    switches = {"": None, "on": True, "off": False}
+    if argument.lower() not in switches:
+        raise RequestError("Say /balance on or /balance off.")
+    if argument:
+        chat.require_admin()
+    balancer = chat.engine.balancer(switches[argument.lower()])
+    lines = [f"The balancer is {'on' if balancer['enabled'] else 'off'}."]
+    for decision in balancer["decisions"][-3:]:
+        lines.append(f"{decision['from']} to {decision['to']}: {decision['reason']}")
+    return "\n".join(lines)
+
+
+async def _reset(chat: Conversation, argument: str) -> str:
+    await chat.reset()
+    return "The conversation starts afresh."
+
+
+async def _help(chat: Conversation, argument: str) -> str:
+    return "\n".join(
+        f"{name} {command.example}".strip() + f": {command.summary}"
+        for name, command in COMMANDS.items()
+    )
+
+
+COMMANDS = {
+    "/layers": Command(_layers, "show which layers each shard holds"),
+    "/resize": Command(_resize, "move to these end layers, one per shard", "10 30", slow=True),
+    "/balance": Command(_balance, "turn automatic layer moves on or off", "on"),
+    "/reset": Command(_reset, "forget the conversation"),
+    "/help": Command(_help, "list the commands"),
+}

@@ -1,6 +1,6 @@
-"""Blocks or items, gathered into chat messages of a form that every template takes.
+"""What the Anthropic and Responses routes share: content as a list of blocks.
 
-A reply as blocks that open, grow and close, which is how Messages and Responses tell it.
+`Transcript` turns input blocks into chat messages. `BlockResponder` sends a reply as blocks.
 """
 
 import secrets
@@ -16,7 +16,7 @@ from ...core.errors import RequestError
 from ...core.request import Chunk, Json, Request, Usage, are_whole_arguments
 from ...engine import Engine
 from .. import streaming
-from ..generation import Generation, next_or_nothing
+from ..generation import Generation, next_or_keepalive
 from ..http import json_response
 
 Kind = Literal["reasoning", "text", "call"]
@@ -38,13 +38,14 @@ class _Message:
 
 
 class Transcript:
-    """Many templates want roles to alternate, and one system message, at the start."""
+    """Gathers blocks into chat messages that any template accepts: many want roles to alternate,
+    and a single system message at the start."""
 
     def __init__(self) -> None:
         self._messages: list[_Message] = []
         self._names: dict[str, str] = {}
 
-    def say(self, role: str, text: str) -> None:
+    def add_text(self, role: str, text: str) -> None:
         if role in ("system", "developer"):
             if not text:
                 return
@@ -54,18 +55,18 @@ class Transcript:
         if text:
             texts.append(text)
 
-    def think(self, text: str) -> None:
+    def add_reasoning(self, text: str) -> None:
         if text:
             self._continue("assistant").thoughts.append(text)
 
-    def call(self, id: str, name: str, arguments: Json | str) -> None:
+    def add_tool_call(self, id: str, name: str, arguments: Json | str) -> None:
         self._names[id] = name
         function = {"name": name, "arguments": arguments}
         self._continue("assistant").calls.append(
             {"id": id, "type": "function", "function": function}
         )
 
-    def result(self, id: str, text: str) -> None:
+    def add_tool_result(self, id: str, text: str) -> None:
         if id not in self._names:
             raise RequestError(
                 f"A tool's result answers {id!r:.80}, but no earlier call has that id. "
@@ -85,32 +86,6 @@ class Transcript:
         return self._messages[-1]
 
 
-def function_tool(
-    name: str, description: str | None, parameters: Json | None, strict: bool | None = None
-) -> Json:
-    schema = parameters or {"type": "object", "properties": {}}
-    function: Json = {"name": name, "description": description or "", "parameters": schema}
-    return {"type": "function", "function": function | {"strict": True} if strict else function}
-
-
-def named_choice(name: str) -> Json:
-    return {"type": "function", "function": {"name": name}}
-
-
-def not_text(kind: str) -> RequestError:
-    return RequestError(
-        f"Content of type {kind!r:.40} is not supported here. "
-        "Send only text and tool calls: no images, audio or files."
-    )
-
-
-def built_in(kind: str) -> RequestError:
-    return RequestError(
-        f"This server has no built-in tools such as {kind!r:.40}. "
-        "Define a tool with a schema, and run it in the client."
-    )
-
-
 @dataclass
 class OutputBlock:
     kind: Kind
@@ -118,7 +93,7 @@ class OutputBlock:
     call_id: str = ""
     name: str = ""
     pieces: list[str] = field(default_factory=list)
-    is_cut: bool = False  # by the limit on tokens
+    is_truncated: bool = False  # by `max_tokens`
 
     @property
     def text(self) -> str:
@@ -126,16 +101,19 @@ class OutputBlock:
 
     @property
     def is_finished(self) -> bool:
-        return are_whole_arguments(self.text) if self.kind == "call" else not self.is_cut
+        return are_whole_arguments(self.text) if self.kind == "call" else not self.is_truncated
 
     @property
     def arguments(self) -> Json:
-        """A call's, or none if it is unfinished."""
+        """A tool call's arguments, or {} if it is unfinished."""
         return msgspec.json.decode(self.text, type=Json) if self.is_finished else {}
 
 
-class BlockAnswer(ABC):
-    """Subclasses spell the events. A whole reply takes the same way, and its events are dropped."""
+class BlockResponder(ABC):
+    """Generates one reply, and sends it as blocks that open, grow and close.
+
+    Subclasses make their API's events. An unstreamed reply takes the same path, and drops them.
+    """
 
     def __init__(self, engine: Engine, request: Request) -> None:
         self._engine, self._request = engine, request
@@ -147,56 +125,60 @@ class BlockAnswer(ABC):
     async def send(self, request: web.Request, stream: bool) -> web.StreamResponse:
         async with Generation(self._engine, [self._request]) as generation:
             if stream:
-                return await streaming.send_events(request, self._events(generation), self._failure)
+                return await streaming.send_events(
+                    request, self._events(generation), self._encode_error
+                )
             (reply,) = await generation.whole()
         for _ in self._take(reply):
             pass
-        return json_response(self._whole())
+        return json_response(self._response_json())
 
     async def stream_failure(self, request: web.Request, error: Exception) -> web.StreamResponse:
         """Send a stream that begins, and then fails at once."""
 
         async def failing() -> AsyncGenerator[bytes, None]:
-            yield self._spell(self._begun())
+            yield self._encode(self._start_events())
             raise error
 
-        return await streaming.send_events(request, failing(), self._failure)
+        return await streaming.send_events(request, failing(), self._encode_error)
 
     @abstractmethod
-    def _whole(self) -> Json:
-        """The reply so far."""
+    def _response_json(self) -> Json:
+        """Return the response object, with the reply so far."""
 
     @abstractmethod
-    def _begun(self) -> Iterator[Json]: ...
+    def _start_events(self) -> Iterator[Json]: ...
 
     @abstractmethod
-    def _opened(self, block: OutputBlock) -> Iterator[Json]: ...
+    def _open_events(self, block: OutputBlock) -> Iterator[Json]: ...
 
     @abstractmethod
-    def _grown(self, block: OutputBlock, piece: str) -> Iterator[Json]: ...
+    def _delta_events(self, block: OutputBlock, piece: str) -> Iterator[Json]: ...
 
     @abstractmethod
-    def _closed(self, block: OutputBlock) -> Iterator[Json]: ...
+    def _close_events(self, block: OutputBlock) -> Iterator[Json]: ...
 
     @abstractmethod
-    def _ended(self) -> Iterator[Json]: ...
+    def _end_events(self) -> Iterator[Json]: ...
 
     @abstractmethod
-    def _waiting(self) -> Iterator[Json]: ...
+    def _keepalive_events(self) -> Iterator[Json]: ...
 
     @abstractmethod
-    def _failed(self, error: Json) -> Iterator[Json]: ...
+    def _error_events(self, error: Json) -> Iterator[Json]: ...
 
     async def _events(self, generation: Generation) -> AsyncGenerator[bytes, None]:
-        yield self._spell(self._begun())
-        while (arrived := await next_or_nothing(generation)) is not None:
-            if data := self._spell(self._take(arrived[0]) if arrived else self._waiting()):
+        yield self._encode(self._start_events())
+        while (arrived := await next_or_keepalive(generation)) is not None:
+            if data := self._encode(
+                self._take(arrived[0]) if arrived else self._keepalive_events()
+            ):
                 yield data
 
-    def _failure(self, error: Json) -> bytes:
-        return self._spell(self._failed(error))
+    def _encode_error(self, error: Json) -> bytes:
+        return self._encode(self._error_events(error))
 
-    def _spell(self, values: Iterable[Json]) -> bytes:
+    def _encode(self, values: Iterable[Json]) -> bytes:
         return b"".join(map(streaming.named_event, values))
 
     def _take(self, chunk: Chunk) -> Iterator[Json]:
@@ -215,19 +197,45 @@ class BlockAnswer(ABC):
                 yield from self._grow(call.arguments)
         if chunk.usage:
             self._last, self._usage = chunk, chunk.usage
-            if not self._blocks:  # clients read the first block without looking
+            if not self._blocks:  # clients assume that there is a first block
                 yield from self._open("text")
-            self._blocks[-1].is_cut = chunk.finish_reason == "length"
-            yield from self._closed(self._blocks[-1])
-            yield from self._ended()
+            self._blocks[-1].is_truncated = chunk.finish_reason == "length"
+            yield from self._close_events(self._blocks[-1])
+            yield from self._end_events()
 
     def _open(self, kind: Kind, call_id: str = "", name: str = "") -> Iterator[Json]:
         if self._blocks:
-            yield from self._closed(self._blocks[-1])
+            yield from self._close_events(self._blocks[-1])
         self._blocks.append(OutputBlock(kind, len(self._blocks), call_id, name))
-        yield from self._opened(self._blocks[-1])
+        yield from self._open_events(self._blocks[-1])
 
     def _grow(self, piece: str) -> Iterator[Json]:
         if piece:
             self._blocks[-1].pieces.append(piece)
-            yield from self._grown(self._blocks[-1], piece)
+            yield from self._delta_events(self._blocks[-1], piece)
+
+
+def function_tool(
+    name: str, description: str | None, parameters: Json | None, strict: bool | None = None
+) -> Json:
+    schema = parameters or {"type": "object", "properties": {}}
+    function: Json = {"name": name, "description": description or "", "parameters": schema}
+    return {"type": "function", "function": function | {"strict": True} if strict else function}
+
+
+def named_choice(name: str) -> Json:
+    return {"type": "function", "function": {"name": name}}
+
+
+def not_text_error(kind: str) -> RequestError:
+    return RequestError(
+        f"Content of type {kind!r:.40} is not supported here. "
+        "Send only text and tool calls: no images, audio or files."
+    )
+
+
+def built_in_tool_error(kind: str) -> RequestError:
+    return RequestError(
+        f"This server has no built-in tools such as {kind!r:.40}. "
+        "Define a tool with a schema, and run it in the client."
+    )

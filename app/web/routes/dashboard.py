@@ -1,9 +1,4 @@
-"""The page and its files. They are small, so they are read once and served from memory.
-
-The last few minutes, a sample a second, so that a page opens with its charts filled.
-
-What `/ws/status` sends. Sockets wake on the same ticks, so each part is worked out once.
-"""
+"""The dashboard: its page and static files, and the status stream of `/ws/status`."""
 
 import asyncio
 import time
@@ -23,79 +18,63 @@ from ...core.request import Json
 from ...engine import Engine
 from ..limits import RequestLimiter, ServerMetrics
 from ..streaming import Socket, accept
-from .admin import (
-    routes,
-)
 from .chat_socket import COMMANDS
 from .info import VERSION
 
-BASE_SHEET = "page.css"  # the others build on it
-CONTENT_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
-HEADERS = {
+_BASE_SHEET = "page.css"  # the others build on it
+_CONTENT_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
         "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
     ),
     "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",  # an upgrade must not meet yesterday's scripts
+    "Cache-Control": "no-cache",  # so that an upgraded server never gets stale scripts
 }
 SAMPLE_SECONDS = 1.0
-SAMPLES = 300
-TICK_SECONDS = 0.25
+_MAX_SAMPLES = 300
+_TICK_SECONDS = 0.25
+
+routes = web.RouteTableDef()
 
 
 def page_routes() -> list[web.RouteDef]:
+    """Make the routes of the page and its files, which are small and so served from memory."""
     page = _route("/", _render_page().encode(), "text/html")
     return [page, *_static(resources.files("layershift.static"), "/static")]
 
 
-def _render_page() -> str:
-    folder = resources.files("layershift.templates")
-    environment = jinja2.Environment(
-        loader=jinja2.FunctionLoader(lambda name: (folder / name).read_text("utf-8")),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-    )
-    names = (entry.name for entry in resources.files("layershift.static").iterdir())
-    sheets = sorted({name for name in names if name.endswith(".css")} - {BASE_SHEET})
-    page = environment.get_template("dashboard.html")
-    return page.render(version=VERSION, commands=COMMANDS, sheets=[BASE_SHEET, *sheets])
+@routes.get("/ws/status")
+async def watch(request: web.Request) -> web.StreamResponse:
+    async def push(socket: Socket) -> None:
+        stream, is_page = request.app[STATUS_STREAM], request.query.get("view") == "dashboard"
+        socket.tasks.spawn(_send_all(stream.changes() if is_page else stream.statuses(), socket))
+        async for _ in socket.frames():
+            pass  # reading answers pings, and notices when the client leaves
 
-
-def _static(folder: Traversable, url: str) -> Iterator[web.RouteDef]:
-    for entry in folder.iterdir():
-        if entry.is_dir():
-            yield from _static(entry, f"{url}/{entry.name}")
-        elif content_type := CONTENT_TYPES.get(PurePath(entry.name).suffix):
-            yield _route(f"{url}/{entry.name}", entry.read_bytes(), content_type)
-
-
-def _route(url: str, body: bytes, content_type: str) -> web.RouteDef:
-    async def send(request: web.Request) -> web.Response:
-        """The dashboard."""
-        return web.Response(body=body, content_type=content_type, charset="utf-8", headers=HEADERS)
-
-    return web.get(url, send)
+    return await accept(request, push)
 
 
 class ChartSample(NamedTuple):
     time: float
     tokens_per_second: float
     first_token_ms: float | None  # the mean, if any reply began
-    loads: list[float]  # of each shard
+    loads: list[float]  # one for each shard
     has_moved: bool
 
 
 class ChartHistory:
-    def __init__(self, engine: Engine, meters: ServerMetrics) -> None:
-        self._engine, self._meters = engine, meters
-        self._samples: deque[ChartSample] = deque(maxlen=SAMPLES)
+    """The last few minutes, at a sample a second, so that a page opens with its charts filled."""
+
+    def __init__(self, engine: Engine, metrics: ServerMetrics) -> None:
+        self._engine, self._metrics = engine, metrics
+        self._samples: deque[ChartSample] = deque(maxlen=_MAX_SAMPLES)
 
     def since(self, latest: ChartSample | None) -> list[ChartSample]:
         return list(takewhile(lambda each: each is not latest, reversed(self._samples)))[::-1]
 
     async def record(self) -> None:
-        """Runs until cancelled."""
+        """Take samples until cancelled."""
         before, version = self._totals(), 1
         while True:
             await asyncio.sleep(SAMPLE_SECONDS)
@@ -103,37 +82,33 @@ class ChartHistory:
             seconds, tokens, waited, replies = (a - b for a, b in zip(now, before, strict=True))
             before = now
             if self._engine.ready:
-                live = self._engine.reporter
+                reporter = self._engine.reporter
                 first = round(1000 * waited / replies, 1) if replies else None
-                speed, has_moved = round(tokens / seconds, 1), live.version != version
+                speed, has_moved = round(tokens / seconds, 1), reporter.version != version
                 self._samples.append(
-                    ChartSample(time.time(), speed, first, live.loads(), has_moved)
+                    ChartSample(time.time(), speed, first, reporter.loads(), has_moved)
                 )
-                version = live.version
+                version = reporter.version
 
     def _totals(self) -> tuple[float, ...]:
         return (
             time.perf_counter(),
-            *_read(self._meters.completion_tokens, "total"),
-            *_read(self._meters.first_token, "sum", "count"),
+            *_read(self._metrics.completion_tokens, "total"),
+            *_read(self._metrics.first_token, "sum", "count"),
         )
 
 
-def _read(metric: Counter | Histogram, *suffixes: str) -> list[float]:
-    (family,) = metric.collect()
-    values = {sample.name: sample.value for sample in family.samples}
-    return [values[f"{family.name}_{suffix}"] for suffix in suffixes]
-
-
 class StatusStream:
+    """Makes the frames of `/ws/status`. Sockets share ticks, so each part is computed once."""
+
     def __init__(self, engine: Engine, limiter: RequestLimiter) -> None:
         self._engine, self._limiter = engine, limiter
-        self.history = ChartHistory(engine, limiter.meters)
-        self._parts: dict[str, tuple[int, Any]] = {}  # with the tick of each
+        self.history = ChartHistory(engine, limiter.metrics)
+        self._parts: dict[str, tuple[int, Any]] = {}  # each with the tick that computed it
         self._version = 0
 
     async def statuses(self) -> AsyncIterator[Json]:
-        """The documented frames: the whole status, when it changes."""
+        """Yield the documented frames: the whole status, whenever it changes."""
         sent = None
         async for tick in _ticks():
             status = self._part("status", self._engine.status, tick) if self._engine.ready else {}
@@ -143,7 +118,7 @@ class StatusStream:
                 yield (sent := status)
 
     async def changes(self) -> AsyncIterator[Json]:
-        """The dashboard's frames: the fields that have changed, and the charts' new samples."""
+        """Yield the dashboard's frames: the fields that have changed, and new chart samples."""
         sent: Json = {}
         latest: ChartSample | None = None
         async for tick in _ticks():
@@ -160,16 +135,16 @@ class StatusStream:
         view: Json = {"problem": engine.problem, "draining": self._limiter.is_draining}
         if not engine.ready:
             return view | {"progress": engine.progress}
-        live = engine.reporter
-        if live.version != self._version:  # no part may still tell of the old layout
-            self._parts, self._version = {}, live.version
+        reporter = engine.reporter
+        if reporter.version != self._version:  # drop the parts that describe the old layout
+            self._parts, self._version = {}, reporter.version
         return view | {
-            **self._part("brief", live.brief_status, tick, every=2),
-            "kinds": live.kinds,
-            "move": self._part("move", live.move, tick),
+            **self._part("brief", reporter.brief_status, tick, every=2),
+            "kinds": reporter.kinds,
+            "move": self._part("move", reporter.move, tick),
             "decisions": self._part("balancer", engine.balancer, tick, every=4)["decisions"],
-            "timeline": self._part("timeline", live.timeline, tick, every=4),
-            "heat": self._part("heat", live.heat, tick, every=8),
+            "timeline": self._part("timeline", reporter.timeline, tick, every=4),
+            "heat": self._part("heat", reporter.heat, tick, every=8),
         }
 
     def _part(self, name: str, make: Callable[[], Any], tick: int, every: int = 1) -> Any:
@@ -178,30 +153,54 @@ class StatusStream:
         return self._parts[name][1]
 
 
+STATUS_STREAM = web.AppKey("status_stream", StatusStream)
+
+
+def _render_page() -> str:
+    folder = resources.files("layershift.templates")
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(lambda name: (folder / name).read_text("utf-8")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    names = (entry.name for entry in resources.files("layershift.static").iterdir())
+    sheets = sorted({name for name in names if name.endswith(".css")} - {_BASE_SHEET})
+    page = environment.get_template("dashboard.html")
+    return page.render(version=VERSION, commands=COMMANDS, sheets=[_BASE_SHEET, *sheets])
+
+
+def _static(folder: Traversable, url: str) -> Iterator[web.RouteDef]:
+    for entry in folder.iterdir():
+        if entry.is_dir():
+            yield from _static(entry, f"{url}/{entry.name}")
+        elif content_type := _CONTENT_TYPES.get(PurePath(entry.name).suffix):
+            yield _route(f"{url}/{entry.name}", entry.read_bytes(), content_type)
+
+
+def _route(url: str, body: bytes, content_type: str) -> web.RouteDef:
+    async def send(request: web.Request) -> web.Response:
+        """The dashboard."""
+        return web.Response(body=body, content_type=content_type, charset="utf-8", headers=_HEADERS)
+
+    return web.get(url, send)
+
+
+async def _send_all(frames: AsyncIterator[Json], socket: Socket) -> None:
+    async for frame in frames:
+        await socket.send(frame)
+
+
+def _read(metric: Counter | Histogram, *suffixes: str) -> list[float]:
+    (family,) = metric.collect()
+    values = {sample.name: sample.value for sample in family.samples}
+    return [values[f"{family.name}_{suffix}"] for suffix in suffixes]
+
+
 def _differs(a: object, b: object) -> bool:
     return a is not b and a != b
 
 
 async def _ticks() -> AsyncIterator[int]:
     while True:
-        yield (tick := round(time.monotonic() / TICK_SECONDS))
-        await asyncio.sleep((tick + 1) * TICK_SECONDS - time.monotonic())
-
-
-STATUS_STREAM = web.AppKey("feed", StatusStream)
-
-
-@routes.get("/ws/status")
-async def watch(request: web.Request) -> web.StreamResponse:
-    async def push(socket: Socket) -> None:
-        stream, is_page = request.app[STATUS_STREAM], request.query.get("view") == "dashboard"
-        socket.tasks.spawn(_send_all(stream.changes() if is_page else stream.statuses(), socket))
-        async for _ in socket.frames():
-            pass  # reading answers pings, and notices when the client leaves
-
-    return await accept(request, push)
-
-
-async def _send_all(frames: AsyncIterator[Json], socket: Socket) -> None:
-    async for frame in frames:
-        await socket.send(frame)
+        yield (tick := round(time.monotonic() / _TICK_SECONDS))
+        await asyncio.sleep((tick + 1) * _TICK_SECONDS - time.monotonic())

@@ -1,7 +1,4 @@
-"""What is being served, and whether it works: `/health`, `/props`, `/v1/models`.
-
-`/openapi.json`, from the router and the structs that its handlers parse.
-"""
+"""The routes that describe the server: `/health`, `/props`, `/v1/models`, `/openapi.json`."""
 
 import inspect
 import re
@@ -16,20 +13,31 @@ from ...core.errors import NotFoundError, UnavailableError
 from ...core.request import Json
 from ...engine import Engine
 from ..auth import CALLER, OPEN_ROUTES, Rights
-from ..http import ENGINE, SHAPES, json_response, loaded
+from ..http import BODY_STRUCTS, ENGINE, json_response, ready_engine
 
-routes = web.RouteTableDef()
-
-STARTED = int(time.time())
+_STARTED = int(time.time())
 VERSION = version("layershift")
-LEFT_OUT = ("/static/", "/ws/")  # the page's own files, and what OpenAPI cannot describe
-RESPONSE_TYPES = {"/": "text/html", "/metrics": "text/plain"}
-PARAMETERS = {"index": {"type": "integer", "minimum": 0}, "name": {"type": "string"}}
-SCHEMES = {
+_UNDOCUMENTED = ("/static/", "/ws/")  # the page's own files, and what OpenAPI cannot describe
+_RESPONSE_TYPES = {"/": "text/html", "/metrics": "text/plain"}
+_PARAMETERS = {"index": {"type": "integer", "minimum": 0}, "name": {"type": "string"}}
+_SCHEMES = {
     "bearer": {"type": "http", "scheme": "bearer"},
     "header": {"type": "apiKey", "in": "header", "name": "X-Api-Key"},
 }
-REFERENCE = "#/components/schemas/{name}"
+_REFERENCE = "#/components/schemas/{name}"
+DOCUMENT = web.AppKey("openapi", Json)
+
+routes = web.RouteTableDef()
+
+
+class Error(msgspec.Struct):
+    message: str
+    type: str
+    code: int
+
+
+class ErrorResponse(msgspec.Struct):
+    error: Error
 
 
 @routes.get("/health")
@@ -46,10 +54,10 @@ async def health(request: web.Request) -> web.Response:
 @routes.get("/props")
 async def props(request: web.Request) -> web.Response:
     """llama-server's properties, and the model's size and kernels."""
-    engine = loaded(request.app)
+    engine = ready_engine(request.app)
     tokenizer, properties = engine.tokenizer, engine.properties()
 
-    def spell(token: int | None) -> str:
+    def token_text(token: int | None) -> str:
         return (
             "" if token is None else tokenizer.piece(token, special=True).decode(errors="replace")
         )
@@ -69,8 +77,8 @@ async def props(request: web.Request) -> web.Response:
             "endpoint_metrics": True,
             "is_sleeping": False,
             "chat_template": engine.prompts.template.source,
-            "bos_token": spell(tokenizer.bos_id),
-            "eos_token": spell(tokenizer.eos_id),
+            "bos_token": token_text(tokenizer.bos_id),
+            "eos_token": token_text(tokenizer.eos_id),
             "build_info": f"layershift {VERSION}",
             **properties,
         }
@@ -81,16 +89,48 @@ async def props(request: web.Request) -> web.Response:
 @routes.get("/models")
 async def models(request: web.Request) -> web.Response:
     """A list of the one model."""
-    return json_response({"object": "list", "data": [_model(loaded(request.app))]})
+    return json_response({"object": "list", "data": [_model(ready_engine(request.app))]})
 
 
 @routes.get("/v1/models/{name:.+}")
 async def model(request: web.Request) -> web.Response:
     """The model, if this is its name."""
-    engine = loaded(request.app)
+    engine = ready_engine(request.app)
     if request.match_info["name"] != engine.name:
         raise NotFoundError(f"This server has one model, {engine.name!r}.")
     return json_response(_model(engine))
+
+
+@routes.get("/openapi.json")
+async def openapi(request: web.Request) -> web.Response:
+    """This document."""
+    return json_response(request.app[DOCUMENT])
+
+
+def document(router: web.UrlDispatcher) -> Json:
+    """Build the OpenAPI document from the router and the structs that its handlers parse."""
+    structs = dict.fromkeys(struct for each in BODY_STRUCTS.values() for struct in each)
+    _, schemas = msgspec.json.schema_components([ErrorResponse, *structs], ref_template=_REFERENCE)
+    for struct in structs:
+        properties = schemas[struct.__name__]["properties"]
+        for theirs, ours in struct.synonyms.items():
+            if ours in properties:
+                properties[theirs] = properties[ours] | {"description": f"Same as `{ours}`."}
+    paths: Json = {}
+    for route in router.routes():
+        assert route.resource
+        path = route.resource.canonical
+        if route.method != "HEAD" and not path.startswith(_UNDOCUMENTED):
+            paths.setdefault(path, {})[route.method.lower()] = _operation(path, route)
+    about = "Unknown fields are ignored, and a null one counts as left out. Keys are needed "
+    about += "only if the server was started with them; /admin takes the admin key."
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "layershift", "version": VERSION, "description": about},
+        "paths": paths,
+        "components": {"schemas": schemas, "securitySchemes": _SCHEMES},
+        "security": [{name: []} for name in _SCHEMES],
+    }
 
 
 def _model(engine: Engine) -> Json:
@@ -98,7 +138,7 @@ def _model(engine: Engine) -> Json:
     return {
         "id": engine.name,
         "object": "model",
-        "created": STARTED,
+        "created": _STARTED,
         "owned_by": "layershift",
         "meta": {
             "n_vocab": properties["vocabulary"],
@@ -110,60 +150,16 @@ def _model(engine: Engine) -> Json:
     }
 
 
-DOCUMENT = web.AppKey("openapi", Json)
-
-
-class Error(msgspec.Struct):
-    message: str
-    type: str
-    code: int
-
-
-class ErrorResponse(msgspec.Struct):
-    error: Error
-
-
-@routes.get("/openapi.json")
-async def openapi(request: web.Request) -> web.Response:
-    """This document."""
-    return json_response(request.app[DOCUMENT])
-
-
-def document(router: web.UrlDispatcher) -> Json:
-    shapes = dict.fromkeys(shape for each in SHAPES.values() for shape in each)
-    _, schemas = msgspec.json.schema_components([ErrorResponse, *shapes], ref_template=REFERENCE)
-    for shape in shapes:
-        properties = schemas[shape.__name__]["properties"]
-        for theirs, ours in shape.synonyms.items():
-            if ours in properties:
-                properties[theirs] = properties[ours] | {"description": f"Same as `{ours}`."}
-    paths: Json = {}
-    for route in router.routes():
-        assert route.resource
-        path = route.resource.canonical
-        if route.method != "HEAD" and not path.startswith(LEFT_OUT):
-            paths.setdefault(path, {})[route.method.lower()] = _operation(path, route)
-    about = "Unknown fields are ignored, and a null one counts as left out. Keys are needed "
-    about += "only if the server was started with them; /admin takes the admin key."
-    return {
-        "openapi": "3.1.0",
-        "info": {"title": "layershift", "version": VERSION, "description": about},
-        "paths": paths,
-        "components": {"schemas": schemas, "securitySchemes": SCHEMES},
-        "security": [{name: []} for name in SCHEMES],
-    }
-
-
 def _operation(path: str, route: web.AbstractRoute) -> Json:
-    shapes = SHAPES.get(route.handler, [])
-    answers: Json = {RESPONSE_TYPES.get(path, "application/json"): {}}
-    if any("stream" in shape.__struct_fields__ for shape in shapes):
+    structs = BODY_STRUCTS.get(route.handler, [])
+    answers: Json = {_RESPONSE_TYPES.get(path, "application/json"): {}}
+    if any("stream" in struct.__struct_fields__ for struct in structs):
         answers["text/event-stream"] = {}
     operation: Json = {
         "operationId": "_".join([route.method.lower(), *re.findall(r"\w+", path)]),
         "summary": inspect.getdoc(route.handler),
         "parameters": [
-            {"name": name, "in": "path", "required": True, "schema": PARAMETERS[name]}
+            {"name": name, "in": "path", "required": True, "schema": _PARAMETERS[name]}
             for name in re.findall(r"{(\w+)}", path)
         ],
         "responses": {
@@ -171,13 +167,13 @@ def _operation(path: str, route: web.AbstractRoute) -> Json:
             "default": {"description": "What went wrong.", "content": _json(ErrorResponse)},
         },
     }
-    if shapes:
-        operation["requestBody"] = {"required": True, "content": _json(*shapes)}
+    if structs:
+        operation["requestBody"] = {"required": True, "content": _json(*structs)}
     if path in OPEN_ROUTES:
         operation["security"] = []
     return operation
 
 
-def _json(*shapes: type[msgspec.Struct]) -> Json:
-    parts = [{"$ref": REFERENCE.format(name=shape.__name__)} for shape in shapes]
+def _json(*structs: type[msgspec.Struct]) -> Json:
+    parts = [{"$ref": _REFERENCE.format(name=struct.__name__)} for struct in structs]
     return {"application/json": {"schema": {"allOf": parts} if parts[1:] else parts[0]}}

@@ -1,6 +1,6 @@
-"""`/metrics`, for Prometheus. The server's meters, and groups made from the engine's status."""
+"""`/metrics`, for Prometheus: the server's own metrics, and those made from the engine's status."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector, CollectorRegistry
 
 from ...core.concurrency import run_blocking
 from ...core.request import Json
-from ..http import loaded
+from ..http import ready_engine
 from ..limits import LIMITER
 
 routes = web.RouteTableDef()
@@ -19,8 +19,31 @@ routes = web.RouteTableDef()
 Rows = Iterable[tuple[Sequence[str], float | None]]
 
 
+@routes.get("/metrics")
+async def metrics(request: web.Request) -> web.Response:
+    """Metrics, for Prometheus."""
+    # The status is read on the loop, but a large model's ten thousand lines are written off it.
+    # A registry for each scrape keeps those threads, and the apps of one process, apart.
+    registry = CollectorRegistry()
+    registry.register(_StatusCollector(ready_engine(request.app).status()))
+    registry.register(request.app[LIMITER].metrics.registry)
+    registry.register(PROCESS_COLLECTOR)
+    encode, content_type = choose_encoder(request.headers.get("Accept", ""))
+    body = await run_blocking(encode, registry)
+    return web.Response(body=body, headers={"Content-Type": content_type})
+
+
+@dataclass(eq=False)
+class _StatusCollector(Collector):
+    status: Json
+
+    def collect(self) -> Iterator[Metric]:
+        for group in (_sequences, _snapshots, _shards, _moves, _draft, _experts):
+            yield from group(self.status)
+
+
 def _gauge(name: str, meaning: str, labels: Sequence[str], rows: Rows) -> Metric:
-    """An unknown value is left out."""
+    """Make a labelled gauge, without the rows whose value is unknown."""
     family = GaugeMetricFamily(f"layershift_{name}", meaning, labels=labels)
     for label_values, value in rows:
         if value is not None:
@@ -79,9 +102,9 @@ def _moves(status: Json) -> Iterator[Metric]:
 
 def _draft(status: Json) -> Iterator[Metric]:
     if draft := status["draft"]:
-        for key, meaning in ("guessed", "that were checked"), ("accepted", "that were right"):
+        for key, meaning in ("guessed", "verified"), ("accepted", "accepted"):
             name = f"layershift_draft_{key}_tokens"
-            yield CounterMetricFamily(name, f"The draft's guesses {meaning}.", draft[key])
+            yield CounterMetricFamily(name, f"Draft tokens that were {meaning}.", draft[key])
 
 
 def _experts(status: Json) -> Iterator[Metric]:
@@ -107,36 +130,3 @@ def _experts(status: Json) -> Iterator[Metric]:
         for expert, count in enumerate(counts):
             heat.add_metric((str(layer), str(expert)), count)
     yield heat
-
-
-GROUPS: tuple[Callable[[Json], Iterable[Metric]], ...] = (
-    _sequences,
-    _snapshots,
-    _shards,
-    _moves,
-    _draft,
-    _experts,
-)
-
-
-@dataclass(eq=False)
-class _StatusCollector(Collector):
-    status: Json
-
-    def collect(self) -> Iterator[Metric]:
-        for group in GROUPS:
-            yield from group(self.status)
-
-
-@routes.get("/metrics")
-async def metrics(request: web.Request) -> web.Response:
-    """Metrics, for Prometheus."""
-    # The status is read on the loop, but a large model's ten thousand lines are written off it.
-    # A registry for each scrape keeps those threads, and the apps of one process, apart.
-    registry = CollectorRegistry()
-    registry.register(_StatusCollector(loaded(request.app).status()))
-    registry.register(request.app[LIMITER].meters.registry)
-    registry.register(PROCESS_COLLECTOR)
-    encode, content_type = choose_encoder(request.headers.get("Accept", ""))
-    body = await run_blocking(encode, registry)
-    return web.Response(body=body, headers={"Content-Type": content_type})

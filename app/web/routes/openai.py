@@ -1,9 +1,4 @@
-"""What OpenAI's two routes share: choices in an envelope, whole or streamed.
-
-`/v1/chat/completions`.
-
-`/v1/completions`.
-"""
+"""OpenAI's `/v1/chat/completions` and `/v1/completions`, whole or streamed."""
 
 import secrets
 import time
@@ -21,11 +16,11 @@ from ...engine import Engine
 from ...text.tokenizer import Detokenizer, Tokenizer
 from .. import streaming
 from ..fields import ChatFields, FormatFields, SamplingFields
-from ..generation import Generation, counts, next_or_nothing, timings, total
-from ..http import json_response, loaded, with_body
+from ..generation import Generation, next_or_keepalive, sum_usage, timings_json, usage_json
+from ..http import json_response, ready_engine, with_body
 
-MAX_CHOICES = 1024
-INLINE_LOGPROBS = 500  # spelling out more would hold up the loop for over a millisecond
+_MAX_CHOICES = 1024
+_MAX_INLINE_LOGPROBS = 500  # encoding more would block the event loop for over a millisecond
 
 routes = web.RouteTableDef()
 
@@ -35,9 +30,71 @@ class StreamOptions(msgspec.Struct):
 
 
 class Body(SamplingFields, kw_only=True):
-    n: Annotated[int, msgspec.Meta(ge=1, le=MAX_CHOICES)] = 1
+    n: Annotated[int, msgspec.Meta(ge=1, le=_MAX_CHOICES)] = 1
     stream: bool = False
     stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
+
+
+class ChatBody(Body, kw_only=True):
+    add_generation_prompt: bool = True
+    logprobs: bool = False
+    top_logprobs: Annotated[int, msgspec.Meta(ge=0, le=MAX_LOGPROBS)] = 0
+
+
+class CompletionBody(Body, kw_only=True):
+    prompt: str | list[int | str | list[int]]
+    logprobs: int | None = None
+    echo: bool = False
+
+    def prompts(self) -> list[Any]:
+        """Return `prompt` as a list of prompts, each a text or a list of token ids."""
+        if isinstance(self.prompt, str):
+            return [self.prompt]
+        kinds = set(map(type, self.prompt))
+        if kinds <= {int}:
+            return [self.prompt]
+        if int in kinds:
+            raise RequestError("`prompt` mixes token ids with prompts. Put the ids in a list.")
+        return self.prompt
+
+
+@routes.post("/v1/chat/completions")
+@routes.post("/chat/completions")
+@with_body
+async def chat_completions(
+    request: web.Request, chat: ChatFields, body: ChatBody
+) -> web.StreamResponse:
+    """OpenAI's chat completions."""
+    engine = ready_engine(request.app)
+    if body.top_logprobs and not body.logprobs:
+        raise RequestError("`top_logprobs` needs `logprobs` to be true.")
+    if not (body.add_generation_prompt or chat.continue_final_message):
+        raise RequestError(
+            "`add_generation_prompt` may be false only with `continue_final_message`."
+        )
+    prompt = await engine.prompts.chat(chat.chat_request)
+    logprobs = body.top_logprobs if body.logprobs else None
+    asked = body.request(prompt, engine.sampling, logprobs)
+    return await ChoicesResponder(engine, body, [asked], ChatChoice).send(request)
+
+
+@routes.post("/v1/completions")
+@with_body
+async def completions(
+    request: web.Request, body: CompletionBody, format: FormatFields
+) -> web.StreamResponse:
+    """OpenAI's text completions."""
+    engine = ready_engine(request.app)
+    prompts = body.prompts()
+    if len(prompts) * body.n > _MAX_CHOICES:
+        raise RequestError(
+            f"{len(prompts)} prompts with `n` {body.n} are over the limit of {_MAX_CHOICES} "
+            "choices. Send them in several requests."
+        )
+    prepared = await engine.prompts.completions(prompts, format.constraint)
+    shared = body.request(prepared[0], engine.sampling, body.logprobs, body.echo)
+    asked = [replace(shared, prompt=prompt.tokens) for prompt in prepared]
+    return await ChoicesResponder(engine, body, asked, CompletionChoice).send(request)
 
 
 class ChoiceWriter(Protocol):
@@ -54,12 +111,8 @@ class ChoiceWriter(Protocol):
     def streamed(self, chunk: Chunk) -> list[Json]: ...
 
 
-def _failed(error: Json) -> bytes:
-    return streaming.event({"error": error})
-
-
-class Answer:
-    """`body.n` choices for each prompt's request."""
+class ChoicesResponder:
+    """Generates `body.n` choices for each prompt, and sends them in OpenAI's envelope."""
 
     def __init__(
         self, engine: Engine, body: Body, prompts: Sequence[Request], choice: type[ChoiceWriter]
@@ -82,27 +135,27 @@ class Answer:
     async def send(self, request: web.Request) -> web.StreamResponse:
         async with self._generation:
             if self._body.stream:
-                return await streaming.send_events(request, self._events(), _failed)
+                return await streaming.send_events(request, self._events(), _error_event)
             replies = dict(enumerate(await self._generation.whole()))
-        if self._is_heavy(replies):
+        if self._needs_thread(replies):
             return await run_blocking(self._whole, replies)
         return self._whole(replies)
 
     def _whole(self, replies: Mapping[int, Chunk]) -> web.Response:
         self._usages = {index: reply.usage for index, reply in replies.items() if reply.usage}
         choices = [self._choices[index].whole(reply) for index, reply in replies.items()]
-        return json_response({**self._envelope, "choices": choices, **self._cost()})
+        return json_response({**self._envelope, "choices": choices, **self._usage_fields()})
 
     async def _events(self) -> AsyncGenerator[bytes, None]:
-        while (arrived := await next_or_nothing(self._generation)) is not None:
+        while (arrived := await next_or_keepalive(self._generation)) is not None:
             if not arrived:
-                yield b":\n\n"  # a comment
-            elif self._is_heavy(arrived):
+                yield b":\n\n"  # an SSE comment, as a keep-alive
+            elif self._needs_thread(arrived):
                 yield await run_blocking(self._streamed, arrived)
             elif data := self._streamed(arrived):
                 yield data
         if self._body.stream_options.include_usage:
-            yield streaming.event({**self._envelope, "choices": [], **self._cost()})
+            yield streaming.event({**self._envelope, "choices": [], **self._usage_fields()})
         yield b"data: [DONE]\n\n"
 
     def _streamed(self, arrived: Mapping[int, Chunk]) -> bytes:
@@ -112,32 +165,28 @@ class Answer:
                 messages.append({**self._envelope, "choices": [part]})
             if chunk.usage:
                 self._usages[index] = chunk.usage
-                messages[-1]["timings"] = timings(chunk.usage)
+                messages[-1]["timings"] = timings_json(chunk.usage)
         return b"".join(map(streaming.event, messages))
 
-    def _cost(self) -> Json:
-        usage = total([usage for _, usage in sorted(self._usages.items())], self._body.n)
-        return {"usage": counts(usage), "timings": timings(usage)}
+    def _usage_fields(self) -> Json:
+        usage = sum_usage([usage for _, usage in sorted(self._usages.items())], self._body.n)
+        return {"usage": usage_json(usage), "timings": timings_json(usage)}
 
-    def _is_heavy(self, chunks: Mapping[int, Chunk]) -> bool:
+    def _needs_thread(self, chunks: Mapping[int, Chunk]) -> bool:
         tokens = sum(len(chunk.tokens) for chunk in chunks.values())
-        return tokens * self._logprobs_per_token > INLINE_LOGPROBS
-
-
-class ChatBody(Body, kw_only=True):
-    add_generation_prompt: bool = True
-    logprobs: bool = False
-    top_logprobs: Annotated[int, msgspec.Meta(ge=0, le=MAX_LOGPROBS)] = 0
+        return tokens * self._logprobs_per_token > _MAX_INLINE_LOGPROBS
 
 
 class ChatChoice:
+    """The `ChoiceWriter` of chat completions."""
+
     id_prefix: ClassVar[str] = "chatcmpl"
     whole_object: ClassVar[str] = "chat.completion"
     streamed_object: ClassVar[str] = "chat.completion.chunk"
 
     def __init__(self, index: int, request: Request, tokenizer: Tokenizer) -> None:
         self._index = index
-        self._scored = request.logprobs is not None
+        self._has_logprobs = request.logprobs is not None
         self._tokenizer = tokenizer
         self._begun = False
 
@@ -147,7 +196,7 @@ class ChatChoice:
             message["reasoning_content"] = reply.reasoning
         if reply.tool_calls:
             message["content"] = reply.text or None
-            message["tool_calls"] = list(map(_call, reply.tool_calls))
+            message["tool_calls"] = list(map(_tool_call, reply.tool_calls))
         return {
             "index": self._index,
             "message": message,
@@ -156,7 +205,7 @@ class ChatChoice:
         }
 
     def streamed(self, chunk: Chunk) -> list[Json]:
-        # The role and the finish travel alone, as OpenAI's do: some clients read no text in them.
+        # Role and finish get their own deltas, as in OpenAI's: some clients ignore text there.
         parts = []
         if not self._begun:
             self._begun = True
@@ -166,8 +215,8 @@ class ChatChoice:
             deltas.append({"reasoning_content": chunk.reasoning})
         if chunk.text:
             deltas.append({"content": chunk.text})
-        deltas += [{"tool_calls": [{"index": c.index, **_call(c)}]} for c in chunk.tool_calls]
-        if self._scored and chunk.tokens:
+        deltas += [{"tool_calls": [{"index": c.index, **_tool_call(c)}]} for c in chunk.tool_calls]
+        if self._has_logprobs and chunk.tokens:
             first = deltas.pop(0) if deltas else {"content": ""}
             parts.append(self._delta(first, logprobs=self._logprobs(chunk)))
         parts += map(self._delta, deltas)
@@ -179,7 +228,7 @@ class ChatChoice:
         return {"index": self._index, "delta": delta, "logprobs": logprobs, "finish_reason": finish}
 
     def _logprobs(self, chunk: Chunk) -> Json | None:
-        return {"content": list(map(self._ranked, chunk.tokens))} if self._scored else None
+        return {"content": list(map(self._ranked, chunk.tokens))} if self._has_logprobs else None
 
     def _ranked(self, token: Token) -> Json:
         top = [self._entry(*alternative) for alternative in token.top]
@@ -191,58 +240,16 @@ class ChatChoice:
         return {"id": token, "token": text, "bytes": list(piece), "logprob": logprob}
 
 
-def _call(call: ToolCall) -> Json:
-    if call.id is None:
-        return {"function": {"arguments": call.arguments}}
-    function = {"name": call.name, "arguments": call.arguments}
-    return {"id": call.id, "type": "function", "function": function}
-
-
-@routes.post("/v1/chat/completions")
-@routes.post("/chat/completions")
-@with_body
-async def chat_completions(
-    request: web.Request, chat: ChatFields, body: ChatBody
-) -> web.StreamResponse:
-    """OpenAI's chat completions."""
-    engine = loaded(request.app)
-    if body.top_logprobs and not body.logprobs:
-        raise RequestError("`top_logprobs` needs `logprobs` to be true.")
-    if not (body.add_generation_prompt or chat.continue_final_message):
-        raise RequestError(
-            "`add_generation_prompt` may be false only with `continue_final_message`."
-        )
-    prompt = await engine.prompts.chat(chat.chat_request)
-    logprobs = body.top_logprobs if body.logprobs else None
-    asked = body.request(prompt, engine.sampling, logprobs)
-    return await Answer(engine, body, [asked], ChatChoice).send(request)
-
-
-class CompletionBody(Body, kw_only=True):
-    prompt: str | list[int | str | list[int]]
-    logprobs: int | None = None
-    echo: bool = False
-
-    def prompts(self) -> list[Any]:
-        """Each one text, or token ids."""
-        if isinstance(self.prompt, str):
-            return [self.prompt]
-        kinds = set(map(type, self.prompt))
-        if kinds <= {int}:
-            return [self.prompt]
-        if int in kinds:
-            raise RequestError("`prompt` mixes token ids with prompts. Put the ids in a list.")
-        return self.prompt
-
-
 class CompletionChoice:
+    """The `ChoiceWriter` of text completions."""
+
     id_prefix: ClassVar[str] = "cmpl"
     whole_object: ClassVar[str] = "text_completion"
     streamed_object: ClassVar[str] = "text_completion"
 
     def __init__(self, index: int, request: Request, tokenizer: Tokenizer) -> None:
         self._index = index
-        self._scored = request.logprobs is not None
+        self._has_logprobs = request.logprobs is not None
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer, at_start=request.echo)
         self._offset = 0
@@ -251,16 +258,18 @@ class CompletionChoice:
         return {
             "index": self._index,
             "text": reply.text,
-            "logprobs": self._logprobs(reply.tokens) if self._scored else None,
+            "logprobs": self._logprobs(reply.tokens) if self._has_logprobs else None,
             "finish_reason": reply.finish_reason,
         }
 
     def streamed(self, chunk: Chunk) -> list[Json]:
-        return [self.whole(chunk)] if chunk.text or chunk.finish_reason or self._scored else []
+        return (
+            [self.whole(chunk)] if chunk.text or chunk.finish_reason or self._has_logprobs else []
+        )
 
     def _logprobs(self, tokens: tuple[Token, ...]) -> Json:
         return {
-            "tokens": [self._spell(token.id) for token in tokens],
+            "tokens": [self._token_text(token.id) for token in tokens],
             "token_ids": [token.id for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
             "top_logprobs": [self._top(token) for token in tokens],
@@ -273,10 +282,10 @@ class CompletionChoice:
             return None
         top: dict[str, float] = {}
         for alternative, logprob in (*token.top, (token.id, token.logprob)):
-            top.setdefault(self._spell(alternative), logprob)
+            top.setdefault(self._token_text(alternative), logprob)
         return top
 
-    def _spell(self, token: int) -> str:
+    def _token_text(self, token: int) -> str:
         piece = self._tokenizer.piece(token, special=True)
         try:
             return piece.decode()
@@ -284,26 +293,18 @@ class CompletionChoice:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
     def _advance(self, token: int) -> int:
-        """Where the token starts in the text, which leaves control tokens out."""
+        """Return the token's offset in the text, which leaves special tokens out."""
         start = self._offset
         self._offset += len(self._detokenizer.push(token))
         return start
 
 
-@routes.post("/v1/completions")
-@with_body
-async def completions(
-    request: web.Request, body: CompletionBody, format: FormatFields
-) -> web.StreamResponse:
-    """OpenAI's text completions."""
-    engine = loaded(request.app)
-    prompts = body.prompts()
-    if len(prompts) * body.n > MAX_CHOICES:
-        raise RequestError(
-            f"{len(prompts)} prompts with `n` {body.n} are over the limit of {MAX_CHOICES} "
-            "choices. Send them in several requests."
-        )
-    prepared = await engine.prompts.completions(prompts, format.constraint)
-    shared = body.request(prepared[0], engine.sampling, body.logprobs, body.echo)
-    asked = [replace(shared, prompt=prompt.tokens) for prompt in prepared]
-    return await Answer(engine, body, asked, CompletionChoice).send(request)
+def _tool_call(call: ToolCall) -> Json:
+    if call.id is None:
+        return {"function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _error_event(error: Json) -> bytes:
+    return streaming.event({"error": error})

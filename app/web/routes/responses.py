@@ -1,7 +1,4 @@
-"""A request for OpenAI's Responses, as a chat.
-
-OpenAI's `/v1/responses`, without stored state.
-"""
+"""OpenAI's `/v1/responses`, without stored state, translated to and from a chat."""
 
 import itertools
 import time
@@ -17,31 +14,31 @@ from ...engine import Engine
 from ...text.messages import media_note
 from ...text.prompts import ChatRequest
 from ..fields import UNSUPPORTED, ChatFields, SamplingFields, schema_format
-from ..http import RequestFields, loaded, with_body
+from ..http import RequestFields, ready_engine, with_body
 from .content_blocks import (
-    BlockAnswer,
+    BlockResponder,
     OutputBlock,
     Transcript,
-    built_in,
+    built_in_tool_error,
     function_tool,
     named_choice,
-    not_text,
+    not_text_error,
 )
 
-# Some clients keep only a reasoning item's `encrypted_content`. Ours is the text, behind this.
-IN_THE_CLEAR = "clear:"
+# Some clients keep only a reasoning item's `encrypted_content`. Ours is this, then the text.
+_CLEAR_PREFIX = "clear:"
 _TEXT_PARTS = ("input_text", "output_text", "text", "summary_text", "reasoning_text", "refusal")
 _FREE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
-routes = web.RouteTableDef()
-
 # For each type of item: the start of its id, the stem of its events, and the key of its text.
-ITEMS = {
+_ITEMS = {
     "message": ("msg", "response.output_text", "text"),
     "reasoning": ("rs", "response.reasoning_text", "text"),
     "function_call": ("fc", "response.function_call_arguments", "arguments"),
     "custom_tool_call": ("ctc", "response.custom_tool_call_input", "input"),
 }
+
+routes = web.RouteTableDef()
 
 
 class ItemPart(msgspec.Struct):
@@ -67,7 +64,7 @@ class InputItem(msgspec.Struct):
 
 
 class ResponsesTool(msgspec.Struct):
-    """Of type function, custom or namespace."""
+    """A tool of type function, custom or namespace."""
 
     type: str
     name: str | None = None
@@ -121,20 +118,21 @@ class ResponsesInput(RequestFields, kw_only=True):
     chat_template_kwargs: Json = {}
 
     def offered(self) -> dict[str, ResponsesTool]:
-        """By the names that the model sees. Agents offer built-in tools unprompted."""
-        tools = {tool.full_name: tool for tool in _callable(self.tools)}
+        """Map the names that the model sees to tools. Built-in ones, which agents offer unasked,
+        are skipped unless there are no others."""
+        tools = {tool.full_name: tool for tool in _callable_tools(self.tools)}
         if self.tools and not tools:
-            raise built_in(self.tools[0].type)
+            raise built_in_tool_error(self.tools[0].type)
         return tools
 
     def chat_request(self) -> ChatRequest:
         transcript = Transcript()
-        transcript.say("system", self.instructions or "")
+        transcript.add_text("system", self.instructions or "")
         if isinstance(self.input, str):
-            transcript.say("user", self.input)
+            transcript.add_text("user", self.input)
         else:
             for item in self.input:
-                _add(transcript, item)
+                _add_item(transcript, item)
         tools, choice = self._chosen()
         return ChatFields(
             messages=transcript.messages(),
@@ -153,8 +151,8 @@ class ResponsesInput(RequestFields, kw_only=True):
         if choice.type in ("function", "custom"):
             return tools, named_choice(choice.full_name)
         if choice.type != "allowed_tools":
-            raise built_in(choice.type)
-        allowed = {tool.full_name for tool in _callable(choice.tools or [])}
+            raise built_in_tool_error(choice.type)
+        allowed = {tool.full_name for tool in _callable_tools(choice.tools or [])}
         return [tool for tool in tools if tool.full_name in allowed], choice.mode or "auto"
 
     def _format(self) -> Json:
@@ -166,60 +164,6 @@ class ResponsesInput(RequestFields, kw_only=True):
             case TextFormat(type="json_object"):
                 return {"type": "json_object"}
         return {}
-
-
-def _qualified(namespace: str | None, name: str) -> str:
-    return f"{namespace.rstrip('_')}__{name}" if namespace else name
-
-
-def _callable(tools: list[ResponsesTool]) -> Iterator[ResponsesTool]:
-    for tool in tools:
-        if tool.type == "namespace":
-            for member in _callable(tool.tools or []):
-                yield msgspec.structs.replace(member, namespace=tool.name)
-        elif tool.type in ("function", "custom"):
-            if not tool.name:
-                raise RequestError("Each of `tools` needs a `name`, beside its `type`.")
-            yield tool
-
-
-def _add(transcript: Transcript, item: InputItem) -> None:
-    match item:
-        case InputItem(type="message" | None, role=str(role)):
-            for text in _texts(item.content):
-                transcript.say(role, text)
-        case InputItem(type="reasoning"):
-            kept = item.encrypted_content or ""
-            ours = kept.removeprefix(IN_THE_CLEAR) if kept.startswith(IN_THE_CLEAR) else ""
-            transcript.think("".join(_texts(item.content)) or ours or "".join(_texts(item.summary)))
-        case InputItem(type="function_call", call_id=str(id), name=str(name)):
-            transcript.call(id, _qualified(item.namespace, name), item.arguments or {})
-        case InputItem(type="custom_tool_call", call_id=str(id), name=str(name)):
-            transcript.call(id, _qualified(item.namespace, name), {"input": item.input or ""})
-        case InputItem(type="function_call_output" | "custom_tool_call_output", call_id=str(id)):
-            transcript.result(id, "\n\n".join(_texts(item.output, is_result=True)))
-        case InputItem(type="item_reference"):
-            raise RequestError(
-                "This server stores no items to refer to. Send them whole, with `store: false`."
-            )
-        case _:
-            raise RequestError(
-                f"An `input` item of type {item.type or 'message'!r:.40} is incomplete or not "
-                "supported. Send messages with a `role`, reasoning, calls with `call_id` and "
-                "`name`, and outputs with `call_id`."
-            )
-
-
-def _texts(content: str | list[ItemPart] | None, is_result: bool = False) -> list[str]:
-    if not isinstance(content, list):
-        return [content or ""]
-    for part in content:
-        if part.type not in _TEXT_PARTS and not is_result:
-            raise not_text(part.type)
-    return [
-        part.text or part.refusal or "" if part.type in _TEXT_PARTS else media_note(part.type)
-        for part in content
-    ]
 
 
 class ResponsesOptions(SamplingFields, kw_only=True):
@@ -257,7 +201,31 @@ class Repeated(RequestFields, kw_only=True):
     metadata: Json = {}
 
 
-class ResponseAnswer(BlockAnswer):
+@routes.post("/v1/responses")
+@with_body
+async def responses(
+    request: web.Request, options: ResponsesOptions, given: ResponsesInput, repeated: Repeated
+) -> web.StreamResponse:
+    """OpenAI's Responses, without stored state."""
+    engine = ready_engine(request.app)
+
+    def answer(prompt: Prompt) -> ResponsesResponder:
+        asked = options.request(prompt, engine.sampling)
+        return ResponsesResponder(engine, asked, given, options.include, repeated)
+
+    try:
+        prompt = await engine.prompts.chat(given.chat_request)
+        return await answer(prompt).send(request, options.stream)
+    except ContextOverflowError as overflow:
+        if not options.stream:
+            raise
+        # Codex knows an overflow only from a `response.failed` event, and not from a status.
+        return await answer(Prompt(())).stream_failure(request, overflow)
+
+
+class ResponsesResponder(BlockResponder):
+    """Sends a reply in the objects and events of OpenAI's Responses."""
+
     def __init__(
         self,
         engine: Engine,
@@ -268,8 +236,8 @@ class ResponseAnswer(BlockAnswer):
     ) -> None:
         super().__init__(engine, request)
         self._tools = given.offered()
-        self._seals = "reasoning.encrypted_content" in include
-        self._numbers = itertools.count()
+        self._sends_encrypted = "reasoning.encrypted_content" in include
+        self._sequence_numbers = itertools.count()
         self._envelope: Json = msgspec.structs.asdict(repeated) | {
             "id": f"resp_{self._id}",
             "object": "response",
@@ -286,11 +254,11 @@ class ResponseAnswer(BlockAnswer):
             "usage": None,
         }
 
-    def _whole(self) -> Json:
-        usage, is_cut = self._usage, self._last.finish_reason == "length"
+    def _response_json(self) -> Json:
+        usage, is_truncated = self._usage, self._last.finish_reason == "length"
         return self._envelope | {
-            "status": "incomplete" if is_cut else "completed",
-            "incomplete_details": {"reason": "max_output_tokens"} if is_cut else None,
+            "status": "incomplete" if is_truncated else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if is_truncated else None,
             "output": list(map(self._item, self._blocks)),
             "usage": {
                 "input_tokens": usage.prompt_tokens,
@@ -304,39 +272,39 @@ class ResponseAnswer(BlockAnswer):
             },
         }
 
-    def _begun(self) -> Iterator[Json]:
+    def _start_events(self) -> Iterator[Json]:
         yield {"type": "response.created", "response": self._envelope}
-        yield from self._waiting()
+        yield from self._keepalive_events()
 
-    def _opened(self, block: OutputBlock) -> Iterator[Json]:
+    def _open_events(self, block: OutputBlock) -> Iterator[Json]:
         item = self._item(block) | {"status": "in_progress"}
         empty = item | {"content": []} if "content" in item else item
         yield {"type": "response.output_item.added", "output_index": block.index, "item": empty}
         for part in item.get("content", ()):
-            yield self._about(block, "response.content_part.added", part=part)
+            yield self._item_event(block, "response.content_part.added", part=part)
 
-    def _grown(self, block: OutputBlock, piece: str) -> Iterator[Json]:
-        if (kind := self._type(block)) != "custom_tool_call":  # whose text is still inside JSON
-            yield self._about(block, f"{ITEMS[kind][1]}.delta", delta=piece)
+    def _delta_events(self, block: OutputBlock, piece: str) -> Iterator[Json]:
+        if (kind := self._type(block)) != "custom_tool_call":  # its text is still inside JSON
+            yield self._item_event(block, f"{_ITEMS[kind][1]}.delta", delta=piece)
 
-    def _closed(self, block: OutputBlock) -> Iterator[Json]:
+    def _close_events(self, block: OutputBlock) -> Iterator[Json]:
         item = self._item(block)
-        _, stem, key = ITEMS[item["type"]]
+        _, stem, key = _ITEMS[item["type"]]
         if item["type"] == "custom_tool_call":
-            yield self._about(block, f"{stem}.delta", delta=item[key])
-        yield self._about(block, f"{stem}.done", **{key: item.get(key, block.text)})
+            yield self._item_event(block, f"{stem}.delta", delta=item[key])
+        yield self._item_event(block, f"{stem}.done", **{key: item.get(key, block.text)})
         for part in item.get("content", ()):
-            yield self._about(block, "response.content_part.done", part=part)
+            yield self._item_event(block, "response.content_part.done", part=part)
         yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
 
-    def _ended(self) -> Iterator[Json]:
-        response = self._whole()
+    def _end_events(self) -> Iterator[Json]:
+        response = self._response_json()
         yield {"type": f"response.{response['status']}", "response": response}
 
-    def _waiting(self) -> Iterator[Json]:
+    def _keepalive_events(self) -> Iterator[Json]:
         yield {"type": "response.in_progress", "response": self._envelope}
 
-    def _failed(self, error: Json) -> Iterator[Json]:
+    def _error_events(self, error: Json) -> Iterator[Json]:
         # The SDKs raise at the first of these, and agents read the second.
         code = ContextOverflowError.code if "n_ctx" in error else "server_error"
         cause = {"code": code, "message": error["message"]}
@@ -344,8 +312,10 @@ class ResponseAnswer(BlockAnswer):
         failed = self._envelope | {"status": "failed", "error": cause}
         yield {"type": "response.failed", "response": failed}
 
-    def _spell(self, values: Iterable[Json]) -> bytes:
-        return super()._spell(each | {"sequence_number": next(self._numbers)} for each in values)
+    def _encode(self, values: Iterable[Json]) -> bytes:
+        return super()._encode(
+            each | {"sequence_number": next(self._sequence_numbers)} for each in values
+        )
 
     def _type(self, block: OutputBlock) -> str:
         if block.kind != "call":
@@ -354,7 +324,7 @@ class ResponseAnswer(BlockAnswer):
         return "custom_tool_call" if tool and tool.type == "custom" else "function_call"
 
     def _item_id(self, block: OutputBlock) -> str:
-        return f"{ITEMS[self._type(block)][0]}_{self._id}{block.index}"
+        return f"{_ITEMS[self._type(block)][0]}_{self._id}{block.index}"
 
     def _item(self, block: OutputBlock) -> Json:
         kind, text = self._type(block), block.text
@@ -365,7 +335,9 @@ class ResponseAnswer(BlockAnswer):
             return item | {"role": "assistant", "content": [part]}
         if kind == "reasoning":
             item |= {"summary": [], "content": [{"type": "reasoning_text", "text": text}]}
-            return item | {"encrypted_content": IN_THE_CLEAR + text if self._seals else None}
+            return item | {
+                "encrypted_content": _CLEAR_PREFIX + text if self._sends_encrypted else None
+            }
         item |= {"call_id": block.call_id, "name": block.name}
         if (tool := self._tools.get(block.name)) and tool.namespace:
             item |= {"name": tool.name, "namespace": tool.namespace}
@@ -373,7 +345,7 @@ class ResponseAnswer(BlockAnswer):
             return item | {"arguments": text}
         return item | {"input": str(block.arguments.get("input", ""))}
 
-    def _about(self, block: OutputBlock, kind: str, **fields: object) -> Json:
+    def _item_event(self, block: OutputBlock, kind: str, **fields: object) -> Json:
         event = {"type": kind, "item_id": self._item_id(block), "output_index": block.index}
         if block.kind != "call":
             event["content_index"] = 0
@@ -382,23 +354,59 @@ class ResponseAnswer(BlockAnswer):
         return event | fields
 
 
-@routes.post("/v1/responses")
-@with_body
-async def responses(
-    request: web.Request, options: ResponsesOptions, given: ResponsesInput, repeated: Repeated
-) -> web.StreamResponse:
-    """OpenAI's Responses, without stored state."""
-    engine = loaded(request.app)
+def _qualified(namespace: str | None, name: str) -> str:
+    return f"{namespace.rstrip('_')}__{name}" if namespace else name
 
-    def answer(prompt: Prompt) -> ResponseAnswer:
-        asked = options.request(prompt, engine.sampling)
-        return ResponseAnswer(engine, asked, given, options.include, repeated)
 
-    try:
-        prompt = await engine.prompts.chat(given.chat_request)
-        return await answer(prompt).send(request, options.stream)
-    except ContextOverflowError as overflow:
-        if not options.stream:
-            raise
-        # Codex knows an overflow only from a `response.failed` event, and not from a status.
-        return await answer(Prompt(())).stream_failure(request, overflow)
+def _callable_tools(tools: list[ResponsesTool]) -> Iterator[ResponsesTool]:
+    for tool in tools:
+        if tool.type == "namespace":
+            for member in _callable_tools(tool.tools or []):
+                yield msgspec.structs.replace(member, namespace=tool.name)
+        elif tool.type in ("function", "custom"):
+            if not tool.name:
+                raise RequestError("Each of `tools` needs a `name`, beside its `type`.")
+            yield tool
+
+
+def _add_item(transcript: Transcript, item: InputItem) -> None:
+    match item:
+        case InputItem(type="message" | None, role=str(role)):
+            for text in _texts(item.content):
+                transcript.add_text(role, text)
+        case InputItem(type="reasoning"):
+            kept = item.encrypted_content or ""
+            ours = kept.removeprefix(_CLEAR_PREFIX) if kept.startswith(_CLEAR_PREFIX) else ""
+            transcript.add_reasoning(
+                "".join(_texts(item.content)) or ours or "".join(_texts(item.summary))
+            )
+        case InputItem(type="function_call", call_id=str(id), name=str(name)):
+            transcript.add_tool_call(id, _qualified(item.namespace, name), item.arguments or {})
+        case InputItem(type="custom_tool_call", call_id=str(id), name=str(name)):
+            transcript.add_tool_call(
+                id, _qualified(item.namespace, name), {"input": item.input or ""}
+            )
+        case InputItem(type="function_call_output" | "custom_tool_call_output", call_id=str(id)):
+            transcript.add_tool_result(id, "\n\n".join(_texts(item.output, is_result=True)))
+        case InputItem(type="item_reference"):
+            raise RequestError(
+                "This server stores no items to refer to. Send them whole, with `store: false`."
+            )
+        case _:
+            raise RequestError(
+                f"An `input` item of type {item.type or 'message'!r:.40} is incomplete or not "
+                "supported. Send messages with a `role`, reasoning, calls with `call_id` and "
+                "`name`, and outputs with `call_id`."
+            )
+
+
+def _texts(content: str | list[ItemPart] | None, is_result: bool = False) -> list[str]:
+    if not isinstance(content, list):
+        return [content or ""]
+    for part in content:
+        if part.type not in _TEXT_PARTS and not is_result:
+            raise not_text_error(part.type)
+    return [
+        part.text or part.refusal or "" if part.type in _TEXT_PARTS else media_note(part.type)
+        for part in content
+    ]

@@ -10,13 +10,13 @@ from ...core.errors import RequestError
 from ...text.prompts import MAX_CHARACTERS, check_countable
 from ...text.tokenizer import Tokenizer
 from ..fields import ChatFields
-from ..http import RequestFields, encode, json_response, loaded, with_body
+from ..http import RequestFields, encode, json_response, ready_engine, with_body
 
 routes = web.RouteTableDef()
 
 _PORTION = 8192  # tokens; writing JSON holds the GIL, so a thread does a little at a time
 _BUFFER_BYTES = 1 << 20
-# Calls take turns on one thread. So any number of them take one core, and one window's memory.
+# All calls share one thread, so together they take one core, and the memory of one run of tokens.
 _THREAD = ThreadPool("tokenize")
 
 
@@ -39,7 +39,7 @@ class TemplateBody(RequestFields):
 @with_body
 async def tokenize(request: web.Request, body: TokenizeBody) -> web.StreamResponse:
     """The tokens of a text."""
-    buffers = _tokenize(loaded(request.app).tokenizer, body)
+    buffers = _tokenize(ready_engine(request.app).tokenizer, body)
     data = await _THREAD.run(lambda: next(buffers))
     if len(data) < _BUFFER_BYTES:
         return web.Response(body=data, content_type="application/json")
@@ -55,8 +55,8 @@ async def tokenize(request: web.Request, body: TokenizeBody) -> web.StreamRespon
 @routes.post("/detokenize")
 @with_body
 async def detokenize(request: web.Request, body: DetokenizeBody) -> web.Response:
-    """The text of tokens, control tokens included."""
-    tokenizer = loaded(request.app).tokenizer
+    """The text of tokens, special tokens included."""
+    tokenizer = ready_engine(request.app).tokenizer
     text = await _THREAD.run(_detokenize, tokenizer, body.tokens)
     return json_response({"content": text})
 
@@ -69,12 +69,14 @@ async def apply_template(
     """The prompt that a chat request would make, as text."""
     if chat.continue_final_message:
         raise RequestError("This route does not support `continue_final_message`. Leave it out.")
-    prompt = await loaded(request.app).prompts.render(chat.chat_request, body.add_generation_prompt)
+    prompt = await ready_engine(request.app).prompts.render(
+        chat.chat_request, body.add_generation_prompt
+    )
     return json_response({"prompt": prompt})
 
 
 def _tokenize(tokenizer: Tokenizer, body: TokenizeBody) -> Iterator[bytes]:
-    """The answer's JSON. Each buffer but the last is full."""
+    """Yield the response's JSON in buffers, each of which is full but the last."""
     buffer, comma = bytearray(b'{"tokens":['), b""
     shown: dict[int, object] = {}
     for ids in _runs(tokenizer, body):
@@ -90,7 +92,7 @@ def _tokenize(tokenizer: Tokenizer, body: TokenizeBody) -> Iterator[bytes]:
 
 
 def _runs(tokenizer: Tokenizer, body: TokenizeBody) -> Iterator[list[int]]:
-    """Any refusal comes before the first run."""
+    """Yield the content's token ids in runs. Any refusal is raised before the first."""
     parts = [body.content] if isinstance(body.content, str) else body.content
     check_countable(sum(len(part) for part in parts if isinstance(part, str)))
     for part in parts:
@@ -113,7 +115,7 @@ def _with_piece(tokenizer: Tokenizer, id: int) -> object:
 
 
 def _detokenize(tokenizer: Tokenizer, ids: list[int]) -> str:
-    """Unlike `Tokenizer.decode`, it keeps a leading space: the tokens may be a text's middle."""
+    """Join the pieces. Unlike `Tokenizer.decode`, keep a leading space: a text may precede it."""
     pieces = [tokenizer.piece(_checked(tokenizer, id), special=True) for id in ids]
     if sum(map(len, pieces)) > 4 * MAX_CHARACTERS:
         raise RequestError(

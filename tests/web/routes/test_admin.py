@@ -6,22 +6,22 @@ from tests.web.harness import DEVICES, run_server
 RESIZE = "/admin/resize"
 
 
-def spans(status):
+def layer_ranges(status):
     return [(shard["start"], shard["end"]) for shard in status["shards"]]
 
 
 async def test_a_resize_shows_in_the_status(server):
     _, before = await server.get("/admin/shards")
-    assert (before["layers"], spans(before)) == (6, [(0, 3), (3, 6)])
+    assert (before["layers"], layer_ranges(before)) == (6, [(0, 3), (3, 6)])
     assert [shard["device"] for shard in before["shards"]] == DEVICES
 
     status, dry = await server.post(RESIZE, {"boundaries": [1], "dry_run": True})
-    assert (status, spans(dry), server.ends()) == (200, [(0, 1), (1, 6)], [3, 6])
+    assert (status, layer_ranges(dry), server.ends()) == (200, [(0, 1), (1, 6)], [3, 6])
 
     body = {"boundaries": [1, 6], "expected_version": before["version"], "dry_run": None}
     status, moved = await server.post(RESIZE, body)
     assert (status, moved["moved_layers"], moved["version"]) == (200, 2, before["version"] + 1)
-    assert spans((await server.get("/admin/shards"))[1]) == [(0, 1), (1, 6)]
+    assert layer_ranges((await server.get("/admin/shards"))[1]) == [(0, 1), (1, 6)]
 
     status, stale = await server.post(RESIZE, body | {"boundaries": [5, 6]})
     assert (status, stale["error"]["type"], server.ends()) == (409, "conflict_error", [1, 6])
@@ -54,8 +54,8 @@ async def test_the_status_socket_follows_loading_and_moves():
         await server.engine.start()
         while "problem" in (status := await socket.receive_json()):
             pass
-        assert spans(status) == [(0, 3), (3, 6)]
+        assert layer_ranges(status) == [(0, 3), (3, 6)]
         await server.engine.resize([5])
         while (moved := await socket.receive_json())["version"] == status["version"]:
             pass
-        assert spans(moved) == [(0, 5), (5, 6)]
+        assert layer_ranges(moved) == [(0, 5), (5, 6)]

@@ -92,7 +92,7 @@ async def test_a_pin_renders_its_tools_and_variables_but_no_generation_prompt(tm
     body |= {"tools": [{"type": "function", "function": {"name": "look"}}]}
     async with run_server(chat_template_file=template, cache_dir=tmp_path) as server:
         _, pinned = await server.post(ROUTE, body | {"reasoning_effort": "low"})
-        tokens = await server.engine.encode("look calm low Hello")
+        tokens = server.engine.tokenizer.encode("look calm low Hello", bos=True)
         assert (await ask(server, prompt=[*tokens, 5]))[1] == pinned["tokens"] == len(tokens)
 
 

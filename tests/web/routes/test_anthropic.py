@@ -7,7 +7,7 @@ import pydantic
 import pytest
 
 from layershift.core.errors import EngineError
-from layershift.web import streaming
+from layershift.web import generation
 from tests.web.harness import GREEDY, HELLO, Gate
 from tests.web.scripted import (
     CITIES,
@@ -222,8 +222,8 @@ async def test_a_failure_midway_reaches_the_client(server, claude):
         ("/v1/chat/completions", b":\n"),
     ],
 )
-async def test_a_silent_stream_shows_signs_of_life(server, monkeypatch, route, sign):
-    monkeypatch.setattr(streaming, "SILENT_SECONDS", 0.01)
+async def test_a_silent_stream_sends_keepalives(server, monkeypatch, route, sign):
+    monkeypatch.setattr(generation, "KEEPALIVE_SECONDS", 0.01)
     gate = Gate(server.engine)
     body = {"messages": HELLO, "input": "Hi", "max_output_tokens": 24, "stream": True, **GREEDY}
     async with server.http.post(route, json=body) as response:

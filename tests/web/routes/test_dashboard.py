@@ -27,7 +27,7 @@ def page(page):
 
 
 async def path_of(page, handle, layers):
-    """From the middle of a handle to as many of the six layers further."""
+    """Return a drag's points, from the middle of a handle to `layers` of the six further."""
     await expect(page.get_by_role("slider").nth(handle)).to_be_visible()
     await page.evaluate("new Promise(r => requestAnimationFrame(() => requestAnimationFrame(r)))")
     box = await page.get_by_role("slider").nth(handle).bounding_box()
@@ -150,7 +150,7 @@ async def test_budgets_are_typed_and_refusals_are_explained(page):
 async def test_readings_kinds_and_charts_are_shown(page):
     model = {"model": DATA / "qwen35moe.gguf", "boundaries": [2], "draft": "ngram"}
     async with run_server(**model, **SETTINGS) as server:
-        hot = DeviceReading("A card", 1.0, 1 << 30, 9 << 30, 83.2, 299.6, 300, ("power",))
+        hot = DeviceReading("A GPU", 1.0, 1 << 30, 9 << 30, 83.2, 299.6, 300, ("power",))
         server.engine.reporter._pool.readings = lambda: [hot, DeviceReading()]
         await page.goto(server.url)
         known, unknown = page.locator(".card").first, page.locator(".card").last
@@ -167,7 +167,7 @@ async def test_readings_kinds_and_charts_are_shown(page):
         await server.post("/v1/chat/completions", {"messages": HELLO, **GREEDY})
         await expect(page.locator("#chart-first .reading")).to_contain_text(re.compile(r"\d m?s"))
         await expect(page.locator(".lane").last.locator("i").first).to_be_attached()
-        await expect(page.locator("#draft-facts")).to_contain_text("guessed tokens accepted")
+        await expect(page.locator("#draft-facts")).to_contain_text("draft tokens accepted")
 
 
 async def test_each_key_opens_what_it_should(page):
@@ -231,7 +231,7 @@ async def test_each_state_of_the_server_is_told(page, monkeypatch):
         await finish.wait()
         return loaded
 
-    monkeypatch.setattr(loader, "load", load_slowly)
+    monkeypatch.setattr("layershift.engine.load", load_slowly)
     async with run_server(start=False, **SETTINGS) as server:
         await page.goto(server.url)
         await expect(state).to_have_text("Loading")
@@ -244,7 +244,7 @@ async def test_each_state_of_the_server_is_told(page, monkeypatch):
         server.engine._loaded.loop.problem = "A step failed: the device fell off."
         await expect(state).to_have_text("Failing")
         await expect(page.locator("#problem")).to_contain_text("the device fell off")
-        await server.traffic.drain(0)
+        await server.limiter.drain(0)
         await expect(state).to_have_text("Draining")
     await expect(state).to_have_text("Disconnected")
     await expect(page.locator("#readings")).to_have_attribute("inert", "")

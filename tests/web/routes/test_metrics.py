@@ -110,7 +110,7 @@ async def test_the_counts_are_those_that_clients_were_told(server, chat):
 
 async def test_lag_is_sampled_only_while_there_is_work(server, gate, chat):
     def samples():
-        registry = server.traffic.meters.registry
+        registry = server.limiter.metrics.registry
         return registry.get_sample_value("layershift_event_loop_lag_seconds_count")
 
     reply = asyncio.create_task(say(chat, "Hello", **GREEDY))

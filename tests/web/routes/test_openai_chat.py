@@ -68,7 +68,9 @@ async def test_logprobs_spell_the_reply(client):
     (choice,) = (await create(client, logprobs=True, top_logprobs=3)).choices
     entries = choice.logprobs.content
     assert len(entries) == 24
-    spelled = b"".join(bytes(entry.bytes) for entry in entries if entry.id > 5)  # not controls
+    spelled = b"".join(
+        bytes(entry.bytes) for entry in entries if entry.id > 5
+    )  # not special tokens
     assert spelled.decode(errors="replace") == choice.message.content
     for entry in entries:
         ranked = [top.logprob for top in entry.top_logprobs]

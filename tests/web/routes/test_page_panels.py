@@ -14,7 +14,7 @@ PIXEL = """(canvas, [x, y]) => [...canvas.getContext("2d").getImageData(x, y, 1,
 
 
 def overrule(monkeypatch):
-    """Fields put in the answer replace the status's own: states too brief or big to come by."""
+    """Return a dict whose fields override the status, for states too brief or big to set up."""
     fields, status, heat = {}, StatusReporter.brief_status, StatusReporter.heat
     monkeypatch.setattr(StatusReporter, "brief_status", lambda self: status(self) | fields)
     monkeypatch.setattr(StatusReporter, "heat", lambda self: fields.get("heat") or heat(self))

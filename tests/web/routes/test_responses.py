@@ -94,7 +94,7 @@ async def test_the_events_of_a_stream(server, script):
 @pytest.mark.parametrize("dropped", ["content", "encrypted_content"])
 async def test_an_agents_request_makes_the_prompt_of_the_same_chat(server, client, script, dropped):
     script.reply = TWO_CALLS
-    habits = {
+    options = {
         "model": "gpt",
         "instructions": "One.",
         "tools": [WEATHER, {"type": "web_search"}],
@@ -108,7 +108,7 @@ async def test_an_agents_request_makes_the_prompt_of_the_same_chat(server, clien
         {"role": "developer", "content": "Two."},
         {"type": "message", "role": "user", "content": [{"type": "input_text", "text": "Hello"}]},
     ]
-    first = await client.responses.create(input=start, **habits)
+    first = await client.responses.create(input=start, **options)
     items = [item.to_dict() for item in first.output]
     items[0][dropped] = None
     outputs = [
@@ -117,7 +117,7 @@ async def test_an_agents_request_makes_the_prompt_of_the_same_chat(server, clien
             items[2:], ["Sun", [{"type": "input_text", "text": "Snow"}]], strict=True
         )
     ]
-    second = await client.responses.create(input=start + items + outputs, **habits)
+    second = await client.responses.create(input=start + items + outputs, **options)
     calls = [{"function": {"name": "weather", "arguments": city}} for city in CITIES]
     chat = [
         {"role": "system", "content": "One.\n\nTwo."},

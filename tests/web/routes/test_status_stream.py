@@ -65,10 +65,10 @@ async def test_a_tick_s_status_is_worked_out_once_for_all_sockets(monkeypatch):
 
     monkeypatch.setattr(dashboard, "_ticks", one_tick)
     async with run_server() as server:
-        observer, calls = server.engine.reporter._pool, []
-        readings = observer.readings()
-        observer.readings = lambda: calls.append(1) or readings
-        shared = dashboard.StatusStream(server.engine, server.traffic)
+        pool, calls = server.engine.reporter._pool, []
+        readings = pool.readings()
+        pool.readings = lambda: calls.append(1) or readings
+        shared = dashboard.StatusStream(server.engine, server.limiter)
         frames = [frame for _ in range(3) async for frame in shared.changes()]
         assert (len(frames), len(calls)) == (3, 1)
 
