@@ -1,6 +1,6 @@
 import { key } from "./key.js";
 
-/** The server's JSON answer. A refusal is thrown, with the server's message and its `status`. */
+/** Call the server and return its JSON. An error is thrown with its message and `status`. */
 export async function api(method, path, body) {
   const headers = key.get() ? { Authorization: `Bearer ${key.get()}` } : {};
   if (body !== undefined) headers["Content-Type"] = "application/json";

@@ -11,7 +11,7 @@ const AIMS = {
 };
 const TONES = { kept: "good", measuring: "wait", "taken back": "bad", failed: "bad" };
 
-/** Who gained layers, in words. */
+/** Describe which shards gained layers. */
 function change({ from, to }, labels) {
   const count = (ends, index) => ends[index] - (ends[index - 1] ?? 0);
   const gains = labels.map((label, index) => [label, count(to, index) - count(from, index)]);

@@ -1,4 +1,4 @@
-// A card for each shard.
+// A panel for each shard, with its memory, load and budget.
 
 import { api } from "./api.js";
 import { byId, fill, fitChildren, paint, report, stamp } from "./dom.js";
@@ -19,7 +19,7 @@ function bottleneck(shards) {
   return second && stepMs(first) > CLEAR_LEAD * stepMs(second) ? first : null;
 }
 
-/** What the device's readings show, less what all our shards on it account for. */
+/** The device's external memory use and load: its readings, less our own shards' share. */
 function others(shard) {
   const sharing = status.shards.filter((other) => memoryOf(other) === memoryOf(shard));
   const twins = sharing.filter((other) => other.device === shard.device);

@@ -1,4 +1,4 @@
-// The last few minutes. The server sends its history on connecting, and then each new sample.
+// Charts of the last few minutes. The server sends its history first, then each new sample.
 
 import { byId, colourOf, setText } from "./dom.js";
 import { compact, duration, grouped, percent, speed } from "./format.js";
@@ -40,7 +40,7 @@ function draw() {
 
 function describeDraft({ name, kind, guessed, accepted }) {
   const share = guessed ? ` (${percent(accepted / guessed)})` : "";
-  return `Draft ${name ?? kind}: ${grouped(accepted)} of ${grouped(guessed)} guessed tokens accepted${share}`;
+  return `Draft ${name ?? kind}: ${grouped(accepted)} of ${grouped(guessed)} draft tokens accepted${share}`;
 }
 
 function show(latest) {

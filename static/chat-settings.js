@@ -6,13 +6,13 @@ const panel = byId("chat-settings");
 const toggle = byId("chat-settings-toggle");
 const fields = [...panel.querySelectorAll("[name]")];
 
-/** As typed, by name. */
+/** The filled-in settings as they were typed, by name. */
 export function typedSettings() {
   const filled = fields.filter((field) => field.value.trim());
   return Object.fromEntries(filled.map((field) => [field.name, field.value]));
 }
 
-/** The fields of a message. What is no number goes as it is, for the server to explain. */
+/** A message's sampling fields. A non-number is sent as is, for the server to refuse. */
 export function requestFields() {
   const { system, ...typed } = typedSettings();
   const read = (text) => {

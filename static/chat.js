@@ -8,7 +8,7 @@ import { duration, percent, plural } from "./format.js";
 import { keepSaved, load } from "./saved.js";
 import { announce, drawEntries, drawGrowth, showLatest, shownText } from "./transcript.js";
 
-const COMMAND = /^\/[a-z]+(\s|$)/i; // as the server tells them
+const COMMAND = /^\/[a-z]+(\s|$)/i; // the server's rule for what is a command
 const RESET = /^\/reset(\s|$)/i;
 const ENDINGS = { cancelled: "Stopped", length: "Reached the length limit" };
 const UNSAVED = "This browser's storage is full or switched off, so a reload would lose this chat.";

@@ -27,7 +27,7 @@ export function setDraft(text) {
   box.dispatchEvent(new Event("input"));
 }
 
-/** Return a refused message, ahead of whatever has been typed since. */
+/** Put a refused message back in the box, ahead of whatever has been typed since. */
 export function giveBack(text) {
   setDraft(box.value.trim() ? `${text}\n\n${box.value}` : text);
   offer([]);
@@ -38,7 +38,7 @@ function complete(option) {
   box.focus();
 }
 
-/** Whether the menu took the key. */
+/** Handle a key in the command menu. Returns whether the menu used it. */
 function steer({ key, shiftKey }) {
   if (!offered.length || shiftKey) return false;
   const step = { ArrowDown: 1, ArrowUp: offered.length - 1 }[key];

@@ -7,7 +7,7 @@ export const byId = (id) => document.getElementById(id);
 /** A copy of the element in a <template>. */
 export const stamp = (id) => byId(id).content.firstElementChild.cloneNode(true);
 
-/** Leaves equal text alone, so that a selection survives and a screen reader stays quiet. */
+/** Set the text if it differs, so that a selection survives and a screen reader stays quiet. */
 export function setText(element, text) {
   if (element.textContent !== text) element.textContent = text;
 }

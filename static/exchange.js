@@ -29,7 +29,7 @@ export function exchange(message, key, { onText, onEnd }) {
   socket.onmessage = ({ data }) => {
     const frame = JSON.parse(data);
     if (frame.type === "token" || frame.type === "reasoning") onText(frame);
-    else if (frame.code === 401 && !frame.command) wrongKey = frame; // chat may need none
+    else if (frame.code === 401 && !frame.command) wrongKey = frame; // chat may need no key
     else if (["done", "notice", "error"].includes(frame.type)) end(frame);
   };
   socket.onclose = ({ code }) => {

@@ -12,7 +12,7 @@ const canvas = byId("heat");
 let experts = null;
 let grid = null; // where the cells were drawn
 let pointed = null; // [row, column]
-let drawn = ""; // what the canvas shows, in short
+let drawn = ""; // a summary of what the canvas shows
 let timer = null;
 
 const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
@@ -57,7 +57,7 @@ function drawMap() {
   if (showing === drawn) return;
   drawn = showing;
   const counts = Float64Array.from(heat.flat()).sort();
-  // The scale ends below the top hundredth, or a few favourites would leave all others pale.
+  // The scale ends at the 99th percentile, or a few hot experts would leave all others pale.
   const most = counts[Math.floor(0.99 * counts.length)] || counts.at(-1) || 1;
   grid = drawHeat(canvas, layers, heat.map((row) => row.map((count) => Math.min(count / most, 1))));
   setText(byId("heat-most"), `${grouped(most)}${most < counts.at(-1) ? "+" : ""} tokens`);

@@ -13,7 +13,7 @@ const handles = byId("handles");
 let shards = [];
 let shown = []; // the boundaries as drawn
 
-/** As near to `wanted` as the spacing and the track allow: a crowd is centred on its mean. */
+/** Place handles as near to `wanted` as spacing allows. A cluster is centred on its mean. */
 function spread(wanted, width) {
   const gap = Math.min(SPACING_PX, width / wanted.length);
   const crowds = [];
@@ -47,7 +47,7 @@ export function drawHandles(status, ends, width) {
   byId("cuts").setAttribute("d", stems.join(""));
 }
 
-/** Of boundaries that coincide, the one on the pointer's side. */
+/** Find the nearest boundary. If several coincide, take the one on the pointer's side. */
 function nearest(layer) {
   const distances = shown.slice(0, -1).map((end) => Math.abs(end - layer));
   const first = distances.indexOf(Math.min(...distances));
@@ -62,7 +62,7 @@ export function watchHandles({ onChange, onApply, onDiscard }) {
     return ((clientX - left) / width) * shown.at(-1);
   }
 
-  // From the layout at the start, so that neighbours that were pushed come back.
+  // Start from the layout at the drag's start, so that pushed neighbours come back.
   const follow = (event) => onChange(withBoundary(shards, drag.from, drag.index, Math.round(layerAt(event) + drag.offset)));
 
   track.addEventListener("pointerdown", (event) => {

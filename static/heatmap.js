@@ -2,7 +2,7 @@
 
 const LEFT = 46; // room for labels, in CSS pixels
 const BOTTOM = 20;
-const HEIGHT = 288; // which the rows share, within these limits:
+const HEIGHT = 288; // the rows share it, each within these limits:
 const ROW = { least: 5, most: 26 };
 const SHADES = 32;
 

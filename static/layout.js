@@ -32,7 +32,7 @@ export function withBoundary(shards, ends, index, wanted) {
   return ends.map((end, i) => (i < first ? Math.min(end, at) : next < 0 || i < next ? at : Math.max(end, at)));
 }
 
-/** The nearest shards that have layers share this one's; failing any, an empty one. Else null. */
+/** Give a shard's layers to the nearest shards with layers, or to an empty one. Null if none. */
 export function emptied({ shards }, index) {
   const counts = shards.map(({ start, end }) => end - start);
   function nearest(least) {

@@ -85,13 +85,13 @@ export function patchText(node, text) {
   node.replaceData(same, old.length - same, text.slice(same));
 }
 
-/** The settled blocks' nodes and length, and the open blocks' nodes. */
+/** Return the settled blocks' nodes and source length, and the open blocks' nodes. */
 function split(text) {
   const blocks = marked.lexer(text);
   const solid = blocks.flatMap((block, index) => (block.type === "space" ? [] : [index]));
   let count = solid.at(-OPEN_BLOCKS) ?? 0;
   const source = blocks.slice(0, count).map((block) => block.raw).join("");
-  if (!text.startsWith(source)) count = 0; // the lexer mended something, so the offset is unknown
+  if (!text.startsWith(source)) count = 0; // the lexer changed the text, so the offset is unknown
   const settled = count ? render(blocks.slice(0, count)) : [];
   return { settled, length: count && source.length, open: render(blocks.slice(count)) };
 }

@@ -14,9 +14,9 @@ const ONE_SHARD = "One shard holds every layer. To move layers, name several wit
 let status = null;
 let width = 0;
 let draft = null; // boundaries that the user is trying
-let verdict = null; // of the latest dry run: its `ends`, and `foreseen` and `baseline`, or `refusal`
+let verdict = null; // the latest dry run: `ends`, `baseline`, and `foreseen` or `refusal`
 let asked = null; // the boundaries that this page is moving to
-let arrived = null; // the answer to that, until the status catches up
+let arrived = null; // the server's answer to that move, until the status catches up
 let previous = null; // what Undo returns to, while the layout is at that `version`
 let failure = "";
 let isJudging = false;
@@ -24,7 +24,7 @@ let isJudging = false;
 const dryRun = (boundaries) => api("POST", "admin/resize", { boundaries, dry_run: true });
 const isJudged = () => same(verdict?.ends, draft);
 
-/** One dry run at a time, always of the newest draft. */
+/** Dry-run the newest draft layout, one request at a time. */
 async function judge() {
   if (isJudging) return;
   isJudging = true;
@@ -51,7 +51,7 @@ function setDraft(ends) {
   judge();
 }
 
-/** Throws the server's refusal. */
+/** Move to these boundaries. Throws if the server refuses. */
 export async function moveTo(boundaries) {
   const { version } = status;
   const ends = endsOf(status);

@@ -22,7 +22,7 @@ function succeeds(action) {
   }
 }
 
-/** Whatever is sound in `stored`, and whether that is all of it. */
+/** Return the valid parts of `stored`, and whether all of it was valid. */
 function parse(stored) {
   let value;
   succeeds(() => (value = JSON.parse(stored)));
@@ -35,7 +35,7 @@ function parse(stored) {
   return { chat, whole: chat.entries.length === value?.entries?.length && chat.draft === value.draft };
 }
 
-/** `{entries, draft, settings}`. `warn(text)` hears of damage. */
+/** Load `{entries, draft, settings}`. `warn(text)` is called if the saved chat is damaged. */
 export function load(warn) {
   let found = null;
   for (const store of STORES) {
@@ -52,7 +52,7 @@ export function load(warn) {
   return found ?? parse("{}").chat;
 }
 
-/** Returns a function to call on each change. `onSaved(ok)` hears whether a reload is safe. */
+/** Returns a function to call on each change. `onSaved(ok)` is told whether a reload is safe. */
 export function keepSaved(current, onSaved) {
   let timer = null;
   let unsaved = false;

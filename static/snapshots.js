@@ -1,4 +1,4 @@
-// The tiers, what they hold, and pins.
+// The snapshot tiers, what they hold, and pinned snapshots.
 
 import { messages } from "./chat.js";
 import { byId, fitChildren, report, setText, stamp } from "./dom.js";
@@ -90,7 +90,7 @@ async function pin() {
 }
 
 async function remove(name) {
-  // In a path, a browser would resolve "." and "..". The blank there is no pin's name.
+  // In a path, a browser would resolve "." and "..". So the path has a blank, which names no pin.
   await api("DELETE", `admin/snapshots/%20?name=${encodeURIComponent(name)}`);
   return `Deleted “${name}”.`;
 }

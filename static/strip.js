@@ -14,7 +14,7 @@ function makeCell() {
 
 let drawn = "";
 
-/** The layers that `ends` would move are pale, in their new shard's colour. */
+/** Draw the layers. Those that `ends` would move are pale, in their new shard's colour. */
 export function drawStrip(status, ends, width) {
   const { layers, kinds, shards } = status;
   const [present, labels, experts] = [endsOf(status), names(status), new Set(status.experts?.layers)];

@@ -1,4 +1,4 @@
-// The latest steps on each shard. Where a lane is blank, its device was waiting.
+// The latest steps on each shard. Where a row is blank, its device was waiting.
 
 import { byId, fill, fitChildren, paint, setText, stamp } from "./dom.js";
 import { duration, percent } from "./format.js";

@@ -39,7 +39,7 @@ export function showLatest() {
   follow();
 }
 
-/** Screen readers hear this, and nothing else of the transcript. */
+/** Announce text to screen readers, which hear nothing else of the transcript. */
 export function announce(text) {
   byId("chat-news").replaceChildren(text);
 }
