@@ -40,7 +40,6 @@ _PIECE = 1 << 16
 _IRRELEVANT = bytes(set(range(256)) - set(b'"[]{},'))
 _DEPTH_CHANGES = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
-
 ENGINE = web.AppKey("engine", Engine)
 encode = msgspec.json.Encoder().encode
 log = logging.getLogger("layershift")

@@ -27,18 +27,8 @@ async def test_a_plan_reads_no_weight_and_is_what_a_start_does(monkeypatch):
 
 
 def test_the_largest_context_fits_and_one_more_does_not():
-    flags = (
-        "plan",
-        MODEL,
-        "--device",
-        "cpu,cpu",
-        "-ts",
-        "2/1",
-        "-ngl",
-        "all",
-        "--memory",
-        "cpu=20 MB",
-    )
+    flags = "plan", MODEL, "--device", "cpu,cpu", "-ts", "2/1", "-ngl", "all"
+    flags += "--memory", "cpu=20 MB"
     largest = json.loads(run(*flags, "--json").stdout)["largest_context"]
     table = run(*flags, "-c", largest).stdout
     assert "layers 0-3" in table

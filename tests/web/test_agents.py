@@ -95,9 +95,8 @@ async def test_an_image_in_a_tools_result_becomes_a_note(server, script):
         ],
     }.items():
         body = {"input" if route == RESPONSES else "messages": HELLO + turns}
-        assert (await server.post(route, body | {"max_tokens": 1, "max_output_tokens": 1}))[
-            0
-        ] == 200
+        status, _ = await server.post(route, body | {"max_tokens": 1, "max_output_tokens": 1})
+        assert status == 200
         assert "image is left out" in script.prompt
 
 

@@ -18,9 +18,8 @@ async def test_a_resize_turns_the_balancer_off_until_it_is_turned_on():
         _, dry = await server.post("/admin/resize", {"boundaries": [1], "dry_run": True})
         assert server.engine.balancer()["enabled"]
         assert dry["predicted_tokens_per_second"] > 0
-        assert not (await server.post("/admin/resize", {"boundaries": [1]}))[1]["balancer"][
-            "enabled"
-        ]
+        _, moved = await server.post("/admin/resize", {"boundaries": [1]})
+        assert not moved["balancer"]["enabled"]
         _, balancer = await put(server, "/admin/balancer", {"objective": "throughput"})
         assert (balancer["enabled"], balancer["objective"]) == (False, "throughput")
         async with server.http.ws_connect("/ws/chat") as chat:
