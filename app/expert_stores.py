@@ -1,4 +1,4 @@
-"""The public interface for expert stores and their plug-ins. docs/experts.md describes it."""
+"""The public interface for expert stores and their plug-ins. docs/moe-offload.md describes it."""
 
 from .core.errors import ExpertStoreError
 from .core.protocols import ExpertKey, ExpertStore, StoreStatistics

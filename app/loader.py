@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from .core.concurrency import Tasks, run_blocking
@@ -17,7 +16,6 @@ from .core.layout import Layout
 from .core.protocols import READ_DEADLINE, ExpertStore, Progress
 from .core.request import Sampling
 from .model_io.fingerprint import content_hash
-from .model_io.gguf_reader import GGUFFile
 from .models.identity import snapshot_binding, snapshot_origin
 from .models.loader import Model
 from .planner import Plan, TierBudgets
@@ -75,7 +73,7 @@ class LoadedModel:
 async def load(
     plan: Plan, settings: Settings, pool: DevicePool, progress: Progress, cleanup: AsyncExitStack
 ) -> LoadedModel:
-    """Whatever it opens or starts goes on `cleanup`, even if it fails later."""
+    """Load a model and start serving it. All that it opens goes on `cleanup`, even on failure."""
     model, capacity, budgets = plan.model, plan.capacity, plan.budgets
     tasks = await cleanup.enter_async_context(Tasks())
 
@@ -83,25 +81,28 @@ async def load(
         store_cleanup = await cleanup.enter_async_context(AsyncExitStack())
         experts = await _open_experts(plan, settings, store_cleanup)
         shards = await pool.create_shards(model, capacity, experts, cleanup)
-        cleanup.push_async_exit(store_cleanup)  # before the shards, which may be waiting for it
+        cleanup.push_async_exit(store_cleanup)  # it closes first, as shards may be waiting for it
         profiler = Profiler(shards, budgets, pool.readings)
         if pool.has_nodes or not plan.initial.given:  # once a node is lost, it cannot be probed
-            await asyncio.wait([text])  # it would disturb the probes, as hashing would
+            await asyncio.wait([text])  # other work would disturb the probes
             await profiler.costs()
         tasks.spawn(_hash_files(model, hashed))
+        indexing = loading.spawn(index_vocabulary())
         layout = await plan.choose_layout(profiler)
-        await _load_shards(
-            plan, shards, layout, partial(progress, f"Loading {model.file.path.name}")
-        )
+        await _load_shards(plan, shards, layout, progress)
+        await indexing
         return experts, shards, profiler, layout
+
+    async def index_vocabulary() -> None:
+        await run_blocking((await text).index_vocabulary)
 
     # A tokenizer or template that is refused stops the weights, which may take minutes.
     hashed: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
     async with Tasks() as loading:
-        text = loading.spawn(_load_text(model.file, settings, cleanup))
-        template, loaded = await asyncio.gather(text, loading.spawn(load_weights()))
+        text = loading.spawn(_load_text(plan, settings, cleanup))
+        prompts, loaded = await asyncio.gather(text, loading.spawn(load_weights()))
     experts, shards, profiler, layout = loaded
-    tokenizer = template.tokenizer
+    tokenizer = prompts.tokenizer
     fallbacks = sorted({name for shard in shards for name in shard.fallbacks})
     if fallbacks and any(shard.kernels != "reference" for shard in shards):
         log.warning(
@@ -117,8 +118,6 @@ async def load(
     transfer = KVTransfer(executor, store, settings.resize_timeout)
     scheduler = Scheduler(capacity, store if any(tiers) else None)
     loop = EngineLoop(scheduler, executor, tokenizer, transfer, speculation)
-    secret = await run_blocking(load_scope_secret, settings.snapshot_path, bool(store.disk))
-    prompts = PromptBuilder(template, capacity.sequence_tokens, model.vocabulary, secret)
     snapshots = SnapshotManager(loop, transfer, prompts.new_sequence)
     balancer = Balancer([str(device) for device in budgets.devices], settings.objective)
     is_balancing = not plan.initial.is_by_hand if settings.balance is None else settings.balance
@@ -145,24 +144,27 @@ async def load(
     )
 
 
-async def _load_text(file: GGUFFile, settings: Settings, cleanup: AsyncExitStack) -> ChatTemplate:
-    tokenizer = await run_blocking(Tokenizer, file.metadata)
+async def _load_text(plan: Plan, settings: Settings, cleanup: AsyncExitStack) -> PromptBuilder:
+    metadata = plan.model.file.metadata
     override = Path(settings.chat_template_file) if settings.chat_template_file else None
-    template = ChatTemplate(tokenizer, file.metadata, override)
+    template = ChatTemplate(await run_blocking(Tokenizer, metadata), metadata, override)
     cleanup.push_async_callback(lambda: run_blocking(template.close))
     await run_blocking(template.start)
-    return template
+    secret = await run_blocking(
+        load_scope_secret, settings.snapshot_path, settings.snapshot_disk != 0
+    )
+    return PromptBuilder(template, plan.capacity.sequence_tokens, plan.model.vocabulary, secret)
 
 
 async def _load_shards(
-    plan: Plan, shards: Sequence[AnyShard], layout: Layout, progress: Callable[[int, int], None]
+    plan: Plan, shards: Sequence[AnyShard], layout: Layout, progress: Progress
 ) -> None:
     weight_bytes, ranges = plan.budgets.footprint.weight_bytes, layout.ranges
     loaded, total = [0] * len(ranges), sum(map(weight_bytes, ranges))
 
     def on_loaded(index: int, layer: int) -> None:
         loaded[index] = weight_bytes(range(ranges[index].start, layer + 1))
-        progress(sum(loaded), total)
+        progress(f"Loading {plan.model.file.path.name}", sum(loaded), total)
 
     try:
         await load_layers(shards, layout, on_loaded)

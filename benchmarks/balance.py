@@ -1,6 +1,6 @@
 """Pipelining, the balancer and live moves, on two cores.
 
-    python -m benchmarks.balance [pipeline] [rival] [steady] [move]
+    python -m benchmarks.balance [pipeline] [contention] [steady] [move]
 
 Needs cores 0 and 1 to itself. All four parts take about twelve minutes.
 """
@@ -24,7 +24,7 @@ from benchmarks.models import model_file
 from layershift import Engine
 
 BOTH, STREAMS = "cpu:0,cpu:1", 16
-RIVAL = "import os; os.sched_setaffinity(0, {1})\nwhile True: pass"
+BUSY_LOOP = "import os; os.sched_setaffinity(0, {1})\nwhile True: pass"
 
 
 def open_engine(
@@ -66,11 +66,11 @@ async def rate(arrivals: list[float], seconds: float) -> float:
 
 @contextmanager
 def busy_loop_on_core_1() -> Iterator[None]:
-    with subprocess.Popen([sys.executable, "-c", RIVAL]) as rival:
+    with subprocess.Popen([sys.executable, "-c", BUSY_LOOP]) as process:
         try:
             yield
         finally:
-            rival.kill()
+            process.kill()
 
 
 def ends(engine: Engine) -> list[int]:
@@ -106,8 +106,8 @@ async def prompt_rate(engine: Engine) -> float:
     return 1024 / (time.perf_counter() - started)
 
 
-async def loop(model: Path) -> None:
-    # Each would take the other for a rival, so the balancer is off.
+async def pipeline(model: Path) -> None:
+    # Each would take the other for external load, so the balancer is off.
     async with open_engine(model, balance=False) as two, open_engine(model, "cpu:0") as one:
         for name, work in ("16 streams", streams_rate), ("A prompt of 1,024 tokens", prompt_rate):
             report_ratio(
@@ -116,7 +116,7 @@ async def loop(model: Path) -> None:
             )
 
 
-async def rival(model: Path) -> None:
+async def contention(model: Path) -> None:
     async with open_engine(model) as engine, streams(engine) as arrivals:
         await asyncio.sleep(10)
         even, since = ends(engine), time.time()
@@ -168,7 +168,7 @@ async def move(model: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (loop, rival, steady, move)}
+    parts = {part.__name__: part for part in (pipeline, contention, steady, move)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), metavar="|".join(parts))
     parser.add_argument("--model", default="smollm2-360m:Q8_0")

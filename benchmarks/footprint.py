@@ -35,8 +35,8 @@ async def measure(model: Path) -> None:
         processes = [server.process, *server.process.children()]
         loading = peak_mb(processes)
         print(f"Ready in {server.ready_seconds:.1f} s; peak: weights + {loading - weights:.0f} MB")
-        async with connect(server.url) as stopwatch:
-            await stopwatch.complete(PROMPT, TOKENS)
+        async with connect(server.url) as bench:
+            await bench.complete(PROMPT, TOKENS)
         async with aiohttp.request("GET", f"{server.url}/admin/shards") as response:
             (shard,) = (await response.json())["shards"]
         async with aiohttp.request("GET", f"{server.url}/props") as response:

@@ -3,7 +3,7 @@
 python -m benchmarks.gpu [--device cuda:0,cuda:1] [-o gpu.json]
 python -m benchmarks.gpu --device cpu --tiny
 
-Each part runs in a process of its own and reports as it goes, since a fault on a card ends its
+Each part runs in a process of its own and reports as it goes, since a fault on a GPU ends its
 process: what was measured until then is kept, and the next part starts afresh.
 """
 
@@ -63,11 +63,11 @@ async def check_device(device: Device, load: Load) -> AsyncGenerator[Json, None]
         yield {"kernels": backend.kernels, "warnings": found.warnings}
         yield {"bytes_per_second": memory_bandwidth(device, load.probe_bytes)}
         agree, differ = 0, []
-        async for trial in check_kernels(backend):
-            if trial.passed:
+        async for result in check_kernels(backend):
+            if result.passed:
                 agree += 1
             else:
-                differ.append(str(trial))
+                differ.append(str(result))
             yield {"trials_agree": agree, "trials_differ": differ}
         if differ:
             yield {"failure": "Kernels differ from the reference."}

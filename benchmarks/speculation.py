@@ -51,7 +51,7 @@ async def measure(given: argparse.Namespace) -> None:
             NgramProposer(engine.settings.draft_max), engine.tokenizer.stop_ids
         )
         ways = {PLAIN: None, given.draft: loop._speculation, "ngram": ngram}
-        print("| Task | Draft | Tokens/s | Of plain | Rounds | Accepted of guessed |")
+        print("| Task | Draft | Tokens/s | Of plain | Rounds | Accepted of drafted |")
         print("|---|---|---:|---:|---|---:|")
         for name, task in TASKS.items():
             found, texts = defaultdict(list), set()
@@ -66,13 +66,13 @@ async def measure(given: argparse.Namespace) -> None:
                 pairs = zip(found[PLAIN], usages, strict=True)
                 ratios = [plain.completion_ms / own.completion_ms for plain, own in pairs]
                 speed = median(1000 * (u.completion_tokens - 1) / u.completion_ms for u in usages)
-                right, guessed = (
+                right, drafted = (
                     sum(getattr(u, f"{kind}_tokens") for u in usages)
                     for kind in ("accepted", "drafted")
                 )
                 print(
                     f"| {name} | {way} | {speed:.1f} | {median(ratios):.2f} | "
-                    f"{min(ratios):.2f} to {max(ratios):.2f} | {right} of {guessed} |",
+                    f"{min(ratios):.2f} to {max(ratios):.2f} | {right} of {drafted} |",
                     flush=True,
                 )
 

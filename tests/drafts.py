@@ -7,7 +7,7 @@ from layershift.core.request import Request, Sampling
 from layershift.model_io.gguf_reader import GGUFFile
 from layershift.scheduler.speculative import controller
 from tests.logits import errors, tap_backends
-from tests.models.edits import Draft
+from tests.models.edits import ModelCopy
 from tests.models.fixtures import Fixture
 from tests.support import DATA
 
@@ -31,10 +31,10 @@ class Scripted:
     async def propose(self, sequence, count, run_stage):
         known = len(sequence.tokens)
         text = next(text for text in self.texts if text[:known] == sequence.tokens)
-        guesses, self.turn = text[known : known + count], self.turn + 1
-        if (miss := self.turn % (count + 1)) < len(guesses):
-            guesses[miss] = 10 + (guesses[miss] + 1) % 400
-        return guesses
+        drafts, self.turn = text[known : known + count], self.turn + 1
+        if (miss := self.turn % (count + 1)) < len(drafts):
+            drafts[miss] = 10 + (drafts[miss] + 1) % 400
+        return drafts
 
     def remove(self, sequence):
         pass
@@ -68,7 +68,7 @@ def dflash_for(target, path):
     """A random one, of the shape that suits a fixture."""
     with GGUFFile.open(target.path) as file:
         settings = {key.partition(".")[2]: value for key, value in file.metadata.items()}
-    draft, random = Draft.of("dflash"), np.random.default_rng(0)
+    draft, random = ModelCopy.of("dflash"), np.random.default_rng(0)
     width, narrow = settings["embedding_length"], draft.keys["embedding_length"]
     taps = [1, settings["block_count"] - settings.get("nextn_predict_layers", 0)]
     draft.keys |= {"embedding_length": width, "target_layers": taps}

@@ -29,7 +29,7 @@ def assert_same_bits(got, expected):
 
 @contextmanager
 def tap_backends(keep):
-    """Calls `keep(pick, row)` for each row of logits that a lane samples from.
+    """Calls `keep(metadata, row)` for each row of logits that a backend samples from.
 
     It patches modules, so two taps may nest but must not otherwise overlap.
     """
@@ -80,7 +80,7 @@ async def run_together(engine, prompts, generate=1, scored=True, **options):
         )
         for prompt in prompts
     ]
-    # A pick carries its request's own Sampling, and only its step knows its position.
+    # Sampling metadata holds its request's own Sampling, and only its step knows its position.
     rows = {id(request.sampling): {} for request in requests}
     picked = {}
 

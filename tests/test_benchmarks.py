@@ -90,7 +90,7 @@ def test_the_expert_benchmark_measures_each_cache_warm_and_cold():
 
 async def raises():
     yield {"measured": 1}
-    raise MemoryError("the card is full")
+    raise MemoryError("the GPU is full")
 
 
 async def dies():
@@ -105,7 +105,7 @@ async def hangs():
 
 @pytest.mark.parametrize(
     ("part", "failure"),
-    [(raises, "MemoryError: the card is full"), (dies, "Its process ended with status 70.")],
+    [(raises, "MemoryError: the GPU is full"), (dies, "Its process ended with status 70.")],
 )
 def test_a_part_that_fails_keeps_what_it_measured(part, failure):
     assert run_apart(part, 600) == {"measured": 1, "failure": failure}

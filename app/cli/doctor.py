@@ -79,7 +79,7 @@ async def _check(backend: Backend, console: Console) -> bool:
     console.print(f"{backend.device}: {verdict}", style="red" if failed else "green")
     for result in failed:
         console.print(f"  {result}", soft_wrap=True)
-    unsupported = sorted({why for result in results for why in result.gaps})
+    unsupported = sorted({why for result in results for why in result.fallbacks})
     if unsupported and backend.kernels != "reference":
         names = ", ".join(unsupported)
         console.print(f"  No tuned kernel, so run in torch: {names}.", soft_wrap=True)

@@ -24,8 +24,8 @@ class LayerWork(NamedTuple):
     expert_share: float = 0  # the share of those that one token uses
     miss_seconds: float = 0  # to fetch every expert that is not cached
     slot_bytes: float = 0  # for each sequence
-    history_bytes: float = 0  # for each sequence and each position that it attends to
-    history_products: float = 0  # for each token and each position that it attends to
+    kv_bytes: float = 0  # for each sequence and each position that it attends to
+    kv_products: float = 0  # for each token and each position that it attends to
     window: float = float("inf")
 
 

@@ -77,7 +77,7 @@ class Shard(Protocol):
 
     async def write_state(self, wanted: Sequence[Units], data: Sequence[memoryview]) -> None: ...
 
-    async def measure(self, most_bytes: int) -> DeviceSpeed:
+    async def measure(self, max_bytes: int) -> DeviceSpeed:
         """Probe the device's speed, with at most this much memory. It needs no layers."""
 
     def take_timings(self) -> Sequence[StepTiming]:

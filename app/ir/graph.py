@@ -217,8 +217,8 @@ def work_of(ops: Iterable[Op]) -> LayerWork:
                 sums["token_products"] += 3 * _FLOAT_COST * leaf.size
             elif isinstance(leaf, Value) and not leaf.width:  # a KV cache
                 rows = leaf.op.arguments["rows"]
-                sums["history_bytes"] += 2 * rows.width / rows.pool.stride
-                sums["history_products"] += 2 * _FLOAT_COST * op.width / rows.pool.stride
+                sums["kv_bytes"] += 2 * rows.width / rows.pool.stride
+                sums["kv_products"] += 2 * _FLOAT_COST * op.width / rows.pool.stride
                 window = max(window, rows.pool.window or float("inf"))
     return LayerWork(**sums, window=window)
 

@@ -1,6 +1,6 @@
 """The kernel self-test: a small graph for each operation, on random weights and odd shapes.
 
-Every backend runs `CASES` on the batches of `make_steps`, and must agree with the reference.
+Every backend runs `CASES` on the batches of `make_batches`, and must agree with the reference.
 """
 
 from __future__ import annotations
@@ -244,7 +244,7 @@ def make_graph(case: str) -> tuple[Graph, RandomWeights]:
     return Graph([ops.outputs(CASES[case](weights))]), weights
 
 
-def make_steps(
+def make_batches(
     graph: Graph, lengths: Sequence[int], chunks: Sequence[int], cache_type: str = "f32"
 ) -> tuple[list[Batch], Capacity]:
     """Batch sequences of these lengths, cycling through the chunk sizes, on scattered pages."""

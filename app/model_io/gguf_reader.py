@@ -99,7 +99,7 @@ class Part:
             raise ModelError(f"{path} does not exist. Check the path.") from None
         except OSError as error:
             raise self._unreadable(error) from None
-        self._opened_as = self._stamp()
+        self._opened_as = self.stamp()
         self.size = self._opened_as.size
         self._pieces: list[range] = []  # of its tensors, in the file's order
         self._digests: dict[range, bytes] = {}
@@ -126,7 +126,7 @@ class Part:
 
     def read_into(self, offset: int, out: memoryview) -> None:
         self._read(offset, out)
-        stamp = self._stamp()
+        stamp = self.stamp()
         for piece in self._unchecked(offset, len(out), stamp):
             if piece not in self._digests or self._digest(piece) != self._digests[piece]:
                 raise self._changed()
@@ -149,7 +149,7 @@ class Part:
 
     def is_unchanged(self, ranges: Iterable[tuple[int, int]]) -> bool:
         """Whether each (offset, length) is known to be unchanged, without hashing anything."""
-        stamp = self._stamp()
+        stamp = self.stamp()
         return stamp == self._opened_as or not any(self._unchecked(*r, stamp) for r in ranges)
 
     def digests(self, folder: Path | None) -> dict[range, bytes]:
@@ -195,10 +195,10 @@ class Part:
         is_settled = self._opened_as.is_settled()
         for piece in self._pieces:
             digest = self._digest(piece)
-            if not self._has_same_mtime(self._stamp()):
+            if not self._has_same_mtime(self.stamp()):
                 raise self._changed()
             self._digests[piece] = digest
-        if folder and is_settled and self._stamp() == self._opened_as:
+        if folder and is_settled and self.stamp() == self._opened_as:
             fingerprint.remember(folder, self._opened_as, list(self._digests.values()))
 
     def _unchecked(self, offset: int, nbytes: int, stamp: Stamp) -> list[range]:
@@ -227,7 +227,7 @@ class Part:
     def _changed(self) -> ModelError:
         return ModelError(f"{self.path} has changed since it was opened. Restart to load it.")
 
-    def _stamp(self) -> Stamp:
+    def stamp(self) -> Stamp:
         return Stamp.of(self.fileno())
 
     def _unreadable(self, error: OSError) -> ModelError:

@@ -103,12 +103,15 @@ def _plain(thing: object, numbers: dict[Op, int]) -> object:
             return [(k, _plain(v, numbers)) for k, v in sorted(thing.items()) if v is not None]
         case tuple() | list():
             return [_plain(item, numbers) for item in thing]
+        case frozenset():  # its order differs between processes
+            return sorted(repr(_plain(item, numbers)) for item in thing)
         case CodeType():
             return thing.co_code, thing.co_names, _plain(thing.co_consts, numbers)
     if is_dataclass(thing):
         return _plain({field.name: getattr(thing, field.name) for field in fields(thing)}, numbers)
     if callable(thing):  # a plug-in's own operation
-        return _plain(getattr(thing, "__code__", type(thing).__name__), numbers)
+        function = thing if hasattr(thing, "__code__") else type(thing).__call__
+        return _plain(getattr(function, "__code__", type(thing).__name__), numbers)
     return thing
 
 

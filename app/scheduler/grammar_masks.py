@@ -39,10 +39,9 @@ class GrammarMasks:
 
         Returns a future if that goes on in a thread. A grammar's dead end raises `RequestError`.
         """
-        if not (grammar := sequence.request.grammar):
-            return None
+        assert sequence.request.grammar
         if not (state := self._states.get(sequence)):
-            state = self._states[sequence] = _GrammarState(grammar.start())
+            state = self._states[sequence] = _GrammarState(sequence.request.grammar.start())
         if state.is_quick:
             self.current[sequence] = _compute(state, sequence)
             return None
@@ -72,6 +71,7 @@ class GrammarMasks:
                     mask := state.matcher.allowed(sequence.generated + len(masks), [token])
                 )
             except LayershiftError:  # a dead end, which the model may not take
+                state.is_quick = False  # the matcher must now replay the whole reply
                 break
         return tokens[: len(masks)], masks
 

@@ -302,7 +302,7 @@ class EngineLoop:
                 self.dispatch()
 
         try:
-            if pending := self._masks.update(sequence):
+            if sequence.request.grammar and (pending := self._masks.update(sequence)):
                 pending.add_done_callback(on_computed)
         except Exception as error:
             self._fail(sequence, error)
@@ -378,7 +378,8 @@ class EngineLoop:
 
     def _remove(self, sequence: Sequence, is_valid: bool = True) -> None:
         self.scheduler.remove(sequence, is_valid and not self.is_interrupted)
-        self._masks.remove(sequence)
+        if sequence.request.grammar:
+            self._masks.remove(sequence)
         if self._speculation:
             self._speculation.remove(sequence)
         del self._replies[sequence]

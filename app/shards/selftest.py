@@ -19,7 +19,7 @@ from ..ir import ops
 from ..ir.graph import Graph, parameters_of
 from ..ir.values import Stack, weights_of
 from ..kernels.dequantize import Floats
-from ..kernels.selftest import CASES, RandomWeights, in_order, make_steps, relative_errors
+from ..kernels.selftest import CASES, RandomWeights, in_order, make_batches, relative_errors
 from .backend import Backend, on_host
 from .cpu import CpuBackend
 from .devices import make_backends, peer_links
@@ -42,7 +42,7 @@ class CaseResult:
     tolerance: float
     error: float = math.nan
     failure: str | None = None  # what it raised
-    gaps: tuple[str, ...] = ()  # what ran in torch, for want of a tuned kernel
+    fallbacks: tuple[str, ...] = ()  # what ran in torch, for want of a tuned kernel
 
     @property
     def passed(self) -> bool:
@@ -109,17 +109,17 @@ async def _check_case(case: str, backend: Backend, reference: Backend) -> CaseRe
     # The head is a layer of its own, which never runs: it would hand back tokens, not rows.
     graph = Graph([result, ops.outputs(result)])
     tolerance = _tolerance(graph, backend.device)
-    gaps = tuple(sorted({op.name for op in graph.ops if not backend.covers(op)}))
+    fallbacks = tuple(sorted({op.name for op in graph.ops if not backend.covers(op)}))
     expected = await _run(reference, graph, weights)
     try:
         error = float(relative_errors(await _run(backend, graph, weights), expected).max())
     except Exception as failure:
-        return CaseResult(case, tolerance, failure=_first_line(failure), gaps=gaps)
-    return CaseResult(case, tolerance, error, gaps=gaps)
+        return CaseResult(case, tolerance, failure=_first_line(failure), fallbacks=fallbacks)
+    return CaseResult(case, tolerance, error, fallbacks=fallbacks)
 
 
 async def _run(backend: Backend, graph: Graph, weights: RandomWeights) -> Floats:
-    steps, capacity = make_steps(graph, _LENGTHS, _CHUNKS, Settings.cache_type)
+    steps, capacity = make_batches(graph, _LENGTHS, _CHUNKS, Settings.cache_type)
     (bundle,) = graph.bundles.values()
     loaded = await backend.load(bundle, weights)
     states = {

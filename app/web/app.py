@@ -12,7 +12,7 @@ from ..core.concurrency import Tasks
 from ..engine import Engine
 from .auth import Access
 from .http import ENGINE, json_errors
-from .limits import LIMITER, RequestLimiter
+from .limits import LIMITER, RequestLimiter, enforce_write_timeout
 from .routes import (
     admin,
     anthropic,
@@ -25,7 +25,7 @@ from .routes import (
     tokenize,
 )
 from .routes.dashboard import STATUS_STREAM, StatusStream
-from .streaming import CLOSE_SECONDS, SOCKETS, close_all, enforce_write_timeout
+from .websocket import CLOSE_SECONDS, SOCKETS, close_all
 
 _IDLE_SECONDS = 180.0  # longer than proxies keep idle connections, so that they close first
 

@@ -34,7 +34,7 @@ class Rights(IntEnum):
     ADMIN = 2
 
 
-SOCKET_RIGHTS = {"/ws/chat": Rights.API, "/ws/status": Rights.ADMIN}  # see `streaming.accept`
+SOCKET_RIGHTS = {"/ws/chat": Rights.API, "/ws/status": Rights.ADMIN}  # see `websocket.accept`
 
 
 class Keys:

@@ -1,4 +1,4 @@
-"""JSON over HTTP: reading a body within the JSON limits, and writing replies and errors.
+"""JSON over HTTP: reading a body within the JSON limits, and writing replies, events and errors.
 
 Every failure becomes a status and `{"error": {"message", "type", "code"}}`.
 """
@@ -7,7 +7,8 @@ import asyncio
 import codecs
 import logging
 import zlib
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Callable, Collection, Mapping
+from contextlib import aclosing, suppress
 from functools import wraps
 from typing import ClassVar, Self, get_type_hints
 
@@ -70,6 +71,11 @@ _ERROR_TYPES = {
 }
 _ANTHROPIC_TYPES = {413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 _KEPT_HEADERS = ("Allow", "Retry-After", "WWW-Authenticate")
+_SSE_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",  # or nginx holds the tokens back
+}
 
 
 class RequestFields(msgspec.Struct, kw_only=True):
@@ -126,6 +132,32 @@ def json_response(
     return web.Response(
         body=encode(value), status=status, headers=headers, content_type="application/json"
     )
+
+
+def event(value: object) -> bytes:
+    return b"data: %b\n\n" % encode(value)
+
+
+def named_event(value: Json) -> bytes:
+    return b"event: %b\n%b" % (value["type"].encode(), event(value))
+
+
+async def send_events(
+    request: web.Request, events: AsyncGenerator[bytes, None], failed: Callable[[Json], bytes]
+) -> web.StreamResponse:
+    """Send `events` until they end or the client leaves. `failed` encodes an error as one."""
+    response = web.StreamResponse(headers=_SSE_HEADERS)
+    with suppress(ConnectionError):
+        await response.prepare(request)
+        try:
+            async with aclosing(events):
+                async for data in events:
+                    await response.write(data)
+        except ConnectionError:
+            raise
+        except Exception as failure:  # the status has been sent, so the error becomes an event
+            await response.write(failed(describe_error(failure)))
+    return response
 
 
 async def _read_fields(request: web.Request) -> Json:

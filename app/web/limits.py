@@ -1,4 +1,4 @@
-"""The request limiter: queue slots, body bytes and the drain, and each request's stats.
+"""The request limiter: queue slots, body bytes, the write timeout, the drain, and request stats.
 
 Code that works for a request finds it in `ACTIVE_REQUEST`, so no route has to pass it on, and none
 can forget to.
@@ -23,6 +23,8 @@ from ..core.request import Chunk, Request
 
 MAX_HELD_BYTES = 512 << 20  # the bodies of all requests in progress
 LAG_SECONDS = 0.05  # between samples of the event loop's lag
+WRITE_TIMEOUT_SECONDS = 60.0
+_CHECKS_PER_TIMEOUT = 12
 _RETRY_AFTER = {"Retry-After": "1"}
 _CLIENT_CLOSED = 499  # nginx's status for a client that left before the end
 _POLLED_ROUTES = ("/health", "/v1/health", "/metrics", "/admin/", "/ws/status", "/static")
@@ -245,3 +247,23 @@ def route_of(request: web.Request) -> str:
 def _queue_full(why: str) -> web.HTTPError:
     message = f"The server's queue is full: {why}. Try again shortly."
     return web.HTTPTooManyRequests(text=message, headers=_RETRY_AFTER)
+
+
+async def enforce_write_timeout(server: web.Server) -> None:
+    """Drop the clients that have stopped reading. It runs until it is cancelled.
+
+    A writer waits once its buffer is full, so a buffer of constant size marks such a client.
+    """
+    stuck: dict[asyncio.Transport, tuple[int, int]] = {}  # unsent bytes, and for how many checks
+    while True:
+        await asyncio.sleep(WRITE_TIMEOUT_SECONDS / _CHECKS_PER_TIMEOUT)
+        # A connection that is closing has left the server's list, but still waits to send.
+        before, stuck = stuck, {}
+        for transport in {*before, *(each.transport for each in server.connections)}:
+            if transport and (unsent := transport.get_write_buffer_size()):
+                earlier, checks = before.get(transport, (0, 0))
+                checks = checks + 1 if unsent == earlier else 0
+                if checks < _CHECKS_PER_TIMEOUT:
+                    stuck[transport] = unsent, checks
+                else:
+                    transport.abort()

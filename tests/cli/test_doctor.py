@@ -59,7 +59,7 @@ def gpus(tmp_path, monkeypatch):
     )
     monkeypatch.setattr(selftest, "make_backends", lambda devices, settings: backends)
     monkeypatch.setattr(selftest, "peer_links", lambda devices: links)
-    return backends, install_nvml(tmp_path, monkeypatch).cards
+    return backends, install_nvml(tmp_path, monkeypatch).gpus
 
 
 def test_the_cpu_passes_every_self_test():

@@ -8,7 +8,7 @@ from layershift.ir.graph import Graph
 from layershift.ir.values import Value
 from layershift.kernels.cpu.runner import CpuRunner
 from layershift.kernels.dequantize import read_bytes
-from layershift.kernels.selftest import VOCABULARY, RandomWeights, make_steps, relative_errors, rows
+from layershift.kernels.selftest import VOCABULARY, RandomWeights, make_batches, relative_errors, rows
 from layershift.shards.cpu import CpuBackend
 from tests.kernels.host import run_on_host
 from tests.logits import assert_same_bits, logits_of
@@ -79,7 +79,7 @@ def test_an_epilogue_is_fused_only_where_the_result_stays_the_same(w, epilogue, 
     graph = Graph([ops.outputs(epilogue(x, ops.matmul(x, matrix, biases=[bias])))])
     assert names(graph) == ["embed", *expected, "outputs"]
 
-    (batch,), capacity = make_steps(graph, [5], [5])
+    (batch,), capacity = make_batches(graph, [5], [5])
     table, matrix, bias = (read_bytes(w, each).view(np.float32) for each in (table, matrix, bias))
     x = table[batch.chunks[0].input]
     got = run_on_host(graph, w, [batch], capacity)

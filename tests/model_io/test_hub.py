@@ -19,7 +19,7 @@ from layershift.model_io.resolve import choose_model
 from tests.cli.harness import COMMAND, environment, failure, printed, run, serve
 from tests.model_io.stand_in import Padded
 from tests.model_io.support import refused
-from tests.models.edits import Draft
+from tests.models.edits import ModelCopy
 from tests.support import DATA, one_line
 
 MIB = 1 << 20
@@ -60,7 +60,7 @@ def unknown_tensor(copy):
     ],
 )
 async def test_what_cannot_run_is_refused_by_its_header(hub, edit, settings, words):
-    edit(copy := Draft.of("llama"))
+    edit(copy := ModelCopy.of("llama"))
     hub.files = {"m.gguf": huge(copy)}
     with one_line(LayershiftError, *words):
         async with Engine.open("org/repo", devices="cpu", cache_dir="cache", **settings):
@@ -80,8 +80,8 @@ def test_an_unknown_type_is_refused_by_the_command(hub):
 
 
 async def test_a_draft_that_does_not_suit_is_refused_before_either_download(hub):
-    wider = Draft.of("llama256-BF16")
-    hub.files = {"m.gguf": huge(wider), "dflash-m.gguf": huge(Draft.of("dflash"))}
+    wider = ModelCopy.of("llama256-BF16")
+    hub.files = {"m.gguf": huge(wider), "dflash-m.gguf": huge(ModelCopy.of("dflash"))}
     with refused("is no draft for"):
         async with Engine.open("org/repo", draft="org/repo:dflash-m", cache_dir="cache"):
             pass

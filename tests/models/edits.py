@@ -24,7 +24,7 @@ def _kind(values):
 
 
 @dataclass
-class Draft:
+class ModelCopy:
     architecture: str
     keys: dict  # those under the architecture's prefix, without it
     other_keys: dict

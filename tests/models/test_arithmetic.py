@@ -4,12 +4,16 @@ If a digest changes because of a fix, record the new one, and exclude the affect
 `is_unchanged_since_format_1`. If a refactoring changes it, make `models/identity.py` ignore that.
 """
 
+import os
+import subprocess
+import sys
+
 import pytest
 
 from layershift.model_io.gguf_reader import GGUFFile
 from layershift.models.identity import arithmetic_digest, is_unchanged_since_format_1
 from layershift.models.loader import trace_model
-from tests.models.edits import Draft
+from tests.models.edits import ModelCopy
 from tests.support import DATA
 
 DIGESTS = {
@@ -48,7 +52,30 @@ def test_the_digest_is_unchanged_with_or_without_drafts(name):
     ],
 )
 def test_format_1_is_not_adopted_where_a_fix_applies(name, keys, is_unchanged, tmp_path):
-    copy = Draft.of(name)
+    copy = ModelCopy.of(name)
     copy.keys |= keys
     with GGUFFile.open(copy.write(tmp_path / "model.gguf")) as file:
         assert is_unchanged_since_format_1(trace_model(file)) == is_unchanged
+
+
+def test_a_plug_in_s_operation_counts_by_its_code_alike_in_every_process():
+    program = """
+from layershift.core.weights import Weight
+from layershift.ir import ops
+from layershift.ir.graph import Graph
+from layershift.models.identity import _graph_digest
+
+class Kernel:
+    __name__ = "kernel"
+    def __call__(self, batch, x):
+        return x * ({} in {{"a", "b", "c", "d"}})
+
+x = ops.embed(Weight("table", "F32", (1, 8), 32))
+print(_graph_digest(Graph([ops.outputs(ops.custom(Kernel(), 8, x=x))])))
+"""
+
+    def digest(constant, seed):
+        command = [sys.executable, "-c", program.format(constant)]
+        return subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": seed})
+
+    assert digest(1, "1") == digest(1, "2") != digest(2, "1")

@@ -11,7 +11,7 @@ from layershift.core.errors import ModelError
 from layershift.model_io.gguf_reader import GGUFFile
 from layershift.models.loader import BUILT_IN, trace_model
 from tests.model_io.support import refused
-from tests.models.edits import Draft
+from tests.models.edits import ModelCopy
 
 NAMES = (
     *("llama", "qwen2", "qwen3moe", "granitemoe", "gemma3", "gemma4", "gemma4-moe"),
@@ -36,7 +36,7 @@ def trace(copy, folder):
 
 
 async def test_an_unknown_architecture_is_named_beside_the_known(tmp_path):
-    copy = Draft.of("llama")
+    copy = ModelCopy.of("llama")
     copy.architecture = "mamba9"
     with refused("edited.gguf", "'mamba9'", "not supported", *BUILT_IN):
         async with Engine.open(copy.write(tmp_path / "edited.gguf")):
@@ -45,7 +45,7 @@ async def test_an_unknown_architecture_is_named_beside_the_known(tmp_path):
 
 @pytest.mark.parametrize("name", ["blk.2.attn_q.lora_a", "blk.6.attn_norm.weight", "two\nlines"])
 def test_an_unclaimed_tensor(name, tmp_path):
-    copy = Draft.of("llama")
+    copy = ModelCopy.of("llama")
     copy.tensors[name] = np.ones(1, np.float32)
     with refused("no layer uses", repr(name)):
         trace(copy, tmp_path)
@@ -64,7 +64,7 @@ def test_an_unclaimed_tensor(name, tmp_path):
     ],
 )
 def test_a_missing_tensor(model, name, tmp_path):
-    copy = Draft.of(model)
+    copy = ModelCopy.of(model)
     del copy.tensors[name if name.endswith(".bias") else f"{name}.weight"]
     with refused(name, "is missing"):
         trace(copy, tmp_path)
@@ -72,7 +72,7 @@ def test_a_missing_tensor(model, name, tmp_path):
 
 @pytest.mark.parametrize("name", ["blk.1.attn_norm", "blk.1.attn_q", "blk.0.ffn_up_exps"])
 def test_a_wrong_shape(name, tmp_path):
-    copy = Draft.of("qwen3moe")
+    copy = ModelCopy.of("qwen3moe")
     copy.tensors[f"{name}.weight"] = copy.tensors[f"{name}.weight"][..., :-1]
     with refused(name):
         trace(copy, tmp_path)
@@ -94,7 +94,7 @@ def test_a_wrong_shape(name, tmp_path):
     ],
 )
 def test_a_bad_key(key, value, word, tmp_path):
-    copy = Draft.of("llama")
+    copy = ModelCopy.of("llama")
     copy.keys[key] = value
     with refused(word):
         trace(copy, tmp_path)
@@ -112,14 +112,14 @@ def test_a_bad_key(key, value, word, tmp_path):
     ],
 )
 def test_a_variant_that_would_compute_otherwise(model, keys, word, tmp_path):
-    copy = Draft.of(model)
+    copy = ModelCopy.of(model)
     copy.keys |= keys
     with refused(word):
         trace(copy, tmp_path)
 
 
 def test_rotated_weights(tmp_path):
-    copy = Draft.of("qwen3")
+    copy = ModelCopy.of("qwen3")
     copy.other_keys["prism.hadamard.version"] = 1
     with refused("Hadamard"):
         trace(copy, tmp_path)
@@ -177,7 +177,7 @@ async def survives(copy, folder):
 async def test_mutations(name, seeds, tmp_path):
     outcomes = []
     for seed in seeds:
-        copy, draw = Draft.of(name), random.Random(f"{name} {seed}")
+        copy, draw = ModelCopy.of(name), random.Random(f"{name} {seed}")
         change = (mutate_key, mutate_shapes)[seed % 2](copy, draw)
         print(seed, change)  # shown if it fails
         outcomes.append(await survives(copy, tmp_path))

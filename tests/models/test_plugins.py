@@ -14,7 +14,7 @@ from layershift.models.loader import find_architecture
 from tests.logits import errors, logits_of, run_alone, run_moving
 from tests.model_io.support import refused
 from tests.model_io.tiny import SIZES, save_checkpoint
-from tests.models.edits import Draft
+from tests.models.edits import ModelCopy
 from tests.models.fixtures import FLOAT32_LIMIT
 from tests.support import lay_out_package
 
@@ -44,7 +44,7 @@ def arcee(tmp_path):
     model = transformers.ArceeForCausalLM(config).eval().requires_grad_(False)
     model.load_state_dict({k: v for k, v in llama.state_dict().items() if "gate_proj" not in k})
     convert(str(tmp_path / "llama"), tmp_path / "llama.gguf", "f16")
-    copy = Draft.of(tmp_path / "llama.gguf")
+    copy = ModelCopy.of(tmp_path / "llama.gguf")
     copy.architecture = "arcee"
     copy.tensors = {name: v for name, v in copy.tensors.items() if "ffn_gate" not in name}
     return copy.write(tmp_path / "arcee.gguf"), model

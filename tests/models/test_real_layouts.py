@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.logits import errors, logits_of
-from tests.models.edits import Draft
+from tests.models.edits import ModelCopy
 from tests.models.fixtures import FLOAT32_LIMIT, Fixture
 
 QKV = ("attn_q", "attn_k", "attn_v")
@@ -25,19 +25,19 @@ def check(tmp_path, devices):
 
 @pytest.mark.parametrize("name", ["qwen2", "qwen35", "gemma4-moe", "laguna", "gpt-oss"])
 async def test_fused_qkv(name, check):
-    copy = Draft.of(name)
+    copy = ModelCopy.of(name)
     copy.fuse(QKV, "attn_qkv")
     await check(name, copy)
 
 
 async def test_fused_gate_and_up_experts(check):
-    copy = Draft.of("qwen35moe")
+    copy = ModelCopy.of("qwen35moe")
     copy.fuse(("ffn_gate_exps", "ffn_up_exps"), "ffn_gate_up_exps", axis=1)
     await check("qwen35moe", copy)
 
 
 async def test_gemma4_with_separate_gate_and_up_experts(check):
-    copy = Draft.of("gemma4-moe")
+    copy = ModelCopy.of("gemma4-moe")
     for name in [name for name in copy.tensors if "gate_up" in name]:
         halves = np.split(copy.tensors.pop(name), 2, axis=1)
         for kind, half in zip(("gate", "up"), halves, strict=True):
@@ -47,7 +47,7 @@ async def test_gemma4_with_separate_gate_and_up_experts(check):
 
 @pytest.mark.parametrize("fused", [False, True])
 async def test_gemma4_keeps_keys_and_values_in_layers_that_share(fused, check):
-    copy = Draft.of("gemma4")
+    copy = ModelCopy.of("gemma4")
     for layer in range(6, 9):  # each is of the kind of the layer three before it
         for name in ("attn_k", "attn_v", "attn_k_norm"):
             earlier = copy.tensors[f"blk.{layer - 3}.{name}.weight"]
@@ -59,13 +59,13 @@ async def test_gemma4_keeps_keys_and_values_in_layers_that_share(fused, check):
 
 @pytest.mark.parametrize("pattern", [6, [1, 1, 1, 1, 1, 0, 1]])
 async def test_sliding_patterns_as_numbers(pattern, check):
-    copy = Draft.of("gemma3")
+    copy = ModelCopy.of("gemma3")
     copy.keys["attention.sliding_window_pattern"] = pattern
     await check("gemma3", copy)
 
 
 async def test_gemma3_of_62_layers_scales_by_its_width_per_head(check):
-    copy = Draft.of("gemma3")
+    copy = ModelCopy.of("gemma3")
     keys, tensors = copy.keys, copy.tensors
     per_head = keys["embedding_length"] / keys["attention.head_count"]
     ratio = math.sqrt(per_head / keys["attention.key_length"])
@@ -80,14 +80,14 @@ async def test_gemma3_of_62_layers_scales_by_its_width_per_head(check):
 
 
 async def test_laguna_with_a_gate_for_each_element(check):
-    copy = Draft.of("laguna")
+    copy = ModelCopy.of("laguna")
     for name in [name for name in copy.tensors if "attn_gate" in name]:
         copy.tensors[name] = copy.tensors[name].repeat(copy.keys["attention.key_length"], 0)
     await check("laguna", copy)
 
 
 async def test_laguna_without_a_window_is_global_throughout(check, tmp_path):
-    copy = Draft.of("laguna")
+    copy = ModelCopy.of("laguna")
     copy.keys["attention.sliding_window_pattern"] = [False] * copy.keys["block_count"]
     tokens = Fixture("laguna").tokens[:40]
     expected = await logits_of(copy.write(tmp_path / "global.gguf"), tokens, cache_type="f32")
@@ -96,14 +96,14 @@ async def test_laguna_without_a_window_is_global_throughout(check, tmp_path):
 
 
 async def test_gpt_oss_without_the_key_for_untruncated_yarn(check):
-    copy = Draft.of("gpt-oss")
+    copy = ModelCopy.of("gpt-oss")
     del copy.keys["rope.scaling.yarn_truncate"]
     await check("gpt-oss", copy)
 
 
 @pytest.mark.parametrize("present", [False, True])
 async def test_deepseek4_with_a_prediction_block_and_a_vision_bias(present, check):
-    copy = Draft.of("deepseek4")
+    copy = ModelCopy.of("deepseek4")
     copy.keys["nextn_predict_layers"] = 1
     copy.keys["attention.compress_ratios"].append(0)
     copy.tensors["blk.3.exp_probs_b_vl.bias"] = np.ones(8, np.float32)

@@ -6,7 +6,7 @@ import pytest
 from layershift import Engine
 from layershift.core.errors import SettingError
 from tests.logits import assert_same_bits, errors, logits_of, run_alone
-from tests.models.edits import Draft
+from tests.models.edits import ModelCopy
 from tests.models.fixtures import Fixture
 from tests.peer import assert_agrees_with_llama_cpp
 from tests.support import one_line
@@ -16,7 +16,7 @@ YARN = {"rope_scaling": "yarn", "rope_scale": 4, "yarn_orig_ctx": 32}
 
 
 def edited(folder, name, keys, **tensors):
-    copy = Draft.of(name)
+    copy = ModelCopy.of(name)
     copy.keys |= keys
     copy.tensors |= tensors
     if "rope_factors_long.weight" in tensors:
@@ -25,7 +25,7 @@ def edited(folder, name, keys, **tensors):
 
 
 def longrope(folder, name="llama", original=128):
-    pairs = Draft.of(name).keys["rope.dimension_count"] // 2
+    pairs = ModelCopy.of(name).keys["rope.dimension_count"] // 2
     factors = {"long": np.linspace(1, 9, pairs), "short": np.linspace(2, 1, pairs)}
     keys = {
         "rope.scaling.type": "longrope",
@@ -119,7 +119,7 @@ async def test_bad_flags(settings, words):
     ],
 )
 async def test_as_in_llama_cpp(name, keys, flags, settings, llama_cpp, tmp_path):
-    copy = Draft.of(name)
+    copy = ModelCopy.of(name)
     before = await logits_of(copy.write(tmp_path / "before.gguf"), TOKENS)
     copy.keys = {key: value for key, value in (copy.keys | keys).items() if value is not None}
     path = copy.write(tmp_path / "after.gguf")
@@ -137,6 +137,6 @@ async def test_longrope_as_in_llama_cpp(name, original, llama_cpp, tmp_path):
 
 @pytest.mark.slow
 async def test_granite_without_rope_as_in_llama_cpp(llama_cpp, tmp_path):
-    copy = Draft.of("granitemoe")
+    copy = ModelCopy.of("granitemoe")
     copy.architecture, copy.keys["rope.scaling.finetuned"] = "granite", False
     await assert_agrees_with_llama_cpp(llama_cpp, copy.write(tmp_path / "nope.gguf"), TOKENS)

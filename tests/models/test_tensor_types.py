@@ -12,7 +12,7 @@ from layershift.kernels.dequantize import dequantize
 from layershift.kernels.selftest import random_blocks
 from tests.logits import errors, logits_of, run_alone
 from tests.model_io.support import refused
-from tests.models.edits import Draft
+from tests.models.edits import ModelCopy
 from tests.models.fixtures import FLOAT32_LIMIT, Fixture
 from tests.peer import assert_agrees_with_llama_cpp
 
@@ -25,7 +25,7 @@ MATRIX = re.compile(
 
 def random_model(kind):
     """Every matrix is random blocks, with a `.scale` that brings it to the size that it had."""
-    copy, blocks, random = Draft.of(SOURCE.name), random_blocks(kind), np.random.default_rng(0)
+    copy, blocks, random = ModelCopy.of(SOURCE.name), random_blocks(kind), np.random.default_rng(0)
     for name, values in list(copy.tensors.items()):
         if values.ndim == 2:
             data = random.choice(blocks, values.size // TENSOR_TYPES[kind].columns)
@@ -56,7 +56,7 @@ def test_a_type_dequantizes_as_in_llama_cpp(kind, llama_cpp, tmp_path):
     path, wide = random_model(kind).write(tmp_path / "model.gguf"), tmp_path / "wide.gguf"
     command = [llama_cpp / "llama-quantize", "--allow-requantize", path, wide, "F32", "1"]
     subprocess.run(command, check=True, capture_output=True)
-    ours, theirs = Draft.of(path).tensors, Draft.of(wide).tensors
+    ours, theirs = ModelCopy.of(path).tensors, ModelCopy.of(wide).tensors
     np.testing.assert_allclose(*(t["blk.1.ffn_down.weight"] for t in (ours, theirs)), rtol=1e-6)
 
 
@@ -70,7 +70,7 @@ async def test_scales_apply_as_in_llama_cpp(kind, tolerance, llama_cpp, tmp_path
 @pytest.mark.parametrize("name", ["llama", "qwen35moe", "gpt-oss", "gemma4-moe", "deepseek4"])
 @pytest.mark.parametrize("store", ["resident", "disk"])
 async def test_scales_undo_a_division_of_each_matrix_and_expert(name, store, tmp_path):
-    fixture, copy, random = Fixture(name), Draft.of(name), np.random.default_rng(0)
+    fixture, copy, random = Fixture(name), ModelCopy.of(name), np.random.default_rng(0)
     for tensor, values in list(copy.tensors.items()):
         stem = tensor.removesuffix(".weight")
         is_matrix = MATRIX.search(tensor) or tensor == "token_embd.weight"
@@ -92,7 +92,7 @@ async def test_scales_undo_a_division_of_each_matrix_and_expert(name, store, tmp
     ],
 )
 async def test_what_cannot_be_multiplied_is_refused(name, values, words, tmp_path):
-    copy = Draft.of(SOURCE.name)
+    copy = ModelCopy.of(SOURCE.name)
     copy.tensors[name] = values
     with refused(words):
         await logits_of(copy.write(tmp_path / "model.gguf"), TOKENS)

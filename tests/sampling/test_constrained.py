@@ -15,7 +15,7 @@ from layershift.sampling.output import StopFinder
 from layershift.text import template_renderer
 from layershift.text.grammar import compiler
 from tests.support import DATA, pages_in_use, reply_ids
-from tests.text.families import bytewise, processed
+from tests.text.families import bytewise, prepare, processed
 from tests.text.test_template_renderer import FOREVER
 from tests.text.vocabularies import tokenizer_of
 
@@ -118,9 +118,9 @@ async def test_a_stream_goes_on_while_a_template_and_a_compiler_are_stuck(tmp_pa
     file.write_text(FOREVER)
     release = threading.Event()
     monkeypatch.setattr(template_renderer, "RENDER_SECONDS", 600)
-    monkeypatch.setattr(compiler, "_try_apart", lambda source: release.wait())
+    monkeypatch.setattr(compiler, "_precheck", lambda source: release.wait())
     async with Engine.open(DATA / "llama.gguf", devices=["cpu"], chat_template_file=file) as engine:
-        works = [engine.prepare_chat(HELLO), engine.compile_grammar(FORMAT)]
+        works = [prepare(engine.prompts, HELLO), engine.prompts.completions([""], FORMAT)]
         stuck = [asyncio.create_task(work) for work in works]
         try:
             assert len(await reply_ids(engine, "Hello", 200)) == 200

@@ -7,13 +7,13 @@ from layershift import Engine
 from layershift.core.request import Sampling
 from layershift.sampling.sampler import default_sampling
 from tests.cli.harness import printed, serve
-from tests.models.edits import Draft
+from tests.models.edits import ModelCopy
 from tests.support import reply_ids
 
 
 @pytest.fixture
 def model(tmp_path):
-    draft = Draft.of("llama")
+    draft = ModelCopy.of("llama")
     keys = {"temp": 0.6, "top_k": 1, "top_p": 0.9, "penalty_repeat": 1.05, "penalty_last_n": 9}
     draft.other_keys |= {f"general.sampling.{key}": value for key, value in keys.items()}
     return draft.write(tmp_path / "model.gguf")

@@ -140,7 +140,7 @@ def test_every_request_ends_and_every_page_returns(seed):
                     scheduler.remove(sequence, is_valid=False)
             continue
         for sequence, _ in update(scheduler, step, memory.run(step, texts)):
-            if sequence.is_complete or choose.random() < 0.002:  # a stop, perhaps amid guesses
+            if sequence.is_complete or choose.random() < 0.002:  # a stop, perhaps amid drafts
                 scheduler.remove(sequence)
                 left.update([sequence][sequence.is_complete :])
             elif seed % 3 and sequence.generated:

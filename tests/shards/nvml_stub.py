@@ -1,8 +1,8 @@
 """The real `pynvml` on a stub of NVIDIA's library, with GPUs that a test changes at any time.
 
 stub = install_nvml(tmp_path, monkeypatch)  # cuda:0 and cuda:1, idle
-stub.cards[1].percent = 100
-stub.cards[1].memory_free = 1 << 30
+stub.gpus[1].percent = 100
+stub.gpus[1].memory_free = 1 << 30
 """
 
 import ctypes
@@ -52,8 +52,8 @@ class NvmlStub:
         self.users = ctypes.c_int.in_dll(library, "users")
         self.init_error = ctypes.c_int.in_dll(library, "init_error")
         # In CUDA's order, which is the reverse of the library's.
-        self.cards = list((Gpu * count).in_dll(library, "gpus"))[::-1]
-        for number, gpu in enumerate(self.cards):
+        self.gpus = list((Gpu * count).in_dll(library, "gpus"))[::-1]
+        for number, gpu in enumerate(self.gpus):
             uuid, gpu.pci_bus_id, gpu.name = map(str.encode, identity(number))
             gpu.uuid = b"GPU-" + uuid
             for name, value in _IDLE.items():

@@ -47,7 +47,7 @@ async def fresh(monitor):
 
 @pytest.mark.parametrize("old_driver", [False, True])
 async def test_each_shard_reads_its_own_gpu(tmp_path, monkeypatch, old_driver):
-    gpu = install_nvml(tmp_path, monkeypatch, old_driver=old_driver).cards[1]
+    gpu = install_nvml(tmp_path, monkeypatch, old_driver=old_driver).gpus[1]
     gpu.percent, gpu.memory_free, gpu.temperature, gpu.reasons = 85, 5 * GIB, 83, 0x24
     busy = DeviceReading("Card 1", 0.85, 5 * GIB, MEMORY, 83, 30.5, 350.0, ("power", "heat"))
     async with watching("cuda:1", "cuda:0", "cuda:1") as monitor:
@@ -75,7 +75,7 @@ async def test_a_gpu_that_nvml_does_not_list_has_only_a_name(stub):
 
 
 async def test_an_unsupported_field_spoils_no_other(stub):
-    gpu = stub.cards[0]
+    gpu = stub.gpus[0]
     gpu.percent = gpu.milliwatts = gpu.reasons = UNSUPPORTED
     async with watching("cuda:0") as monitor:
         assert monitor.readings == [
@@ -85,11 +85,11 @@ async def test_an_unsupported_field_spoils_no_other(stub):
 
 async def test_readings_follow_a_gpu_that_gets_busy_is_lost_and_returns(stub):
     async with watching("cuda:0", "cuda:1") as monitor:
-        stub.cards[1].percent = 100
+        stub.gpus[1].percent = 100
         assert [reading.utilization for reading in await fresh(monitor)] == [0, 1]
-        stub.cards[1].lost = True
+        stub.gpus[1].lost = True
         assert await fresh(monitor) == [IDLE, DeviceReading("Card 1")]
-        stub.cards[1].lost = False
+        stub.gpus[1].lost = False
         assert (await fresh(monitor))[1].memory_free == MEMORY
         assert stub.users.value == 1
     await monitor.close()

@@ -5,7 +5,7 @@ import aiohttp
 import openai
 import pytest
 
-from layershift.web import streaming
+from layershift.web import websocket
 from layershift.web.app import create_app
 from layershift.web.auth import Access, Keys
 from tests.web.harness import GREEDY, HELLO, run_server, say
@@ -113,7 +113,7 @@ async def test_a_socket_without_its_key_gets_one_error(server, route, monkeypatc
             assert await refusal(socket) == 401
     async with server.http.ws_connect(route, headers=bearer("wrong")) as socket:
         assert await refusal(socket) == 401
-    monkeypatch.setattr(streaming, "AUTH_SECONDS", 0.05)
+    monkeypatch.setattr(websocket, "AUTH_SECONDS", 0.05)
     async with server.http.ws_connect(f"{route}?key={ADMIN}") as socket:
         assert await refusal(socket) == 401
 

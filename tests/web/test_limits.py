@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from layershift.core.errors import RequestError
-from layershift.web import generation, http, limits, streaming
+from layershift.web import generation, http, limits
 from tests.support import until
 from tests.web.harness import GREEDY, HELLO, Gate, read_reply, run_server, say
 
@@ -150,7 +150,7 @@ async def test_unfinished_bodies_are_bounded_in_bytes_and_in_time(server, monkey
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_the_write_timeout_drops_a_reader_that_stops(monkeypatch, stream):
-    monkeypatch.setattr(streaming, "WRITE_TIMEOUT_SECONDS", 0.12)
+    monkeypatch.setattr(limits, "WRITE_TIMEOUT_SECONDS", 0.12)
     async with run_server() as server:
         # Far more than the sockets' buffers hold.
         body = BODY | {"max_tokens": 100, "logprobs": 500, "n": 10, "stream": stream}

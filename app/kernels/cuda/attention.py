@@ -21,7 +21,7 @@ from .launch import launch
 from .rope import PAGE_ROWS, RUN, scales_of
 
 _PROGRAMS = 512  # the KV cache is split until there are about this many
-_MOST_SPLITS = 32
+_MAX_SPLITS = 32
 LOG2_E = tl.constexpr(math.log2(math.e))
 _CHUNKS = tl.constexpr(128)  # searched at a time
 FLOOR = tl.constexpr(-1e30)  # below any score, yet finite: -inf minus -inf would be NaN
@@ -62,7 +62,7 @@ def head_block(size: int) -> int:
 
 def splits_for(programs: int) -> int:
     """The number of splits to cut the KV cache into, if each split takes this many programs."""
-    return max(1, min(_PROGRAMS // programs, _MOST_SPLITS))
+    return max(1, min(_PROGRAMS // programs, _MAX_SPLITS))
 
 
 def combine(parts: Tensor, masses: Tensor, splits: int, size: int) -> Tensor:
@@ -70,7 +70,7 @@ def combine(parts: Tensor, masses: Tensor, splits: int, size: int) -> Tensor:
     if splits == 1:
         return parts
     out = parts.new_empty(len(parts), parts.shape[1] // splits)
-    shape = splits, size, head_block(size), _MOST_SPLITS
+    shape = splits, size, head_block(size), _MAX_SPLITS
     launch(_combine, (len(masses) // splits,), out, parts, masses, *shape)
     return out
 

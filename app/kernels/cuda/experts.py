@@ -118,7 +118,7 @@ def _products(
         values, units = cast_to_fp16(x, weight.type)
         settings = tiling_for(weight.type, _TILE_TOKENS, x.device).settings(weight.type)
         grid = triton.cdiv(weight.rows, settings["ROWS"]), len(stack), len(matrices)
-        launch(_visit_together, grid, *shared, values, values.stride(0), units, *groups, **settings)
+        launch(_expert_gemm, grid, *shared, values, values.stride(0), units, *groups, **settings)
     return out.unbind(1)
 
 
@@ -218,7 +218,7 @@ def _expert_matvec(
 
 
 @kernel
-def _visit_together(
+def _expert_gemm(
     out: tl.tensor,
     addresses: tl.tensor,
     offset_a: tl.tensor,

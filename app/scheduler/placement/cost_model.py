@@ -42,9 +42,9 @@ class CostModel:
             w.step_bytes
             + w.output_bytes * min(1, load.outputs)
             + w.expert_bytes * experts
-            + load.sequences * (w.slot_bytes + seen * w.history_bytes)
+            + load.sequences * (w.slot_bytes + seen * w.kv_bytes)
         )
-        products = load.tokens * (w.token_products + seen * w.history_products)
+        products = load.tokens * (w.token_products + seen * w.kv_products)
         products += load.outputs * w.output_products
         # Reading and multiplying overlap, but not perfectly.
         both = np.hypot(read / speed.bytes_per_second, products / speed.products_per_second)

@@ -148,7 +148,7 @@ class CudaBackend:
     def execute(
         self, runner: CudaRunner, batch: Batch, hidden: CudaHiddenStates | Floats | None
     ) -> Awaitable[Any]:
-        assert self._resources, "a recording comes from an open card"
+        assert self._resources, "a runner exists only once the GPU is open"
         result = asyncio.get_running_loop().create_future()
         task = self._resources.streams.spawn(
             self._execute(self._resources, runner, batch, hidden, result)

@@ -71,7 +71,7 @@ class CudaGraphs:
             self._has_failed = True
             self.clear()
             log.warning(
-                "cuda:%d could not capture a graph, so it decodes without, more slowly: %s.",
+                "cuda:%d could not capture a graph, so it decodes eagerly, which is slower: %s.",
                 streams.gpu,
                 runtime.first_line(error),
             )

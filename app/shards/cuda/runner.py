@@ -200,7 +200,7 @@ def triton_works(stream: runtime.Stream) -> bool:
             stream.record().synchronize()
         if np.array_equal(found, 2 * numbers):
             return True
-        problem = "a trial kernel gave wrong numbers"
+        problem = "a test kernel gave wrong numbers"
     except Exception as error:
         problem = runtime.first_line(error)
     log.warning(

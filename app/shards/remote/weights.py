@@ -81,7 +81,7 @@ class ReceivedPart(Part):
         os.close(self._writer)
         super().close()
 
-    def _stamp(self) -> Stamp:
+    def stamp(self) -> Stamp:
         return Stamp(0, self._size, 0, 0)  # it fills up, but what has been read never changes
 
     def _unwritable(self, error: OSError) -> ModelError:

@@ -1,4 +1,4 @@
-"""Saves expert heat, each expert's use count, between runs. docs/experts.md has the format."""
+"""Saves expert heat, each expert's use count, between runs. docs/moe-offload.md has the format."""
 
 from __future__ import annotations
 

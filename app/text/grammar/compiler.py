@@ -64,7 +64,7 @@ class GrammarCompiler:
     def _compile(self, source: str) -> CompiledGrammar:
         if grammar := self._cache.get(source):  # the same source was ahead in the queue
             return grammar
-        _try_apart(source)
+        _precheck(source)
         new_matcher = partial(LLMatcher, self._get_index(), source, log_level=0, limits=_LIMITS)
         matcher = new_matcher()
         matcher.compute_bitmask()
@@ -145,7 +145,7 @@ def _build_index(tokenizer: Tokenizer) -> LLTokenizer:
         raise RequestError(f"This model's replies cannot be constrained: {error}.") from None
 
 
-def _try_apart(source: str) -> None:
+def _precheck(source: str) -> None:
     """Compile the grammar in a child process first, and refuse it if that kills the child."""
     in_bytes = re.sub(r"<\[\d+\]>", "<[256]>", source)  # a special token that the child has
     try:

@@ -24,7 +24,7 @@ from ..fields import ChatFields, SamplingFields
 from ..generation import Generation, timings_json, usage_json
 from ..http import decode_fields, ready_engine
 from ..limits import LIMITER, ActiveRequest
-from ..streaming import KEY_IN_A_FRAME, Socket, accept
+from ..websocket import KEY_IN_A_FRAME, Socket, accept
 
 routes = web.RouteTableDef()
 

@@ -15,9 +15,8 @@ from aiohttp import web
 from ...core.errors import RequestError
 from ...core.request import Chunk, Json, Request, Usage, are_whole_arguments
 from ...engine import Engine
-from .. import streaming
 from ..generation import Generation, next_or_keepalive
-from ..http import json_response
+from ..http import json_response, named_event, send_events
 
 Kind = Literal["reasoning", "text", "call"]
 
@@ -125,7 +124,7 @@ class BlockResponder(ABC):
     async def send(self, request: web.Request, stream: bool) -> web.StreamResponse:
         async with Generation(self._engine, [self._request]) as generation:
             if stream:
-                return await streaming.send_events(
+                return await send_events(
                     request, self._events(generation), self._encode_error
                 )
             (reply,) = await generation.whole()
@@ -140,7 +139,7 @@ class BlockResponder(ABC):
             yield self._encode(self._start_events())
             raise error
 
-        return await streaming.send_events(request, failing(), self._encode_error)
+        return await send_events(request, failing(), self._encode_error)
 
     @abstractmethod
     def _response_json(self) -> Json:
@@ -179,7 +178,7 @@ class BlockResponder(ABC):
         return self._encode(self._error_events(error))
 
     def _encode(self, values: Iterable[Json]) -> bytes:
-        return b"".join(map(streaming.named_event, values))
+        return b"".join(map(named_event, values))
 
     def _take(self, chunk: Chunk) -> Iterator[Json]:
         for call in chunk.tool_calls:

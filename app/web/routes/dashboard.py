@@ -17,7 +17,7 @@ from prometheus_client import Counter, Histogram
 from ...core.request import Json
 from ...engine import Engine
 from ..limits import RequestLimiter, ServerMetrics
-from ..streaming import Socket, accept
+from ..websocket import Socket, accept
 from .chat_socket import COMMANDS
 from .info import VERSION
 

@@ -14,10 +14,9 @@ from ...core.errors import RequestError
 from ...core.request import MAX_LOGPROBS, Chunk, Json, Request, Token, ToolCall, Usage
 from ...engine import Engine
 from ...text.tokenizer import Detokenizer, Tokenizer
-from .. import streaming
 from ..fields import ChatFields, FormatFields, SamplingFields
 from ..generation import Generation, next_or_keepalive, sum_usage, timings_json, usage_json
-from ..http import json_response, ready_engine, with_body
+from ..http import event, json_response, ready_engine, send_events, with_body
 
 _MAX_CHOICES = 1024
 _MAX_INLINE_LOGPROBS = 500  # encoding more would block the event loop for over a millisecond
@@ -135,7 +134,7 @@ class ChoicesResponder:
     async def send(self, request: web.Request) -> web.StreamResponse:
         async with self._generation:
             if self._body.stream:
-                return await streaming.send_events(request, self._events(), _error_event)
+                return await send_events(request, self._events(), _error_event)
             replies = dict(enumerate(await self._generation.whole()))
         if self._needs_thread(replies):
             return await run_blocking(self._whole, replies)
@@ -155,7 +154,7 @@ class ChoicesResponder:
             elif data := self._streamed(arrived):
                 yield data
         if self._body.stream_options.include_usage:
-            yield streaming.event({**self._envelope, "choices": [], **self._usage_fields()})
+            yield event({**self._envelope, "choices": [], **self._usage_fields()})
         yield b"data: [DONE]\n\n"
 
     def _streamed(self, arrived: Mapping[int, Chunk]) -> bytes:
@@ -166,7 +165,7 @@ class ChoicesResponder:
             if chunk.usage:
                 self._usages[index] = chunk.usage
                 messages[-1]["timings"] = timings_json(chunk.usage)
-        return b"".join(map(streaming.event, messages))
+        return b"".join(map(event, messages))
 
     def _usage_fields(self) -> Json:
         usage = sum_usage([usage for _, usage in sorted(self._usages.items())], self._body.n)
@@ -307,4 +306,4 @@ def _tool_call(call: ToolCall) -> Json:
 
 
 def _error_event(error: Json) -> bytes:
-    return streaming.event({"error": error})
+    return event({"error": error})

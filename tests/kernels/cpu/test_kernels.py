@@ -17,7 +17,7 @@ from layershift.kernels.selftest import (
     RandomWeights,
     block_columns,
     make_graph,
-    make_steps,
+    make_batches,
     relative_errors,
 )
 from tests.kernels.host import run_on_host
@@ -44,7 +44,7 @@ def rounded(x):
 def test_a_kernel_equals_its_reference(kernels, case, monkeypatch):
     graph, weights = make_graph(case)
     assert all(registry.has_c_kernel(op, kernels) for op in graph.ops)
-    steps, capacity = make_steps(graph, LENGTHS, [150, 1, 7])
+    steps, capacity = make_batches(graph, LENGTHS, [150, 1, 7])
     got = run_on_host(graph, weights, steps, capacity, kernels, threads=2)
     operation, _, kind = case.partition(" ")
     rounds = operation in ("matmul", "experts") and kind not in FLOAT_TYPES
@@ -59,7 +59,7 @@ def test_a_kernel_equals_its_reference(kernels, case, monkeypatch):
 def test_chunks_and_threads_change_no_bit(kernels, case):
     graph, weights = make_graph(case)
     results = [
-        run_on_host(graph, weights, *make_steps(graph, LENGTHS, chunks, "f16"), kernels, threads)
+        run_on_host(graph, weights, *make_batches(graph, LENGTHS, chunks, "f16"), kernels, threads)
         for chunks, threads in (([300], 1), ([1], 3), ([2, 5, 65, 3], 2))
     ]
     assert np.isfinite(results[0]).all()
@@ -75,7 +75,7 @@ def test_avx512_gives_the_bits_of_avx2(case, instructions):
         pytest.skip(f"this processor lacks {instructions}")
     graph, weights = make_graph(case)
     avx512, avx2 = (
-        run_on_host(graph, weights, *make_steps(graph, LENGTHS, [1, 70]), library.load(name))
+        run_on_host(graph, weights, *make_batches(graph, LENGTHS, [1, 70]), library.load(name))
         for name in (instructions, "avx2")
     )
     assert avx512.tobytes() == avx2.tobytes()
@@ -87,7 +87,7 @@ def test_a_quantized_kv_cache_rounds_as_the_reference_does(kernels, case, cache_
     graph, weights = make_graph(case)
 
     def run(cache_type, chunks, kernels):
-        return run_on_host(graph, weights, *make_steps(graph, [40], chunks, cache_type), kernels)
+        return run_on_host(graph, weights, *make_batches(graph, [40], chunks, cache_type), kernels)
 
     got = run(cache_type, [40], kernels)
     assert got.tobytes() == run(cache_type, [1, 3], kernels).tobytes()
@@ -103,7 +103,7 @@ def test_a_product_is_exact_where_rounding_loses_nothing(kernels, kind):
     x[:, ::32], x[:5], x[5:10] = 127, 127, -127
     product = ops.matmul(ops.embed(weights.add("F32", x.shape, x)), weights.of_type(kind, 200, 256))
     graph = Graph([ops.outputs(product)])
-    steps, capacity = make_steps(graph, [60], [1, 59])
+    steps, capacity = make_batches(graph, [60], [1, 59])
     got = run_on_host(graph, weights, steps, capacity, kernels)
     assert relative_errors(got, run_on_host(graph, weights, steps, capacity)).max() < 1e-5
 
@@ -122,7 +122,7 @@ def test_the_largest_products_overflow_no_sum(kernels, kind):
     table = weights.add("F32", (VOCABULARY, 256), np.resize(signs[::-1], (VOCABULARY, 256)))
     product = ops.matmul(ops.embed(table), weights.add(kind, (len(rows), 256), rows))
     graph = Graph([ops.outputs(product)])
-    steps, capacity = make_steps(graph, [200], [1, 3, 60])
+    steps, capacity = make_batches(graph, [200], [1, 3, 60])
     got, expected = (run_on_host(graph, weights, steps, capacity, k) for k in (kernels, None))
     assert (np.abs(got - expected) <= 1e-5 * 127 * np.abs(values[is_sane]).sum(axis=1)).all()
 
@@ -132,7 +132,7 @@ def test_the_reference_multiplies_every_type_that_gguf_dequantizes(kind):
     weights, width = RandomWeights(), max(64, block_columns(kind))
     table, matrix = weights.floats(VOCABULARY, width), weights.of_type(kind, 9, width)
     graph = Graph([ops.outputs(ops.matmul(ops.embed(table), matrix))])
-    steps, capacity = make_steps(graph, [20], [20])
+    steps, capacity = make_batches(graph, [20], [20])
     x = read_bytes(weights, table).view(np.float32)[steps[0].chunks[0].input]
     expected = x @ gguf.dequantize(read_bytes(weights, matrix), gguf.GGMLQuantizationType[kind]).T
     assert relative_errors(run_on_host(graph, weights, steps, capacity), expected).max() < 1e-5
@@ -161,7 +161,7 @@ def test_an_expert_may_be_of_any_type(kernels):
     for kind in MATRIX_TYPES:
         weights = RandomWeights()
         graph = Graph([ops.outputs(selftest.experts(weights, kind))])
-        steps, capacity = make_steps(graph, [9], [1, 8])
+        steps, capacity = make_batches(graph, [9], [1, 8])
         got = run_on_host(graph, weights, steps, capacity, kernels)
         assert np.median(relative_errors(got, run_on_host(graph, weights, steps, capacity))) < 3e-2
 
@@ -171,7 +171,7 @@ def test_the_indexer_takes_a_long_prefill_in_groups_of_tokens(kernels):
     weights = RandomWeights()
     graph = Graph([ops.outputs(selftest.chosen_rows(weights, count=3, heads=1, size=8))])
     whole, chunked = (
-        run_on_host(graph, weights, *make_steps(graph, [1600], [chunk]), kernels, threads=2)
+        run_on_host(graph, weights, *make_batches(graph, [1600], [chunk]), kernels, threads=2)
         for chunk in (1600, 100)
     )
     assert whole.tobytes() == chunked.tobytes()

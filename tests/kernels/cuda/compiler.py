@@ -25,7 +25,7 @@ from layershift.ir.values import Stack
 from layershift.kernels import registry
 from layershift.kernels.cuda import launch
 from layershift.kernels.cuda.weights import bind, bundle_bytes
-from layershift.kernels.selftest import CASES, make_graph, make_steps
+from layershift.kernels.selftest import CASES, make_graph, make_batches
 from tests.kernels.cuda.device import run_step, unwritten_states
 from tests.kernels.cuda.shapes import DRAFTS, MODELS
 
@@ -37,7 +37,7 @@ LATER_STEPS = [[2], [3], [16], [17], [33], [64], [1] * 4, [1] * 16, [1] * 48, [1
 
 def run(graph, lengths, cache_type):
     """Nothing is computed, so the memory is never touched."""
-    (step,), capacity = make_steps(graph, lengths, [max(lengths)], cache_type)
+    (step,), capacity = make_batches(graph, lengths, [max(lengths)], cache_type)
     (bundle,) = graph.bundles.values()
     operands = bind(bundle, torch.empty(bundle_bytes(bundle), dtype=torch.uint8), tuned=True)
     batch = to_arrays(step).map(torch.from_numpy)

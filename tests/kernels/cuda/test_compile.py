@@ -46,7 +46,7 @@ def assert_fit(compiled, capability):
 @pytest.mark.parametrize("capability", SHARED_KIB)
 def test_every_variant_compiles_and_fits(capability):
     compiled = variants(capability)
-    assert {"_matvec", "_gemm", "_visit_together", "_attend"} <= {v["kernel"] for v in compiled}
+    assert {"_matvec", "_gemm", "_expert_gemm", "_attend"} <= {v["kernel"] for v in compiled}
     assert_fit(compiled, capability)
 
 

@@ -14,7 +14,7 @@ from layershift.kernels.selftest import (
     CASES,
     VOCABULARY,
     RandomWeights,
-    make_steps,
+    make_batches,
     relative_errors,
     rows,
 )
@@ -34,7 +34,7 @@ def errors(device, case, lengths, chunks, cache_type="f32", kernel_for=registry.
     weights = RandomWeights()
     graph = Graph([ops.outputs(case(weights))])
     assert all(map(registry.has_triton_kernel, graph.ops))
-    steps, capacity = make_steps(graph, lengths, chunks, cache_type)
+    steps, capacity = make_batches(graph, lengths, chunks, cache_type)
     (bundle,) = graph.bundles.values()
     operands = upload(bundle, weights, device, tuned=kernel_for is registry.gpu_kernel)
     operands |= unwritten_states(graph, capacity, device)
@@ -56,7 +56,7 @@ def test_attention_may_look_ahead_within_a_step(device):
 def test_a_log_gives_back_what_was_kept(device):
     kept, recalled = ops.keep(rows(weights := RandomWeights(), 1100), 4)
     graph = Graph([ops.outputs(recalled)], outputs={"log": [kept]})
-    steps, capacity = make_steps(graph, [9, 5], [3, 4, 2])
+    steps, capacity = make_batches(graph, [9, 5], [3, 4, 2])
     (bundle,) = graph.bundles.values()
     operands = upload(bundle, weights, device, tuned=False)
     operands |= unwritten_states(graph, capacity, device)
@@ -145,7 +145,7 @@ def test_no_logit_can_name_an_expert_that_is_not_there(device):
     weights = RandomWeights()
     logits = np.full((VOCABULARY, 11), np.nan, np.float32)
     graph = Graph([ops.route(ops.embed(weights.add("F32", logits.shape, logits)), 3)])
-    steps, _ = make_steps(graph, [2], [2])
+    steps, _ = make_batches(graph, [2], [2])
     operands = upload(*graph.bundles.values(), weights, device)
     chosen = run_steps(graph, steps, operands, device)[:, :3]
     assert ((chosen >= 0) & (chosen < 11)).all()
@@ -217,7 +217,7 @@ def test_recurrent_state_continues_across_long_and_short_chunks(device, case):
 @pytest.mark.parametrize("case", ["attention in a window", "convolve", "delta rule"])
 def test_state_has_the_layout_of_the_reference(device, case, cache_type):
     graph, weights = selftest.make_graph(case)
-    steps, capacity = make_steps(graph, [18 if "attention" in case else 2, 1], [18], cache_type)
+    steps, capacity = make_batches(graph, [18 if "attention" in case else 2, 1], [18], cache_type)
     operands = upload(*graph.bundles.values(), weights, device, tuned=False)
     left = []
     for kernels in tuned_for("store", "convolve", "delta_rule"), registry.reference_kernel:

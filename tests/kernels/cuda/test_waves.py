@@ -13,7 +13,7 @@ from layershift.ir.values import Stack
 from layershift.kernels import registry
 from layershift.kernels.cuda.weights import expert_room, repack
 from layershift.kernels.dequantize import read_bytes
-from layershift.kernels.selftest import CASES, RandomWeights, make_steps, relative_errors
+from layershift.kernels.selftest import CASES, RandomWeights, make_batches, relative_errors
 from tests.kernels.cuda.device import run_steps, upload
 
 
@@ -53,7 +53,7 @@ def test_waves_add_up_to_the_whole_and_assignments_are_counted(device, tokens, t
     w = RandomWeights()
     mixed = CASES["experts MXFP4"](w)
     graph, stack = Graph([ops.outputs(mixed)]), mixed.op.arguments["stack"]
-    steps, _ = make_steps(graph, [tokens], [tokens])
+    steps, _ = make_batches(graph, [tokens], [tokens])
     operands = upload(*graph.bundles.values(), w, device, tuned=False)
     whole, heat = operands[stack], torch.zeros(5, dtype=torch.int64, device=device)
 

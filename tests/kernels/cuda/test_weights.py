@@ -10,7 +10,7 @@ from layershift.ir.values import Matrix, Stack, Vector
 from layershift.kernels import registry
 from layershift.kernels.cuda.weights import bundle_bytes
 from layershift.kernels.dequantize import dequantize, read_bytes
-from layershift.kernels.selftest import RandomWeights, make_graph, make_steps, relative_errors
+from layershift.kernels.selftest import RandomWeights, make_graph, make_batches, relative_errors
 from tests.kernels.cuda import shapes
 from tests.kernels.cuda.device import run_steps, upload
 from tests.kernels.host import run_on_host
@@ -31,7 +31,7 @@ def test_rows_come_back_without_triton_however_the_upload_was_cut(kind, max_byte
 
 def test_the_reference_runs_on_a_stack_of_experts():
     graph, weights = make_graph("experts MXFP4")
-    steps, capacity = make_steps(graph, [9], [9])
+    steps, capacity = make_batches(graph, [9], [9])
     operands = upload(*graph.bundles.values(), weights, "cpu", tuned=False)
     got = run_steps(graph, steps, operands, "cpu", registry.reference_kernel)
     assert relative_errors(got, run_on_host(graph, weights, steps, capacity)).max() < 1e-5

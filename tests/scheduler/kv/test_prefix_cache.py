@@ -232,8 +232,8 @@ async def test_what_a_failed_step_left_is_not_reused(monkeypatch):
         await ask(engine, tokens(40), 1)
         with monkeypatch.context() as patch:
             fail_in_the_last_shard(patch)
-            twins = (ask(engine, tokens(200)) for _ in range(2))
-            for outcome in await asyncio.gather(*twins, return_exceptions=True):
+            same_prefix = (ask(engine, tokens(200)) for _ in range(2))
+            for outcome in await asyncio.gather(*same_prefix, return_exceptions=True):
                 assert isinstance(outcome, EngineError)
         assert await cached(engine, tokens(200)) == 40
 
@@ -263,9 +263,9 @@ async def test_a_pin_that_a_device_failed_to_take_is_offered_again(monkeypatch):
                 if is_broken:
                     patch.setattr(loaded.shards[0], "write_state", None)
                 assert await cached(engine, tokens(60)) == expected
-            shelves = tiered_store(engine)
-            shelves._rejected = dict.fromkeys(shelves._rejected, 0.0)  # its time is up
-            await shelves.refresh()
+            store = tiered_store(engine)
+            store._rejected = dict.fromkeys(store._rejected, 0.0)  # its time is up
+            await store.refresh()
 
 
 async def test_a_stream_goes_on_while_a_snapshot_is_read(monkeypatch):

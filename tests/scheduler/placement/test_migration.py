@@ -42,7 +42,7 @@ async def test_200_resizes_with_faults_and_cancellations_change_no_token_and_lea
     model, monkeypatch
 ):
     # The streams draw in no fixed order, so they must not decide which faults the resizes meet.
-    choose, patience = random.Random(0), random.Random(1)
+    choose, timeouts = random.Random(0), random.Random(1)
     others = mappings()  # what earlier tests left may go at any time
     prompts = [choose.choices(range(6, 500), k=choose.randint(1, 70)) for _ in range(16)]
     async with Engine.open(
@@ -55,7 +55,7 @@ async def test_200_resizes_with_faults_and_cancellations_change_no_token_and_lea
         async def stream(prompt, expected):
             while resizing:
                 with suppress(TimeoutError):  # some clients leave
-                    async with asyncio.timeout(patience.choice([0.001, 0.05, None, None])):
+                    async with asyncio.timeout(timeouts.choice([0.001, 0.05, None, None])):
                         assert await reply_ids(engine, prompt, 40) == expected
                         finished.append(prompt)
 

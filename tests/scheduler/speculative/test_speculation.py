@@ -1,4 +1,4 @@
-"""Guesses change no token, and no bit of its logprobs."""
+"""Draft tokens change no token, and no bit of its logprobs."""
 
 import asyncio
 import json
@@ -23,7 +23,7 @@ from layershift.scheduler.speculative.controller import (
 from layershift.scheduler.speculative.proposers import NgramProposer
 from tests.drafts import DFLASH, QWEN3, Scripted, always_draft, dflash_for, first_block, ids, reply
 from tests.logits import watching, watching_loop
-from tests.models.edits import Draft
+from tests.models.edits import ModelCopy
 from tests.models.fixtures import FIXTURES, FLOAT32_LIMIT, Fixture
 from tests.support import DATA, pages_in_use, spill_all
 from tests.web.harness import GREEDY, run_server
@@ -58,15 +58,15 @@ async def test_the_reply_is_that_of_plain_decoding(fixture, drafter, monkeypatch
     async with opened(fixture, draft=drafts.get(drafter, "ngram")) as engine:
         if drafter == "scripted":
             Scripted(engine, [prompt + ids(tokens) for tokens in plain])
-        last, guessed, accepted = engine.properties()["layers"], 0, 0
+        last, drafted, accepted = engine.properties()["layers"], 0, 0
         for way, expected, layout in zip(ways, plain, ([last - 1], [last], [2]), strict=True):
             (tokens, chunk), _ = await asyncio.gather(
                 reply(engine, prompt, count, sampling=way), engine.resize(layout)
             )
             assert tokens == expected
-            guessed += chunk.usage.drafted_tokens
+            drafted += chunk.usage.drafted_tokens
             accepted += chunk.usage.accepted_tokens
-        assert guessed > accepted >= (drafter != "dflash")
+        assert drafted > accepted >= (drafter != "dflash")
         assert not pages_in_use(engine)
 
 
@@ -141,7 +141,7 @@ async def test_timings_metrics_and_the_status_count_guesses(monkeypatch):
     assert f"layershift_draft_accepted_tokens_total {counts[1]}.0" in metrics
 
 
-async def test_a_grammar_rules_guessed_positions_too(monkeypatch):
+async def test_a_grammar_rules_drafted_positions_too(monkeypatch):
     class EvenThenOdd:
         def start(self):
             self.tokens = []
@@ -179,7 +179,7 @@ def as_checkpoint(folder, **more):
     names |= {f"attn_{x}.": f"self_attn.{x[0]}_proj." for x in ("q", "k", "v", "output")}
     names |= {f"ffn_{x}": f"mlp.{x}_proj" for x in ("gate", "up", "down")}
     tensors = {}
-    for name, values in Draft.of("dflash").tensors.items():
+    for name, values in ModelCopy.of("dflash").tensors.items():
         for ours, theirs in names.items():
             name = name.replace(ours, theirs)
         tensors[name] = values
@@ -230,7 +230,7 @@ async def test_snapshots_open_with_and_without_a_draft_and_keep_its_state(monkey
     ],
 )
 async def test_a_dflash_that_does_not_match_is_refused(keys, tensor, said, tmp_path):
-    draft = Draft.of("dflash")
+    draft = ModelCopy.of("dflash")
     draft.keys |= keys
     draft.tensors |= {tensor: np.zeros(4, np.float32)} if tensor else {}
     with pytest.raises(ModelError, match=f"is no draft for qwen3.gguf: .*{said}"):
@@ -238,7 +238,7 @@ async def test_a_dflash_that_does_not_match_is_refused(keys, tensor, said, tmp_p
 
 
 async def test_other_mistakes_are_named(tmp_path):
-    other = Draft.of("llama")
+    other = ModelCopy.of("llama")
     other.other_keys["tokenizer.ggml.tokens"][300] = "stranger"
     with pytest.raises(ModelError, match=r"no draft for llama.gguf: its token 300 is 'stranger'"):
         await plan(LLAMA.path, Settings(draft=other.write(tmp_path / "other.gguf")))
@@ -271,7 +271,7 @@ async def test_a_small_model_follows_a_sequence_that_outgrows_its_context(monkey
 
 
 @pytest.mark.parametrize(
-    ("tokens", "guesses"),
+    ("tokens", "drafts"),
     [
         ([1, 2, 3, 4, 5, 6, 9, 1, 2, 3], [4, 5, 6, 9]),
         ([1, 2, 7, 1, 2, 8, 5, 1, 2], [8, 5]),
@@ -281,8 +281,8 @@ async def test_a_small_model_follows_a_sequence_that_outgrows_its_context(monkey
         ([0, 256, 512, 0, 9, 1, 2], []),  # the same bytes, but not on a token's edge
     ],
 )
-async def test_ngram(tokens, guesses):
-    assert await NgramProposer(15).propose(Sequence(Request(tuple(tokens)), 9), 6, None) == guesses
+async def test_ngram(tokens, drafts):
+    assert await NgramProposer(15).propose(Sequence(Request(tuple(tokens)), 9), 6, None) == drafts
 
 
 def test_the_count_follows_acceptance_cost_and_load():
@@ -337,6 +337,6 @@ async def test_sequences_that_overfill_a_small_model_are_not_read_again_and_agai
         drafter, steps = engine._loaded.speculation.proposer, []
         sequences = [Sequence(Request((token,) * 60), 9) for token in range(10, 14)]
         with watching_loop(drafter._loop, steps.append):
-            guesses = [await drafter.propose(sequence, 1, None) for sequence in sequences * 5]
-    assert any(guesses)
+            drafts = [await drafter.propose(sequence, 1, None) for sequence in sequences * 5]
+    assert any(drafts)
     assert sum(step.token_count for step in steps) <= 4 * (60 + 4)

@@ -39,7 +39,7 @@ def nvml(tmp_path, monkeypatch):
     monkeypatch.setattr(balancer, "_TOLERATED_LOSS", 0.1)
     monkeypatch.setattr(profiler, "_READING_SECONDS", 0.1)
     stub = install_nvml(tmp_path, monkeypatch)
-    for gpu in stub.cards:
+    for gpu in stub.gpus:
         gpu.memory_free = gpu.memory_total = 64 << 20
     return stub
 
@@ -57,10 +57,10 @@ async def test_a_change_in_nvml_moves_a_boundary_between_two_requests(nvml, fiel
         async with run_server(devices=BOTH, boundaries=None, context=1024) as server:
             _, first = await server.post("/v1/completions", body)
             assert server.ends() == [3, 6]
-            before = getattr(nvml.cards[1], field)
-            setattr(nvml.cards[1], field, value)
+            before = getattr(nvml.gpus[1], field)
+            setattr(nvml.gpus[1], field, value)
             await until(lambda: server.ends()[0] > 3)
-            setattr(nvml.cards[1], field, before)
+            setattr(nvml.gpus[1], field, before)
             _, second = await server.post("/v1/completions", body)
             assert second["choices"] == first["choices"]
             assert (await server.get("/admin/balancer"))[1]["decisions"][0]["reason"] == reason

@@ -125,7 +125,7 @@ async def test_the_warm_up_launches_what_waves_do_and_reads_nothing(monkeypatch)
                 await run_step(engine, *lengths)
     variants = [variant for _, variant, _ in machine.launches]
     assert set(variants[warm:]) <= set(variants[:warm])
-    assert any("_visit_together" in variant for variant in variants[warm:])
+    assert any("_expert_gemm" in variant for variant in variants[warm:])
 
 
 async def test_uploads_take_bounded_pinned_memory():

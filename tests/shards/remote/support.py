@@ -6,7 +6,7 @@ from functools import cache
 
 from benchmarks.hosts import ADDRESS
 from layershift import Engine
-from tests.models.edits import Draft
+from tests.models.edits import ModelCopy
 from tests.models.fixtures import Fixture
 
 LLAMA, HYBRID, MOE = Fixture("llama"), Fixture("qwen35"), Fixture("qwen3moe")
@@ -28,7 +28,7 @@ def out_of_sight(node, fixture):
 
 def widened(path, times):
     """The llama fixture, with layers that outweigh all else on the cable."""
-    wide = Draft.of("llama")
+    wide = ModelCopy.of("llama")
     for name, values in wide.tensors.items():
         if "ffn_" in name and values.ndim == 2:
             wide.tensors[name] = values.repeat(times, axis=int("down" in name))

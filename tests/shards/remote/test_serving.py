@@ -11,7 +11,7 @@ from layershift import Engine
 from layershift.core.errors import SettingError
 from tests.drafts import DFLASH, QWEN3, always_draft
 from tests.logits import assert_same_bits, run_alone, run_moving
-from tests.models.edits import Draft
+from tests.models.edits import ModelCopy
 from tests.models.fixtures import Fixture
 from tests.shards.remote.support import (
     HYBRID,
@@ -97,7 +97,7 @@ async def test_a_node_receives_only_its_own_layers_and_each_of_them_once(node):
 
 @pytest.mark.parametrize("is_the_same", [True, False])
 async def test_a_node_reads_a_file_of_that_name_only_if_it_is_the_same(node, caplog, is_the_same):
-    tuned = Draft.of("llama")
+    tuned = ModelCopy.of("llama")
     ours = tuned.write(node.hidden / f"model-{is_the_same}.gguf")
     if not is_the_same:
         tuned.tensors["blk.3.ffn_up.weight"] = 2 * tuned.tensors["blk.3.ffn_up.weight"]

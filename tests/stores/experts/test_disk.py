@@ -11,7 +11,7 @@ import pytest
 from layershift.core.errors import ExpertStoreError
 from layershift.expert_stores import ExpertKey, open_store
 from layershift.stores.experts import local
-from tests.models.edits import Draft
+from tests.models.edits import ModelCopy
 from tests.stores.experts.support import GRANITE, experts_of, fetch
 
 
@@ -41,7 +41,7 @@ def test_an_expert_is_its_three_matrices_whether_or_not_the_file_joins_two(model
     tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader(GRANITE).tensors}
     matrices = [tensors[f"blk.1.ffn_{kind}_exps.weight"][3] for kind in ("gate", "up", "down")]
     assert model.read(ExpertKey(1, 3)) == b"".join(matrix.tobytes() for matrix in matrices)
-    copy = Draft.of(GRANITE)
+    copy = ModelCopy.of(GRANITE)
     copy.fuse(["ffn_gate_exps", "ffn_up_exps"], "ffn_gate_up_exps", axis=1)
     with experts_of(copy.write(tmp_path / "joined.gguf")) as joined:
         floats = b"".join(matrix.astype("f4").tobytes() for matrix in matrices)

@@ -1,4 +1,4 @@
-"""The package of examples/sqlite_experts, which is also the tutorial of docs/experts.md."""
+"""The package of examples/sqlite_experts, which is also the tutorial of docs/moe-offload.md."""
 
 import shutil
 import sqlite3

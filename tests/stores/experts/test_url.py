@@ -16,7 +16,7 @@ from layershift.core.errors import ExpertStoreError, SettingError
 from layershift.expert_stores import open_store
 from layershift.stores.experts import url as url_store
 from layershift.stores.experts.registry import public_name
-from tests.models.edits import Draft
+from tests.models.edits import ModelCopy
 from tests.stores.experts.support import GRANITE, FileServer, experts_of, fetch, flipped
 
 WHOLE = GRANITE.read_bytes()
@@ -152,7 +152,7 @@ def test_an_edit_that_the_samples_miss_never_gets_through(files, model, key, mon
 def test_a_split_model_is_found_by_any_part(tmp_path, monkeypatch):
     writer = gguf.GGUFWriter
     monkeypatch.setattr(gguf, "GGUFWriter", lambda *given: writer(*given, split_max_tensors=25))
-    Draft.of(GRANITE).write(tmp_path / "é m.gguf")
+    ModelCopy.of(GRANITE).write(tmp_path / "é m.gguf")
     paths = sorted(tmp_path.iterdir())
     with experts_of(paths[0]) as model, FileServer(*paths) as files:
         keys = model.keys()[::7]

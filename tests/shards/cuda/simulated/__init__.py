@@ -49,7 +49,7 @@ def simulate(*gpus, kernels="quick", peers="work", seed=0, watchers="virtual", r
     # Nothing is compiled here, so only a dry run is quick enough to be worth a full warm-up.
     patches += {
         "quick": [(registry, "gpu_kernel", simulated.quick), (launch, "WARM_UP_TOKENS", (1,))],
-        "interpreted": [(launch, "WARM_UP_TOKENS", ()), (attention, "_MOST_SPLITS", 2)],
+        "interpreted": [(launch, "WARM_UP_TOKENS", ()), (attention, "_MAX_SPLITS", 2)],
         "dry": [(backend, "triton_works", lambda stream: True)],
     }[kernels]
     with ExitStack() as stack:

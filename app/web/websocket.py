@@ -1,4 +1,4 @@
-"""Streaming transports: server-sent events, WebSockets of JSON frames, and the write timeout."""
+"""WebSockets of JSON frames: accepting one, checking its key, and closing all at shutdown."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
@@ -17,39 +17,6 @@ CLOSE_SECONDS = 1.0
 AUTH_SECONDS = 10.0
 _MAX_AUTH_FRAME = 8192
 KEY_IN_A_FRAME = 'Send it in a header, or in a frame: {"type": "auth", "key": KEY}.'
-WRITE_TIMEOUT_SECONDS = 60.0
-_CHECKS_PER_TIMEOUT = 12
-_SSE_HEADERS = {
-    "Content-Type": "text/event-stream; charset=utf-8",
-    "Cache-Control": "no-cache",
-    "X-Accel-Buffering": "no",  # or nginx holds the tokens back
-}
-
-
-def event(value: object) -> bytes:
-    return b"data: %b\n\n" % encode(value)
-
-
-def named_event(value: Json) -> bytes:
-    return b"event: %b\n%b" % (value["type"].encode(), event(value))
-
-
-async def send_events(
-    request: web.Request, events: AsyncGenerator[bytes, None], failed: Callable[[Json], bytes]
-) -> web.StreamResponse:
-    """Send `events` until they end or the client leaves. `failed` encodes an error as one."""
-    response = web.StreamResponse(headers=_SSE_HEADERS)
-    with suppress(ConnectionError):
-        await response.prepare(request)
-        try:
-            async with aclosing(events):
-                async for data in events:
-                    await response.write(data)
-        except ConnectionError:
-            raise
-        except Exception as failure:  # the status has been sent, so the error becomes an event
-            await response.write(failed(describe_error(failure)))
-    return response
 
 
 class Socket:
@@ -129,23 +96,3 @@ async def close_all(app: web.Application) -> None:
     closing = [socket.response.close(code=WSCloseCode.GOING_AWAY) for socket in app[SOCKETS]]
     with suppress(TimeoutError):
         await asyncio.wait_for(asyncio.gather(*closing), CLOSE_SECONDS)
-
-
-async def enforce_write_timeout(server: web.Server) -> None:
-    """Drop the clients that have stopped reading. It runs until it is cancelled.
-
-    A writer waits once its buffer is full, so a buffer of constant size marks such a client.
-    """
-    stuck: dict[asyncio.Transport, tuple[int, int]] = {}  # unsent bytes, and for how many checks
-    while True:
-        await asyncio.sleep(WRITE_TIMEOUT_SECONDS / _CHECKS_PER_TIMEOUT)
-        # A connection that is closing has left the server's list, but still waits to send.
-        before, stuck = stuck, {}
-        for transport in {*before, *(each.transport for each in server.connections)}:
-            if transport and (unsent := transport.get_write_buffer_size()):
-                earlier, checks = before.get(transport, (0, 0))
-                checks = checks + 1 if unsent == earlier else 0
-                if checks < _CHECKS_PER_TIMEOUT:
-                    stuck[transport] = unsent, checks
-                else:
-                    transport.abort()
