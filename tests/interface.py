@@ -176,7 +176,8 @@ async def engine(folder):
         "token": (last.tokens[0], "id logprob top"),
         "usage": (
             last.usage,
-            "prompt_tokens cached_tokens completion_tokens reasoning_tokens prompt_ms completion_ms",
+            "prompt_tokens cached_tokens completion_tokens reasoning_tokens "
+            "prompt_ms completion_ms",
         ),
         "tokenizer": (Tokenizer.from_gguf(MODEL), "bos_id eos_id stop_ids"),
     }

@@ -1,14 +1,13 @@
 """WebSockets of JSON frames: accepting one, checking its key, and closing all at shutdown."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 
 from aiohttp import WSCloseCode, WSMsgType, web
 
 from ..core.concurrency import Tasks
 from ..core.errors import RequestError
-from ..core.request import Json
 from .auth import CALLER, SOCKET_RIGHTS, Caller, Rights, sent_keys
 from .http import MAX_BODY, decode_fields, describe_error, encode
 from .limits import ACTIVE_REQUEST, route_of

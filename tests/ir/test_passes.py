@@ -8,7 +8,13 @@ from layershift.ir.graph import Graph
 from layershift.ir.values import Value
 from layershift.kernels.cpu.runner import CpuRunner
 from layershift.kernels.dequantize import read_bytes
-from layershift.kernels.selftest import VOCABULARY, RandomWeights, make_batches, relative_errors, rows
+from layershift.kernels.selftest import (
+    VOCABULARY,
+    RandomWeights,
+    make_batches,
+    relative_errors,
+    rows,
+)
 from layershift.shards.cpu import CpuBackend
 from tests.kernels.host import run_on_host
 from tests.logits import assert_same_bits, logits_of

@@ -124,9 +124,7 @@ class BlockResponder(ABC):
     async def send(self, request: web.Request, stream: bool) -> web.StreamResponse:
         async with Generation(self._engine, [self._request]) as generation:
             if stream:
-                return await send_events(
-                    request, self._events(generation), self._encode_error
-                )
+                return await send_events(request, self._events(generation), self._encode_error)
             (reply,) = await generation.whole()
         for _ in self._take(reply):
             pass

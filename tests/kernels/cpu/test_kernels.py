@@ -16,8 +16,8 @@ from layershift.kernels.selftest import (
     VOCABULARY,
     RandomWeights,
     block_columns,
-    make_graph,
     make_batches,
+    make_graph,
     relative_errors,
 )
 from tests.kernels.host import run_on_host

@@ -25,7 +25,7 @@ from layershift.ir.values import Stack
 from layershift.kernels import registry
 from layershift.kernels.cuda import launch
 from layershift.kernels.cuda.weights import bind, bundle_bytes
-from layershift.kernels.selftest import CASES, make_graph, make_batches
+from layershift.kernels.selftest import CASES, make_batches, make_graph
 from tests.kernels.cuda.device import run_step, unwritten_states
 from tests.kernels.cuda.shapes import DRAFTS, MODELS
 

@@ -10,7 +10,7 @@ from layershift.ir.values import Matrix, Stack, Vector
 from layershift.kernels import registry
 from layershift.kernels.cuda.weights import bundle_bytes
 from layershift.kernels.dequantize import dequantize, read_bytes
-from layershift.kernels.selftest import RandomWeights, make_graph, make_batches, relative_errors
+from layershift.kernels.selftest import RandomWeights, make_batches, make_graph, relative_errors
 from tests.kernels.cuda import shapes
 from tests.kernels.cuda.device import run_steps, upload
 from tests.kernels.host import run_on_host
