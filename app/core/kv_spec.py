@@ -8,6 +8,7 @@ from typing import ClassVar
 
 PAGE_ROWS = 16
 NO_PAGE = 0  # never allocated: it pads block tables, and absorbs unwanted writes
+NO_SLOT = -1  # of a chunk that only pads a batch: kernels leave recurrent state alone for it
 
 SCALED_RUN = 32  # values of an 8-bit head that share a float32 scale
 
