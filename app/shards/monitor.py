@@ -12,13 +12,12 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import psutil
-import pynvml
 
 from ..core.concurrency import ThreadPool
 from ..core.devices import Device, DeviceReading
+from .nvml import Identity, Nvml, NvmlGpu
 
 _FIRST_SAMPLE_SECONDS = 0.1  # a core's load is the difference between two samples
 _CLOSE_SECONDS = 2.0  # a driver that has lost a GPU may never answer
@@ -29,11 +28,6 @@ _CGROUP_FILES = {
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes"),
 }
 
-# The other bits say that a GPU is idle, or that its owner chose the clock.
-_THROTTLE_BITS = {"power": 0x4, "heat": 0x20 | 0x40, "hardware": 0x8 | 0x80}
-
-_Identity = tuple[str | None, str | None, str | None]  # UUID, PCI bus id, name
-
 
 class Monitor:
     """Polls devices into `readings`. It owns a thread for that, since NVML's calls can block."""
@@ -42,14 +36,14 @@ class Monitor:
         self,
         devices: Sequence[Device],
         interval: float = 0.5,
-        identify: Callable[[Device], _Identity] | None = None,  # default: ask CUDA
+        identify: Callable[[Device], Identity] | None = None,  # default: ask CUDA
     ) -> None:
         self.readings = [DeviceReading()] * len(devices)  # each poll makes a new list
         self.nvml = "not started"  # then "driver 580.65", or "unavailable: " and why
         self._devices, self._interval, self._identify = list(devices), interval, identify
         self._cores: dict[Device, Cores] = {}
-        self._gpus: dict[Device, _NvmlGpu] = {}
-        self._library: _Nvml | None = None
+        self._gpus: dict[Device, NvmlGpu] = {}
+        self._library: Nvml | None = None
         self._worker: ThreadPool | None = None
         self._closing = threading.Event()
 
@@ -70,7 +64,7 @@ class Monitor:
             await asyncio.wait([closed], timeout=_CLOSE_SECONDS)
 
     def _open(self) -> None:
-        self._library = _Nvml()
+        self._library = Nvml()
         self.nvml = self._library.status
         for device in dict.fromkeys(self._devices):
             if device.kind == "cpu":
@@ -139,88 +133,10 @@ class Cores:
         return self._share
 
 
-class _Nvml:
-    """NVIDIA's management library. If it is missing, its GPUs report only their names."""
-
-    def __init__(self) -> None:
-        try:
-            pynvml.nvmlInit()
-        except pynvml.NVMLError as error:
-            self._is_open, self.status = False, f"unavailable: {error}"
-        else:
-            version = _call_nvml("nvmlSystemGetDriverVersion") or "of unknown version"
-            self._is_open, self.status = True, f"driver {version}"
-
-    def gpu(self, identity: _Identity) -> _NvmlGpu:
-        uuid, pci_bus_id, name = identity
-        handle = _find_handle(uuid, pci_bus_id) if self._is_open else None
-        return _NvmlGpu(
-            handle, name or (_call_nvml("nvmlDeviceGetName", handle) if handle else None)
-        )
-
-    def close(self) -> None:
-        if self._is_open:
-            self._is_open = False
-            _call_nvml("nvmlShutdown")
-
-
-class _NvmlGpu:
-    def __init__(self, handle: Any, name: str | None) -> None:
-        self._handle, self._name = handle, name
-
-    def read(self) -> DeviceReading:
-        """Read each field alone: MIG, WSL and laptops each lack some, and a lost GPU lacks all."""
-        if not self._handle:
-            return DeviceReading(self._name)
-        rates, memory = self._get("UtilizationRates"), self._get("MemoryInfo")
-        reasons = self._get("CurrentClocksEventReasons", "CurrentClocksThrottleReasons")
-        return DeviceReading(
-            name=self._name,
-            utilization=None if rates is None else min(1.0, rates.gpu / 100),
-            memory_free=None if memory is None else memory.free,
-            memory_total=None if memory is None else memory.total,
-            temperature=self._get("TemperatureV", "Temperature", of=(pynvml.NVML_TEMPERATURE_GPU,)),
-            power_watts=_watts(self._get("PowerUsage")),
-            power_limit_watts=_watts(self._get("EnforcedPowerLimit")),
-            throttled=None if reasons is None else _throttle_causes(reasons),
-        )
-
-    def _get(self, *fields: str, of: tuple[int, ...] = ()) -> Any:
-        """Read the first field that answers. A driver may know the new name, the old, or both."""
-        answers = (_call_nvml(f"nvmlDeviceGet{field}", self._handle, *of) for field in fields)
-        return next((answer for answer in answers if answer is not None), None)
-
-
-def _gpu_identity(device: Device) -> _Identity:
+def _gpu_identity(device: Device) -> Identity:
     from .cuda import runtime  # it imports torch
 
     return runtime.gpu_identity(device.numbers[0])
-
-
-def _call_nvml(call: str, *arguments: object) -> Any:
-    """Call NVML. Returns None if the GPU, the driver or this release of `pynvml` has no answer."""
-    if function := getattr(pynvml, call, None):
-        with suppress(pynvml.NVMLError):
-            return function(*arguments)
-    return None
-
-
-def _find_handle(uuid: str | None, pci_bus_id: str | None) -> Any:
-    """Find a GPU's handle. Indices would not do: NVML has its own order, and sees hidden GPUs."""
-    # CUDA gives a UUID without the prefix that NVML wants.
-    bare = (uuid or "").removeprefix("GPU-").removeprefix("MIG-")
-    for prefix in ("GPU-", "MIG-") if bare else ():
-        if handle := _call_nvml("nvmlDeviceGetHandleByUUID", prefix + bare):
-            return handle
-    return _call_nvml("nvmlDeviceGetHandleByPciBusId", pci_bus_id) if pci_bus_id else None
-
-
-def _watts(milliwatts: int | None) -> float | None:
-    return None if milliwatts is None else milliwatts / 1000
-
-
-def _throttle_causes(reasons: int) -> tuple[str, ...]:
-    return tuple(cause for cause, bits in _THROTTLE_BITS.items() if reasons & bits)
 
 
 def _core_clocks() -> list[tuple[float, float]]:

@@ -67,15 +67,20 @@ def _launch_log(batch: TorchBatch, x: Tensor, log: Tensor, reads: bool) -> None:
 def _chunk_info(
     chunk: tl.tensor, slots: tl.tensor, starts: tl.tensor, positions: tl.tensor
 ) -> tl.tuple:
-    """A chunk's slot, its first token in the batch, its length and its first position."""
-    start = tl.load(starts + chunk)
+    """A chunk's slot, its first token in the batch, its length and its first position.
+
+    A chunk that pads a batch has a negative slot. Its position is 0, so it reads no state.
+    """
+    slot, start = tl.load(slots + chunk), tl.load(starts + chunk)
     length = tl.load(starts + chunk + 1) - start
-    return (
-        tl.load(slots + chunk).to(tl.int64),
-        start.to(tl.int64),
-        length,
-        tl.load(positions + start),
-    )
+    position = tl.where(slot >= 0, tl.load(positions + start, slot >= 0), 0)
+    return slot.to(tl.int64), start.to(tl.int64), length, position
+
+
+@triton.jit
+def _only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """`condition & mask`. The cast is for the interpreter, where that gives integers."""
+    return (condition & mask).to(tl.int32) != 0
 
 
 @triton.jit
@@ -113,14 +118,15 @@ def _log(
 ) -> None:
     token, column = program(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     chunk = tl.load(chunks + token)
-    wanted = (column < width) & (tl.load(starts + chunk + 1) - token <= lines)
-    log += tl.load(slots + chunk).to(tl.int64) * log_stride
+    slot = tl.load(slots + chunk).to(tl.int64)
+    wanted = _only_if((slot >= 0) & (tl.load(starts + chunk + 1) - token <= lines), column < width)
+    log += slot * log_stride
     line, row = (
         log + tl.load(positions + token) % lines * width + column,
         x + token * stride + column,
     )
     if READS:
-        tl.store(row, tl.load(line, wanted), wanted)
+        tl.store(row, tl.load(line, wanted, 0), column < width)
     else:
         tl.store(line, tl.load(row, wanted), wanted)
 
@@ -154,7 +160,7 @@ def _convolve(
             y += seen * tl.load(weight + column * TAPS + tap, inside)
         tl.store(out + (start + token) * width + column, y * sigmoid(y), wanted)
     line = tl.arange(0, KEPT)[:, None]
-    keeps = inside & (line < TAPS - 1)
+    keeps = _only_if(slot >= 0, inside & (line < TAPS - 1))
     latest = _inputs(x, stride, kept, width, length + line + 1 - TAPS, keeps, past, TAPS)
     tl.debug_barrier()  # other threads still read the lines that this one overwrites
     tl.store(kept + line * width, latest, keeps)
@@ -187,7 +193,7 @@ def _delta_rule(
     column = tl.program_id(0) * VALUES + tl.arange(0, VALUES)
     inside = (line < KEY_SIZE)[:, None] & (column < SIZE)[None, :]
     state += slot * state_stride + (head * KEY_SIZE + line[:, None]) * SIZE + column[None, :]
-    memory = tl.where(past > 0, tl.load(state, inside, 0), 0.0)
+    memory = tl.load(state, _only_if(past > 0, inside), 0)
     head_rate, head_bias = tl.load(rate + head), tl.load(bias + head)
     for step in range(length):
         token = start + step
@@ -204,4 +210,4 @@ def _delta_rule(
         memory += k[:, None] * delta[None, :]
         at = (token * tl.num_programs(1) + head) * SIZE + column
         tl.store(out + at, tl.sum(memory * q[:, None], 0), column < SIZE)
-    tl.store(state, memory, inside)
+    tl.store(state, memory, _only_if(slot >= 0, inside))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 import torch
@@ -72,9 +73,9 @@ class Paged:
 
 
 def each_chunk(batch: TorchBatch) -> list[tuple[int, slice, int]]:
-    """List each chunk's index, its slice of the batch's tokens, and its first position."""
+    """List the index, the slice of tokens and the first position of each chunk with tokens."""
     starts, positions = batch.starts.tolist(), batch.positions.tolist()
-    return [(i, slice(a, starts[i + 1]), positions[a]) for i, a in enumerate(starts[:-1])]
+    return [(i, slice(a, b), positions[a]) for i, (a, b) in enumerate(pairwise(starts)) if a < b]
 
 
 class Arguments:

@@ -6,18 +6,23 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...core.kv_spec import NO_SLOT
 from .operands import TorchBatch, each_chunk
 
 
 def keep(batch: TorchBatch, x: Tensor, log: Tensor) -> None:
     """Write x to a ring buffer. After a chunk longer than the ring, its contents are undefined."""
-    rows, where = _log_rows(batch, log, x.shape[1])
-    rows[where] = x
+    rows, slots, lines = _log_rows(batch, log, x.shape[1])
+    # A mask would make the host wait for a GPU, so padding repeats the first real token's write.
+    is_real = slots != NO_SLOT
+    token = torch.arange(len(x), device=x.device).where(is_real, is_real.int().argmax())
+    where = slots[token], lines[token]
+    rows[where] = x[token].where(is_real.any(), rows[where])
 
 
 def recall(batch: TorchBatch, log: Tensor, width: int) -> Tensor:
-    rows, where = _log_rows(batch, log, width)
-    return rows[where]
+    rows, slots, lines = _log_rows(batch, log, width)
+    return rows[slots, lines].masked_fill(slots[:, None] == NO_SLOT, 0)
 
 
 def convolve(batch: TorchBatch, x: Tensor, weight: Tensor, slot: Tensor) -> Tensor:
@@ -59,10 +64,12 @@ def delta_rule(
 
 
 def _state(batch: TorchBatch, slot: Tensor, chunk: int, start: int) -> Tensor:
-    state = slot[int(batch.slots[chunk])]
-    return state if start else state.zero_()
+    if (index := int(batch.slots[chunk])) == NO_SLOT:
+        return slot.new_zeros(slot.shape[1])
+    return slot[index] if start else slot[index].zero_()
 
 
-def _log_rows(batch: TorchBatch, log: Tensor, width: int) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+def _log_rows(batch: TorchBatch, log: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The log as [slot, line, column], and each token's slot and line."""
     rows = log.unflatten(1, (-1, width))
-    return rows, (batch.slots[batch.chunks], batch.positions % rows.shape[1])
+    return rows, batch.slots[batch.chunks], batch.positions % rows.shape[1]

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, cuda
 
 from ...core.concurrency import Tasks, ThreadPool
+from .. import nvml
 
 log = logging.getLogger("layershift")
 
@@ -251,6 +252,19 @@ def gpu_identity(gpu: int) -> tuple[str, str, str]:
     info: Any = cuda.get_device_properties(gpu)  # torch's stubs lack the PCI fields
     bus = f"{info.pci_domain_id:08X}:{info.pci_bus_id:02X}:{info.pci_device_id:02X}.0"
     return f"GPU-{info.uuid}", bus, info.name
+
+
+def gpu_description(gpu: int) -> dict[str, str]:
+    """What decides whether a kernel works on a GPU, and how fast. It blocks while it asks NVML."""
+    info: Any = cuda.get_device_properties(gpu)
+    return {
+        "name": info.name,
+        "uuid": f"GPU-{info.uuid}",
+        "capability": f"{info.major}.{info.minor}",
+        "driver": nvml.driver_version() or "unknown",
+        "torch": str(torch.__version__),
+        "cuda": str(torch.version.cuda),
+    }
 
 
 def free_bytes(gpu: int) -> int:

@@ -13,6 +13,7 @@ from layershift.core.errors import SettingError
 from layershift.shards import devices
 from layershift.shards.cuda import runtime
 from tests.shards.cuda.simulated import Gpu, api, simulate
+from tests.shards.nvml_stub import install_nvml
 
 
 def test_by_default_every_gpu_then_the_cpu():
@@ -67,6 +68,23 @@ def test_identity_is_spelled_as_nvml_does():
     with simulate(Gpu(), Gpu()):
         uuid, bus, name = runtime.gpu_identity(1)
     assert (uuid[:12], bus, name) == ("GPU-00000000", "00000000:02:00.0", "Simulated GPU 1")
+
+
+def test_a_description_names_the_gpu_and_the_software_under_it(tmp_path, monkeypatch):
+    stub = install_nvml(tmp_path, monkeypatch)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    with simulate(Gpu(), Gpu()):
+        assert runtime.gpu_description(1) == {
+            "name": "Simulated GPU 1",
+            "uuid": "GPU-00000000-0000-0000-0000-000000000001",
+            "capability": "8.6",
+            "driver": "580.65",
+            "torch": torch.__version__,
+            "cuda": "13.0",
+        }
+        assert stub.users.value == 0
+        stub.init_error.value = 9
+        assert runtime.gpu_description(1)["driver"] == "unknown"
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,8 @@ class FakeCuda:
         return SimpleNamespace(
             name=f"Simulated GPU {device}",
             uuid=f"00000000-0000-0000-0000-{device:012x}",
+            major=8,
+            minor=6,
             pci_domain_id=0,
             pci_bus_id=device + 1,
             pci_device_id=0,
