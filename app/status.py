@@ -69,7 +69,7 @@ class StatusReporter:
             "experts": experts and experts | loaded.experts.status(),
             "shards": [
                 {
-                    "device": str(shard.device),
+                    **shard.device.status(),
                     "node": shard.device.node,
                     "problem": shard.problem,
                     "link_ms": 1000 * shard.link.seconds
@@ -150,7 +150,7 @@ def describe_plan(plan: Plan, layout: Layout, costs: CostModel, settings: Settin
         "predicted_throughput": MANY_STREAMS.tokens / costs.cycle(layout, MANY_STREAMS),
         "shards": [
             {
-                "device": str(budgets.devices[index]),
+                **budgets.devices[index].status(),
                 **budgets.shard_status(index, layers, plan.capacity),
                 "token_ms": 1000 * costs.stage_seconds(index, layers, ONE_STREAM),
             }

@@ -19,7 +19,6 @@ import tempfile
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing, closing
-from dataclasses import asdict
 from functools import partial
 from itertools import pairwise
 from multiprocessing.connection import Connection
@@ -34,7 +33,7 @@ from layershift import Engine, LayershiftError
 from layershift.core.devices import Device
 from layershift.core.request import Chunk, Usage
 from layershift.shards.devices import find_devices, peer_links
-from layershift.shards.selftest import check_kernels, survey
+from layershift.shards.report import MachineReport, failed_tests
 
 Json = dict[str, Any]
 Part = Callable[[], AsyncGenerator[Json, None]]
@@ -57,27 +56,21 @@ TINY = Load("llama-tiny", 32, 8, 1, 1 << 24)
 
 
 async def check_device(device: Device, load: Load) -> AsyncGenerator[Json, None]:
-    async with survey([device]) as found:
-        backend = found.backends[0]
-        yield {"reading": asdict(found.readings[0]), "nvml": found.nvml}
-        yield {"kernels": backend.kernels, "warnings": found.warnings}
-        yield {"bytes_per_second": memory_bandwidth(device, load.probe_bytes)}
-        agree, differ = 0, []
-        async for result in check_kernels(backend):
-            if result.passed:
-                agree += 1
-            else:
-                differ.append(str(result))
-            yield {"trials_agree": agree, "trials_differ": differ}
-        if differ:
-            yield {"failure": "Kernels differ from the reference."}
+    report = MachineReport()
+    await report.examine([str(device)], lambda doing: None, lambda: None)
+    (found,) = report.data()["devices"]
+    yield {"bytes_per_second": memory_bandwidth(device, load.probe_bytes)}
+    differ = [test["case"] for test in failed_tests(found)]
+    yield {"trials_agree": len(found["self_tests"]) - len(differ), "trials_differ": differ}
+    if differ:
+        yield {"failure": "Kernels differ from the reference."}
 
 
 def memory_bandwidth(device: Device, nbytes: int) -> float:
     """The better of reading and copying, since neither reaches the limit on every device."""
     import torch
 
-    source = torch.ones(nbytes // 4, device=device.memory)
+    source = torch.ones(nbytes // 4, device="cpu" if device.kind == "cpu" else str(device))
     target = torch.empty_like(source)
 
     def rate(work: Callable[[], torch.Tensor], moved: int, rounds: int = 20) -> float:

@@ -391,6 +391,7 @@ class DoctorFlags(msgspec.Struct):
     devices: list[str] | None = _flag(
         "--device -dev", "LIST", _PLACEMENT, "What to check. Default: every GPU and the CPU."
     )
+    as_json: bool = _JSON_FLAG
 
 
 class CheckStoreFlags(msgspec.Struct):

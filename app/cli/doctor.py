@@ -1,86 +1,101 @@
-"""`layershift doctor`: show each device's readings, and run its kernels' self-tests."""
+"""`layershift doctor`: show the versions and the devices, and run the kernels' self-tests."""
 
 import asyncio
+import json
+import sys
+from contextlib import redirect_stdout
 
 from rich.console import Console
 from rich.table import Table
 
-from ..core.devices import Device, DeviceReading
 from ..core.errors import LayershiftError
-from ..shards.backend import Backend
-from ..shards.devices import find_devices
-from ..shards.selftest import CaseResult, DeviceSurvey, check_kernels, survey
+from ..core.request import Json
+from ..shards.report import MachineReport, failed_tests
 from .args import DoctorFlags
 
 _UNKNOWN = "-"
 
 
 def run(flags: DoctorFlags) -> None:
-    devices = list(dict.fromkeys(find_devices(flags.devices)))
-    console = Console(markup=False, highlight=False, emoji=False)
-    if wrong := asyncio.run(_examine(devices, console)):
-        raise LayershiftError(
+    report, out = MachineReport(), sys.stdout
+
+    def show() -> None:
+        if flags.as_json:
+            print(json.dumps(report.data(), indent=2, allow_nan=False), file=out, flush=True)
+        else:
+            _show(report.data(), Console(file=out, markup=False, highlight=False, emoji=False))
+
+    # Triton prints its compiler's errors, which must not end up in the JSON.
+    with Console(stderr=True).status("Opening the devices") as status, redirect_stdout(sys.stderr):
+        asyncio.run(report.examine(flags.devices, status.update, on_fatal=show))
+    show()
+    if not (found := report.data())["ok"]:
+        raise LayershiftError(_verdict(found))
+
+
+def _verdict(report: Json) -> str:
+    sentences = [report["fatal"]] if report["fatal"] else []
+    if unusable := [device["device"] for device in report["devices"] if device["problem"]]:
+        sentences.append(f"{' and '.join(unusable)} cannot be used. The report says why.")
+    if wrong := [device["device"] for device in report["devices"] if failed_tests(device)]:
+        sentences.append(
             f"Kernels differ from the reference on {' and '.join(wrong)}, so answers from there "
             "may be wrong. Serve with another --device or with --kernels reference, and report "
-            "this output."
+            "the output of layershift doctor --json."
         )
+    return " ".join(sentences)
 
 
-async def _examine(devices: list[Device], console: Console) -> list[str]:
-    """Print the findings as they come, and return the devices that failed."""
-    async with survey(devices) as found:
-        _show_survey(found, console)
-        return [
-            str(backend.device) for backend in found.backends if not await _check(backend, console)
-        ]
+def _show(report: Json, console: Console) -> None:
+    def say(text: str, style: str | None = None) -> None:
+        console.print(text, style=style, soft_wrap=True)
 
-
-def _show_survey(found: DeviceSurvey, console: Console) -> None:
     table = Table("Device", "Name", box=None, pad_edge=False)
     for title in ("Load", "Free GiB", "Heat", "Watts", "Throttled", "Kernels"):
         table.add_column(title, no_wrap=True)
-    for backend, reading in zip(found.backends, found.readings, strict=True):
-        table.add_row(str(backend.device), *_cells(reading), backend.kernels)
+    for device in report["devices"]:
+        table.add_row(device["device"], *_cells(device))
     console.print(table)
-    console.print()
-    console.print(f"NVML: {found.nvml}", soft_wrap=True)
-    console.print("Peer copies:" if found.links else "Peer copies: none, with fewer than two GPUs")
-    for (source, target), way in found.links.items():
-        console.print(f"  {source} to {target}: {way}", soft_wrap=True)
-    for warning in found.warnings:
-        console.print(f"Warning: {warning}", style="yellow", soft_wrap=True)
-    console.print()
+    say("")
+    for device in report["devices"]:
+        if device["capability"]:
+            say(f"{device['label']}: compute capability {device['capability']}")
+    versions = (f"{name} {version}" for name, version in report["versions"].items() if version)
+    say(f"Versions: {', '.join(versions)}")
+    say(f"NVML: {report['nvml']}")
+    say("Peer copies:" if report["links"] else "Peer copies: none, with fewer than two GPUs")
+    for link in report["links"]:
+        say(f"  {link['from']} to {link['to']}: {link['path']}")
+    for warning in report["warnings"]:
+        say(f"Warning: {warning}", "yellow")
+    say("")
+    for device in report["devices"]:
+        name, tests, failed = device["device"], device["self_tests"], failed_tests(device)
+        if problem := device["problem"]:
+            say(f"{name} cannot be used: {problem['cause']}. {problem['remedy']}", "red")
+        if tests:
+            agree = f"{len(tests) - len(failed)} of {len(tests)} self-tests agree"
+            say(f"{name}: {agree} with the reference.", "red" if failed else "green")
+        for test in failed:
+            say(f"  {test['case']}: {test['finding']}")
+        fallbacks = sorted({operation for test in tests for operation in test["fallbacks"]})
+        if fallbacks and device["kernels"] != "reference":
+            say(f"  No tuned kernel, so run in torch: {', '.join(fallbacks)}.")
+    if report["fatal"]:
+        say(report["fatal"], "red")
 
 
-def _cells(r: DeviceReading) -> list[str]:
-    def show(form: str, *values: float | None, unit: int = 1) -> str:
-        known = [form.format(value / unit) for value in values if value is not None]
-        return _UNKNOWN if values[0] is None else "/".join(known)
+def _cells(device: Json) -> list[str]:
+    def show(form: str, *fields: str, unit: int = 1) -> str:
+        known = [form.format(device[field] / unit) for field in fields if device[field] is not None]
+        return _UNKNOWN if device[fields[0]] is None else "/".join(known)
 
     return [
-        r.name or _UNKNOWN,
-        show("{:.0%}", r.utilization),
-        show("{:.1f}", r.memory_free, r.memory_total, unit=1 << 30),
-        show("{:.0f}°C", r.temperature),
-        show("{:.0f}", r.power_watts, r.power_limit_watts),
-        _UNKNOWN if r.throttled is None else ", ".join(r.throttled) or "no",
+        device["name"] or _UNKNOWN,
+        show("{:.0%}", "utilization"),
+        show("{:.1f}", "memory_free", "memory_total", unit=1 << 30),
+        show("{:.0f}°C", "temperature"),
+        show("{:.0f}", "power_watts", "power_limit_watts"),
+        _UNKNOWN if device["throttled"] is None else ", ".join(device["throttled"]) or "no",
+        device["kernels"] or _UNKNOWN,
     ]
-
-
-async def _check(backend: Backend, console: Console) -> bool:
-    results: list[CaseResult] = []
-    with console.status(f"Checking {backend.device}") as status:
-        async for result in check_kernels(backend):
-            results.append(result)
-            status.update(f"Checking {backend.device}: {result.case}")
-    failed = [result for result in results if not result.passed]
-    passed = len(results) - len(failed)
-    verdict = f"{passed} of {len(results)} self-tests agree with the reference."
-    console.print(f"{backend.device}: {verdict}", style="red" if failed else "green")
-    for result in failed:
-        console.print(f"  {result}", soft_wrap=True)
-    unsupported = sorted({why for result in results for why in result.fallbacks})
-    if unsupported and backend.kernels != "reference":
-        names = ", ".join(unsupported)
-        console.print(f"  No tuned kernel, so run in torch: {names}.", soft_wrap=True)
-    return not failed

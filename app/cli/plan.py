@@ -36,6 +36,8 @@ def _show(found: dict[str, Any], settings: Settings) -> None:
     console = Console(markup=False, highlight=False, emoji=False, width=120)
     console.print(f"{found['model']}: {found['architecture']}, {found['layers']} layers")
     console.print(table)
+    for label in dict.fromkeys(s["label"] for s in found["shards"] if s["label"] != s["device"]):
+        console.print(label)
     if (draft := found["draft"]) and draft["kind"] != "ngram":
         beside = f"{show_size(draft['bytes'])} on {draft['device']}, out of its budget"
         console.print(f"Draft: {draft['name']}, {beside if draft['device'] else 'with the head'}.")

@@ -46,7 +46,7 @@ async def run(
             status = engine.status()
             for shard in status["shards"]:
                 layers = describe_layers(shard["start"], shard["end"])
-                terminal.say(f"  {shard['device']}: {layers}")
+                terminal.say(f"  {shard['label']}: {layers}")
             budgets = (status["snapshots"][tier]["budget_bytes"] for tier in ("memory", "disk"))
             terminal.say(describe_tiers(settings, *budgets))
             terminal.say(f"Serving {engine.name} at {_url(listener)}")

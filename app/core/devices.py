@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from .errors import SettingError
 
@@ -18,6 +18,9 @@ class Device:
     kind: str  # "cpu" or "cuda"
     numbers: range = range(0)  # the GPU's index, or the cores that it is pinned to
     node: str | None = None  # None for the server's own machine
+    # These are known once its machine has checked it.
+    is_integrated: bool = field(default=False, compare=False)  # a GPU that uses the host's memory
+    nvidia_smi_index: int | None = field(default=None, compare=False)
 
     @classmethod
     def parse(cls, typed: str, flag: str = "--device") -> Device:
@@ -37,13 +40,49 @@ class Device:
     @property
     def memory(self) -> str:
         """The name of its memory. Shards with the same memory share one budget."""
-        return str(Device("cpu", node=self.node) if self.kind == "cpu" else self)
+        return str(
+            Device("cpu", node=self.node) if self.kind == "cpu" or self.is_integrated else self
+        )
+
+    @property
+    def label(self) -> str:
+        """Its name for people, with what they could not tell from the name."""
+        is_renumbered = self.nvidia_smi_index not in (None, *self.numbers)
+        notes = [f"GPU {self.nvidia_smi_index} in nvidia-smi"] * is_renumbered
+        notes += ["shares the cpu's memory"] * self.is_integrated
+        return f"{self} ({', '.join(notes)})" if notes else str(self)
+
+    def status(self) -> dict[str, Any]:
+        return {
+            "device": str(self),
+            "label": self.label,
+            "nvidia_smi_index": self.nvidia_smi_index,
+            "unified_memory": self.is_integrated,
+        }
 
     def __str__(self) -> str:
         kind = f"{self.node}/{self.kind}" if self.node else self.kind
         if len(self.numbers) > 1:
             return f"{kind}:{self.numbers[0]}-{self.numbers[-1]}"
         return f"{kind}:{self.numbers[0]}" if self.numbers else kind
+
+
+class DeviceProblem(NamedTuple):
+    """Why a device cannot be used."""
+
+    cause: str  # a clause
+    remedy: str  # sentences; the last may end in a command
+
+    def __str__(self) -> str:
+        return f"{self.cause}. {self.remedy}"
+
+
+class CheckedDevice(NamedTuple):
+    """A device, and what its machine found when it tried to open it."""
+
+    device: Device
+    problem: DeviceProblem | None = None
+    capability: str | None = None  # a GPU's compute capability, such as "8.6"
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ import asyncio
 import ctypes
 import logging
 import os
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from importlib import import_module
@@ -20,7 +19,7 @@ import psutil
 
 from ..core.concurrency import run_blocking
 from ..core.config import Settings, split_list
-from ..core.devices import Device, DeviceReading
+from ..core.devices import CheckedDevice, Device, DeviceProblem, DeviceReading
 from ..core.errors import SettingError
 from ..core.kv_spec import Capacity
 from ..kernels.cpu import library
@@ -42,7 +41,8 @@ log = logging.getLogger("layershift")
 # Kept free for each shard on a GPU: loaded kernels, graphs, cuBLAS, and the allocator's rounding.
 GPU_RESERVE = 512 << 20
 
-_CPU_BUILD = "this torch is built for the CPU only. Install a CUDA build of torch"
+_NO_DRIVER = DeviceProblem("this machine has no NVIDIA driver", "Install one, or use --device cpu.")
+_ELSEWHERE = DeviceProblem("it is on another machine", "Run this command there.")
 
 
 class DevicePool:
@@ -57,6 +57,7 @@ class DevicePool:
         self._local = local
         self._machines: dict[str | None, LocalMachine | Node] = {None: local}
         self._machines |= {node.name: node for node in nodes}
+        self.devices = self._in_order(lambda machine: machine.devices)  # as nodes have found them
 
     @classmethod
     async def open(cls, settings: Settings, cleanup: AsyncExitStack) -> Self:
@@ -108,7 +109,7 @@ class LocalMachine:
     """The devices that this process drives, and their monitor. Each node's worker has one too."""
 
     def __init__(self, devices: Sequence[Device], settings: Settings) -> None:
-        self._devices, self._settings = devices, settings
+        self.devices, self._settings = devices, settings
         self._monitor = Monitor(devices)
 
     @property
@@ -117,8 +118,8 @@ class LocalMachine:
 
     async def free_memory(self) -> dict[str, int]:
         """The free bytes by `Device.memory`. Host memory is always included."""
-        host = Device("cpu", node=self._devices[0].node if self._devices else None)
-        return await run_blocking(free_memory, [*self._devices, host])
+        host = Device("cpu", node=self.devices[0].node if self.devices else None)
+        return await run_blocking(free_memory, [*self.devices, host])
 
     async def create_shards(
         self,
@@ -130,7 +131,7 @@ class LocalMachine:
     ) -> list[LocalShard]:
         """Start an empty shard on each device, or on those given. `cleanup` closes them."""
         shards = []
-        for backend in make_backends(devices or self._devices, self._settings, experts):
+        for backend in make_backends(devices or self.devices, self._settings, experts):
             shards.append(shard := LocalShard(backend, model, capacity))
             cleanup.push_async_callback(shard.close)
 
@@ -146,34 +147,47 @@ class LocalMachine:
 
 
 def find_devices(typed: str | Sequence[str] | None) -> list[Device]:
-    """Parse `--device`, whose default is every GPU, then the CPU. Nodes check their own devices."""
-    devices = [Device.parse(name) for name in split_list(typed or "")]
-    check_devices([device for device in devices if not device.node])
-    return devices or [*_every_gpu(), Device("cpu")]
+    """Parse `--device`, whose default is every usable GPU, then the CPU. It blocks.
+
+    Nodes check their own devices.
+    """
+    if devices := _parse(typed):
+        local = iter(require_usable([device for device in devices if not device.node]))
+        return [device if device.node else next(local) for device in devices]
+    checked = check_listed(None)
+    for problem in dict.fromkeys(found.problem for found in checked if found.problem):
+        names = " and ".join(found.device.label for found in checked if found.problem == problem)
+        log.warning("%s cannot be used: %s", names, problem)
+    return [found.device for found in checked if not found.problem]
 
 
-def check_devices(devices: Sequence[Device]) -> None:
-    cores = usable_cores()
-    for device in devices:
-        if device.kind == "cuda":
-            if problem := _why_missing(device):
-                raise SettingError(f"--device names {device}, but {problem}, or use --device cpu.")
-        elif not cores.issuperset(device.numbers):
-            have = ", ".join(map(str, sorted(cores)))
-            raise SettingError(f"--device names {device}, but the usable cores are {have}.")
+def require_usable(devices: Sequence[Device]) -> list[Device]:
+    """Check devices of this machine that the user named. Returns them with what that showed."""
+    checked = _check_devices(devices)
+    for device, problem, _ in checked:
+        if problem:
+            raise SettingError(f"--device names {device.label}, but {problem}")
+    return [found.device for found in checked]
+
+
+def check_listed(typed: str | Sequence[str] | None) -> list[CheckedDevice]:
+    """Check what `--device` names on this machine, or else every GPU and the CPU."""
+    if not (devices := _parse(typed)):
+        return [*_check_gpus(None), CheckedDevice(Device("cpu"))]
+    local = iter(_check_devices([device for device in devices if not device.node]))
+    return [CheckedDevice(d, _ELSEWHERE) if d.node else next(local) for d in devices]
 
 
 def free_memory(devices: Sequence[Device]) -> dict[str, int]:
     """The bytes that weights, KV cache and activations may take, by `Device.memory`."""
-    free = {d.memory: available_memory() for d in devices if d.kind == "cpu"}
-    for device, shards in Counter(d for d in devices if d.kind == "cuda").items():
+    # CUDA's figure for an integrated GPU would count the page cache as taken.
+    free = {d.memory: available_memory() for d in devices if d.kind == "cpu" or d.is_integrated}
+    for device in (device for device in devices if device.kind == "cuda"):
         from .cuda import runtime
 
-        try:
-            free[device.memory] = max(0, runtime.free_bytes(_gpu(device)) - shards * GPU_RESERVE)
-        except RuntimeError as error:  # no room even for a context, or another program owns it
-            log.warning("%s cannot be used: %s.", device, str(error).partition("\n")[0])
-            free[device.memory] = 0
+        if device.memory not in free:
+            free[device.memory] = runtime.free_bytes(_gpu(device))
+        free[device.memory] = max(0, free[device.memory] - GPU_RESERVE)
     return free
 
 
@@ -241,27 +255,29 @@ def _gpu(device: Device) -> int:
     return device.numbers[0]
 
 
-def _every_gpu() -> list[Device]:
+def _parse(typed: str | Sequence[str] | None) -> list[Device]:
+    return [Device.parse(name) for name in split_list(typed or "")]
+
+
+def _check_devices(devices: Sequence[Device]) -> list[CheckedDevice]:
+    gpus = [device for device in devices if device.kind == "cuda"]
+    checked = iter(_check_gpus(gpus) if gpus else ())
+    return [next(checked) if device.kind == "cuda" else _check_cores(device) for device in devices]
+
+
+def _check_gpus(devices: Sequence[Device] | None) -> list[CheckedDevice]:
     if not has_nvidia_driver():
-        return []
-    from .cuda import runtime
+        return [CheckedDevice(device, _NO_DRIVER) for device in devices or ()]
+    from .cuda.compatibility import check_gpus
 
-    if not runtime.has_cuda_build():
-        log.warning("This machine has NVIDIA's driver, but %s to use a GPU.", _CPU_BUILD)
-    return [Device.parse(f"cuda:{gpu}") for gpu in range(runtime.gpu_count())]
+    return check_gpus(devices)
 
 
-def _why_missing(device: Device) -> str | None:
-    if not has_nvidia_driver():
-        return "this machine has no NVIDIA driver. Install one"
-    from .cuda import runtime
-
-    if not runtime.has_cuda_build():
-        return _CPU_BUILD
-    if _gpu(device) < (count := runtime.gpu_count()):
-        return None
-    seen = "only " + ", ".join(f"cuda:{gpu}" for gpu in range(count)) if count else "no GPU"
-    return f"CUDA sees {seen}. Check nvidia-smi and CUDA_VISIBLE_DEVICES"
+def _check_cores(device: Device) -> CheckedDevice:
+    if (cores := usable_cores()).issuperset(device.numbers):
+        return CheckedDevice(device)
+    cause = f"the usable cores are {', '.join(map(str, sorted(cores)))}"
+    return CheckedDevice(device, DeviceProblem(cause, "Name some of those, or use --device cpu."))
 
 
 def _cuda_backends(

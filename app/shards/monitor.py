@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -39,7 +40,6 @@ class Monitor:
         identify: Callable[[Device], Identity] | None = None,  # default: ask CUDA
     ) -> None:
         self.readings = [DeviceReading()] * len(devices)  # each poll makes a new list
-        self.nvml = "not started"  # then "driver 580.65", or "unavailable: " and why
         self._devices, self._interval, self._identify = list(devices), interval, identify
         self._cores: dict[Device, Cores] = {}
         self._gpus: dict[Device, NvmlGpu] = {}
@@ -65,7 +65,6 @@ class Monitor:
 
     def _open(self) -> None:
         self._library = Nvml()
-        self.nvml = self._library.status
         for device in dict.fromkeys(self._devices):
             if device.kind == "cpu":
                 self._cores[device] = Cores(device.numbers or usable_cores())
@@ -83,6 +82,10 @@ class Monitor:
 
     def _poll(self) -> None:
         found = {device: gpu.read() for device, gpu in self._gpus.items()}
+        for device in found:
+            if device.is_integrated:  # NVML has no figures for its memory
+                free, total = host_memory()
+                found[device] = replace(found[device], memory_free=free, memory_total=total)
         if self._cores:
             clocks, (free, total) = _core_clocks(), host_memory()
             for device, cores in self._cores.items():

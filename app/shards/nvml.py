@@ -20,12 +20,15 @@ class Nvml:
 
     def __init__(self) -> None:
         self.driver_version: str | None = None
+        self.cuda_version: tuple[int, int] | None = None  # the latest that the driver knows
         try:
             pynvml.nvmlInit()
         except pynvml.NVMLError as error:
             self._is_open, self.status = False, f"unavailable: {error}"
         else:
             self.driver_version = _call("nvmlSystemGetDriverVersion")
+            if cuda := _call("nvmlSystemGetCudaDriverVersion_v2"):
+                self.cuda_version = cuda // 1000, cuda % 1000 // 10
             version = self.driver_version or "of unknown version"
             self._is_open, self.status = True, f"driver {version}"
 
@@ -33,6 +36,12 @@ class Nvml:
         uuid, pci_bus_id, name = identity
         handle = _find_handle(uuid, pci_bus_id) if self._is_open else None
         return NvmlGpu(handle, name or (_call("nvmlDeviceGetName", handle) if handle else None))
+
+    def listed(self) -> list[NvmlGpu]:
+        """The GPUs that nvidia-smi lists, even those that CUDA cannot open."""
+        count = _call("nvmlDeviceGetCount") if self._is_open else 0
+        handles = (_call("nvmlDeviceGetHandleByIndex", index) for index in range(count or 0))
+        return [NvmlGpu(handle, _call("nvmlDeviceGetName", handle)) for handle in handles if handle]
 
     def close(self) -> None:
         if self._is_open:
@@ -42,16 +51,25 @@ class Nvml:
 
 class NvmlGpu:
     def __init__(self, handle: Any, name: str | None) -> None:
-        self._handle, self._name = handle, name
+        self._handle, self.name = handle, name
+
+    @property
+    def index(self) -> int | None:
+        """Its number in nvidia-smi, which sorts by PCI address. CUDA puts the fastest first."""
+        return self._get("Index") if self._handle else None
+
+    @property
+    def capability(self) -> tuple[int, int] | None:
+        return self._get("CudaComputeCapability") if self._handle else None
 
     def read(self) -> DeviceReading:
         """Read each field alone: MIG, WSL and laptops each lack some, and a lost GPU lacks all."""
         if not self._handle:
-            return DeviceReading(self._name)
+            return DeviceReading(self.name)
         rates, memory = self._get("UtilizationRates"), self._get("MemoryInfo")
         reasons = self._get("CurrentClocksEventReasons", "CurrentClocksThrottleReasons")
         return DeviceReading(
-            name=self._name,
+            name=self.name,
             utilization=None if rates is None else min(1.0, rates.gpu / 100),
             memory_free=None if memory is None else memory.free,
             memory_total=None if memory is None else memory.total,

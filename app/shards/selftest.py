@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
-import logging
 import math
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncGenerator, Iterable
 from dataclasses import dataclass
-from logging.handlers import BufferingHandler
 
-from ..core.concurrency import run_blocking
 from ..core.config import Settings
-from ..core.devices import Device, DeviceReading
-from ..core.errors import EngineError
+from ..core.devices import Device
 from ..core.weights import FLOAT_TYPES
 from ..ir import ops
 from ..ir.graph import Graph, parameters_of
@@ -22,10 +16,6 @@ from ..kernels.dequantize import Floats
 from ..kernels.selftest import CASES, RandomWeights, in_order, make_batches, relative_errors
 from .backend import Backend, on_host
 from .cpu import CpuBackend
-from .devices import make_backends, peer_links
-from .monitor import Monitor
-
-log = logging.getLogger("layershift")
 
 # A prefill chunk, decode steps and a small batch: backends have different kernels for each.
 _LENGTHS, _CHUNKS = (83, 17, 42), (40, 1, 1, 1, 3, 37)
@@ -48,46 +38,11 @@ class CaseResult:
     def passed(self) -> bool:
         return self.error <= self.tolerance
 
-    def __str__(self) -> str:
+    @property
+    def finding(self) -> str:
         if self.failure or not math.isfinite(self.error):
-            return f"{self.case}: {self.failure or 'its results are not all numbers'}"
-        return f"{self.case}: off by {self.error:.1e}, where {self.tolerance:.0e} is allowed"
-
-
-@dataclass(frozen=True)
-class DeviceSurvey:
-    backends: list[Backend]  # started
-    readings: list[DeviceReading]
-    nvml: str
-    links: dict[tuple[str, str], str]  # how bytes travel from one GPU to another
-    warnings: list[str]  # such as why slower kernels are in use
-
-
-@asynccontextmanager
-async def survey(devices: Sequence[Device]) -> AsyncIterator[DeviceSurvey]:
-    """Start the devices as a server would. The readings are from before that."""
-    monitor = Monitor(devices)
-    try:
-        await monitor.start()
-    finally:
-        await monitor.close()
-    backends: list[Backend] = []
-    try:
-        with _collect_warnings() as records:
-            try:
-                links = await run_blocking(lambda: peer_links(devices))
-                backends += await run_blocking(lambda: make_backends(devices, Settings()))
-                for backend in backends:
-                    await backend.start()
-            except (RuntimeError, MemoryError) as error:  # a GPU that is full, or not ours to use
-                raise EngineError(
-                    f"Cannot start {', '.join(map(str, devices))}: {_first_line(error)}. "
-                    "Try each alone with --device."
-                ) from error
-            warnings = list(dict.fromkeys(record.getMessage() for record in records))
-        yield DeviceSurvey(backends, monitor.readings, monitor.nvml, links, warnings)
-    finally:
-        await asyncio.gather(*(backend.close() for backend in backends), return_exceptions=True)
+            return self.failure or "its results are not all numbers"
+        return f"off by {self.error:.1e}, where {self.tolerance:.0e} is allowed"
 
 
 async def check_kernels(
@@ -114,7 +69,7 @@ async def _check_case(case: str, backend: Backend, reference: Backend) -> CaseRe
     try:
         error = float(relative_errors(await _run(backend, graph, weights), expected).max())
     except Exception as failure:
-        return CaseResult(case, tolerance, failure=_first_line(failure), fallbacks=fallbacks)
+        return CaseResult(case, tolerance, failure=first_line(failure), fallbacks=fallbacks)
     return CaseResult(case, tolerance, error, fallbacks=fallbacks)
 
 
@@ -149,17 +104,6 @@ def _tolerance(graph: Graph, device: Device) -> float:
     return _QUANTIZED_TOLERANCE if quantized else _TOLERANCE[device.kind]
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: Exception) -> str:
     """An error's type and first line. torch follows a CUDA error with a paragraph of advice."""
     return f"{type(error).__name__}: {error}".splitlines()[0]
-
-
-@contextmanager
-def _collect_warnings() -> Iterator[list[logging.LogRecord]]:
-    handler = BufferingHandler(capacity=1000)
-    handler.setLevel(logging.WARNING)
-    log.addHandler(handler)
-    try:
-        yield handler.buffer
-    finally:
-        log.removeHandler(handler)

@@ -1,19 +1,24 @@
+import getpass
+import json
 import logging
 import re
+import subprocess
 import sys
-from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
-from layershift.cli import doctor as command
 from layershift.cli.main import main
-from layershift.core.devices import Device
+from layershift.core.devices import CheckedDevice, Device
 from layershift.kernels.cpu import library
 from layershift.kernels.selftest import CASES
-from layershift.shards import selftest
+from layershift.shards import report
 from layershift.shards.cpu import CpuBackend
+from layershift.shards.cuda import runtime
 from tests.cli.harness import failure, run
+from tests.shards.cuda.simulated import Gpu, simulate
 from tests.shards.nvml_stub import UNSUPPORTED, install_nvml
 
 SOME_CASES = ["gate silu", "matmul Q4_K", "matmul Q5_K", "convolve"]
@@ -22,7 +27,7 @@ SOME_CASES = ["gate silu", "matmul Q4_K", "matmul Q5_K", "convolve"]
 @pytest.fixture
 def doctor(monkeypatch, capsys):
     """The command, in this process and on a few cases: its status, output and errors."""
-    monkeypatch.setattr(command, "check_kernels", partial(selftest.check_kernels, cases=SOME_CASES))
+    monkeypatch.setattr(report, "CASES", SOME_CASES)
     monkeypatch.setenv("COLUMNS", "100")
 
     def call(*arguments):
@@ -54,11 +59,10 @@ class PretendGpu(CpuBackend):
 def gpus(tmp_path, monkeypatch):
     backends = [PretendGpu(Device.parse(f"cuda:{number}")) for number in range(2)]
     links = {("cuda:0", "cuda:1"): "direct", ("cuda:1", "cuda:0"): "through the host"}
-    monkeypatch.setattr(
-        command, "find_devices", lambda typed: [backend.device for backend in backends]
-    )
-    monkeypatch.setattr(selftest, "make_backends", lambda devices, settings: backends)
-    monkeypatch.setattr(selftest, "peer_links", lambda devices: links)
+    checked = [CheckedDevice(backend.device, capability="8.6") for backend in backends]
+    monkeypatch.setattr(report, "check_listed", lambda typed: checked)
+    monkeypatch.setattr(report, "make_backends", lambda one, _: [backends[one[0].numbers[0]]])
+    monkeypatch.setattr(report, "peer_links", lambda devices: links)
     return backends, install_nvml(tmp_path, monkeypatch).gpus
 
 
@@ -70,8 +74,18 @@ def test_the_cpu_passes_every_self_test():
     assert result.stdout.count(f"cpu: {len(CASES)} of {len(CASES)} self-tests agree") == 1
 
 
-def test_a_device_that_is_not_there_is_one_line():
-    assert "cpu:99999" in failure(run("doctor", "--device", "cpu:99999"), 1)
+@pytest.mark.parametrize(
+    ("device", "said"),
+    [("cpu:99999", "the usable cores are"), ("attic/cuda:0", "it is on another machine")],
+)
+def test_a_device_that_is_not_there_is_explained(doctor, device, said):
+    status, out, err = doctor("--device", device)
+    assert status == 1 and f"{device} cannot be used: {said}" in out
+    assert err == f"layershift: {device} cannot be used. The report says why.\n"
+
+
+def test_a_name_that_is_no_device_is_one_line():
+    assert "which is no device" in failure(run("doctor", "--device", "tpu"), 1)
 
 
 def test_a_wrong_kernel_is_caught_and_named(doctor, monkeypatch):
@@ -134,9 +148,71 @@ def test_one_bad_gpu_does_not_hide_the_other(doctor, gpus, spoil, finding):
     assert "cuda:0: 0 of 4" in out and "cuda:1: 4 of 4" in out
 
 
-def test_a_gpu_that_does_not_start_is_one_line(doctor, gpus):
+def test_a_gpu_that_does_not_start_does_not_hide_the_other(doctor, gpus):
     backends, _ = gpus
-    backends[1].start = refuse
-    status, _, err = doctor()
-    (line,) = err.splitlines()
-    assert status == 1 and "no kernel image" in line and "debugging" not in line
+    backends[0].start = refuse
+    status, out, _ = doctor()
+    assert status == 1 and "no kernel image" in out and "debugging" not in out
+    assert "cuda:1: 4 of 4" in out
+
+
+def strict_json(text):
+    return json.loads(text, parse_constant=pytest.fail)
+
+
+def test_json_tells_an_unusable_gpu_from_a_good_one(doctor, tmp_path, monkeypatch):
+    install_nvml(tmp_path, monkeypatch)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    with simulate(Gpu(), Gpu()):
+        runtime.cuda.properties[0].major, runtime.cuda.properties[0].minor = 6, 1
+        status, out, _ = doctor("--json")
+        _, text, _ = doctor("--device", "cuda:0")
+    found = strict_json(out)
+    pascal, good, cpu = found["devices"]
+    assert (status, found["ok"], found["fatal"], found["links"]) == (1, False, None, [])
+    assert all(found["versions"].values())
+    assert (found["versions"]["driver"], found["versions"]["cuda"]) == ("580.65", "13.0")
+    assert (pascal["name"], pascal["capability"], pascal["nvidia_smi_index"]) == (
+        "Card 0",
+        "6.1",
+        1,
+    )
+    assert pascal["problem"]["remedy"].endswith("/cu126") and not pascal["self_tests"]
+    assert (good["problem"], good["kernels"], good["temperature"]) == (None, "triton", 40)
+    for device in good, cpu:
+        assert [test["case"] for test in device["self_tests"] if test["passed"]] == SOME_CASES
+    assert "cuda:0 (GPU 1 in nvidia-smi): compute capability 6.1" in text
+    assert pascal["problem"]["remedy"] in text
+
+
+def test_json_stays_valid_and_anonymous_when_kernels_fail(doctor, gpus, monkeypatch):
+    def fail_to_compile(rows):
+        print("ptxas fatal")
+        raise OSError(f"Cannot write {Path.home()}/.triton or /tmp/cache_{getpass.getuser()}/a")
+
+    monkeypatch.setenv("HOME", "/home/ada")
+    monkeypatch.setenv("LOGNAME", "ada")
+    backends, _ = gpus
+    backends[0].spoil, backends[1].spoil = fail_to_compile, lambda rows: rows * np.nan
+    status, out, _ = doctor("--json")
+    first, second = (device["self_tests"][0] for device in strict_json(out)["devices"])
+    assert status == 1 and "ada" not in out
+    assert first["finding"] == "OSError: Cannot write ~/.triton or /tmp/cache_USER/a"
+    assert (second["passed"], second["error"]) == (False, None)
+
+
+def test_json_is_printed_even_when_a_gpu_ends_the_process():
+    script = """
+from layershift.cli.main import main
+from layershift.shards.cpu import CpuBackend
+from layershift.shards.cuda import runtime
+def fault(*_):
+    runtime.exit_on_gpu_failure(0, RuntimeError("CUDA error: misaligned address"))
+CpuBackend.execute = fault
+main()
+"""
+    command = [sys.executable, "-c", script, "doctor", "--json", "--device", "cpu"]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    found = strict_json(ended.stdout)
+    assert (ended.returncode, found["ok"]) == (1, False)
+    assert found["fatal"].startswith(f"Testing {next(iter(CASES))} on cpu: cuda:0 failed")

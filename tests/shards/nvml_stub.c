@@ -8,15 +8,30 @@ enum { SUCCESS = 0, UNINITIALIZED = 1, NOT_SUPPORTED = 3, NOT_FOUND = 6, GPU_IS_
 typedef struct {
     char uuid[48], pci_bus_id[32], name[64];
     long long percent, memory_free, memory_total, temperature, milliwatts, limit, reasons, lost;
+    long long major, minor;
 } Gpu;
 
 Gpu gpus[8];
-int users, init_error;
+int users, init_error, cuda_version = 13000;
+char driver[16] = "580.65";
 
 int nvmlInitWithFlags(unsigned flags) { return init_error ? init_error : (users++, SUCCESS); }
 int nvmlShutdown(void) { return users ? (users--, SUCCESS) : UNINITIALIZED; }
-int nvmlSystemGetDriverVersion(char *out, unsigned n) { return snprintf(out, n, "580.65") < 0; }
+int nvmlSystemGetDriverVersion(char *out, unsigned n) { return snprintf(out, n, "%s", driver) < 0; }
+int nvmlSystemGetCudaDriverVersion_v2(int *out) { return *out = cuda_version, SUCCESS; }
 int nvmlDeviceGetName(Gpu *g, char *out, unsigned n) { return snprintf(out, n, "%s", g->name) < 0; }
+
+int nvmlDeviceGetIndex(Gpu *g, unsigned *out) { return *out = g - gpus, SUCCESS; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, Gpu **out) { return *out = gpus + index, SUCCESS; }
+
+int nvmlDeviceGetCount_v2(unsigned *out) {
+    for (*out = 0; *out < 8 && *gpus[*out].uuid;) ++*out;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetCudaComputeCapability(Gpu *g, int *major, int *minor) {
+    return *major = g->major, *minor = g->minor, SUCCESS;
+}
 
 #define FIND(field) \
     for (Gpu *g = gpus; g < gpus + 8; g++) \

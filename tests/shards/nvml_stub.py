@@ -25,6 +25,8 @@ _IDLE = {
     "limit": 350_000,
     "reasons": 0x1,
     "lost": 0,
+    "major": 8,
+    "minor": 6,
 }
 
 
@@ -38,9 +40,9 @@ class Gpu(ctypes.Structure):
 
 
 def identity(number):
-    """As CUDA gives it: the UUID has no prefix."""
+    """As the simulated CUDA gives it: the UUID has no prefix."""
     return (
-        f"{number:08x}-1111-2222-3333-444444444444",
+        f"00000000-0000-0000-0000-{number:012x}",
         f"0000:{9 - number:02x}:00.0",
         f"Card {number}",
     )
@@ -51,6 +53,8 @@ class NvmlStub:
         library = ctypes.CDLL(path)
         self.users = ctypes.c_int.in_dll(library, "users")
         self.init_error = ctypes.c_int.in_dll(library, "init_error")
+        self.cuda_version = ctypes.c_int.in_dll(library, "cuda_version")
+        self.driver = (ctypes.c_char * 16).in_dll(library, "driver")
         # In CUDA's order, which is the reverse of the library's.
         self.gpus = list((Gpu * count).in_dll(library, "gpus"))[::-1]
         for number, gpu in enumerate(self.gpus):

@@ -10,6 +10,7 @@ import pytest
 
 from layershift.core.devices import Device, DeviceReading
 from layershift.shards.monitor import Cores, Monitor, available_memory, host_memory
+from layershift.shards.nvml import Nvml
 from tests.shards.nvml_stub import MEMORY, UNSUPPORTED, identity, install_nvml, look_for_nvml_in
 
 GIB = 1 << 30
@@ -52,7 +53,6 @@ async def test_each_shard_reads_its_own_gpu(tmp_path, monkeypatch, old_driver):
     busy = DeviceReading("Card 1", 0.85, 5 * GIB, MEMORY, 83, 30.5, 350.0, ("power", "heat"))
     async with watching("cuda:1", "cuda:0", "cuda:1") as monitor:
         assert monitor.readings == [busy, IDLE, busy]
-        assert monitor.nvml == "driver 580.65"
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ async def test_without_the_library_the_cpu_is_still_read(tmp_path, monkeypatch):
     look_for_nvml_in(tmp_path, monkeypatch)
     async with watching("cuda:0", "cpu") as monitor:
         gpu, cpu = monitor.readings
-    assert monitor.nvml == "unavailable: NVML Shared Library Not Found"
+    assert Nvml().status == "unavailable: NVML Shared Library Not Found"
     assert gpu == DeviceReading("Card 0")
     assert cpu.name and 0 <= cpu.utilization <= 1 and 0 < cpu.memory_free <= cpu.memory_total
     assert 0 < available_memory() <= cpu.memory_total
@@ -109,7 +109,7 @@ async def test_without_the_library_the_cpu_is_still_read(tmp_path, monkeypatch):
 async def test_a_driver_that_refuses_says_why(stub):
     stub.init_error.value = 18
     async with watching("cuda:0") as monitor:
-        assert "version mismatch" in monitor.nvml
+        assert "version mismatch" in Nvml().status
         assert monitor.readings == [DeviceReading("Card 0")]
 
 

@@ -253,7 +253,8 @@ def _some(timings: Sequence[StepTiming]) -> Sequence[StepTiming]:
 
 def _overlap(a: Device, b: Device) -> bool:
     is_anywhere = not (a.numbers and b.numbers)
-    return a.memory == b.memory and (is_anywhere or not set(a.numbers).isdisjoint(b.numbers))
+    is_alike = (a.node, a.kind) == (b.node, b.kind)
+    return is_alike and (is_anywhere or not set(a.numbers).isdisjoint(b.numbers))
 
 
 def _even_out(speeds: list[DeviceSpeed], kinds: Sequence[object]) -> list[DeviceSpeed]:

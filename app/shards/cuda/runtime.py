@@ -242,6 +242,17 @@ def has_cuda_build() -> bool:
     return bool(torch.backends.cuda.is_built())
 
 
+def build_cuda_version() -> tuple[int, int] | None:
+    """The version of CUDA that this torch is built with."""
+    match = re.match(r"(\d+)\.(\d+)", torch.version.cuda or "")
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def build_architectures() -> list[str]:
+    """The cubins ("sm_86") and the PTX ("compute_120") in this torch."""
+    return cuda.get_arch_list()
+
+
 def gpu_count() -> int:
     """The number of GPUs that CUDA_VISIBLE_DEVICES leaves visible."""
     return cuda.device_count() if cuda.is_available() else 0
@@ -252,6 +263,23 @@ def gpu_identity(gpu: int) -> tuple[str, str, str]:
     info: Any = cuda.get_device_properties(gpu)  # torch's stubs lack the PCI fields
     bus = f"{info.pci_domain_id:08X}:{info.pci_bus_id:02X}:{info.pci_device_id:02X}.0"
     return f"GPU-{info.uuid}", bus, info.name
+
+
+def gpu_capability(gpu: int) -> tuple[int, int]:
+    info = cuda.get_device_properties(gpu)
+    return info.major, info.minor
+
+
+def is_integrated(gpu: int) -> bool:
+    """Whether a GPU uses the host's memory, as those of a GB10 or a Jetson do."""
+    return bool(cuda.get_device_properties(gpu).is_integrated)
+
+
+def open_gpu(gpu: int) -> None:
+    """Create a GPU's context, and launch one of torch's kernels. Either may raise RuntimeError."""
+    free_bytes(gpu)
+    with cuda.device(gpu):
+        cuda._sleep(1)  # noqa: SLF001 (no other kernel works without memory)
 
 
 def gpu_description(gpu: int) -> dict[str, str]:

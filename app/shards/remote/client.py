@@ -121,7 +121,7 @@ class Node:
                         f"The node {name} has another version of layershift. Install this one."
                     )
                 own = Settings(threads=self._settings.threads, kernels=self._settings.kernels)
-                await connection.call("open", self.devices, own)
+                self.devices = await connection.call("open", self.devices, own)
         except BaseException as error:
             connection.end(_UNUSED)
             if isinstance(error, TimeoutError):

@@ -25,7 +25,7 @@ from ...models.loader import trace_model
 from ...stores.experts.base import ExpertModel
 from ...stores.experts.local import DiskStore
 from ..backend import on_host
-from ..devices import LocalMachine, check_devices
+from ..devices import LocalMachine, require_usable
 from ..expert_cache import Counts, ExpertSource, ExpertUsage
 from ..shard import LocalShard, count_heat
 from .weights import ModelFileInfo, ReceivedPart
@@ -70,10 +70,11 @@ class NodeWorker:
     async def ping(self, payload: bytes) -> None:
         """Do nothing. The server uses this call to time the link."""
 
-    async def open(self, devices: Sequence[Device], settings: Settings) -> None:
-        await run_blocking(lambda: check_devices(devices))
+    async def open(self, devices: Sequence[Device], settings: Settings) -> Sequence[Device]:
+        devices = await run_blocking(require_usable, devices)
         self._machine = LocalMachine(devices, settings)
         self._cleanup.push_async_callback(self._machine.close)
+        return devices
 
     async def free_memory(self) -> dict[str, int]:
         return await self._machine.free_memory()

@@ -59,9 +59,26 @@ class CUDAGraph:
 
 
 class FakeCuda:
+    """A test may change the attributes of `runtime.cuda`, to make another machine of it."""
+
     def __init__(self, machine):
         self._machine = machine
         self.Event, self.CUDAGraph = partial(Event, machine), partial(CUDAGraph, machine)
+        self.architectures = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
+        self.open_errors, self.launch_error = {}, None
+        self.properties = [
+            SimpleNamespace(
+                name=f"Simulated GPU {device}",
+                uuid=f"00000000-0000-0000-0000-{device:012x}",
+                major=8,
+                minor=6,
+                is_integrated=0,
+                pci_domain_id=0,
+                pci_bus_id=device + 1,
+                pci_device_id=0,
+            )
+            for device in range(len(machine.gpus))
+        ]
 
     def is_available(self):
         return bool(self._machine.gpus)
@@ -69,20 +86,21 @@ class FakeCuda:
     def device_count(self):
         return len(self._machine.gpus)
 
+    def get_arch_list(self):
+        return self.architectures
+
     def get_device_properties(self, device):
-        return SimpleNamespace(
-            name=f"Simulated GPU {device}",
-            uuid=f"00000000-0000-0000-0000-{device:012x}",
-            major=8,
-            minor=6,
-            pci_domain_id=0,
-            pci_bus_id=device + 1,
-            pci_device_id=0,
-        )
+        return self.properties[device]
 
     def mem_get_info(self, device):
+        if error := self.open_errors.get(device):
+            raise error
         gpu = self._machine.gpus[device]
         return gpu.free, gpu.memory
+
+    def _sleep(self, cycles):
+        if self.launch_error:
+            raise self.launch_error
 
     def can_device_access_peer(self, device, peer_device):
         return self._machine.peers != "absent"
