@@ -116,7 +116,7 @@ async def load(
     store = await _open_tiers(plan, shards, tiers, hashed, settings, tasks)
     executor = Executor(shards, layout, budgets.footprint, capacity)
     transfer = KVTransfer(executor, store, settings.resize_timeout)
-    scheduler = Scheduler(capacity, store if any(tiers) else None)
+    scheduler = Scheduler(capacity, store if any(tiers) else None, tokenizer.stop_ids)
     loop = EngineLoop(scheduler, executor, tokenizer, transfer, speculation)
     snapshots = SnapshotManager(loop, transfer, prompts.new_sequence)
     balancer = Balancer([str(device) for device in budgets.devices], settings.objective)
@@ -186,7 +186,7 @@ async def _start_proposer(
     shard = await pool.create_local_shard(draft.device, draft.model, draft.capacity, cleanup)
     await load_layers([shard], layout := Layout((graph.layers,)))
     executor = Executor([shard], layout, graph.footprint(), draft.capacity)
-    loop = EngineLoop(Scheduler(draft.capacity), executor, tokenizer)
+    loop = EngineLoop(Scheduler(draft.capacity, stop_ids=tokenizer.stop_ids), executor, tokenizer)
     cleanup.push_async_callback(loop.close)
     return DraftModelProposer(loop, len(tokenizer), draft.model.vocabulary, settings.draft_max)
 

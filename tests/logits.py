@@ -39,15 +39,15 @@ def tap_backends(keep):
         keep(meta, row)
         return choose(row, meta)
 
-    def tapped_on_gpu(logits, metadata, transfers):
-        rows, finish = transfers.download(logits), start_choosing(logits, metadata, transfers)
+    def tapped_on_gpu(logits, metadata, copier, pending):
+        rows, sampled = copier.download(logits), start_choosing(logits, metadata, copier, pending)
 
-        def tapped_finish():
+        def tapped_read():
             for meta, row in zip(metadata, rows, strict=True):
                 keep(meta, row)
-            return finish()
+            return sampled.read()
 
-        return tapped_finish
+        return sampled._replace(read=tapped_read)
 
     with (
         mock.patch.object(cpu, "sample", tapped),
@@ -133,9 +133,9 @@ def watching(engine, watcher):
 def watching_loop(loop, watcher):
     execute = loop.executor.execute
 
-    async def watched(batch):
+    async def watched(batch, *others):
         try:
-            return await execute(batch)
+            return await execute(batch, *others)
         finally:
             watcher(batch)
 

@@ -162,12 +162,11 @@ class EngineFlags(msgspec.Struct):
         "--parallel -np", "N", _PLACEMENT, "Sequences at once.", Settings.parallel
     )
     threads: int | None = _flag("--threads -t", "N", _PLACEMENT, "CPU threads. Default: automatic.")
-    step_tokens: int = _flag(
+    step_tokens: int | None = _flag(
         "--step-tokens --ubatch-size -ub",
         "N",
         _PLACEMENT,
-        "The most tokens in one step.",
-        Settings.step_tokens,
+        "The most tokens in one step. Default: 256, or up to 4096 on GPUs.",
     )
     cache_type: str = _flag(
         "--cache-type",

@@ -17,9 +17,21 @@ A = TypeVar("A")
 B = TypeVar("B")
 Ints = NDArray[np.int32]
 
-# What the first layer reads for a chunk: today, token ids. Only `to_arrays` looks at the values.
+
+@dataclass(frozen=True, slots=True)
+class PendingToken:
+    """The token that an earlier step sampled. It is on a GPU, and the host has not read it yet."""
+
+    step: int
+    row: int  # among that step's rows of logits
+
+    def __len__(self) -> int:
+        return 1
+
+
+# What the first layer reads for a chunk. Only `to_arrays` and a GPU's step look at the values.
 # Everything else uses the length alone, so another kind of input is added here and there.
-ChunkInput = Sequence[int]
+ChunkInput = Sequence[int] | PendingToken
 
 # The stages of a graph that a batch can name.
 MAIN, ROLLBACK, DRAFT = "main", "rollback", "draft"
@@ -36,6 +48,8 @@ class SamplingMetadata:
     recent: Sequence[int] = ()  # the tokens that `repeat_penalty` applies to
     offsets: Mapping[int, float] = field(default_factory=dict)  # added to those tokens' logits
     allowed: bytes | None = None  # a grammar's bitmask, as `Matcher.allowed` returns it
+    counted: Sequence[int] = ()  # the tokens that the presence and frequency penalties count
+    follows_pending: bool = False  # its input is a `PendingToken`, which the penalties count too
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +87,10 @@ class Batch:
     rollback: Batch | None = None  # repairs recurrent state that rejected draft tokens changed
     stage: str = MAIN
     is_probe: bool = False  # it measures a device, and does not count as load
+    source_step: int | None = None  # the one step from which its chunks take pending tokens
+    # A chunk whose pending token is one of these must leave its recurrent state alone.
+    stop_ids: tuple[int, ...] = ()
+    keeps_tokens: bool = False  # the last shard answers with `DeviceTokens`, without waiting
 
     @property
     def token_count(self) -> int:
@@ -143,6 +161,7 @@ class BatchArrays(Generic[A]):
 
 
 def to_arrays(batch: Batch) -> BatchArrays[Ints]:
+    """Build a batch's arrays. A pending token is 0 in them, until the GPU fills it in."""
     width = max((len(table) for chunk in batch.chunks for table in chunk.tables), default=0)
     shape = len(batch.chunks[0].tables), len(batch.chunks), max(1, width)
     tables = np.full(shape, NO_PAGE, np.int32)
@@ -152,7 +171,7 @@ def to_arrays(batch: Batch) -> BatchArrays[Ints]:
     outputs: list[int] = []
     starts = [0]
     for index, chunk in enumerate(batch.chunks):
-        tokens += chunk.input
+        tokens += [0] if isinstance(chunk.input, PendingToken) else chunk.input
         positions += range(chunk.start, chunk.end)
         chunks += [index] * len(chunk.input)
         outputs += range(len(tokens) - len(chunk.sampling), len(tokens))

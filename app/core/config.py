@@ -64,7 +64,7 @@ class Settings:
     context: int | None = None  # tokens in the whole KV pool
     parallel: int = 16  # sequences at once
     threads: int | None = None
-    step_tokens: int = 256  # the most tokens in one batch
+    step_tokens: int | None = None  # the most tokens in one batch; None: as memory allows
     cache_type: str = "f16"
     kernels: str = "auto"
     alias: str | None = None

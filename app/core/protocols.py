@@ -9,7 +9,8 @@ from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 from .batch import Batch, BatchLoad
-from .devices import DeviceSpeed, LinkCost
+from .devices import Device, DeviceSpeed, LinkCost
+from .request import Token
 from .sequence import CacheKey
 
 # Takes the task ("Downloading x.gguf"), the bytes done and the total. Any thread may call it.
@@ -32,12 +33,22 @@ class StepTiming(NamedTuple):
     own_seconds: float  # without the time that other programs had the core, if that is known
 
 
+class DeviceTokens(Protocol):
+    """The tokens that a GPU samples for a batch. A later batch can use them before they exist."""
+
+    async def read(self) -> list[Token]:
+        """Wait for the batch to end, and return a token for each row of logits."""
+
+
 class Shard(Protocol):
     """A device and the layers on it, as the scheduler sees it. It may be local or on a node.
 
     A shard can be ready for several ranges of layers at once, and each batch names its range. A
     move therefore commits in the scheduler alone, and cannot half succeed.
     """
+
+    @property
+    def device(self) -> Device: ...
 
     @property
     def kernels(self) -> str:
@@ -69,7 +80,9 @@ class Shard(Protocol):
     def execute(self, layers: range, batch: Batch, hidden: Any) -> Awaitable[Any]:
         """Queue a batch. Batches run, and end, in the order of these calls.
 
-        The result is hidden states or, after the last layer, a `Token` for each row of logits.
+        The result is hidden states or, after the last layer, a `Token` for each row of logits. With
+        `Batch.keeps_tokens` it is `DeviceTokens`. The first shard takes those as its `hidden`
+        for a batch that has pending tokens.
         """
 
     async def read_state(self, wanted: Sequence[Units]) -> Sequence[memoryview]:
@@ -91,7 +104,9 @@ class Snapshot:
     key: str  # 16 random hex digits
     tokens: bytes  # little-endian uint32
     checkpoints: tuple[int, ...]  # the token counts at which every layer can resume
-    essential: int  # a snapshot that can resume at this position makes it redundant
+    # How many of its tokens the next request is sure to repeat: those up to the last message's
+    # end. Another snapshot that can resume there makes this one redundant.
+    essential: int
     sections: Mapping[str, int]  # bytes, by name. A reader ignores names that it does not know
     created: float  # seconds since the epoch
     name: str | None = None  # if it is pinned

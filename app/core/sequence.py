@@ -6,7 +6,7 @@ import itertools
 import secrets
 import struct
 import time
-from collections import Counter
+from array import array
 from collections.abc import Iterable
 from enum import Enum
 from typing import NamedTuple
@@ -57,6 +57,8 @@ class Sequence:
         scores_prompt = request.echo and request.logprobs is not None
         self.next_logits = 0 if scores_prompt else len(self.tokens) - 1  # the position wanted next
         self.scheduled = 0  # tokens whose KV is computed, or is in a batch in flight
+        # A batch in flight takes its pending token, which `scheduled` counts only once it is read.
+        self.is_ahead = False
         self.cached = 0  # prompt tokens that came from the prefix cache
         self.last_step = -1  # the latest step that its KV depends on
         self.reused_step = -1  # the latest step whose KV it took from the prefix cache
@@ -64,7 +66,6 @@ class Sequence:
         seed = request.sampling.seed
         self._seed = secrets.randbits(64) if seed is None or seed == -1 else seed + request.choice
         self._bias = {**request.sampling.logit_bias, **dict.fromkeys(banned, float("-inf"))}
-        self._counts: Counter[int] = Counter()
 
     @property
     def generated(self) -> int:
@@ -93,7 +94,6 @@ class Sequence:
         if self.next_logits == len(self.tokens):
             self.tokens.append(token)
             self._packed += token.to_bytes(4, "little")
-            self._counts[token] += 1
 
     def sampling_metadata(
         self, position: int, drafted: list[int], allowed: bytes | None
@@ -101,24 +101,25 @@ class Sequence:
         """How to sample from the logits at `position`, or to score the prompt's next token.
 
         `drafted` are the draft tokens up to that position. They count as if they were accepted, so
-        that the result is the one that plain decoding would give.
+        that the result is the one that plain decoding would give. While the sequence is ahead, the
+        sampler adds the pending token to those that the penalties count.
         """
-        params, logprobs = self.request.sampling, self.request.logprobs
+        params, logprobs, is_ahead = self.request.sampling, self.request.logprobs, self.is_ahead
         if position + 1 < len(self.tokens):
             return SamplingMetadata(params, logprobs=logprobs, given=self.tokens[position + 1])
-        offsets, recent = self._bias, []
+        recent: list[int] = []
+        counted: array[int] | tuple[()] = ()
         if params.presence_penalty or params.frequency_penalty:
-            counts = self._counts + Counter(drafted) if drafted else self._counts
-            presence, frequency = params.presence_penalty, params.frequency_penalty
-            offsets = offsets | {
-                token: offsets.get(token, 0) - presence - n * frequency
-                for token, n in counts.items()
-            }
+            counted = array("I", self._packed[4 * len(self.request.prompt) :]) + array("I", drafted)
         if params.repeat_penalty != 1 and params.repeat_last_n:
             last = -max(0, params.repeat_last_n)
             recent = (self.tokens[last:] + drafted)[last:]
-        draw = _draw(self._seed, self.generated + len(drafted))
-        return SamplingMetadata(params, draw, logprobs, None, recent, offsets, allowed)
+            if is_ahead and len(recent) == params.repeat_last_n:
+                del recent[0]
+        draw = _draw(self._seed, self.generated + len(drafted) + is_ahead)
+        return SamplingMetadata(
+            params, draw, logprobs, None, recent, self._bias, allowed, counted, is_ahead
+        )
 
 
 def _draw(seed: int, index: int) -> float:

@@ -1,6 +1,7 @@
-"""Sampling on a GPU, with the results of `sampler.py`. Only candidates are copied to the host.
+"""Sampling on a GPU, with the results of `sampler.py`. Only tokens and logprobs reach the host.
 
-Nothing here synchronizes. Work is enqueued, and read once the caller knows that it has ended.
+Nothing here synchronizes. Work is enqueued, and read once the caller knows that it has ended. It is
+enqueued at every step, so each part is skipped unless a row asks for it.
 """
 
 from __future__ import annotations
@@ -8,7 +9,8 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from itertools import accumulate
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -17,9 +19,13 @@ from torch import Tensor
 
 from ..core.batch import SamplingMetadata
 from ..core.request import NO_TOKEN, Sampling, Token
-from .sampler import MIN_ALLOWED, draw_from
+from .sampler import MIN_ALLOWED
 
-_MAX_CANDIDATES = 1024  # with a larger top-k, or none, the GPU makes the draw too
+_MAX_TOP_K = 1024  # with a larger top-k, or none, the whole vocabulary is sorted
+_MAX_EXPONENT = 700  # exp(-700) is still above 0 in float64
+_MIN_TEMPERATURE = 1e-10
+
+Rows = Sequence[SamplingMetadata]
 
 
 class HostCopier(Protocol):
@@ -30,103 +36,146 @@ class HostCopier(Protocol):
     def download(self, tensor: Tensor) -> NDArray[Any]: ...
 
 
-# Reduces rows of logits to the ids of their candidates: [row, candidate].
-CandidateFilter = Callable[[Tensor, Sequence[SamplingMetadata], HostCopier], Tensor]
+class Sampled(NamedTuple):
+    """A token for each row of logits."""
+
+    ids: Tensor  # on the GPU. Each is in the vocabulary, even if its logits were NaN
+    read: Callable[[], list[Token]]  # call it once the enqueued work has ended
+
+
+# Chooses a token from each row of penalized logits.
+_Chooser = Callable[[Tensor, Rows, HostCopier], Tensor]
 
 
 def start_sampling(
-    logits: Tensor, metadata: Sequence[SamplingMetadata], copier: HostCopier
-) -> Callable[[], list[Token]]:
-    """Enqueue the sampling of each row of `logits`. Call the result once that has ended."""
-    rows_of: dict[CandidateFilter, list[int]] = defaultdict(list)
-    for row, meta in enumerate(metadata):
-        rows_of[_filter_for(meta)].append(row)
-    groups = []
-    for select, rows in rows_of.items():
-        own = logits if len(rows) == len(metadata) else logits[copier.upload(np.array(rows))]
-        groups.append((rows, _Group(own, [metadata[row] for row in rows], select, copier)))
+    logits: Tensor, metadata: Rows, copier: HostCopier, pending: Tensor | None = None
+) -> Sampled:
+    """Enqueue the sampling of each row of `logits`, of which there is at least one.
 
-    def finish() -> list[Token]:
-        tokens = {row: group.token(i) for rows, group in groups for i, row in enumerate(rows)}
-        return [tokens[row] for row in range(len(metadata))]
+    `pending` has a token for each row with `follows_pending`, in order.
+    """
+    best = logits.amax(1)
+    penalized = _constrain(_penalize(logits, metadata, copier, pending), metadata, copier)
+    ids = _choose(penalized, metadata, copier)
+    host_ids, host_best = copier.download(ids), copier.download(best)
+    wants_logprobs = any(meta.logprobs is not None for meta in metadata)
+    logprobs = _Logprobs(logits, best, ids, metadata, copier) if wants_logprobs else None
 
-    return finish
+    def read() -> list[Token]:
+        tokens = []
+        for row, (token, top) in enumerate(zip(host_ids.tolist(), host_best.tolist(), strict=True)):
+            if not math.isfinite(top):
+                tokens.append(Token(NO_TOKEN))
+            elif logprobs and (count := metadata[row].logprobs) is not None:
+                tokens.append(logprobs.token(row, token, top, count))
+            else:
+                tokens.append(Token(token))
+        return tokens
+
+    return Sampled(ids, read)
 
 
-class _Group:
-    """The rows that use the same candidate filter, and their results on the host."""
+def warm_up(logits: Tensor, copier: HostCopier) -> None:
+    """Take each path through the sampler on one row, so that its kernels are loaded."""
+    penalties = Sampling(repeat_penalty=1.1, presence_penalty=1)
+    rows = [
+        SamplingMetadata(penalties, 0, 1, None, [0], {0: 1.0}, b"\x01", [0], follows_pending=True),
+        *(SamplingMetadata(Sampling(top_k=k, top_p=p)) for k, p in ((1, 1), (0, 0.5), (0, 1))),
+        SamplingMetadata(Sampling(temperature=0)),
+    ]
+    pending = copier.upload(np.zeros(1, np.int64))
+    for meta in rows:
+        start_sampling(logits[:1], [meta], copier, pending)
+
+
+class _Logprobs:
+    """What the host needs to give logprobs, which are those of the unpenalized logits."""
 
     def __init__(
-        self,
-        logits: Tensor,
-        metadata: Sequence[SamplingMetadata],
-        select: CandidateFilter,
-        copier: HostCopier,
+        self, logits: Tensor, best: Tensor, ids: Tensor, metadata: Rows, copier: HostCopier
     ) -> None:
-        self._metadata, download = metadata, copier.download
-        best, penalized = logits.amax(1, keepdim=True), _penalize(logits, metadata, copier)
-        penalized = _constrain(penalized, metadata, copier)
-        ids = select(penalized, metadata, copier)
-        self._best, self._ids = download(best), download(ids)
-        if select is _top_k:
-            self._penalized = download(penalized.gather(1, ids))
-        if wanted := [meta.logprobs for meta in metadata if meta.logprobs is not None]:
-            self._logits = download(logits.gather(1, ids))
-            self._sums = download((logits - best).exp().sum(1, dtype=torch.float64))
-            if any(wanted):
-                top = _likeliest(logits, max(wanted))
-                self._top_ids, self._top_logits = download(top), download(logits.gather(1, top))
+        download = copier.download
+        self._logits = download(logits.gather(1, ids[:, None]))
+        self._sums = download((logits - best[:, None]).exp_().sum(1, dtype=torch.float64))
+        if most := max(meta.logprobs or 0 for meta in metadata):
+            top = _likeliest(logits, most)
+            self._top_ids, self._top_logits = download(top), download(logits.gather(1, top))
 
-    def token(self, row: int) -> Token:
-        meta, best, chosen = self._metadata[row], float(self._best[row, 0]), 0
-        if not math.isfinite(best):
-            return Token(NO_TOKEN)
-        if _filter_for(meta) is _top_k:
-            chosen = draw_from(self._penalized[row], meta.params, meta.draw)
-        token = int(self._ids[row, chosen])
-        if meta.logprobs is None:
-            return Token(token)
+    def token(self, row: int, token: int, best: float, count: int) -> Token:
         total = best + math.log(self._sums[row])
-        alternatives = tuple(
-            (int(self._top_ids[row, rank]), float(self._top_logits[row, rank]) - total)
-            for rank in range(meta.logprobs and min(meta.logprobs, self._top_ids.shape[1]))
-        )
-        return Token(token, float(self._logits[row, chosen]) - total, alternatives)
+        alternatives: tuple[tuple[int, float], ...] = ()
+        if count:
+            ids, logits = self._top_ids[row, :count], self._top_logits[row, :count]
+            logprobs = logits.astype(np.float64) - total
+            alternatives = tuple(zip(ids.tolist(), logprobs.tolist(), strict=True))
+        return Token(token, float(self._logits[row, 0]) - total, alternatives)
 
 
-def _filter_for(meta: SamplingMetadata) -> CandidateFilter:
-    if meta.given is not None:
-        return _given
-    if not meta.params.temperature:
-        return _greedy
-    if 0 < meta.params.top_k <= _MAX_CANDIDATES:
-        return _top_k
-    return _draw_ranked if meta.params.top_k > 0 or meta.params.top_p < 1 else _draw_unranked
+def _penalize(logits: Tensor, metadata: Rows, copier: HostCopier, pending: Tensor | None) -> Tensor:
+    """Apply the repeat penalty, then the biases and the presence and frequency penalties.
 
-
-def _penalize(logits: Tensor, metadata: Sequence[SamplingMetadata], copier: HostCopier) -> Tensor:
-    if not any(meta.recent or meta.offsets for meta in metadata):
+    A *place* is an index into the flattened logits. Where places repeat, so do the values written.
+    """
+    repeats = any(meta.recent or _repeats_pending(meta) for meta in metadata)
+    counts = any(meta.counted or _counts_pending(meta) for meta in metadata)
+    biases = [bias for meta in metadata for bias in meta.offsets.values()]
+    if not (repeats or counts or biases):
         return logits
     flat, width = logits.flatten().clone(), logits.shape[1]
 
-    def places(ids_of: Callable[[SamplingMetadata], Sequence[int]]) -> Tensor:
-        rows = [np.array(ids_of(meta), np.int64) + row * width for row, meta in enumerate(metadata)]
-        return copier.upload(np.concatenate(rows))
+    def places(
+        ids: list[Sequence[int]], wants_pending: Callable[[SamplingMetadata], bool] | None = None
+    ) -> Tensor:
+        known = [np.asarray(own, np.int64) + row * width for row, own in enumerate(ids) if own]
+        rows = [row for row, meta in enumerate(metadata) if wants_pending and wants_pending(meta)]
+        found = copier.upload(np.concatenate([np.array(rows, np.int64) * width, *known]))
+        if rows:
+            assert pending is not None
+            own = pending
+            if len(rows) < len(pending):
+                index = list(accumulate(meta.follows_pending for meta in metadata))
+                own = pending[copier.upload(np.array([index[row] - 1 for row in rows]))]
+            found[: len(rows)].add_(own)
+        return found
 
-    if any(meta.recent for meta in metadata):
+    if repeats:
+        seen = places([meta.recent for meta in metadata], _repeats_pending)
         penalties = np.array([meta.params.repeat_penalty for meta in metadata], np.float32)
-        penalty = copier.upload(penalties.repeat([len(meta.recent) for meta in metadata]))
-        seen = places(lambda meta: meta.recent)
-        before = flat.gather(0, seen)
+        penalty, before = copier.upload(penalties)[seen // width], flat[seen]
         flat.scatter_(0, seen, torch.where(before > 0, before / penalty, before * penalty))
-    if offsets := [offset for meta in metadata for offset in meta.offsets.values()]:
-        biased = places(lambda meta: list(meta.offsets))
-        added = flat.gather(0, biased) + copier.upload(np.array(offsets, np.float64))
-        flat.scatter_(0, biased, added.float())
+    if biases:
+        biased = places([list(meta.offsets) for meta in metadata])
+        added = copier.upload(np.array(biases, np.float64))
+    if counts:  # the host adds a token's bias and penalties in one sum, which must round alike
+        seen = places([meta.counted for meta in metadata], _counts_pending)
+        params = [
+            (meta.params.presence_penalty, meta.params.frequency_penalty) for meta in metadata
+        ]
+        presence, frequency = copier.upload(np.array(params, np.float64))[seen // width].unbind(1)
+        totals = torch.zeros_like(flat, dtype=torch.float64)
+        times = totals.index_add_(0, seen, torch.ones_like(presence))[seen]
+        totals.index_fill_(0, seen, 0)
+        if biases:
+            totals.scatter_(0, biased, added)
+        penalized = flat[seen] + (totals[seen] - presence - times * frequency)
+    if biases:
+        flat.scatter_(0, biased, (flat[biased] + added).float())
+    if counts:
+        flat.scatter_(0, seen, penalized.float())
     return flat.view(logits.shape)
 
 
-def _constrain(logits: Tensor, metadata: Sequence[SamplingMetadata], copier: HostCopier) -> Tensor:
+def _repeats_pending(meta: SamplingMetadata) -> bool:
+    params = meta.params
+    return meta.follows_pending and params.repeat_penalty != 1 and params.repeat_last_n != 0
+
+
+def _counts_pending(meta: SamplingMetadata) -> bool:
+    params = meta.params
+    return meta.follows_pending and bool(params.presence_penalty or params.frequency_penalty)
+
+
+def _constrain(logits: Tensor, metadata: Rows, copier: HostCopier) -> Tensor:
     if not any(meta.allowed for meta in metadata):
         return logits
     width = logits.shape[1]
@@ -139,57 +188,94 @@ def _constrain(logits: Tensor, metadata: Sequence[SamplingMetadata], copier: Hos
     return logits.clamp(min=MIN_ALLOWED).masked_fill(bits == 0, -math.inf)
 
 
+def _choose(logits: Tensor, metadata: Rows, copier: HostCopier) -> Tensor:
+    """Choose each row's token. Rows that are sampled in the same way go together."""
+    rows_of: dict[_Chooser, list[int]] = defaultdict(list)
+    for row, meta in enumerate(metadata):
+        rows_of[_chooser_for(meta)].append(row)
+    if len(rows_of) == 1:
+        return next(iter(rows_of))(logits, metadata, copier)
+    ids = logits.new_empty(len(metadata), dtype=torch.int64)
+    for choose, rows in rows_of.items():
+        index = copier.upload(np.array(rows))
+        ids.index_copy_(0, index, choose(logits[index], [metadata[row] for row in rows], copier))
+    return ids
+
+
+def _chooser_for(meta: SamplingMetadata) -> _Chooser:
+    if meta.given is not None:
+        return _given
+    if not meta.params.temperature:
+        return _greedy
+    if 0 < meta.params.top_k <= _MAX_TOP_K:
+        return _draw_top_k
+    return _draw_sorted if meta.params.top_k > 0 or meta.params.top_p < 1 else _draw_unranked
+
+
 def _likeliest(logits: Tensor, count: int) -> Tensor:
     """The top ids, with the lower id first among equals, which `topk` alone does not promise."""
-    bits = (logits + 0.0).view(torch.int32)  # adding zero turns -0 into 0
-    ordered = torch.where(bits < 0, bits ^ 0x7FFFFFFF, bits).long()
-    keys = (ordered << 32) - torch.arange(logits.shape[1], device=logits.device)
-    return keys.topk(min(count, logits.shape[1])).indices
+    bits = logits.view(torch.int32)
+    ordered = torch.where(bits < 0, -(2**31) - bits, bits)  # as the floats sort, with -0 at 0
+    ties = torch.arange(logits.shape[1], 0, -1, device=logits.device)
+    return ties.add(ordered, alpha=1 << 32).topk(min(count, logits.shape[1])).indices
 
 
-def _given(logits: Tensor, metadata: Sequence[SamplingMetadata], copier: HostCopier) -> Tensor:
-    return copier.upload(np.array([[meta.given] for meta in metadata], np.int64))
+def _given(logits: Tensor, metadata: Rows, copier: HostCopier) -> Tensor:
+    return copier.upload(np.array([meta.given for meta in metadata], np.int64))
 
 
-def _greedy(logits: Tensor, metadata: Sequence[SamplingMetadata], copier: HostCopier) -> Tensor:
-    return logits.argmax(1, keepdim=True)
+def _greedy(logits: Tensor, metadata: Rows, copier: HostCopier) -> Tensor:
+    return logits.argmax(1)
 
 
-def _top_k(logits: Tensor, metadata: Sequence[SamplingMetadata], copier: HostCopier) -> Tensor:
-    return _likeliest(logits, max(meta.params.top_k for meta in metadata))
+def _draw_top_k(logits: Tensor, metadata: Rows, copier: HostCopier) -> Tensor:
+    ids = _likeliest(logits, max(meta.params.top_k for meta in metadata))
+    return _draw_ranked(logits.gather(1, ids), ids, metadata, copier)
 
 
-def _draw_ranked(
-    logits: Tensor, metadata: Sequence[SamplingMetadata], copier: HostCopier
-) -> Tensor:
-    width = logits.shape[1]
-    limits = [(s.top_k if 0 < s.top_k < width else width, s.top_p) for s in _samplings(metadata)]
-    top_k, top_p = copier.upload(np.array(limits, np.float64)).split(1, 1)
-    ranked, ids = (logits + 0.0).sort(dim=1, descending=True, stable=True)
-    ranks = torch.arange(width, device=logits.device)
-    ranked = ranked.masked_fill(ranks >= top_k, -math.inf)
-    running = (ranked - ranked[:, :1]).exp().cumsum(1, dtype=torch.float64)
-    last = (running < top_p * running[:, -1:]).sum(1, keepdim=True)
-    nucleus = ranked.masked_fill((ranks > last) & (top_p < 1), -math.inf)
-    return ids.gather(1, _draw_unranked(nucleus, metadata, copier))
+def _draw_sorted(logits: Tensor, metadata: Rows, copier: HostCopier) -> Tensor:
+    ranked, ids = (logits + 0.0).sort(dim=1, descending=True, stable=True)  # -0 + 0 is 0
+    return _draw_ranked(ranked, ids, metadata, copier)
 
 
-def _draw_unranked(
-    logits: Tensor, metadata: Sequence[SamplingMetadata], copier: HostCopier
-) -> Tensor:
-    settings = [
-        (math.log(s.min_p) if s.min_p else -math.inf, max(s.temperature, 1e-10), meta.draw)
-        for meta, s in zip(metadata, _samplings(metadata), strict=True)
-    ]
-    least, temperature, draw = copier.upload(np.array(settings)).split(1, 1)
+def _draw_ranked(ranked: Tensor, ids: Tensor, metadata: Rows, copier: HostCopier) -> Tensor:
+    """Draw from candidates that are sorted by their logits, so every filter keeps a prefix."""
+    width = ranked.shape[1]
+    least, temperature, draw, top_p, top_k = _upload_settings(metadata, copier)
+    below_best = ranked.double()
+    below_best = below_best - below_best[:, :1]
+    if any(0 < meta.params.top_k < width for meta in metadata):
+        below_best.masked_fill_(torch.arange(width, device=ranked.device) >= top_k, -math.inf)
+    last = (below_best[:, 1:] >= least).sum(1, keepdim=True)  # in range, even with NaN
+    if any(meta.params.top_p < 1 for meta in metadata):
+        running = below_best.exp().cumsum(1)
+        last = last.minimum(torch.searchsorted(running, top_p * running[:, -1:]))
+    running = below_best.div_(temperature).exp_().cumsum(1)
+    drawn = torch.searchsorted(running, draw * running.gather(1, last), right=True)
+    return ids.gather(1, drawn.minimum(last)).view(-1)
+
+
+def _draw_unranked(logits: Tensor, metadata: Rows, copier: HostCopier) -> Tensor:
+    least, temperature, draw, _, _ = _upload_settings(metadata, copier)
     below_best = logits.double() - logits.amax(1, keepdim=True)
-    weights = (below_best / temperature).exp().masked_fill(below_best < least, 0)
+    weights = (below_best / temperature).exp_().masked_fill_(below_best < least, 0)
     running = weights.cumsum(1)
     # A parallel sum may grow by one ulp across a weight of 0, so such tokens are excluded.
     passed = (running > draw * running[:, -1:]) & (weights > 0)
-    first = passed.to(torch.uint8).argmax(1, keepdim=True)
-    return torch.where(passed.any(1, keepdim=True), first, weights.argmax(1, keepdim=True))
+    return torch.where(passed.any(1), passed.to(torch.uint8).argmax(1), weights.argmax(1))
 
 
-def _samplings(metadata: Sequence[SamplingMetadata]) -> list[Sampling]:
-    return [meta.params for meta in metadata]
+def _upload_settings(metadata: Rows, copier: HostCopier) -> tuple[Tensor, ...]:
+    """Five columns: how far below the best logit a candidate may be, the temperature, the random
+    number, top-p and top-k. The last two are infinite where they keep everything."""
+    rows = []
+    for meta in metadata:
+        params = meta.params
+        temperature = max(params.temperature, _MIN_TEMPERATURE)
+        least = math.log(params.min_p) if params.min_p else -math.inf
+        top_p = params.top_p if params.top_p < 1 else math.inf
+        top_k = params.top_k if params.top_k > 0 else math.inf
+        rows.append(
+            (max(least, -_MAX_EXPONENT * temperature), temperature, meta.draw, top_p, top_k)
+        )
+    return copier.upload(np.array(rows, np.float64).T[..., None]).unbind()

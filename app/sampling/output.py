@@ -49,7 +49,10 @@ class OutputProcessor:
             self._started = time.perf_counter()
 
     def count_draft(self, length: int, is_first: bool) -> None:
-        """Count a token from a step with a draft. Each but the first follows an accepted one."""
+        """Update the usage for one token of a step that verified `length` draft tokens.
+
+        Such a step yields one token in any case, and one more for each draft token it accepts.
+        """
         if is_first:
             self._drafted += length
         else:

@@ -42,8 +42,8 @@ def sample(logits: Logits, meta: SamplingMetadata) -> Token:
         return Token(NO_TOKEN)
     if meta.given is not None:
         token = meta.given
-    elif meta.offsets or meta.recent or meta.allowed or meta.params.temperature:
-        token = draw_from(_penalize(logits, meta), meta.params, meta.draw)
+    elif _is_penalized(meta) or meta.params.temperature:
+        token = _draw_from(_penalize(logits, meta), meta.params, meta.draw)
     else:
         token = best
     if meta.logprobs is None:
@@ -54,21 +54,40 @@ def sample(logits: Logits, meta: SamplingMetadata) -> Token:
     return Token(token, float(logits[token]) - total, alternatives)
 
 
+def _is_penalized(meta: SamplingMetadata) -> bool:
+    return bool(meta.recent or meta.offsets or meta.counted or meta.allowed)
+
+
 def _penalize(logits: Logits, meta: SamplingMetadata) -> Logits:
     """Apply the penalties, the biases and the grammar's mask, on a copy."""
-    if not (meta.recent or meta.offsets or meta.allowed):
+    if not _is_penalized(meta):
         return logits
     logits = logits.copy()
     if meta.recent:
         seen, penalty = np.array(meta.recent), meta.params.repeat_penalty
         logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-    logits[list(meta.offsets)] += list(meta.offsets.values())
+    ids, offsets = _offsets(meta)
+    logits[ids] += offsets
     if meta.allowed:
         bits = np.unpackbits(
             np.frombuffer(meta.allowed, np.uint8), count=len(logits), bitorder="little"
         )
         logits = np.where(bits.view(bool), np.maximum(logits, MIN_ALLOWED), -np.inf)
     return logits
+
+
+def _offsets(meta: SamplingMetadata) -> tuple[Ids, NDArray[np.float64]]:
+    """Some ids, and what the biases and the presence and frequency penalties add to each."""
+    biased, biases = np.array(list(meta.offsets), np.intp), np.array(list(meta.offsets.values()))
+    if not meta.counted:
+        return biased, biases
+    seen, counts = np.unique(meta.counted, return_counts=True)
+    ids = np.union1d(biased, seen)
+    offsets, at = np.zeros(len(ids)), ids.searchsorted(seen)
+    offsets[ids.searchsorted(biased)] = biases
+    offsets[at] -= meta.params.presence_penalty
+    offsets[at] -= counts * meta.params.frequency_penalty
+    return ids, offsets
 
 
 def _likeliest(logits: Logits, count: int) -> Ids:
@@ -82,7 +101,7 @@ def _likeliest(logits: Logits, count: int) -> Ids:
     return ids[np.argsort(-logits[ids], kind="stable")[:count]]
 
 
-def draw_from(logits: Logits, sampling: Sampling, draw: float) -> int:
+def _draw_from(logits: Logits, sampling: Sampling, draw: float) -> int:
     """Apply top-k, top-p, min-p and then the temperature, and draw a token."""
     if not sampling.temperature:
         return int(logits.argmax())

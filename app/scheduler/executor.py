@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from ..core.batch import Batch, BatchOutput
 from ..core.kv_spec import SLOTS, Capacity, KVPool, PagesByPool
 from ..core.layout import Footprint, Layout
-from ..core.protocols import Shard, Units
+from ..core.protocols import DeviceTokens, Shard, Units
 
 PIECE_BYTES = 8 << 20  # of KV that is copied at a time
 
@@ -33,13 +34,31 @@ class Executor:
         """Only `EngineLoop.switch_layout` calls this, while no batch is in flight."""
         self.layout = layout
         self.stages = [pair for pair in zip(self.shards, layout.ranges, strict=True) if pair[1]]
+        devices = [shard.device for shard, _ in self.stages]
+        # Pending tokens must reach every shard without the host. Between shards on nodes, all data
+        # passes through the server; but a node that has every layer keeps its own tokens.
+        is_direct = len(devices) == 1 or not any(device.node for device in devices)
+        self.can_overlap = is_direct and all(device.kind != "cpu" for device in devices)
 
-    async def execute(self, batch: Batch) -> BatchOutput:
-        """Run a batch on each shard in turn. Hidden states pass between them."""
-        result: Any = None
+    async def execute(
+        self,
+        batch: Batch,
+        sampled: DeviceTokens | None,
+        on_enqueued: Callable[[DeviceTokens], None],
+    ) -> BatchOutput:
+        """Run a batch on each shard in turn. Hidden states pass between them.
+
+        `sampled` are the tokens of the batch's source step. If the layout can overlap steps,
+        `on_enqueued` gets this batch's own as soon as the last shard has enqueued it.
+        """
+        result: Any = sampled
+        sent = replace(batch, keeps_tokens=True) if self.can_overlap else batch
         try:
             for shard, layers in self.stages:
-                result = await shard.execute(layers, batch, result)
+                result = await shard.execute(layers, sent, result)
+            if sent.keeps_tokens:
+                on_enqueued(result)
+                result = await result.read()
         finally:
             if self._dirty:
                 self._mark_writes(batch)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import math
-import time
 from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -18,13 +16,14 @@ from ..core.concurrency import Tasks
 from ..core.errors import EngineError, LayershiftError, ShardLostError, UnavailableError
 from ..core.kv_spec import PagesByPool
 from ..core.layout import Layout
-from ..core.protocols import Snapshot
+from ..core.protocols import DeviceTokens, Snapshot
 from ..core.request import NO_TOKEN, Chunk, Request, Token
 from ..core.sequence import Sequence, SequenceStatus
 from ..sampling.output import OutputProcessor
 from ..text.tokenizer import Tokenizer
 from .executor import Executor
 from .grammar_masks import GrammarMasks
+from .in_flight import InFlightSteps
 from .kv.block_manager import Prefix
 from .kv.offload import Sections
 from .kv.transfer import KVTransfer, LoadJob, SaveJob
@@ -59,9 +58,9 @@ class _Reply:
 class EngineLoop:
     """Drives the scheduler and the executor, and owns the engine's health.
 
-    It keeps one batch in flight for each shard with layers. It also runs the scheduler's save and
-    load jobs, and reports their ends back. It has no task of its own: `dispatch` runs whenever
-    something has changed.
+    It keeps one batch in flight for each shard with layers, and on GPUs one more, so that they need
+    not wait for the host. It also runs the scheduler's save and load jobs, and reports their ends
+    back. It has no task of its own: `dispatch` runs whenever something has changed.
     """
 
     def __init__(
@@ -79,7 +78,8 @@ class EngineLoop:
         self._masks = GrammarMasks()
         self._replies: dict[Sequence, _Reply] = {}
         self._outbox: list[tuple[Sink, Chunk | LayershiftError]] = []
-        self._in_flight: dict[Batch, asyncio.Task[None]] = {}
+        self._in_flight = InFlightSteps()
+        self._failed_step = -1  # only a later one shows that the engine works again
         self._held: dict[Sequence, Prefix | None] = {}  # for `compute_prefix`
         self._batches, self._kv_jobs = Tasks(), Tasks()
         self._is_paused = False
@@ -91,7 +91,7 @@ class EngineLoop:
 
     def load(self) -> BatchLoad | None:
         """The size of all batches in flight, if there are any."""
-        return BatchLoad.without_drafts(self._in_flight) if self._in_flight else None
+        return self._in_flight.load(len(self.executor.stages))
 
     def check_open(self) -> None:
         if self.health is Health.CLOSED:
@@ -137,7 +137,7 @@ class EngineLoop:
         depth = len(self.executor.stages)
         drafts = self._speculation.drafts if self._speculation else {}
         can_run = self.health in (Health.OK, Health.FAILING) and not self._is_paused
-        while can_run and len(self._in_flight) < depth:
+        while can_run and self._has_room_for_batch(depth):
             output = self.scheduler.schedule(depth, self._masks.current, drafts)
             for sequence in output.admitted:
                 self._replies[sequence].processor.start()
@@ -146,15 +146,11 @@ class EngineLoop:
                 self._transfer.store.add(*self._start_save(save))
             for load in output.loads:
                 self._kv_jobs.spawn(self._load(load))
-            if not output.batch:
+            if not (batch := output.batch):
                 break
-            self._in_flight[output.batch] = self._batches.spawn(self._step(output.batch))
+            step = self._step(batch, self._in_flight.tokens_for(batch))
+            self._in_flight.add(batch, self._batches.spawn(step))
         self._send_outputs()  # last, so that the devices are at work while clients are served
-
-    async def wait_for_batches(self, up_to_step: float = math.inf) -> None:
-        """Wait for the batches that are in flight now."""
-        if tasks := [task for batch, task in self._in_flight.items() if batch.step <= up_to_step]:
-            await asyncio.wait(tasks)
 
     @asynccontextmanager
     async def switch_layout(self, layout: Layout, timeout: float) -> AsyncIterator[None]:
@@ -166,7 +162,7 @@ class EngineLoop:
             self._is_paused = True
             try:
                 async with asyncio.timeout(timeout):
-                    await self.wait_for_batches()
+                    await self._in_flight.wait()
                 yield
                 self.executor.set_layout(layout)
             finally:
@@ -198,7 +194,7 @@ class EngineLoop:
         KV is of use only if every layer has it, so the other shards' KV goes too.
         """
         self._set_recovering()
-        await self.wait_for_batches()
+        await self._in_flight.wait()
         await self._kv_jobs.wait()
         self.scheduler.preempt_all()
 
@@ -227,8 +223,8 @@ class EngineLoop:
         """Fail every reply. Batches in flight get some time to end, so that their KV is saved."""
         self._fail_all(partial(UnavailableError, "The engine was closed before this reply ended."))
         self._set_health(Health.CLOSED, "The engine is closed.")
-        if grace_seconds and self._in_flight:
-            await asyncio.wait(self._in_flight.values(), timeout=grace_seconds)
+        if grace_seconds:
+            await self._in_flight.wait(timeout=grace_seconds)
         for batch in self._in_flight:
             self.scheduler.abandon(batch)
         await self._batches.close()
@@ -236,13 +232,31 @@ class EngineLoop:
     async def cancel_kv_jobs(self) -> None:
         await self._kv_jobs.close()
 
-    async def _step(self, batch: Batch) -> None:
-        started, updated = time.perf_counter(), []
+    def _has_room_for_batch(self, depth: int) -> bool:
+        if len(self._in_flight) != depth:
+            return len(self._in_flight) < depth
+        # A further batch waits until the oldest has offered its tokens, or it would go without.
+        is_offered = self._in_flight.is_oldest_enqueued and not self._is_drafting
+        return is_offered and self.scheduler.gains_from_overlap
+
+    @property
+    def _is_drafting(self) -> bool:
+        return bool(self._speculation and self._speculation.is_drafting)
+
+    async def _step(self, batch: Batch, sampled: DeviceTokens | None) -> None:
+        def on_enqueued(tokens: DeviceTokens) -> None:
+            self._in_flight.set_tokens(batch, tokens)
+            if not self._is_drafting:  # a proposer needs each token on the host
+                self.scheduler.offer_tokens(batch)
+                self.dispatch()
+
+        updated = []
         try:
-            output = await self.executor.execute(batch)
-            if self.health is Health.FAILING:
+            output = await self.executor.execute(batch, sampled, on_enqueued)
+            if self.health is Health.FAILING and batch.step > self._failed_step:
                 self._set_health(Health.OK)
-            updated = self._process(batch, output, time.perf_counter() - started)
+            seconds = self._in_flight.stop_clock(batch, len(self.executor.stages))
+            updated = self._process(batch, output, seconds)
         except ShardLostError:  # its sequences wait, and are recomputed
             self._set_recovering()
             self.scheduler.abandon(batch)
@@ -253,7 +267,7 @@ class EngineLoop:
                 self._send_outputs()
                 await self._speculation.propose(updated, self._masks, self._run_draft_stage)
         finally:
-            del self._in_flight[batch]
+            self._in_flight.remove(batch)
             self.dispatch()
 
     def _process(self, batch: Batch, output: BatchOutput, seconds: float) -> list[Sequence]:
@@ -325,7 +339,7 @@ class EngineLoop:
 
         async def read() -> Sections:
             try:
-                await self.wait_for_batches(job.prefix.last_step)
+                await self._in_flight.wait(job.prefix.last_step)
                 return await transfer.read(job, snapshot, free)
             finally:
                 self.scheduler.finish_save(job)
@@ -338,7 +352,7 @@ class EngineLoop:
         assert self._transfer
         is_loaded = False
         try:
-            await self.wait_for_batches()  # they may still use the job's pages
+            await self._in_flight.wait()  # they may still use the job's pages
             is_loaded = await self._transfer.write(job)
         except ShardLostError:
             self._set_recovering()
@@ -361,6 +375,7 @@ class EngineLoop:
         else:
             problem = f"A step failed: {error}"
         log.error(problem, exc_info=not isinstance(error, MemoryError | LayershiftError))
+        self._failed_step = max(self._failed_step, batch.step)
         if not self.is_interrupted:
             self._set_health(Health.FAILING, problem)
         for sequence in self.scheduler.abandon(batch):

@@ -5,44 +5,24 @@ from __future__ import annotations
 import time
 from array import array
 from collections import deque
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
-from typing import NamedTuple
 
-from ..core.batch import (
-    DRAFT,
-    ROLLBACK,
-    Batch,
-    BatchOutput,
-    PageCopy,
-    SamplingMetadata,
-    ScheduledChunk,
-)
+from ..core.batch import DRAFT, Batch, BatchOutput, ChunkInput, SamplingMetadata, ScheduledChunk
 from ..core.kv_spec import SLOTS, Capacity, KVPool
-from ..core.request import Json, Token
+from ..core.request import NO_TOKEN, Json, Token
 from ..core.sequence import Sequence, SequenceStatus
+from .admission import Admission
+from .batch_builder import BatchBuilder, Drafts, DraftTokens, Masks
 from .kv.block_manager import CHECKPOINT_INTERVAL, BlockManager, Prefix
-from .kv.prefix_cache import OffloadedPrefixes, PrefixCache, PrefixMatch, common_length
+from .kv.prefix_cache import OffloadedPrefixes, PrefixCache, PrefixMatch
 from .kv.transfer import LoadJob, SaveJob
+from .overlap import PendingTokens
 
 _MIN_PREFILL_CHUNK = 32  # tokens; a shorter chunk spends its time reading weights
 _MAX_TOKEN_GAP = 0.25  # seconds for which a prefill chunk may delay a decoding sequence
-_MIN_SHARED_PREFIX = 32  # tokens that make it worth waiting for another sequence's prefill
 _LISTED_REQUESTS = 32
-
-
-class DraftTokens(NamedTuple):
-    """Draft tokens for one sequence's next step. They are stale once its length has changed."""
-
-    after: int  # the sequence's length
-    tokens: list[int]
-    masks: list[bytes]  # with a grammar: what may follow each token
-
-
-# In both, a sequence that maps to None is not ready, and sits the batch out.
-Masks = Mapping[Sequence, bytes | None]
-Drafts = Mapping[Sequence, DraftTokens | None]
 
 
 @dataclass
@@ -55,23 +35,6 @@ class SchedulerOutput:
     loads: list[LoadJob] = field(default_factory=list)
 
 
-@dataclass
-class _BatchBuilder:
-    masks: Masks
-    drafts: Drafts
-    chunks: dict[Sequence, ScheduledChunk] = field(default_factory=dict)
-    copies: list[PageCopy] = field(default_factory=list)
-    rollback_chunks: list[ScheduledChunk] = field(default_factory=list)
-    rollback_copies: list[PageCopy] = field(default_factory=list)
-    tokens: int = 0
-    outputs: int = 0
-
-    def build(self, step: int) -> Batch:
-        undone, copies = tuple(self.rollback_chunks), tuple(self.rollback_copies)
-        rollback = Batch(undone, copies, stage=ROLLBACK) if undone else None
-        return Batch(tuple(self.chunks.values()), tuple(self.copies), step, rollback)
-
-
 class Scheduler:
     """Decides what runs next. It owns the queue and the sequences, and never waits or does I/O.
 
@@ -79,7 +42,12 @@ class Scheduler:
     sequence. The oldest sequence therefore always advances.
     """
 
-    def __init__(self, capacity: Capacity, offloaded: OffloadedPrefixes | None = None) -> None:
+    def __init__(
+        self,
+        capacity: Capacity,
+        offloaded: OffloadedPrefixes | None = None,
+        stop_ids: Collection[int] = (),
+    ) -> None:
         """Without `offloaded`, an evicted prefix is discarded and not saved."""
         self.capacity = capacity
         self.blocks = BlockManager(capacity)
@@ -90,8 +58,8 @@ class Scheduler:
         self._offloads = offloaded is not None
         self._to_load: dict[Sequence, PrefixMatch] = {}  # admitted, but still without their pages
         self._saving: set[SaveJob] = set()  # while there are any, pages are about to come free
-        self._followers: dict[Sequence, tuple[Sequence, int]] = {}  # see `_finds_leader`
-        self._blocked: Sequence | None = None  # it does not fit until another sequence leaves
+        self._admission = Admission(self.blocks, self.cache, self.running)
+        self._pending = PendingTokens(self.blocks.has_slots, stop_ids)
         self._output = SchedulerOutput()  # the one that is being built
         self._prefill_beside_decode = _MIN_PREFILL_CHUNK
         self._next_step, self._ended_step = 0, -1
@@ -105,7 +73,7 @@ class Scheduler:
         del self.sequences[sequence.id]
         if sequence.status is SequenceStatus.WAITING:
             self.waiting.remove(sequence)
-            self._followers.pop(sequence, None)
+            self._admission.forget(sequence)
         else:
             if is_valid and sequence.scheduled and sequence.request.cache_prompt:
                 self.cache.insert(sequence)
@@ -114,28 +82,36 @@ class Scheduler:
 
     def schedule(self, depth: int, masks: Masks, drafts: Drafts) -> SchedulerOutput:
         """Build the next batch, sized so that `depth` batches in flight share the work."""
-        self._admit()
-        builder, limit = _BatchBuilder(masks, drafts), self.capacity.step_tokens
+        waiting = list(islice(self.waiting, self.capacity.sequences - len(self.running)))
+        for sequence, match in self._admission.select(waiting, self._ended_step):
+            self._start(sequence, match)
+        builder, limit = BatchBuilder(masks, drafts), self.capacity.step_tokens
         ready = [s for s in self.running if s.status is SequenceStatus.RUNNING]
         ready.sort(key=lambda sequence: sequence.last_step)  # so that they take turns
-        decodes = [sequence for sequence in ready if sequence.is_decoding]
-        prefills = [sequence for sequence in ready if not sequence.is_decoding]
+        decodes: list[Sequence] = []
+        prefills: list[Sequence] = []
+        for sequence in ready:
+            is_decode = sequence.is_decoding or sequence in self._pending
+            (decodes if is_decode else prefills).append(sequence)
 
         # Decode comes first, so that no prefill holds it up.
         share = -(-len(decodes) // depth)
         for sequence in decodes:
-            if len(builder.chunks) < share:
+            if len(builder.chunks) < share and sequence.unscheduled:
                 # Draft tokens leave room for the sequences after this one, and for some prefill.
                 reserved = share - len(builder.chunks) - 1 + min(limit // 4, 8) * bool(prefills)
                 self._schedule_chunk(builder, sequence, limit, reserved)
+        # A token from a step that is still in the pipeline would hold up the whole batch.
+        self._schedule_pending(builder, share, up_to_step=self._next_step - depth)
 
         budget = self._prefill_beside_decode if decodes else limit
-        if depth > 1:  # short chunks fill a pipeline sooner, and drain it sooner
-            backlog = sum(sequence.unscheduled for sequence in prefills)
-            budget = min(budget, max(_MIN_PREFILL_CHUNK, backlog // (8 * depth)))
+        if depth > 1:
+            budget = min(budget, self._pipelined_chunk(prefills, depth))
         limit = min(limit, builder.tokens + budget)
         for sequence in prefills:
             self._schedule_chunk(builder, sequence, limit)
+        if not builder.chunks:
+            self._schedule_pending(builder, share, up_to_step=self._next_step)
 
         self._start_loads(builder.chunks)
         for sequence in builder.chunks:
@@ -143,7 +119,7 @@ class Scheduler:
         self._evict_ahead()
         output, self._output = self._output, SchedulerOutput()
         if builder.chunks:
-            output.batch = builder.build(self._next_step)
+            output.batch = builder.build(self._next_step, self._pending.stop_ids)
             self._next_step += 1
         return output
 
@@ -164,6 +140,15 @@ class Scheduler:
         self.blocks.allocate(sequence, end)
         return Batch((self._chunk(sequence, sequence.scheduled, tokens, sampling),), stage=DRAFT)
 
+    def offer_tokens(self, batch: Batch) -> None:
+        """Let later batches take the tokens that this one samples, before `update` gets them."""
+        self._pending.add(batch, self.sequences)
+
+    @property
+    def gains_from_overlap(self) -> bool:
+        """Whether one more batch should be in flight than there are shards to work on it."""
+        return self._pending.pays(self.running)
+
     def update(self, batch: Batch, output: BatchOutput) -> Iterator[tuple[Sequence, Token]]:
         """Append each sampled token to its sequence, and yield the pair.
 
@@ -171,6 +156,7 @@ class Scheduler:
         are accepted up to the first mismatch. The caller may remove a sequence between two tokens.
         """
         self._ended_step = batch.step
+        self._pending.end_step(batch.step)
         for chunk, tokens in zip(batch.chunks, output.tokens, strict=True):
             first_draft = chunk.end - len(chunk.draft)
             for position, token in enumerate(tokens, chunk.end - len(tokens)):
@@ -183,8 +169,16 @@ class Scheduler:
                     if not (is_accepted and sequence.scheduled == position):
                         break
                     sequence.scheduled += 1
-                sequence.accept(token.id)
+                if token.id != NO_TOKEN:
+                    sequence.accept(token.id)
+                if was_pending := sequence.is_ahead and position + 1 == sequence.scheduled:
+                    # If the reply ends here, its KV counts as it would without overlap, unless
+                    # recurrent state has gone further.
+                    sequence.is_ahead = False
+                    sequence.scheduled += self._pending.changes_state(token.id)
                 yield sequence, token
+                if was_pending and sequence.status is SequenceStatus.RUNNING:
+                    sequence.scheduled = position + 2
 
     def record_time(self, batch: Batch, seconds: float) -> None:
         """Learn how long a prefill chunk may be while other sequences are decoding."""
@@ -195,6 +189,7 @@ class Scheduler:
     def abandon(self, batch: Batch) -> list[Sequence]:
         """Invalidate the KV that a failed batch was to write. Returns the sequences affected."""
         self.cache.clear(since_step=batch.step)
+        self._pending.end_step(batch.step)
         for job in self._saving:
             job.is_invalid |= job.prefix.last_step >= batch.step
         own = {chunk.sequence for chunk in batch.chunks}
@@ -234,65 +229,6 @@ class Scheduler:
             "requests": list(map(_describe, listed)),
         }
 
-    def _admit(self) -> None:
-        """Admit sequences in order of arrival, each only if its whole prompt fits."""
-        for sequence in list(islice(self.waiting, self.capacity.sequences - len(self.running))):
-            if sequence is self._blocked:
-                break
-            if sequence.last_step > self._ended_step:  # it was preempted with a batch in flight
-                continue
-            match = PrefixMatch()
-            if sequence.request.cache_prompt:
-                if self._is_behind_leader(sequence):
-                    continue
-                match = self.cache.lookup(sequence, self.running)
-                if self._finds_leader(sequence, match):
-                    continue
-            if not self._fits(sequence, match):
-                self._blocked = sequence
-                break
-            self._start(sequence, match)
-
-    def _is_behind_leader(self, sequence: Sequence) -> bool:
-        leader, position = self._followers.get(sequence, (None, 0))
-        return bool(leader and leader in self.running and leader.scheduled <= position)
-
-    def _finds_leader(self, sequence: Sequence, match: PrefixMatch) -> bool:
-        """Look for a running sequence that is about to prefill the same tokens, and wait for it.
-
-        Requests that arrive together often share a prefix. This way only one computes it.
-        """
-        self._followers.pop(sequence, None)
-        best = match.point.position + _MIN_SHARED_PREFIX - 1
-        for other in self.running:
-            prompt = len(other.request.prompt)
-            if other.shares_kv_with(sequence.cache_key.namespace) and other.scheduled < prompt:
-                common = common_length(sequence.cache_key.tokens, other.cache_key.tokens)
-                common = min(common, sequence.next_logits, prompt - 1)
-                if common > best and common >= other.scheduled:
-                    self._followers[sequence], best = (other, common), common
-        if sequence in self._followers:
-            self.blocks.want_checkpoint(*self._followers[sequence])
-        return sequence in self._followers
-
-    def _fits(self, sequence: Sequence, match: PrefixMatch) -> bool:
-        """Whether its tokens fit beside the running sequences', with a page to spare for each.
-
-        Cached pages count as free. Window pools always have room for every sequence that may run.
-        """
-        running = self.running
-        for pool, allocator in self.blocks.pools.items():
-            if not (pool.keeps_all and running and pool.pages(len(sequence.tokens))):
-                continue
-            wanted = sum(pool.pages(len(s.tokens)) + 1 for s in (*running, sequence))
-            if (excess := wanted - allocator.count) > 1:  # unless enough of those pages are shared
-                pages = [page for s in running for page in self.blocks.tables(s)[pool]]
-                if match.prefix:
-                    pages += match.prefix.pages[pool][: pool.page_at(match.on_device)]
-                if excess - (len(pages) - len(set(pages))) > 1:
-                    return False
-        return True
-
     def _start(self, sequence: Sequence, match: PrefixMatch) -> None:
         self.waiting.remove(sequence)
         self.running.append(sequence)
@@ -323,7 +259,7 @@ class Scheduler:
                 self.blocks.share(job.pages)  # the sequence may leave while the job runs
 
     def _schedule_chunk(
-        self, builder: _BatchBuilder, sequence: Sequence, limit: int, reserved: int = 0
+        self, builder: BatchBuilder, sequence: Sequence, limit: int, reserved: int = 0
     ) -> None:
         """Add as much of a sequence as keeps the batch within `limit` tokens and its logits."""
         blocks, start = self.blocks, sequence.scheduled
@@ -370,16 +306,46 @@ class Scheduler:
             allowed = proposed.masks[len(drafted) - 1] if drafted and mask else mask or None
             sampling.append(sequence.sampling_metadata(position, drafted, allowed))
         tokens = sequence.tokens[start:end] + draft
-        builder.chunks[sequence] = self._chunk(sequence, start, tokens, tuple(sampling), draft)
-        builder.tokens += len(tokens)
-        builder.outputs += len(sampling)
+        builder.add(sequence, self._chunk(sequence, start, tokens, tuple(sampling), draft))
         sequence.scheduled, sequence.last_step = end, self._next_step
+
+    def _schedule_pending(self, builder: BatchBuilder, share: int, up_to_step: int) -> None:
+        """Add decode steps on pending tokens, until the batch has `share` sequences.
+
+        Such a step may turn out to be in vain, so it evicts nothing and takes no checkpoint. A
+        sequence that needs either waits for its token.
+        """
+        capacity, blocks = self.capacity, self.blocks
+        room = min(capacity.step_tokens - builder.tokens, capacity.step_outputs - builder.outputs)
+        share = min(share, len(builder.chunks) + room)
+        for sequence, token in self._pending.oldest(up_to_step):
+            start, end = sequence.scheduled, sequence.scheduled + 1
+            if len(builder.chunks) >= share or blocks.checkpoints_due(sequence, start, end):
+                continue
+            if self._has_spare_pages(sequence, end):
+                self._pending.remove(sequence)
+                sequence.is_ahead, sequence.last_step = True, self._next_step
+                builder.copies += blocks.allocate(sequence, end)
+                sampling = (sequence.sampling_metadata(start, [], None),)
+                builder.add(sequence, self._chunk(sequence, start, token, sampling))
+                builder.source_step = token.step
+
+    def _pipelined_chunk(self, prefills: list[Sequence], depth: int) -> int:
+        """The tokens to prefill in one batch. Short chunks fill and drain a pipeline sooner.
+
+        Devices that take large steps are slow on small ones, so there the chunks shrink only as far
+        as gives each shard two of them.
+        """
+        backlog = sum(sequence.unscheduled for sequence in prefills)
+        whole = sum(len(sequence.tokens) - sequence.cached for sequence in prefills)
+        least = min(self.capacity.step_tokens // 8, whole // (2 * depth))
+        return max(_MIN_PREFILL_CHUNK, least, backlog // (8 * depth))
 
     def _chunk(
         self,
         sequence: Sequence,
         start: int,
-        tokens: list[int],
+        tokens: ChunkInput,
         sampling: tuple[SamplingMetadata, ...] = (),
         draft: list[int] | tuple[()] = (),
     ) -> ScheduledChunk:
@@ -403,7 +369,10 @@ class Scheduler:
         return True
 
     def _make_room_for_slots(self, sequence: Sequence, count: int) -> bool:
-        """Try to free slots for `count` copies of its state. False means that one is on its way."""
+        """Try to free slots for `count` copies of the sequence's recurrent state.
+
+        Returns False if the sequence should wait, because a save job is about to free a slot.
+        """
         blocks, slots = self.blocks, self.blocks.pools[SLOTS]
         spare = blocks.has_rollback(sequence)  # that slot is about to be freed
         while count and blocks.needed(sequence, SLOTS, 1) + count > slots.available + spare:
@@ -444,7 +413,7 @@ class Scheduler:
         """
         youngest = self.running[-1]
         is_loading = youngest.status is SequenceStatus.RESTORING and youngest not in self._to_load
-        if youngest is needy or youngest in in_batch or is_loading:
+        if youngest is needy or youngest in in_batch or is_loading or youngest.is_ahead:
             return False
         if youngest.scheduled:
             youngest.was_preempted = True
@@ -462,7 +431,9 @@ class Scheduler:
         self.blocks.remove(sequence)
         self.running.remove(sequence)
         self._to_load.pop(sequence, None)
-        sequence.scheduled, self._blocked = 0, None
+        self._pending.remove(sequence)
+        self._admission.unblock()
+        sequence.scheduled, sequence.is_ahead = 0, False
 
 
 _NO_DRAFT = DraftTokens(0, [], [])

@@ -9,7 +9,7 @@ from layershift.core.batch import SamplingMetadata
 from layershift.core.request import NO_TOKEN, Request, Sampling
 from layershift.core.sequence import Sequence
 from layershift.sampling.output import StopFinder
-from layershift.sampling.sampler import sample
+from layershift.sampling.sampler import _penalize, sample
 
 LOGITS = np.random.default_rng(0).normal(0, 3, 5003).astype(np.float32)
 
@@ -64,13 +64,17 @@ def test_presence_and_frequency_count_the_reply_alone():
     sequence = Sequence(Request((1, 2), sampling), 10, banned=[9])
     for token in (4, 5, 4):
         sequence.accept(token)
-    assert sequence.meta(4).offsets == {4: 1, 5: -0.75, 9: -np.inf}
+    penalized = _penalize(np.zeros(10, np.float32), sequence.sampling_metadata(4, [], None))
+    assert {id: x for id, x in enumerate(penalized) if x} == {4: 1, 5: -0.75, 9: -np.inf}
 
 
 def test_a_seed_gives_its_own_evenly_spread_draws():
     def draws(seed):
         sequence = Sequence(Request((1,), Sampling(seed=seed)), 2000)
-        return [sequence.accept(1) or sequence.meta(i + 1).draw for i in range(1000)]
+        return [
+            sequence.accept(1) or sequence.sampling_metadata(i + 1, [], None).draw
+            for i in range(1000)
+        ]
 
     assert draws(1) == draws(1) != draws(2)
     assert draws(None) != draws(None)

@@ -2,17 +2,19 @@
 
 import random
 from collections import defaultdict, deque
+from dataclasses import replace
 
 import pytest
 
-from layershift.core.batch import BatchOutput
+from layershift.core.batch import BatchOutput, PendingToken
 from layershift.core.config import Settings
 from layershift.core.kv_spec import NO_PAGE, PAGE_ROWS, SLOTS, KVPool, PagedKV, RecurrentState
 from layershift.core.layout import Footprint
 from layershift.core.request import Request, Token
 from layershift.core.sequence import Sequence
+from layershift.scheduler.batch_builder import DraftTokens
 from layershift.scheduler.placement.budget import make_capacity
-from layershift.scheduler.scheduler import DraftTokens, Scheduler
+from layershift.scheduler.scheduler import Scheduler
 
 FULL, WINDOW, STRIDED = (
     PagedKV(1, KVPool()),
@@ -26,11 +28,13 @@ MODELS = (
     [WINDOW],
     [FULL, WINDOW, RecurrentState(1)],
 )
+STOP = 3
 
 
 def make_scheduler(context, states=MODELS[1], **settings):
     footprint = Footprint(1, [], [(frozenset({0}), state) for state in states], 0, 0)
-    return Scheduler(make_capacity(footprint, Settings(**settings), context, trained=context))
+    capacity = make_capacity(footprint, Settings(**settings), context, trained=context)
+    return Scheduler(capacity, stop_ids=[STOP])
 
 
 def schedule(scheduler, depth=1, drafts=None):
@@ -42,7 +46,7 @@ def update(scheduler, batch, tokens):
 
 
 def next_token(text):
-    return hash(tuple(text)) % 3
+    return STOP if (number := hash(tuple(text))) % 50 == 0 else number % 3
 
 
 class Memory:
@@ -50,7 +54,7 @@ class Memory:
 
     def __init__(self, scheduler):
         self.pools, self.has_slots = scheduler.capacity.pools, scheduler.blocks.has_slots
-        self.pages = defaultdict(dict)
+        self.pages, self.sampled = defaultdict(dict), {}
 
     def run(self, step, texts):
         """As kernels do it: the whole step writes, and only then reads."""
@@ -58,10 +62,16 @@ class Memory:
             self.run(step.rollback, texts)
         for pool, source, target in step.copies:
             self.pages[pool, target] = dict(self.pages[pool, source])
+        pending = {s.sequence: s.input for s in step.chunks if isinstance(s.input, PendingToken)}
+        assert {token.step for token in pending.values()} == {step.source_step} - {None}
+        known = {id: [self.sampled[token.step][token.row].id] for id, token in pending.items()}
+        chunks = [replace(s, input=known.get(s.sequence, s.input)) for s in step.chunks]
+        step = replace(step, chunks=tuple(chunks))
+        stopped = {id for id, (token,) in known.items() if token in step.stop_ids}
         texts = {s.sequence: texts[s.sequence][: s.start] + s.input for s in step.chunks}
         for chunk in step.chunks:
             text = texts[chunk.sequence]
-            if self.has_slots:
+            if self.has_slots and chunk.sequence not in stopped:
                 assert not chunk.start or self.pages[SLOTS, chunk.slot][0] == text[: chunk.start]
                 self.pages[SLOTS, chunk.slot][0] = text[: chunk.end]
             for page, line, cell in self._cells(chunk, text, lambda pool, chunk=chunk: chunk.start):
@@ -74,11 +84,12 @@ class Memory:
             for page, line, cell in self._cells(chunk, texts[chunk.sequence], first):
                 assert page[1] != NO_PAGE
                 assert self.pages[page][line] == cell
-        return [
+        self.sampled[step.step] = [
             Token(meta.given or next_token(texts[s.sequence][: p + 1]))
             for s in step.chunks
             for p, meta in enumerate(s.sampling, s.end - len(s.sampling))
         ]
+        return self.sampled[step.step]
 
     def _cells(self, chunk, text, first):
         for pool, table in zip(self.pools, chunk.tables, strict=True):
@@ -87,8 +98,9 @@ class Memory:
                 yield page, row % PAGE_ROWS, text[: (row + 1) * pool.stride]
 
 
+@pytest.mark.parametrize("overlaps", [False, True])
 @pytest.mark.parametrize("seed", range(150))
-def test_every_request_ends_and_every_page_returns(seed):
+def test_every_request_ends_and_every_page_returns(seed, overlaps):
     choose = random.Random(seed)
     context, depth = choose.choice([40, 100, 300]), choose.randint(1, 4)
     scheduler = make_scheduler(
@@ -114,6 +126,8 @@ def test_every_request_ends_and_every_page_returns(seed):
         texts[new.id] = list(prompt)
         for _ in range(new.max_tokens):
             texts[new.id].append(next_token(texts[new.id]))
+            if texts[new.id][-1] == STOP:
+                break
         scheduler.add(new)
 
     while len(sequences) < 12 or scheduler.sequences:
@@ -122,10 +136,12 @@ def test_every_request_ends_and_every_page_returns(seed):
         if scheduler.sequences and choose.random() < 0.005:
             scheduler.remove(leaving := choose.choice(list(scheduler.sequences.values())))
             left.add(leaving)
-        while len(in_flight) < depth and (step := schedule(scheduler, depth, drafts)):
+        while len(in_flight) < depth + overlaps and (step := schedule(scheduler, depth, drafts)):
             assert step.token_count <= scheduler.capacity.step_tokens
             assert len(step.sampling) <= scheduler.capacity.step_outputs
             in_flight.append(step)
+            if overlaps and choose.random() < 0.9:
+                scheduler.offer_tokens(step)
         assert in_flight or not scheduler.sequences, "a deadlock"
         if not in_flight:
             continue
@@ -139,10 +155,11 @@ def test_every_request_ends_and_every_page_returns(seed):
                 for sequence in lost:
                     scheduler.remove(sequence, is_valid=False)
             continue
-        for sequence, _ in update(scheduler, step, memory.run(step, texts)):
-            if sequence.is_complete or choose.random() < 0.002:  # a stop, perhaps amid drafts
+        for sequence, token in update(scheduler, step, memory.run(step, texts)):
+            has_ended = sequence.is_complete or bool(sequence.generated and token.id == STOP)
+            if has_ended or choose.random() < 0.002:  # a stop string, perhaps amid drafts
                 scheduler.remove(sequence)
-                left.update([sequence][sequence.is_complete :])
+                left.update([sequence][has_ended:])
             elif seed % 3 and sequence.generated:
                 right = texts[sequence.id][len(sequence.tokens) : -1][: choose.randint(0, 6)]
                 tokens = [t if choose.random() < 0.8 else 9 for t in right]

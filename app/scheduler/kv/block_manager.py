@@ -204,7 +204,7 @@ class BlockManager:
         """A sequence's KV as a prefix, without taking references.
 
         Recurrent state that is still being written cannot be shared, so it is included only if the
-        sequence `is_leaving`.
+        sequence `is_leaving`. If it is ahead, that state takes in a token that nobody has seen.
         """
         own, end = self._allocations[sequence], sequence.scheduled
         kept = dict(own.checkpoints)
@@ -212,7 +212,7 @@ class BlockManager:
             kept[end] = _windows(own, end)
         elif is_leaving and own.rollback and own.rollback.end != end:
             kept[own.rollback.start] = own.rollback.saved
-        elif is_leaving:
+        elif is_leaving and not sequence.is_ahead:
             kept[end] = _windows(own, end) | {SLOTS: own.tables[SLOTS]}
         pages = {p: table[: p.pages(end)] for p, table in own.tables.items() if p.keeps_all}
         key = CacheKey(sequence.cache_key.namespace, bytes(sequence.cache_key.tokens[: 4 * end]))

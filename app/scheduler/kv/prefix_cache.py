@@ -92,6 +92,9 @@ class PrefixCache:
     def insert(self, sequence: Sequence, is_preempted: bool = False) -> None:
         """Add the KV of a sequence that is leaving, and drop the prefixes that this one covers."""
         prefix = self._blocks.hold(sequence)
+        if not prefix.checkpoints:  # it left while ahead, so its recurrent state is of no use
+            self._blocks.free(prefix.pages)
+            return
         if is_preempted:  # it will come back for all of it
             prefix.essential = max(prefix.checkpoints)
         for common, old in list(self._index.near(prefix.cache_key)):
@@ -201,7 +204,12 @@ def resume_point(pools: Collection[KVPool], checkpoints: Iterable[int], limit: i
 
 
 def covers(pools: Collection[KVPool], new: Prefix | Snapshot, old: Prefix | Snapshot) -> bool:
-    """Whether `new` makes `old` redundant. At most a reply that was not kept would be lost."""
+    """Whether `new` makes `old` redundant.
+
+    It does if it can resume at `old.essential`, the end of the tokens that the conversation's next
+    request is sure to repeat. What `old` has beyond that is a reply, and if `new` lacks it, the
+    client has dropped or rewritten it.
+    """
     common = common_length(new.cache_key.tokens, old.cache_key.tokens)
 
     def reaches(at: int) -> bool:

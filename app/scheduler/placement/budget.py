@@ -17,6 +17,7 @@ from .cost_model import Table
 from .solver import MemoryLimit, MemoryLimits, least_max
 
 _MAX_MARGIN = 256 << 20
+_STEP_TOKENS = 256  # by default. `InitialPlacement` raises it on GPUs that have room
 _STEP_OUTPUTS = 32  # rows of logits that a step has at least, for scoring prompts
 # Checkpoints use whatever running sequences leave free, and these even when every sequence runs.
 _SPARE_WINDOWS, _SPARE_SLOTS = 2, 4
@@ -107,11 +108,11 @@ class Budgets:
     def following(
         self, readings: Sequence[DeviceReading], capacity: Capacity, layout: Layout
     ) -> Budgets:
-        """The budgets under new readings: less on a GPU that another program needs, and more once
-        it has left.
+        """Return the budgets under new readings of each GPU's free memory.
 
-        While the free memory is between one margin and two, nothing changes, so layers do not
-        bounce.
+        A GPU's budget shrinks when another program takes its memory, and grows back when that
+        program frees it. While the free memory is between one margin and two, nothing changes, so
+        layers do not bounce.
         """
         available = dict(self.available)
         for device, reading in zip(self.devices, readings, strict=True):
@@ -202,7 +203,7 @@ def _size_table(footprint: Footprint, capacity: Capacity) -> Table:
 def make_capacity(footprint: Footprint, settings: Settings, context: int, trained: int) -> Capacity:
     """Size the KV pools and the batches for a context."""
     pools = tuple(dict.fromkeys(s.pool for _, s in footprint.states if isinstance(s, PagedKV)))
-    step_tokens = min(settings.step_tokens, context)
+    step_tokens = min(settings.step_tokens or _STEP_TOKENS, context)
 
     def pages(pool: KVPool) -> int:
         if pool.window is None:

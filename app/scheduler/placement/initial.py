@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
@@ -19,6 +19,7 @@ from .cost_model import CostModel, Table
 from .solver import MANY_STREAMS, ONE_STREAM, least_sum, place
 
 _LONG_CONTEXT, _MODEST_CONTEXT, _SHORT_CONTEXT = 32_768, 4096, 512  # default contexts
+_GPU_STEP_TOKENS = (4096, 2048, 1024, 512)  # default steps, where GPUs have the room
 
 
 @dataclass(frozen=True)
@@ -53,17 +54,17 @@ class InitialPlacement:
         """Choose the context, or refuse a model that does not fit.
 
         By default the context shrinks before layers spill to the CPU, and leaves room for moves if
-        it can.
+        it can. Larger steps get only the memory that is left after that.
         """
         if context := self.settings.context:
             if self._fits(context):
-                return self._sized(context)
+                return self._with_large_steps(context)
         else:
             context = min(self.trained, _SHORT_CONTEXT)
             for least, most, spare, on_gpus in self._preferences():
                 least, most = min(least, self.trained), min(most, self.trained)
                 if self._fits(least, spare, on_gpus):
-                    return self._sized(self.largest_context(most, spare, on_gpus))
+                    return self._with_large_steps(self.largest_context(most, spare, on_gpus))
         needs = self.budgets.describe(self._sized(context), *filter(None, [self.given]))
         if largest := self.largest_context(context):
             remedy = f"The largest context that fits is -c {largest}."
@@ -127,15 +128,35 @@ class InitialPlacement:
             )
         yield _SHORT_CONTEXT, most, 0, False
 
-    def _sized(self, context: int) -> Capacity:
-        return make_capacity(self.budgets.footprint, self.settings, context, self.trained)
+    def _with_large_steps(self, context: int) -> Capacity:
+        """The capacity with the largest default step that costs no room for layers or moves.
 
-    def _fits(self, context: int, spare: int = 0, on_gpus: bool = False) -> bool:
-        return bool(
-            least_sum(
-                self._barred(on_gpus), self.budgets.memory_limits(self._sized(context), spare)
-            )
-        )
+        A CPU gains nothing from large steps, and they would make it slow to respond. So they are
+        used only if GPUs take every layer.
+        """
+        if self.settings.step_tokens or not self._keeps_layers_off_cpus:
+            return self._sized(context)
+        spares = (3, 2, 1) if len(self.gpus) > 1 else (1,) * (len(self.budgets.devices) > 1)
+        spare = next((n for n in spares if self._fits(context, n, on_gpus=True)), 0)
+        fitting = (n for n in _GPU_STEP_TOKENS if self._fits(context, spare, True, n))
+        return self._sized(context, next(fitting, None))
+
+    @property
+    def _keeps_layers_off_cpus(self) -> bool:
+        """Whether the flags let GPUs take every layer."""
+        if self.given:
+            return all(shard in self.gpus for shard, own in enumerate(self.given.ranges) if own)
+        return bool(self.gpus) and self._gpu_layers is None
+
+    def _sized(self, context: int, step_tokens: int | None = None) -> Capacity:
+        settings = replace(self.settings, step_tokens=step_tokens) if step_tokens else self.settings
+        return make_capacity(self.budgets.footprint, settings, context, self.trained)
+
+    def _fits(
+        self, context: int, spare: int = 0, on_gpus: bool = False, step_tokens: int | None = None
+    ) -> bool:
+        limits = self.budgets.memory_limits(self._sized(context, step_tokens), spare)
+        return bool(least_sum(self._barred(on_gpus), limits))
 
     def _barred(self, on_gpus: bool) -> Table:
         """[shard, start, end]: 0 for the stages that the flags allow, else infinity."""

@@ -15,8 +15,8 @@ from ...core.batch import Batch, SamplingMetadata
 from ...core.errors import LayershiftError
 from ...core.request import Json, Token
 from ...core.sequence import Sequence, SequenceStatus
+from ..batch_builder import DraftTokens
 from ..grammar_masks import GrammarMasks
-from ..scheduler import DraftTokens
 
 log = logging.getLogger("layershift")
 
@@ -122,6 +122,7 @@ class SpeculativeController:
     def __init__(self, proposer: Proposer, stop_ids: Container[int]) -> None:
         self.proposer, self._stop_ids = proposer, stop_ids
         self.drafts: dict[Sequence, DraftTokens | None] = {}  # None while the proposer works
+        self.is_drafting = True  # if not, steps may overlap, since no draft would pay
         self._drafted = self._accepted = 0
         self._step_cost, self._draft_cost = CostCurve(slope=0.08), CostCurve(slope=0.7)
         self._overall = Acceptance()
@@ -152,14 +153,16 @@ class SpeculativeController:
     ) -> None:
         """Draft for the sequences of one batch together, so that they share the next batch too."""
         sequences = [s for s in updated if s.status is SequenceStatus.RUNNING and s.is_decoding]
-        self.drafts |= dict.fromkeys(sequences)
-        found: dict[Sequence, list[int]] = {}
+        # A grammar that is at work in a thread cannot be asked about draft tokens.
+        lengths = {s: self._length(s, len(sequences)) for s in sequences if masks.is_ready(s)}
+        if lengths:
+            self.is_drafting = any(lengths.values()) or self._could_pay()
+        idle = [s for s in sequences if s.unscheduled]  # the others have their next step already
+        self.drafts |= dict.fromkeys(idle)
         try:
-            # A grammar that is at work in a thread cannot be asked about draft tokens.
-            lengths = {s: self._length(s, len(sequences)) for s in sequences if masks.is_ready(s)}
             found = await self._collect(lengths, run_stage)
         finally:
-            for sequence in sequences:
+            for sequence in idle:
                 self.drafts.pop(sequence, None)
         for sequence, tokens in found.items():
             if not (tokens and (state := self._states.get(sequence))):
@@ -185,7 +188,8 @@ class SpeculativeController:
         self, lengths: dict[Sequence, int], run_stage: DraftStage
     ) -> dict[Sequence, list[int]]:
         """Ask the proposer for each draft and each probe that is due, and time it."""
-        if not (asked := [s for s, length in lengths.items() if length or self._is_probe_due(s)]):
+        asked = [s for s, n in lengths.items() if s.unscheduled and (n or self._is_probe_due(s))]
+        if not asked:
             self._idle_steps += bool(lengths)
             if self._idle_steps > _MAX_IDLE_STEPS:  # the measurement may have been a warm-up
                 self._draft_cost = CostCurve(slope=0.7)
@@ -197,14 +201,20 @@ class SpeculativeController:
         return dict(zip(asked, found, strict=True))
 
     def _is_probe_due(self, sequence: Sequence) -> bool:
-        """There is no probe while even very good drafts would not pay, as under heavy load."""
-        state, costs = self._states[sequence], (self._step_cost, self._draft_cost)
+        state = self._states[sequence]
         state.since_probe += 1
         is_free = self._draft_cost.at(1) < 0.01 * self._step_cost.at(1)
         if not (is_free or state.since_probe >= state.probe_interval):
             return False
         state.since_probe = 0
-        return bool(best_draft_length(0.9, self.proposer.max_tokens, len(self._states), *costs))
+        return bool(self._step_cost.level) and self._could_pay()
+
+    def _could_pay(self) -> bool:
+        """Whether very good drafts would pay. Under heavy load they do not, and nothing probes."""
+        costs = self._step_cost, self._draft_cost
+        return not self._step_cost.level or bool(
+            best_draft_length(0.9, self.proposer.max_tokens, len(self._states), *costs)
+        )
 
     async def _ask(self, sequence: Sequence, count: int, run_stage: DraftStage) -> list[int]:
         if sequence not in self._states:  # it has just ended, and the proposer has been told

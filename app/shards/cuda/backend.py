@@ -26,17 +26,16 @@ from ...ir.passes import Rule
 from ...ir.values import Op, Parameter
 from ...kernels import registry
 from ...kernels.cuda.weights import DeviceStack, Operand, bind
-from ...kernels.dequantize import Floats
 from ..backend import BufferUnits, StepMeter
 from ..expert_cache import Counts, ExpertSource
 from . import memory, runtime
 from .experts import OffloadedExperts
 from .graphs import CudaGraphs
 from .memory import Staging
-from .p2p import CudaHiddenStates, PeerLinks
+from .p2p import PeerLinks
 from .runner import CudaRunner, OffloadedStack, triton_works, warm_up
 from .runtime import Streams, capture_lock
-from .step import InFlightBatch
+from .step import InFlightBatch, StepInput
 
 log = logging.getLogger("layershift")
 
@@ -145,15 +144,14 @@ class CudaBackend:
             self._heats[runner] = heat
         return runner
 
-    def execute(
-        self, runner: CudaRunner, batch: Batch, hidden: CudaHiddenStates | Floats | None
-    ) -> Awaitable[Any]:
+    def execute(self, runner: CudaRunner, batch: Batch, hidden: StepInput) -> Awaitable[Any]:
         assert self._resources, "a runner exists only once the GPU is open"
         result = asyncio.get_running_loop().create_future()
+        awaited = [result]
         task = self._resources.streams.spawn(
-            self._execute(self._resources, runner, batch, hidden, result)
+            self._execute(self._resources, runner, batch, hidden, awaited)
         )
-        task.add_done_callback(partial(_forward_failure, result))
+        task.add_done_callback(partial(_forward_failure, awaited))
         return result
 
     async def read(self, wanted: Sequence[BufferUnits]) -> Sequence[memoryview]:
@@ -226,9 +224,10 @@ class CudaBackend:
         resources: _GpuResources,
         runner: CudaRunner,
         batch: Batch,
-        hidden: CudaHiddenStates | Floats | None,
-        result: asyncio.Future[Any],
+        hidden: StepInput,
+        awaited: list[asyncio.Future[Any]],
     ) -> None:
+        """Run a batch. `awaited` holds the one future that the caller is to wait for next."""
         async with AsyncExitStack() as until_done:
             async with self._enqueue_lock:
                 in_flight = InFlightBatch(
@@ -241,12 +240,14 @@ class CudaBackend:
                         resources.streams.drain, resources.streams.experts
                     )
                 await in_flight.enqueue()
-            if in_flight.output and not result.done():
-                result.set_result(in_flight.output)
+            if not runner.stage.has_head:
+                _settle(awaited[0], in_flight.hidden_states())
+            elif batch.keeps_tokens:
+                awaited.append(asyncio.get_running_loop().create_future())
+                _settle(awaited.pop(0), in_flight.tokens(awaited[-1]))
             tokens, seconds = await in_flight.wait()
             self.meter.add(batch, runner.stage.layers, seconds)
-            if not result.done():
-                result.set_result(tokens)
+            _settle(awaited[0], tokens)
 
 
 class _HeatCounter:
@@ -297,7 +298,13 @@ def _among(wanted: object, items: list[Any]) -> bool:
     return any(wanted is other for other in items)  # `in` would compare tensors
 
 
-def _forward_failure(result: asyncio.Future[Any], task: asyncio.Task[None]) -> None:
+def _settle(future: asyncio.Future[Any], result: object) -> None:
+    if not future.done():
+        future.set_result(result)
+
+
+def _forward_failure(awaited: list[asyncio.Future[Any]], task: asyncio.Task[None]) -> None:
+    (result,) = awaited
     if task.cancelled():
         result.cancel()
     elif (error := task.exception()) and not result.done():

@@ -14,6 +14,7 @@ from functools import partial
 
 import numpy as np
 from torch import Tensor
+from torch.nn import functional
 
 from ...core.protocols import ExpertKey
 from ...ir.values import Op, Stack
@@ -78,8 +79,14 @@ class OffloadedExperts:
         if self._host:
             self._host.close()
 
-    def compute(self, call: GraphBreak, staging: Staging) -> Tensor:
-        """Run a graph break on the compute stream. It frees what the last left in `staging`."""
+    def compute(self, call: GraphBreak, tokens: int, staging: Staging) -> Tensor:
+        """Run a graph break on the compute stream. It frees what the last left in `staging`.
+
+        Rows after the first `tokens` are padding. They get zeros, and so fetch and count nothing.
+        """
+        if (padding := len(call.arguments["x"]) - tokens) > 0:
+            total = self.compute(_first_tokens(call, tokens), tokens, staging)
+            return functional.pad(total, (0, 0, 0, padding))
         routing = self._download_routing(call, staging)
         with self._cache.lock, closing(self._partial_sums(call, routing, staging)) as sums:
             total = next(sums)
@@ -267,6 +274,13 @@ class MissCosts:
         return MissCosts(
             **{name: own * (defaults[name] / own) ** _DECAY for name, own in vars(self).items()}
         )
+
+
+def _first_tokens(call: GraphBreak, count: int) -> GraphBreak:
+    names = "tokens", "positions", "chunks", "outputs"
+    arrays = replace(call.arrays, **{name: getattr(call.arrays, name)[:count] for name in names})
+    rows = {name: call.arguments[name][:count] for name in ("x", "routing")}
+    return replace(call, arrays=arrays, arguments=call.arguments | rows)
 
 
 def _allocate_slots(stream: runtime.Stream, stack: Stack, count: int) -> list[_GpuSlot]:

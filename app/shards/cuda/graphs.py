@@ -1,10 +1,12 @@
-"""CUDA graph capture and replay. A decode batch size is captured once it has recurred."""
+"""CUDA graph capture and replay. A padded decode shape is captured once it has recurred."""
 
 from __future__ import annotations
 
 import logging
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -12,16 +14,14 @@ from torch import Tensor
 from ...core.batch import BatchArrays, Ints
 from ...ir.values import Op
 from . import runtime
-from .memory import Staging, pack, unpack
+from .memory import pack, unpack
+from .padding import PADDED_SHAPES, BatchShape
 from .runner import CudaRunner, GraphBreak, Slices, enqueue_segment
 from .runtime import Streams, capture_lock
 
 log = logging.getLogger("layershift")
 
-MAX_GRAPHS = 64  # for each segment; also the most tokens in a captured batch
-EAGER_STEPS = 2  # of each size before its capture, so no capture delays the steps after a move
-
-Size = tuple[int, int]  # tokens and sequences; they differ where there are draft tokens
+EAGER_STEPS = 2  # of each shape before its capture, so no capture delays the steps after a move
 
 
 class CudaGraphs:
@@ -29,25 +29,27 @@ class CudaGraphs:
 
     def __init__(self, streams: Streams) -> None:
         self._streams = streams
-        self._graph_set: _GraphSet | None = None
+        self._graph_set: GraphSet | None = None
+        self._eager_steps: WeakKeyDictionary[CudaRunner, Counter[BatchShape]] = WeakKeyDictionary()
         self._has_failed = False
 
+    def can_capture(self, runner: CudaRunner) -> bool:
+        """Whether the runner's decode steps may get graphs. If not, they need no padding."""
+        return not (self._has_failed or runner.needs_host)
+
     async def find(self, runner: CudaRunner, arrays: BatchArrays[Ints]) -> CapturedGraph | None:
-        """Find a decode step's graph, or capture it: in the step, never in a move's pause."""
-        size = len(arrays.tokens), len(arrays.slots)
-        if self._has_failed or runner.needs_host or size[0] > MAX_GRAPHS:
-            return None
-        if captured := self._current(runner).get(size):
+        """Find a padded step's graph, or capture it: in the step, never in a move's pause."""
+        shape = _shape_of(arrays)
+        if captured := self._current(runner).get(shape):
             return captured
-        if size[0] > size[1] and len(self._current(runner)) >= MAX_GRAPHS:
-            return None
-        runner.eager_steps[size] += 1
-        if runner.eager_steps[size] <= EAGER_STEPS or not capture_lock().admits_capture:
+        steps = self._eager_steps.setdefault(runner, Counter())
+        steps[shape] += 1
+        if steps[shape] <= EAGER_STEPS or not capture_lock().admits_capture:
             return None
         async with capture_lock().exclusive():
             # The warm-up gave that thread a cuBLAS handle. None can be created during a capture.
             await self._streams.background_thread.run(lambda: self._try_capture(runner, arrays))
-        return self._current(runner).get(size)
+        return self._current(runner).get(shape)
 
     def forget(self, objects: list[object]) -> None:
         """Destroy the graphs if their runner is among these objects."""
@@ -57,10 +59,10 @@ class CudaGraphs:
     def clear(self) -> None:
         self._graph_set = None
 
-    def _current(self, runner: CudaRunner) -> dict[Size, CapturedGraph]:
+    def _current(self, runner: CudaRunner) -> dict[BatchShape, CapturedGraph]:
         """This runner's graphs. Another's would run other layers, or point at freed memory."""
         graph_set = self._graph_set
-        return graph_set.by_size if graph_set and graph_set.runner is runner else {}
+        return graph_set.by_shape if graph_set and graph_set.runner is runner else {}
 
     def _try_capture(self, runner: CudaRunner, arrays: BatchArrays[Ints]) -> None:
         streams = self._streams
@@ -77,44 +79,37 @@ class CudaGraphs:
             )
 
     def _capture(self, runner: CudaRunner, arrays: BatchArrays[Ints]) -> None:
-        stream, size = self._streams.compute, len(arrays.tokens)
-
-        def floats(rows: int, width: int) -> Tensor:
-            return torch.empty((rows, width), dtype=torch.float32, device=stream.device)
-
         if not self._graph_set or self._graph_set.runner is not runner:
             self.clear()
-            rows = max(size, min(MAX_GRAPHS, runner.capacity.step_outputs))
-            kinds = {kind for op in runner.breaks for kind in _break_values(op)}
-            break_buffers = {(name, width): floats(rows, width) for name, width in kinds}
-            results = floats(rows, runner.output_width)
-            self._graph_set = _GraphSet(runner, results, break_buffers)
-        graph_set = self._graph_set
-        packed = torch.empty(len(pack(arrays)), dtype=torch.int32, device=stream.device)
-        hidden = floats(size, runner.input_width) if runner.input_width else None
-        captured = CapturedGraph([], [], packed, hidden, graph_set.results[:size])
-        segments = graph_set.segments(captured, runner.slices(unpack(packed, arrays), hidden))
-        sibling = next((other.graphs[0] for other in graph_set.by_size.values()), None)
-        for _ in range(len(runner.breaks) + 1):
-            sibling = stream.capture(lambda: next(segments, None), sibling)
-            captured.graphs.append(sibling)
-        graph_set.by_size[size, len(arrays.slots)] = captured
+            sizes = [shape.tokens for shape in PADDED_SHAPES]
+            rows = next((n for n in sizes if n >= runner.capacity.step_outputs), sizes[-1])
+            self._graph_set = GraphSet(self._streams.compute, runner, rows)
+        self._graph_set.capture(arrays)
+
+
+def capture(stream: runtime.Stream, runner: CudaRunner, arrays: BatchArrays[Ints]) -> CapturedGraph:
+    """Capture one decode step of these arrays' shape, in a memory pool of its own.
+
+    `stream` must be current, no other CUDA work may run, and the runner must outlive the result.
+    """
+    return GraphSet(stream, runner, len(arrays.tokens)).capture(arrays)
 
 
 @dataclass(frozen=True)
 class CapturedGraph:
-    """One batch size's CUDA graphs, one for each segment, and the static buffers that they use."""
+    """One shape's CUDA graphs, one for each segment, and the static buffers that they use.
+
+    The caller fills `packed` and `hidden` before each replay.
+    """
 
     graphs: list[runtime.Graph]
     breaks: list[GraphBreak]  # between the graphs; the next graph reads each one's `result`
-    arrays: Tensor
+    packed: Tensor  # a batch's arrays, as `memory.pack` joins them
+    arrays: BatchArrays[Tensor]  # views of `packed`
     hidden: Tensor | None
     result: Tensor  # valid until the next replay of any graph
 
-    def replay(self, arrays: BatchArrays[Ints], hidden: Tensor | None, staging: Staging) -> Slices:
-        staging.upload(pack(arrays), into=self.arrays)
-        if self.hidden is not None and hidden is not None:
-            self.hidden.copy_(hidden)
+    def replay(self) -> Slices:
         self.graphs[0].replay()
         for static, graph in zip(self.breaks, self.graphs[1:], strict=True):
             yield (graph_break := replace(static, result=None))
@@ -124,21 +119,41 @@ class CapturedGraph:
         return self.result
 
 
-@dataclass
-class _GraphSet:
+class GraphSet:
     """All CUDA graphs of one runner, which they keep alive. They share a memory pool, and
     destroying one can free the others' cuBLAS workspace, so they are destroyed together."""
 
-    runner: CudaRunner
-    results: Tensor
-    break_buffers: dict[tuple[str, int], Tensor]  # by the value's name and width
-    by_size: dict[Size, CapturedGraph] = field(default_factory=dict)
+    def __init__(self, stream: runtime.Stream, runner: CudaRunner, rows: int) -> None:
+        """`rows` is the most tokens of any shape. All shapes and breaks share the same buffers."""
+        self.runner, self._stream = runner, stream
+        self.by_shape: dict[BatchShape, CapturedGraph] = {}
+        kinds = {kind for op in runner.breaks for kind in _break_values(op)}
+        self._break_buffers = {(name, width): self._floats(rows, width) for name, width in kinds}
+        self._results = self._floats(rows, runner.output_width)
 
-    def segments(self, captured: CapturedGraph, slices: Slices) -> Iterator[None]:
-        """Enqueue one segment for each `next`. All breaks and sizes share the same buffers."""
-        size = len(captured.result)
+    def capture(self, arrays: BatchArrays[Ints]) -> CapturedGraph:
+        runner, stream, size = self.runner, self._stream, len(arrays.tokens)
+        packed = torch.empty(len(pack(arrays)), dtype=torch.int32, device=stream.device)
+        hidden = self._floats(size, runner.input_width) if runner.input_width else None
+        captured = CapturedGraph(
+            [], [], packed, unpack(packed, arrays), hidden, self._results[:size]
+        )
+        segments = self._segments(captured, runner.slices(captured.arrays, hidden))
+        sibling = next((other.graphs[0] for other in self.by_shape.values()), None)
+        for _ in range(len(runner.breaks) + 1):
+            sibling = stream.capture(lambda: next(segments, None), sibling)
+            captured.graphs.append(sibling)
+        self.by_shape[_shape_of(arrays)] = captured
+        return captured
+
+    def _floats(self, rows: int, width: int) -> Tensor:
+        return torch.empty((rows, width), dtype=torch.float32, device=self._stream.device)
+
+    def _segments(self, captured: CapturedGraph, slices: Slices) -> Iterator[None]:
+        """Enqueue one segment for each `next`."""
+        size, buffers = len(captured.result), self._break_buffers
         while isinstance(end := enqueue_segment(slices), GraphBreak):
-            x, routing, result = (self.break_buffers[kind][:size] for kind in _break_values(end.op))
+            x, routing, result = (buffers[kind][:size] for kind in _break_values(end.op))
             x.copy_(end.arguments["x"])
             routing.copy_(end.arguments["routing"])
             arguments = end.arguments | {"x": x, "routing": routing}
@@ -146,6 +161,10 @@ class _GraphSet:
             yield
             end.result = result.clone()  # it may be read after the next break too
         captured.result.copy_(end)
+
+
+def _shape_of(arrays: BatchArrays[Ints]) -> BatchShape:
+    return BatchShape(len(arrays.tokens), len(arrays.slots))
 
 
 def _break_values(op: Op) -> list[tuple[str, int]]:

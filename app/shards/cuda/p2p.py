@@ -1,10 +1,11 @@
-"""Passing hidden states between shards: peer to peer where that works, or through the host.
+"""Passing hidden states and tokens between shards: peer to peer, or else through the host.
 
 Events order the copies, so the host waits for neither GPU.
 """
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import os
 import threading
@@ -18,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...core.request import Token
 from ...kernels.dequantize import Floats
 from . import runtime
 from .memory import Staging
@@ -29,12 +31,26 @@ _PROBE_BYTES = (4 << 10, 1 << 20)  # drivers take another path for small copies
 
 
 @dataclass(frozen=True)
+class CudaTokens:
+    """The `DeviceTokens` of a GPU. The ids are valid once the event `ready` has passed."""
+
+    tensor: Tensor
+    ready: runtime.Event
+    source: Streams
+    arrived: asyncio.Future[list[Token]]
+
+    async def read(self) -> list[Token]:
+        return await self.arrived
+
+
+@dataclass(frozen=True)
 class CudaHiddenStates:
     """Hidden states on a GPU. They are valid once the event `ready` has passed."""
 
     tensor: Tensor
     ready: runtime.Event
     source: Streams
+    sampled: CudaTokens | None = None  # of the batch's source step, since any layer may read ids
 
     def to_host(self) -> Callable[[], Floats]:
         # The caller's thread waits for a future, not for the GPU, since a capture may be running.
@@ -57,35 +73,39 @@ class CudaHiddenStates:
 
 
 def receive(
-    hidden: CudaHiddenStates | Floats, streams: Streams, links: PeerLinks, staging: Staging
+    sent: CudaHiddenStates | CudaTokens | Floats,
+    streams: Streams,
+    links: PeerLinks,
+    staging: Staging,
 ) -> Tensor:
-    """Bring hidden states to this backend's GPU, and make the compute stream wait for them."""
-    staging.hold(hidden)
-    if isinstance(hidden, np.ndarray):
+    """Bring a shard's result to this backend's GPU, and make the compute stream wait for it."""
+    staging.hold(sent)
+    if isinstance(sent, np.ndarray):
         with streams.inbound.current():
-            tensor = staging.upload(hidden)
-    elif hidden.source.gpu == streams.gpu:
-        streams.compute.wait(hidden.ready)
-        return hidden.tensor
+            tensor = staging.upload(sent)
+    elif sent.source.gpu == streams.gpu:
+        if sent.source is not streams:
+            streams.compute.wait(sent.ready)
+        return sent.tensor
     else:
-        tensor = _fetch(hidden, streams.inbound, links, staging)
+        tensor = _fetch(sent, streams.inbound, links, staging)
     streams.compute.wait(streams.inbound.record())
     return tensor
 
 
 def _fetch(
-    hidden: CudaHiddenStates, inbound: runtime.Stream, links: PeerLinks, staging: Staging
+    sent: CudaHiddenStates | CudaTokens, inbound: runtime.Stream, links: PeerLinks, staging: Staging
 ) -> Tensor:
-    outbound = hidden.source.outbound
+    outbound = sent.source.outbound
     with inbound.current():
-        tensor = torch.empty(hidden.tensor.shape, dtype=torch.float32, device=inbound.device)
+        tensor = torch.empty(sent.tensor.shape, dtype=sent.tensor.dtype, device=inbound.device)
     staging.hold(tensor)
-    outbound.wait(hidden.ready)
+    outbound.wait(sent.ready)
     if links.has_peer_access(outbound.gpu, inbound.gpu):
-        _peer_copy(hidden.tensor, outbound, tensor, inbound)
+        _peer_copy(sent.tensor, outbound, tensor, inbound)
         return tensor
     with outbound.current():
-        staged = staging.pinned(tensor.shape, tensor.dtype).copy_(hidden.tensor, non_blocking=True)
+        staged = staging.pinned(tensor.shape, tensor.dtype).copy_(sent.tensor, non_blocking=True)
     inbound.wait(outbound.record())
     with inbound.current():
         return tensor.copy_(staged, non_blocking=True)

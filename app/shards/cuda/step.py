@@ -6,17 +6,26 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from ...core.batch import Batch, copies
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...core.batch import Batch, BatchArrays, PendingToken, copies, to_arrays
+from ...core.kv_spec import NO_SLOT
 from ...core.request import Token
 from ...kernels.dequantize import Floats
 from ...sampling.gpu_sampler import start_sampling
 from . import runtime
 from .experts import OffloadedExperts
 from .graphs import CapturedGraph, CudaGraphs
-from .memory import Staging
-from .p2p import CudaHiddenStates, PeerLinks, receive
-from .runner import SLICE_LAUNCHES, CudaRunner, GraphBreak, is_decoding
+from .memory import Staging, pack, pad_block_tables
+from .p2p import CudaHiddenStates, CudaTokens, PeerLinks, receive
+from .padding import is_decoding, pad_decode, padded_shape
+from .runner import SLICE_LAUNCHES, CudaRunner, GraphBreak
 from .runtime import Streams
+
+# What a shard gets with a batch: the hidden states or, for the first shard, any pending tokens.
+StepInput = CudaHiddenStates | CudaTokens | Floats | None
 
 # The driver's queue holds about a thousand launches. One more would block the loop.
 _SLICES_AHEAD = 16
@@ -32,19 +41,37 @@ class InFlightBatch:
         offloaded: OffloadedExperts | None,
         runner: CudaRunner,
         batch: Batch,
-        hidden: CudaHiddenStates | Floats | None,
+        given: StepInput,
     ) -> None:
         self._streams, self._links, self._offloaded = streams, links, offloaded
-        self._runner, self._batch, self._hidden = runner, batch, hidden
-        self._arrays, self._staging = runner.arrays(batch), Staging(streams.compute.device)
+        self._runner, self._batch = runner, batch
+        self._hidden = None if isinstance(given, CudaTokens) else given
+        sampled = given.sampled if isinstance(given, CudaHiddenStates) else given
+        self._sampled = sampled if isinstance(sampled, CudaTokens) else None
+        self._arrays = to_arrays(batch)
+        self._tokens = len(self._arrays.tokens)  # without padding
+        self._staging = Staging(streams.compute.device)
         self._break_staging = Staging(streams.compute.device)
         self._captured: CapturedGraph | None = None
-        self._finish: Callable[[], list[Token]] = list
-        self.output: CudaHiddenStates | None = None  # once enqueued, if the stage has no head
+        self._read: Callable[[], list[Token]] = list
 
     async def find_graph(self, graphs: CudaGraphs) -> None:
-        if is_decoding(self._batch):
-            self._captured = await graphs.find(self._runner, self._arrays)
+        """Pad the arrays, and find their graph. The eager steps before a capture are padded too, so
+        that they load the kernels that it needs."""
+        runner, shape = self._runner, padded_shape(self._tokens, len(self._batch.chunks))
+        if shape and graphs.can_capture(runner) and is_decoding(self._batch):
+            self._arrays = pad_decode(self._arrays, shape, runner.capacity)
+            self._captured = await graphs.find(runner, self._arrays)
+        else:
+            self._arrays = pad_block_tables(self._arrays, 0)
+
+    def hidden_states(self) -> CudaHiddenStates:
+        """The result of a stage without the head, once it is enqueued."""
+        return CudaHiddenStates(self._result, self._ended, self._streams, self._sampled)
+
+    def tokens(self, arrived: asyncio.Future[list[Token]]) -> CudaTokens:
+        """The result of a stage with the head, once it is enqueued."""
+        return CudaTokens(self._result, self._ended, self._streams, arrived)
 
     async def enqueue(self) -> None:
         """Enqueue the batch. On failure, wait for what is queued, which still uses its buffers."""
@@ -65,13 +92,13 @@ class InFlightBatch:
         """Wait for the batch. Returns its tokens, and the seconds that the GPU spent on it."""
         await self._streams.wait_for(self._streams.compute, self._ended)
         try:
-            return self._finish(), self._started.elapsed_time(self._ended) / 1000
+            return self._read(), self._started.elapsed_time(self._ended) / 1000
         finally:
             self._release()
 
     def _release(self) -> None:
         """Free the buffers under the capture lock, since freeing pinned memory is a CUDA call."""
-        self._finish, self._captured = list, None
+        self._read, self._captured = list, None
         self._staging.clear()
         self._break_staging.clear()
 
@@ -79,7 +106,9 @@ class InFlightBatch:
         with runtime.translate_errors(self._streams.gpu), self._streams.compute.current():
             for graph_break in filter(None, self._slices()):
                 assert self._offloaded
-                graph_break.result = self._offloaded.compute(graph_break, self._break_staging)
+                graph_break.result = self._offloaded.compute(
+                    graph_break, self._tokens, self._break_staging
+                )
 
     async def _enqueue_in_slices(self) -> None:
         streams, slices = self._streams, self._slices()
@@ -96,23 +125,69 @@ class InFlightBatch:
             )
 
     def _slices(self) -> Iterator[GraphBreak | None]:
-        streams, staging, hidden = self._streams, self._staging, None
-        if self._hidden is not None:
-            hidden = receive(self._hidden, streams, self._links, staging)
+        streams, staging, captured = self._streams, self._staging, self._captured
+        hidden, sampled = (
+            None if sent is None else receive(sent, streams, self._links, staging)
+            for sent in (self._hidden, self._sampled)
+        )
         self._started = streams.compute.record(timed=True)  # after the previous shard
         to_copy = copies(self._batch, self._runner.states)
         for launches, (buffer, source, target) in enumerate(to_copy, 1):
             buffer[target].copy_(buffer[source])
             if launches % SLICE_LAUNCHES == 0:
                 yield None
-        if self._captured:
-            result = yield from self._captured.replay(self._arrays, hidden, staging)
-        else:
-            result = yield from self._runner.slices(staging.upload_batch(self._arrays), hidden)
-        if self._runner.stage.has_head:
-            self._finish = start_sampling(result, self._batch.sampling, staging)
-        elif self._captured:
-            result = result.clone()  # the next replay may come before the next shard has read it
-        self._ended = streams.compute.record(timed=True)
+        if captured:
+            staging.upload(pack(self._arrays), into=captured.packed)
+        arrays = captured.arrays if captured else staging.upload_batch(self._arrays)
+        pending = None if sampled is None else self._fill_pending(arrays, sampled)
+        if hidden is not None:
+            hidden = self._pad_hidden(hidden)
+        result = yield from captured.replay() if captured else self._runner.slices(arrays, hidden)
         if not self._runner.stage.has_head:
-            self.output = CudaHiddenStates(result, self._ended, streams)
+            result = result[: self._tokens]
+            if captured:
+                result = result.clone()  # the next replay may come before the next shard reads it
+        elif metadata := self._batch.sampling:
+            result, self._read = start_sampling(result[: len(metadata)], metadata, staging, pending)
+        self._result, self._ended = result, streams.compute.record(timed=True)
+
+    def _fill_pending(self, arrays: BatchArrays[Tensor], sampled: Tensor) -> Tensor:
+        """Put the pending tokens in their places, and return them."""
+        batch, staging = self._batch, self._staging
+        inputs = enumerate(chunk.input for chunk in batch.chunks)
+        rows = {at: own.row for at, own in inputs if isinstance(own, PendingToken)}
+        chunks = list(rows)
+        pending = sampled[_index(list(rows.values()), staging)]
+        _assign(arrays.tokens, _index(self._arrays.starts[chunks].tolist(), staging), pending)
+        if batch.stop_ids:  # such a chunk is treated as padding, so its recurrent state stays
+            is_stop = (pending[:, None] == staging.upload(np.array(batch.stop_ids))).any(1)
+            index = _index(chunks, staging)
+            _assign(arrays.slots, index, arrays.slots[index].masked_fill(is_stop, NO_SLOT))
+        return pending
+
+    def _pad_hidden(self, hidden: Tensor) -> Tensor:
+        """Add rows of zeros for the padding. With a graph, the result is in its static buffer."""
+        rows = len(self._arrays.tokens)
+        padded = self._captured.hidden if self._captured else None
+        if padded is None:
+            if rows == len(hidden):
+                return hidden
+            padded = hidden.new_empty(rows, hidden.shape[1])
+        padded[: len(hidden)].copy_(hidden)
+        if rows > len(hidden):
+            padded[len(hidden) :].zero_()
+        return padded
+
+
+def _index(places: list[int], staging: Staging) -> slice | Tensor:
+    """Ascending places as an index. They are usually consecutive, which needs no upload."""
+    if places[-1] - places[0] == len(places) - 1:
+        return slice(places[0], places[-1] + 1)
+    return staging.upload(np.array(places))
+
+
+def _assign(target: Tensor, index: slice | Tensor, values: Tensor) -> None:
+    if isinstance(index, slice):
+        target[index].copy_(values)
+    else:
+        target.index_copy_(0, index, values.to(torch.int32))

@@ -18,6 +18,7 @@ from ...core.devices import Device, DeviceReading, DeviceSpeed, LinkCost
 from ...core.errors import LayershiftError, SettingError, ShardLostError
 from ...core.kv_spec import Capacity
 from ...core.protocols import StepTiming, Units
+from ...core.request import Token
 from ...core.weights import Weight
 from ...ir.graph import Graph
 from ...ir.values import weights_of
@@ -257,8 +258,14 @@ class RemoteShard:
             await self._call("change", "retain", layers)
 
     def execute(self, layers: range, batch: Batch, hidden: Any) -> Awaitable[Any]:
-        self._latest = self._tasks.spawn(self._run(layers, batch, hidden, self._latest))
-        return self._latest
+        if not batch.keeps_tokens:
+            self._latest = self._tasks.spawn(self._run(layers, batch, hidden, self._latest))
+            return self._latest
+        # The shard has every layer, and its worker passes the tokens on from batch to batch.
+        self._latest = self._tasks.spawn(self._run(layers, batch, None, self._latest))
+        sent = asyncio.get_running_loop().create_future()
+        sent.set_result(_RemoteTokens(self._latest))
+        return sent
 
     async def read_state(self, wanted: Sequence[Units]) -> Sequence[memoryview]:
         nbytes = sum(self._unit_bytes[state] * len(units) for state, units in wanted)
@@ -296,6 +303,15 @@ class RemoteShard:
 
     def _call(self, name: str, *arguments: object, **options: Any) -> Awaitable[Any]:
         return self._node.connection.call(name, self._index, *arguments, **options)
+
+
+class _RemoteTokens(NamedTuple):
+    """The `DeviceTokens` of a GPU on a node."""
+
+    answer: Awaitable[list[Token]]
+
+    async def read(self) -> list[Token]:
+        return await self.answer
 
 
 class _WeightSender:

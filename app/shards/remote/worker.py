@@ -19,7 +19,7 @@ from ...core.concurrency import Tasks, run_blocking
 from ...core.config import Settings
 from ...core.devices import Device, DeviceReading
 from ...core.kv_spec import Capacity
-from ...core.protocols import StepTiming, StoreStatistics, Units
+from ...core.protocols import DeviceTokens, StepTiming, StoreStatistics, Units
 from ...kernels.dequantize import Floats
 from ...models.loader import trace_model
 from ...stores.experts.base import ExpertModel
@@ -63,6 +63,7 @@ class NodeWorker:
         self._counted, self._read = self._source.usage.counts(), StoreStatistics(0, 0)
         self._tasks = Tasks()
         self._counting: asyncio.Task[None] | None = None
+        self._sampled: asyncio.Task[DeviceTokens] | None = None  # by the latest batch to keep any
 
     async def hello(self) -> str:
         return await run_blocking(code_digest)
@@ -125,6 +126,9 @@ class NodeWorker:
         self, shard: int, layers: range, batch: Batch, hidden: Floats | None
     ) -> tuple[Any, Sequence[StepTiming]]:
         own = self._shards[shard]
+        if batch.keeps_tokens:
+            self._sampled = self._tasks.spawn(_enqueue_after(self._sampled, own, layers, batch))
+            return await (await self._sampled).read(), own.take_timings()
         return await on_host(await own.execute(layers, batch, hidden)), own.take_timings()
 
     async def read_state(self, shard: int, wanted: Sequence[Units]) -> list[np.ndarray]:
@@ -154,6 +158,17 @@ class NodeWorker:
             {layer: row for layer, row in enumerate(new) if row.any()},
             StoreStatistics(read.reads - before.reads, read.bytes_read - before.bytes_read),
         )
+
+
+async def _enqueue_after(
+    previous: asyncio.Task[DeviceTokens] | None, shard: LocalShard, layers: range, batch: Batch
+) -> DeviceTokens:
+    """Enqueue a batch on a GPU that has every layer. Its source step is the previous batch."""
+    if previous and not previous.done():
+        await asyncio.wait([previous])
+    sampled = previous.result() if previous and batch.source_step is not None else None
+    tokens: DeviceTokens = await shard.execute(layers, batch, sampled)
+    return tokens
 
 
 @cache

@@ -326,7 +326,7 @@ async def test_a_small_model_keeps_nothing_of_a_reply_that_was_left(monkeypatch)
         chunks = engine.generate(Request((1, 2, 3), max_tokens=50, ignore_eos=True))
         await anext(chunks)
         await chunks.aclose()
-        await engine._loaded.loop.wait_for_batches()
+        await engine._loaded.loop._in_flight.wait()
         assert not engine._loaded.speculation.proposer._seen
 
 

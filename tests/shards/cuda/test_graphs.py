@@ -3,12 +3,21 @@
 import asyncio
 import threading
 
-from layershift.shards.cuda import graphs, memory
-from tests.logits import loop_of, run_alone, run_moving, run_together
-from tests.shards.cuda.simulated import Gpu, simulate
-from tests.shards.cuda.support import LLAMA, assert_right, opened
+import numpy as np
+import pytest
 
-PROMPT = LLAMA.tokens[:3]
+from layershift.core.batch import Batch, SamplingMetadata, ScheduledChunk, to_arrays
+from layershift.core.kv_spec import NO_PAGE, NO_SLOT, Capacity, KVPool
+from layershift.core.request import Sampling
+from layershift.shards.cuda import graphs, memory
+from layershift.shards.cuda.padding import PADDED_SHAPES, pad_decode, padded_shape
+from tests.drafts import reply
+from tests.logits import loop_of, run_alone, run_moving, run_together, watching
+from tests.models.fixtures import Fixture
+from tests.shards.cuda.simulated import Gpu, simulate
+from tests.shards.cuda.support import HYBRID, LLAMA, MOE, assert_right, opened, storing
+
+PROMPT, GREEDY = LLAMA.tokens[:3], SamplingMetadata(Sampling(temperature=0))
 
 
 async def test_one_graph_a_shard_serves_every_position():
@@ -20,13 +29,63 @@ async def test_one_graph_a_shard_serves_every_position():
     await assert_right(LLAMA, run)
 
 
-async def test_their_number_is_bounded(monkeypatch):
-    monkeypatch.setattr(graphs, "MAX_GRAPHS", 2)
+async def test_streams_that_come_and_go_cause_at_most_twelve_captures_a_shard():
+    sizes = set()
     with simulate(Gpu()) as machine:
-        async with opened(LLAMA, "cuda:0", None) as engine:
-            for size in (1, 2, 3, 2):
-                await assert_right(LLAMA, *await run_together(engine, [PROMPT] * size, generate=5))
-    assert machine.counts["captures"] == 2
+        async with opened(LLAMA, "cuda:0", None, parallel=64, context=8192) as engine:
+            with watching(engine, lambda batch: sizes.add(len(batch.chunks))):
+                lengths = [*range(2, 66), *[2] * 8]  # the last ones come as the first ones go
+                await asyncio.gather(*(reply(engine, PROMPT[:1], n) for n in lengths))
+    assert {1, 64} < sizes and len(sizes) > 55
+    assert machine.counts["captures"] <= 12 and machine.counts["replays"] > 40
+
+
+def test_twelve_shapes_take_every_decode_batch_of_up_to_64_tokens():
+    batches = [(tokens, chunks) for tokens in range(1, 65) for chunks in range(1, tokens + 1)]
+    assert {padded_shape(*sizes) for sizes in batches} == set(PADDED_SHAPES)
+    assert len(PADDED_SHAPES) <= 12 and padded_shape(65, 65) is None
+
+
+@pytest.mark.parametrize("lengths", [[1], [1, 1, 1], [5], [9], [3, 1, 2], [4, 4], [2] * 9])
+def test_padding_belongs_to_chunks_without_state(lengths):
+    chunks = [
+        ScheduledChunk(i, i, 20, [7] * n, ([5, 6],), (GREEDY,) * n) for i, n in enumerate(lengths)
+    ]
+    real, shape = to_arrays(Batch(tuple(chunks))), padded_shape(sum(lengths), len(lengths))
+    padded = pad_decode(real, shape, Capacity((KVPool(),), (9,), 9, 600, 600, 64, 64, "f16"))
+    for name in ("tokens", "positions", "chunks", "starts", "slots", "outputs"):
+        assert getattr(padded, name).dtype == np.int32
+        assert list(getattr(padded, name)[: len(getattr(real, name))]) == list(getattr(real, name))
+    assert padded.tables.shape == (1, shape.chunks, 48)
+    assert list(padded.outputs) == list(range(shape.tokens))
+    assert list(padded.chunks) == list(np.repeat(range(shape.chunks), np.diff(padded.starts)))
+    for chunk in range(len(lengths), shape.chunks):
+        start, end = padded.starts[chunk : chunk + 2]
+        assert list(padded.positions[start:end]) == list(range(end - start))
+        assert padded.slots[chunk] == NO_SLOT and (padded.tables[0, chunk] == NO_PAGE).all()
+
+
+@pytest.mark.parametrize("fixture", [HYBRID, MOE, Fixture("gemma4"), Fixture("deepseek4")], ids=str)
+async def test_padded_steps_give_the_right_logits(fixture):
+    prompts = [fixture.tokens[start : start + 3] for start in range(3)]
+    with simulate(Gpu()) as machine:
+        async with opened(fixture, "cuda:0", None) as engine:
+            runs = await run_together(engine, prompts, generate=6)
+    assert machine.counts["replays"]
+    await assert_right(fixture, *runs)
+
+
+async def test_padding_passes_between_shards_and_fetches_no_experts():
+    prompts = [MOE.tokens[start : start + 3] for start in range(6)]  # two batches of three
+    with simulate(Gpu(), Gpu()) as machine:
+        async with opened(
+            MOE, "cuda:0,cuda:1", [1], parallel=6, **storing(MOE, "disk", 4)
+        ) as engine:
+            runs = await run_together(engine, prompts, generate=4, cache_prompt=False)
+            heat = engine.status()["experts"]["heat"]
+    assert machine.counts["replays"]
+    assert {sum(row) for row in heat} == {2 * 6 * 6}  # two experts for each token of each
+    await assert_right(MOE, *runs)
 
 
 async def test_they_are_captured_again_after_a_move_but_not_in_its_pause(monkeypatch):
@@ -66,11 +125,11 @@ async def test_steps_do_not_queue_behind_a_capture_that_a_job_would_hold_up(monk
 
 async def test_after_a_failed_capture_steps_stay_eager(monkeypatch, caplog):
     def syncing(self, captured, slices):
-        yield captured.arrays.tolist()
+        yield captured.packed.tolist()
 
     with simulate(Gpu()) as machine:
         async with opened(LLAMA, "cuda:0", None) as engine:
-            monkeypatch.setattr(graphs._GraphSet, "segments", syncing)
+            monkeypatch.setattr(graphs.GraphSet, "_segments", syncing)
             run = await run_alone(engine, PROMPT, generate=8)
     assert caplog.text.count("could not capture a graph") == 1
     assert not machine.counts["replays"]

@@ -70,7 +70,8 @@ async def test_freeing_pinned_memory_early(monkeypatch):
 async def test_freeing_hidden_states_early(monkeypatch):
     def receive_and_free(hidden, *others):
         tensor = p2p.receive(hidden, *others)
-        object.__setattr__(hidden, "tensor", None)
+        if isinstance(hidden, p2p.CudaHiddenStates):
+            object.__setattr__(hidden, "tensor", None)
         return tensor
 
     monkeypatch.setattr(step, "receive", receive_and_free)

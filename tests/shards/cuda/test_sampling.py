@@ -2,17 +2,21 @@
 
 import asyncio
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 from layershift.core.batch import SamplingMetadata
-from layershift.core.request import NO_TOKEN, Sampling
-from layershift.sampling.gpu_sampler import start_sampling
+from layershift.core.request import NO_TOKEN, Request, Sampling
+from layershift.core.sequence import Sequence
+from layershift.sampling import gpu_sampler, sampler
+from layershift.sampling.gpu_sampler import start_sampling, warm_up
 from layershift.sampling.sampler import sample
 from layershift.shards.cuda import runtime
 from layershift.shards.cuda.memory import Staging
+from tests.logits import assert_same_bits
 from tests.shards.cuda.simulated import Gpu, simulate
 
 VOCABULARY = 3000
@@ -29,6 +33,8 @@ def random_metadata(draw):
         top_p=draw.choice([0, 0.5, 0.95, 1, 1]),
         min_p=draw.choice([0, 0, 0.05, 1]),
         repeat_penalty=draw.choice([0.7, 1.3]),
+        presence_penalty=draw.choice([0, 0.3]),
+        frequency_penalty=draw.choice([0, -0.7]),
     )
     ids = range(VOCABULARY)
     offsets = {id: draw.choice([-np.inf, -0.1, 7.3]) for id in draw.sample(ids, 50)}
@@ -39,6 +45,7 @@ def random_metadata(draw):
         given=draw.choice([None] * 7 + [draw.choice(ids)]),
         recent=draw.choice([(), draw.choices(ids, k=900)]),
         offsets=draw.choice([{}, offsets]),
+        counted=draw.choice([(), draw.choices([*ids, *offsets], k=900)]),
         allowed=draw.choice([None, None, b"\x05", draw.randbytes(VOCABULARY // 8 + 4)]),
     )
 
@@ -67,7 +74,7 @@ def sample_on_gpu(logits, metadata):
     stream = runtime.Stream(0)
     staging = Staging(stream.device)
     with stream.current():
-        finish = start_sampling(staging.upload(logits), metadata, staging)
+        _, finish = start_sampling(staging.upload(logits), metadata, staging)
     stream.record().synchronize()
     return finish()
 
@@ -75,8 +82,50 @@ def sample_on_gpu(logits, metadata):
 def test_every_kind_of_sampling():
     for seed in range(80):
         logits, metadata = random_case(seed)
-        tokens = start_sampling(torch.from_numpy(logits.copy()), metadata, InPlace)()
+        tokens = start_sampling(torch.from_numpy(logits.copy()), metadata, InPlace).read()
         assert_as_on_the_host(tokens, logits, metadata)
+
+
+def test_a_pending_token_counts_as_it_would_on_the_host():
+    """With eight tokens, the pending one is often among those that are penalized already."""
+    for seed in range(60):
+        draw, rows, expected, pending = random.Random(seed), [], [], []
+        for _ in range(draw.choice([1, 5])):
+            sampling = Sampling(
+                temperature=draw.choice([0, 1]),
+                repeat_penalty=draw.choice([1, 2.5]),
+                repeat_last_n=draw.choice([-1, 0, 1, 3]),
+                presence_penalty=draw.choice([0, 0.9]),
+                frequency_penalty=draw.choice([0, 0.7]),
+                logit_bias=draw.choice([{}, {1: 0.3, 2: -0.2}]),
+            )
+            sequence = Sequence(Request((1, 2), sampling), 99)
+            *known, last = draw.choices(range(8), k=draw.randint(1, 6))
+            for token in known:
+                sequence.accept(token)
+            sequence.is_ahead = True
+            ahead = sequence.sampling_metadata(len(sequence.tokens), [], None)
+            sequence.is_ahead = False
+            sequence.accept(last)
+            expected.append(sequence.sampling_metadata(len(sequence.tokens) - 1, [], None))
+            rows.append(draw.choice([ahead, ahead, expected[-1]]))
+            pending += [last] * rows[-1].follows_pending
+        logits = np.random.default_rng(seed).normal(0, 1, (len(rows), 8)).astype(np.float32)
+        penalized = gpu_sampler._penalize(
+            torch.from_numpy(logits), rows, InPlace, torch.tensor(pending)
+        )
+        on_host = list(map(sampler._penalize, logits, expected))
+        assert_same_bits(penalized.numpy(), np.stack(on_host))
+        assert [meta.draw for meta in rows] == [meta.draw for meta in expected]
+
+
+def test_the_warm_up_takes_every_way_of_choosing_that_launches_kernels(monkeypatch):
+    chosen, choose = set(), gpu_sampler._chooser_for
+    monkeypatch.setattr(gpu_sampler, "_chooser_for", lambda m: chosen.add(choose(m)) or choose(m))
+    warm_up(torch.zeros(2, 50), InPlace)
+    assert chosen == {
+        choose(replace(random_metadata(random.Random(n)), given=None)) for n in range(50)
+    }
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
@@ -84,12 +133,14 @@ def test_logits_that_are_not_numbers(bad):
     metadata = [random_metadata(random.Random(seed)) for seed in range(40)]
     logits = np.zeros((len(metadata), VOCABULARY), np.float32)
     logits[1:, 77] = bad
-    first, *others = start_sampling(torch.from_numpy(logits), metadata, InPlace)()
+    ids, read = start_sampling(torch.from_numpy(logits), metadata, InPlace)
+    first, *others = read()
+    assert 0 <= ids.min() <= ids.max() < VOCABULARY  # the next step may look them up
     assert_as_on_the_host([first], logits[:1], metadata[:1])
     assert {token.id for token in others} == {NO_TOKEN}
 
 
-async def test_it_never_waits_and_only_candidates_leave_the_gpu():
+async def test_it_never_waits_and_only_tokens_and_logprobs_leave_the_gpu():
     metadata = [
         SamplingMetadata(Sampling(top_k=k, top_p=p), 0.5, 3) for k in (0, 40) for p in (0.9, 1)
     ]
@@ -99,7 +150,7 @@ async def test_it_never_waits_and_only_candidates_leave_the_gpu():
         tokens = await asyncio.to_thread(sample_on_gpu, logits, metadata)
     assert_as_on_the_host(tokens, logits, metadata)
     assert machine.counts["syncs"] == 1  # the test's own
-    assert sum(machine.downloads) < 400 * len(metadata)
+    assert sum(machine.downloads) < 64 * len(metadata)
 
 
 @pytest.mark.gpu

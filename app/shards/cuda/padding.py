@@ -1,0 +1,70 @@
+"""Padding decode batches to a few shapes, so that a few CUDA graphs serve any load."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ...core.batch import MAIN, Batch, BatchArrays, Ints
+from ...core.kv_spec import NO_PAGE, NO_SLOT, Capacity
+
+
+class BatchShape(NamedTuple):
+    """The sizes of a decode batch's arrays. Every token has a row of logits."""
+
+    tokens: int
+    chunks: int
+
+
+# A shape with a chunk for each token takes any batch, with or without drafts. Attention divides the
+# GPU by the number of chunks, so one sequence's long draft has two shapes of its own.
+PADDED_SHAPES = sorted(
+    [BatchShape(n, n) for n in (1, 2, 4, 8, 12, 16, 24, 32, 48, 64)]
+    + [BatchShape(8, 2), BatchShape(16, 2)]
+)
+
+
+def is_decoding(batch: Batch) -> bool:
+    """Whether every chunk is one decode token, with or without draft tokens."""
+    return batch.stage == MAIN and all(
+        len(chunk.input) == len(chunk.sampling) == 1 + len(chunk.draft) for chunk in batch.chunks
+    )
+
+
+def padded_shape(tokens: int, chunks: int) -> BatchShape | None:
+    """The smallest shape for a decode batch, if any. Padding tokens need a chunk of their own."""
+    for shape in PADDED_SHAPES:
+        if shape.tokens >= tokens and shape.chunks >= chunks + (shape.tokens > tokens):
+            return shape
+    return None
+
+
+def pad_decode(
+    arrays: BatchArrays[Ints], shape: BatchShape, capacity: Capacity
+) -> BatchArrays[Ints]:
+    """Pad a decode batch to a shape, and its block tables to the longest sequence's.
+
+    Each padding token is token 0 in a chunk of its own, as far as there are chunks. They are then
+    all alike, so a mixture routes them to the same experts.
+    """
+    (pools, chunks, width), tokens = arrays.tables.shape, len(arrays.tokens)
+    longest = max((pool.pages(capacity.sequence_tokens) for pool in capacity.pools), default=0)
+    tables = np.full((pools, shape.chunks, -(-max(width, longest) // 16) * 16), NO_PAGE, np.int32)
+    tables[:, :chunks, :width] = arrays.tables
+    spare, extra = range(shape.chunks - chunks), range(shape.tokens - tokens)
+    last = len(spare) - 1  # the padding chunk that takes the tokens that are left over
+
+    def extended(array: Ints, more: list[int]) -> Ints:
+        return np.concatenate([array, more], dtype=np.int32) if more else array
+
+    ends = [shape.tokens if at == last else min(tokens + at + 1, shape.tokens) for at in spare]
+    return BatchArrays(
+        tokens=extended(arrays.tokens, [0] * len(extra)),
+        positions=extended(arrays.positions, [max(0, at - last) for at in extra]),
+        chunks=extended(arrays.chunks, [chunks + min(at, last) for at in extra]),
+        starts=extended(arrays.starts, ends),
+        slots=extended(arrays.slots, [NO_SLOT] * len(spare)),
+        outputs=extended(arrays.outputs, [tokens + at for at in extra]),
+        tables=tables,
+    )

@@ -1,0 +1,194 @@
+"""Overlap scheduling, on simulated GPUs."""
+
+import asyncio
+from contextlib import aclosing
+from unittest import mock
+
+import pytest
+
+from layershift.core.batch import PendingToken
+from layershift.core.errors import EngineError
+from layershift.core.request import Request, Sampling
+from layershift.shards.cuda import step
+from tests.drafts import ids, reply
+from tests.logits import loop_of, run_alone, run_together, watching
+from tests.shards.cuda.simulated import Gpu, simulate
+from tests.shards.cuda.support import HYBRID, LLAMA, assert_right, opened
+from tests.support import pages_in_use
+
+PROMPT = LLAMA.tokens[:3]
+SAMPLINGS = [
+    {"temperature": 1.5, "seed": 1},
+    {"temperature": 1, "seed": 2, "top_k": 0, "repeat_penalty": 3, "repeat_last_n": 2},
+    {"presence_penalty": -4, "frequency_penalty": 1.5, "logit_bias": {7: 3.0}},
+]
+
+
+def overlapped(steps):
+    """The sequence of each chunk that took a pending token."""
+    chunks = (chunk for batch in steps for chunk in batch.chunks)
+    return [chunk.sequence for chunk in chunks if isinstance(chunk.input, PendingToken)]
+
+
+def without_overlap(engine):
+    return mock.patch.object(loop_of(engine).executor, "can_overlap", False)
+
+
+@pytest.mark.parametrize(("devices", "boundaries"), [("cuda:0", None), ("cuda:0,cuda:1", [3])])
+async def test_each_step_is_enqueued_before_the_one_before_it_is_read(devices, boundaries):
+    """Virtual time moves only when the host waits, so a step's kernels show when it was sent."""
+    ahead = []
+    with simulate(Gpu(), Gpu()) as machine:
+        async with opened(LLAMA, devices, boundaries) as engine:
+            await run_alone(engine, PROMPT, generate=5)  # a capture waits until the GPUs are idle
+            with watching(engine, lambda _: ahead.append(machine.timeline[-1].end > machine.now)):
+                run = await run_alone(engine, PROMPT, generate=10)
+    assert ahead == [True] * 9 + [False]  # the last token needs no step
+    await assert_right(LLAMA, run)
+
+
+@pytest.mark.parametrize(
+    ("devices", "boundaries", "overlaps"),
+    [("cuda:0,cpu", [6], True), ("cuda:0,cpu", [3], False), ("cpu,cuda:0", [3], False)],
+)
+async def test_steps_overlap_unless_a_cpu_has_layers(devices, boundaries, overlaps):
+    steps = []
+    with simulate(Gpu()):
+        async with opened(LLAMA, devices, boundaries) as engine:
+            with watching(engine, steps.append):
+                await reply(engine, PROMPT, 3)
+    assert (len(steps), len(overlapped(steps))) == (3, 2 * overlaps)
+
+
+@pytest.mark.parametrize(("devices", "boundaries"), [("cuda:0", None), ("cuda:0,cuda:1", [3])])
+async def test_a_seed_gives_the_same_reply_as_without_overlap(devices, boundaries):
+    async def replies():
+        each = (
+            reply(engine, PROMPT, 12 - 2 * i, sampling=sampling, cache_prompt=False)
+            for i, sampling in enumerate(SAMPLINGS)
+        )
+        return [token for tokens, _ in await asyncio.gather(*each) for token in tokens]
+
+    steps = []
+    with simulate(Gpu(), Gpu()):
+        async with opened(LLAMA, devices, boundaries) as engine:
+            with watching(engine, steps.append):
+                got = await replies()
+            with without_overlap(engine):
+                expected = await replies()
+    assert len(set(overlapped(steps))) == len(SAMPLINGS) and len(overlapped(steps)) > 20
+    assert ids(got) == ids(expected)
+    assert [t.logprob for t in got] == pytest.approx([t.logprob for t in expected], abs=1e-4)
+
+
+@pytest.mark.parametrize("fixture", [LLAMA, HYBRID], ids=str)
+@pytest.mark.parametrize("ending", ["stop token", "stop string"])
+async def test_the_next_turn_resumes_where_a_stop_left_off(fixture, ending):
+    prompt, steps = fixture.tokens[:3], []
+    with simulate(Gpu()):
+        async with opened(fixture, "cuda:0", None) as engine:
+            if ending == "stop token":  # it wins once the other token has been penalized enough
+                stop = min(engine.tokenizer.stop_ids)
+                sampling = {"logit_bias": {stop: 200, 300: 450}, "frequency_penalty": 100}
+                options = {"sampling": sampling, "ignore_eos": False}
+            else:
+                text = engine.tokenizer.decode([300])
+                options = {"sampling": {"logit_bias": {300: 100}}, "stop": (text * 4,)}
+            with watching(engine, steps.append):
+                _, last = await reply(engine, prompt, 20, **options)
+                # The next turn parts from this one at the token that ended it.
+                run = await run_alone(engine, [*prompt, 300, 300, 300, 9, 10], scored=False)
+            assert not pages_in_use(engine)
+    assert (last.finish_reason, last.usage.completion_tokens) == ("stop", 4)
+    assert len(overlapped(steps)) == (0 if (fixture, ending) == (HYBRID, "stop string") else 4)
+    assert run.cached == 6
+    await assert_right(fixture, run)
+
+
+@pytest.mark.parametrize("fixture", [LLAMA, HYBRID], ids=str)
+async def test_a_cancel_leaves_only_right_state_in_the_cache(fixture):
+    prompt = fixture.tokens[:4]
+    with simulate(Gpu()):
+        async with opened(fixture, "cuda:0", None) as engine:
+            request = Request(tuple(prompt), Sampling(temperature=0), 30, ignore_eos=True)
+            async with aclosing(engine.generate(request)) as chunks:
+                await anext(chunks)
+                (sequence,) = loop_of(engine).scheduler.running
+                assert sequence.is_ahead
+            run = await run_alone(engine, [*sequence.tokens, 9, 10], scored=False)
+            assert not pages_in_use(engine)
+    assert run.cached == (3 if fixture is HYBRID else len(sequence.tokens))
+    await assert_right(fixture, run)
+
+
+async def test_preempted_sequences_resume_exactly():
+    prompts, steps = [LLAMA.tokens[start : start + 12] for start in range(3)], []
+    with simulate(Gpu()):
+        async with opened(LLAMA, "cuda:0", None, context=96) as engine:
+            with (
+                watching(engine, steps.append),
+                mock.patch.object(
+                    scheduler := loop_of(engine).scheduler, "_requeue", wraps=scheduler._requeue
+                ) as requeue,
+            ):
+                runs = await run_together(engine, prompts, generate=24)
+    assert requeue.called and len(overlapped(steps)) > 50
+    await assert_right(LLAMA, *runs)
+
+
+@pytest.mark.parametrize(("plain", "constrained"), [(1, 1), (0, 2)])
+async def test_only_a_grammar_waits_and_grammars_alone_share_their_steps(plain, constrained):
+    async def text(**options):
+        chunks = engine.complete(PROMPT, max_tokens=8, temperature=0, **options)
+        return "".join([chunk.text async for chunk in chunks])
+
+    steps = []
+    with simulate(Gpu()):
+        async with opened(LLAMA, "cuda:0", None) as engine:
+            with watching(engine, steps.append):
+                replies = [text(grammar="root ::= [a-c]{99}") for _ in range(constrained)]
+                texts = await asyncio.gather(
+                    *replies, *[text(ignore_eos=True)][:plain] if plain else []
+                )
+    assert all(text and set(text) <= set("abc") for text in texts[:constrained])
+    assert len(overlapped(steps)) == 7 * plain
+    assert plain or sum(len(batch.chunks) == 2 for batch in steps) >= 4
+
+
+@pytest.mark.parametrize("pays", [True, False])
+async def test_steps_overlap_only_while_drafts_would_not_pay(pays, monkeypatch):
+    monkeypatch.setattr(
+        "layershift.scheduler.speculative.controller.best_draft_length", lambda *_: int(pays)
+    )
+    steps = []
+    with simulate(Gpu()):
+        async with opened(LLAMA, "cuda:0", None, draft="ngram") as engine:
+            with watching(engine, steps.append):
+                run = await run_alone(engine, PROMPT, generate=8)
+    assert bool(overlapped(steps)) != pays
+    await assert_right(LLAMA, run)
+
+
+async def test_a_step_that_fails_behind_another_fails_only_its_own_sequences(monkeypatch):
+    def fail_once(self, *arguments):
+        monkeypatch.undo()
+        raise MemoryError("cuda:0 is full")
+
+    with simulate(Gpu()):
+        async with opened(LLAMA, "cuda:0", None) as engine:
+            monkeypatch.setattr(step.InFlightBatch, "_fill_pending", fail_once)
+            failed, short = await asyncio.gather(
+                reply(engine, PROMPT, 5), reply(engine, PROMPT[1:], 1), return_exceptions=True
+            )
+            assert isinstance(failed, EngineError) and short[1].finish_reason == "length"
+            await assert_right(LLAMA, await run_alone(engine, PROMPT, generate=3))
+            assert not (engine.problem or pages_in_use(engine))
+
+
+async def test_a_queued_step_is_no_further_load():
+    loads = []
+    with simulate(Gpu(), Gpu()):
+        async with opened(LLAMA, "cuda:0,cuda:1", [3]) as engine:
+            with watching(engine, lambda _: loads.append(loop_of(engine).load().sequences)):
+                await reply(engine, PROMPT, 4)
+    assert loads == [1] * 4
