@@ -136,7 +136,8 @@ class Budgets:
     def memory_limits(self, capacity: Capacity, spare_layers: int = 0) -> MemoryLimits:
         """The limits as the solver takes them. Each leaves room for `spare_layers` to arrive."""
         sizes = _size_table(self.footprint, capacity)
-        spare = spare_layers * int(np.median(sizes.diagonal(1)))
+        scratch = self.footprint.token_bytes * capacity.step_tokens  # the shard has that already
+        spare = spare_layers * (int(np.median(sizes.diagonal(1))) - scratch)
         return MemoryLimits(
             sizes, [replace(limit, nbytes=limit.nbytes - spare) for limit in self.limits()]
         )

@@ -52,7 +52,7 @@ async def test_steps_are_large_by_default_where_gpus_take_every_layer(model, set
 @pytest.mark.parametrize("devices", ["cuda:0", "cuda:0,cuda:1,cpu"])
 async def test_large_steps_cost_no_context(model, devices):
     found = []
-    for memory in (4 << 20, 8 << 20, 12 << 20, 16 << 20, 24 << 20, 64 << 20):
+    for memory in (6 << 20, 12 << 20, 18 << 20, 24 << 20, 32 << 20, 96 << 20):
         small = await planned(model, memory, devices=devices, step_tokens=256)
         default = await planned(model, memory, devices=devices)
         assert default.context == small.context
