@@ -121,3 +121,11 @@ def test_a_short_soak_gets_every_answer_right():
     assert result.returncode == 0, result.stdout + result.stderr
     assert "Wrong: 0\n" in result.stdout
     assert "never returned: 0\n" in result.stdout
+
+
+@pytest.mark.slow
+def test_the_overlap_benchmark_streams_whole_replies_with_and_without_overlap():
+    result = run("overlap", "--streams", 1, 3, "--tokens", 60, "--rounds", 1)
+    assert result.returncode == 0, result.stdout + result.stderr
+    for row in ("| 1 | on |", "| 3 | on |", "| 1 | off |", "| 3 | off |"):
+        assert row in result.stdout

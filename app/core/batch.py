@@ -18,7 +18,8 @@ B = TypeVar("B")
 Ints = NDArray[np.int32]
 
 
-@dataclass(frozen=True, slots=True)
+# Each step makes these three for every sequence, and frozen ones take thrice as long to make.
+@dataclass(slots=True)
 class PendingToken:
     """The token that an earlier step sampled. It is on a GPU, and the host has not read it yet."""
 
@@ -37,7 +38,7 @@ ChunkInput = Sequence[int] | PendingToken
 MAIN, ROLLBACK, DRAFT = "main", "rollback", "draft"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class SamplingMetadata:
     """How to sample one row of logits."""
 
@@ -52,7 +53,7 @@ class SamplingMetadata:
     follows_pending: bool = False  # its input is a `PendingToken`, which the penalties count too
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class ScheduledChunk:
     """Consecutive positions of one sequence: a piece of its prefill, or one decode step."""
 
@@ -126,9 +127,12 @@ class BatchLoad(NamedTuple):
     @classmethod
     def of(cls, batches: Iterable[Batch]) -> BatchLoad:
         chunks = [chunk for batch in batches for chunk in batch.chunks]
-        tokens = sum(len(chunk.input) for chunk in chunks)
-        context = sum(len(chunk.input) * (chunk.start + chunk.end) for chunk in chunks) / 2 / tokens
-        return cls(tokens, len(chunks), sum(len(chunk.sampling) for chunk in chunks), context)
+        tokens = outputs = positions = 0
+        for chunk in chunks:
+            length = len(chunk.input)
+            tokens, outputs = tokens + length, outputs + len(chunk.sampling)
+            positions += length * (2 * chunk.start + length)
+        return cls(tokens, len(chunks), outputs, positions / 2 / tokens)
 
     @classmethod
     def without_drafts(cls, batches: Collection[Batch]) -> BatchLoad:
@@ -171,9 +175,10 @@ def to_arrays(batch: Batch) -> BatchArrays[Ints]:
     outputs: list[int] = []
     starts = [0]
     for index, chunk in enumerate(batch.chunks):
-        tokens += [0] if isinstance(chunk.input, PendingToken) else chunk.input
-        positions += range(chunk.start, chunk.end)
-        chunks += [index] * len(chunk.input)
+        ids = [0] if isinstance(chunk.input, PendingToken) else chunk.input
+        tokens += ids
+        positions += range(chunk.start, chunk.start + len(ids))
+        chunks += [index] * len(ids)
         outputs += range(len(tokens) - len(chunk.sampling), len(tokens))
         starts.append(len(tokens))
         for pool, table in enumerate(chunk.tables):

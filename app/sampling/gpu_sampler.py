@@ -16,12 +16,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 
 from ..core.batch import SamplingMetadata
 from ..core.request import NO_TOKEN, Sampling, Token
 from .sampler import MIN_ALLOWED
 
 _MAX_TOP_K = 1024  # with a larger top-k, or none, the whole vocabulary is sorted
+_GROUP = 64  # consecutive logits
 _MAX_EXPONENT = 700  # exp(-700) is still above 0 in float64
 _MIN_TEMPERATURE = 1e-10
 
@@ -98,8 +100,7 @@ class _Logprobs:
         self._logits = download(logits.gather(1, ids[:, None]))
         self._sums = download((logits - best[:, None]).exp_().sum(1, dtype=torch.float64))
         if most := max(meta.logprobs or 0 for meta in metadata):
-            top = _likeliest(logits, most)
-            self._top_ids, self._top_logits = download(top), download(logits.gather(1, top))
+            self._top_logits, self._top_ids = map(download, _likeliest(logits, most))
 
     def token(self, row: int, token: int, best: float, count: int) -> Token:
         total = best + math.log(self._sums[row])
@@ -212,12 +213,28 @@ def _chooser_for(meta: SamplingMetadata) -> _Chooser:
     return _draw_sorted if meta.params.top_k > 0 or meta.params.top_p < 1 else _draw_unranked
 
 
-def _likeliest(logits: Tensor, count: int) -> Tensor:
-    """The top ids, with the lower id first among equals, which `topk` alone does not promise."""
-    bits = logits.view(torch.int32)
-    ordered = torch.where(bits < 0, -(2**31) - bits, bits)  # as the floats sort, with -0 at 0
-    ties = torch.arange(logits.shape[1], 0, -1, device=logits.device)
-    return ties.add(ordered, alpha=1 << 32).topk(min(count, logits.shape[1])).indices
+def _likeliest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The largest logits and their ids, best first, and the lower id first among equals.
+
+    They lie in the `count` groups with the largest maxima. Finding those first takes one pass over
+    the logits, and leaves rows so short that one kernel sorts them.
+    """
+    width = logits.shape[1]
+    if 2 * count * _GROUP > width:
+        return _sorted(logits, count)
+    if width % _GROUP:
+        logits = functional.pad(logits, (0, -width % _GROUP), value=-math.inf)
+    _, groups = _sorted(logits.unflatten(1, (-1, _GROUP)).amax(2), count)
+    within = torch.arange(_GROUP, device=logits.device)
+    ids = within.add(groups.sort(1).values.unsqueeze(2), alpha=_GROUP).flatten(1)
+    ranked, order = _sorted(logits.gather(1, ids), count)
+    return ranked, ids.gather(1, order)
+
+
+def _sorted(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Like `topk`, which makes no promise about equal values."""
+    values, indices = (rows + 0.0).sort(dim=1, descending=True, stable=True)  # -0 + 0 is 0
+    return values[:, :count], indices[:, :count]
 
 
 def _given(logits: Tensor, metadata: Rows, copier: HostCopier) -> Tensor:
@@ -229,17 +246,16 @@ def _greedy(logits: Tensor, metadata: Rows, copier: HostCopier) -> Tensor:
 
 
 def _draw_top_k(logits: Tensor, metadata: Rows, copier: HostCopier) -> Tensor:
-    ids = _likeliest(logits, max(meta.params.top_k for meta in metadata))
-    return _draw_ranked(logits.gather(1, ids), ids, metadata, copier)
+    return _draw_ranked(logits, max(meta.params.top_k for meta in metadata), metadata, copier)
 
 
 def _draw_sorted(logits: Tensor, metadata: Rows, copier: HostCopier) -> Tensor:
-    ranked, ids = (logits + 0.0).sort(dim=1, descending=True, stable=True)  # -0 + 0 is 0
-    return _draw_ranked(ranked, ids, metadata, copier)
+    return _draw_ranked(logits, logits.shape[1], metadata, copier)
 
 
-def _draw_ranked(ranked: Tensor, ids: Tensor, metadata: Rows, copier: HostCopier) -> Tensor:
-    """Draw from candidates that are sorted by their logits, so every filter keeps a prefix."""
+def _draw_ranked(logits: Tensor, count: int, metadata: Rows, copier: HostCopier) -> Tensor:
+    """Draw from the `count` likeliest tokens. They are sorted, so every filter keeps a prefix."""
+    ranked, ids = _likeliest(logits, count)
     width = ranked.shape[1]
     least, temperature, draw, top_p, top_k = _upload_settings(metadata, copier)
     below_best = ranked.double()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -27,13 +26,11 @@ from .in_flight import InFlightSteps
 from .kv.block_manager import Prefix
 from .kv.offload import Sections
 from .kv.transfer import KVTransfer, LoadJob, SaveJob
+from .outbox import Outbox, Sink
 from .scheduler import Scheduler
 from .speculative.controller import SpeculativeController
 
 log = logging.getLogger("layershift")
-
-# Takes each chunk of a reply, or the error that ends it. It is called on the event loop.
-Sink = Callable[[Chunk | LayershiftError], None]
 
 _PROBE_SECONDS = 1.0
 _NOT_FINITE = (
@@ -77,7 +74,7 @@ class EngineLoop:
         self.problem: str | None = None  # why a request would fail now
         self._masks = GrammarMasks()
         self._replies: dict[Sequence, _Reply] = {}
-        self._outbox: list[tuple[Sink, Chunk | LayershiftError]] = []
+        self._outbox = Outbox()
         self._in_flight = InFlightSteps()
         self._failed_step = -1  # only a later one shows that the engine works again
         self._held: dict[Sequence, Prefix | None] = {}  # for `compute_prefix`
@@ -104,7 +101,7 @@ class EngineLoop:
         self.check_open()
         processor = OutputProcessor(sequence.request, self._tokenizer)
         if sequence.is_complete:
-            self._outbox += ((sink, chunk) for chunk in processor.finish("length"))
+            self._outbox.add(sequence, sink, processor.finish("length"))
         else:
             self._replies[sequence] = _Reply(processor, sink)
             self.scheduler.add(sequence)
@@ -150,7 +147,7 @@ class EngineLoop:
                 break
             step = self._step(batch, self._in_flight.tokens_for(batch))
             self._in_flight.add(batch, self._batches.spawn(step))
-        self._send_outputs()  # last, so that the devices are at work while clients are served
+        self._outbox.send()  # last, so that the devices are at work while clients are served
 
     @asynccontextmanager
     async def switch_layout(self, layout: Layout, timeout: float) -> AsyncIterator[None]:
@@ -264,7 +261,7 @@ class EngineLoop:
             self._fail_batch(batch, error)
         try:
             if self._speculation:  # the batch is still in flight, so no move commits meanwhile
-                self._send_outputs()
+                self._outbox.send()
                 await self._speculation.propose(updated, self._masks, self._run_draft_stage)
         finally:
             self._in_flight.remove(batch)
@@ -274,18 +271,18 @@ class EngineLoop:
         """Give the sampled tokens to their sequences and replies. Returns those sequences."""
         self.scheduler.record_time(batch, seconds)
         drafted = {chunk.sequence: len(chunk.draft) for chunk in batch.chunks}
-        received: Counter[Sequence] = Counter()
+        received: dict[Sequence, int] = {}
         for sequence, token in self.scheduler.update(batch, output):
             if count := drafted[sequence.id]:
                 self._replies[sequence].processor.count_draft(
-                    count, is_first=not received[sequence]
+                    count, is_first=sequence not in received
                 )
-            received[sequence] += 1
+            received[sequence] = received.get(sequence, 0) + 1
             self._emit(sequence, token)
         for sequence, count in received.items():
             if self._speculation and drafted[sequence.id]:
                 self._speculation.record_acceptance(sequence, count - 1, drafted[sequence.id])
-            if sequence.generated and sequence in self._replies:
+            if sequence.request.grammar and sequence.generated and sequence in self._replies:
                 self._update_mask(sequence)
         if self._speculation:
             self._speculation.record_time(batch, seconds)
@@ -296,17 +293,14 @@ class EngineLoop:
             return self._fail(sequence, EngineError(_NOT_FINITE), is_valid=False)
         reply = self._replies[sequence]
         chunks = reply.processor.process(sequence, token)
-        self._outbox += ((reply.sink, chunk) for chunk in chunks)
-        if chunks and chunks[-1].finish_reason:
+        has_ended = bool(chunks and chunks[-1].finish_reason)
+        may_wait = self.executor.can_overlap and sequence.generated > 1 and not has_ended
+        self._outbox.add(sequence, reply.sink, chunks, may_wait)
+        if has_ended:
             if sequence in self._held and sequence.scheduled and not self.is_interrupted:
                 self._held[sequence] = self.scheduler.blocks.hold(sequence)
             self._remove(sequence)
         return None
-
-    def _send_outputs(self) -> None:
-        outbox, self._outbox = self._outbox, []
-        for sink, chunk in outbox:
-            asyncio.get_running_loop().call_soon(sink, chunk)
 
     def _update_mask(self, sequence: Sequence) -> None:
         def on_computed(done: asyncio.Future[bytes]) -> None:
@@ -384,11 +378,11 @@ class EngineLoop:
     def _fail_all(self, make_error: Callable[[], Exception]) -> None:
         for sequence in list(self._replies):
             self._fail(sequence, make_error())
-        self._send_outputs()
+        self._outbox.send()
 
     def _fail(self, sequence: Sequence, error: BaseException, is_valid: bool = True) -> None:
         shown = error if isinstance(error, LayershiftError) else EngineError(repr(error))
-        self._outbox.append((self._replies[sequence].sink, shown))
+        self._outbox.add(sequence, self._replies[sequence].sink, [shown])
         self._remove(sequence, is_valid)
 
     def _remove(self, sequence: Sequence, is_valid: bool = True) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...core.batch import BatchArrays, Ints
 from ...ir.values import Op
 from . import runtime
-from .memory import pack, unpack
+from .memory import Staging, pack, pad_block_tables, unpack
 from .padding import PADDED_SHAPES, BatchShape
 from .runner import CudaRunner, GraphBreak, Slices, enqueue_segment
 from .runtime import Streams, capture_lock
@@ -99,7 +99,7 @@ def capture(stream: runtime.Stream, runner: CudaRunner, arrays: BatchArrays[Ints
 class CapturedGraph:
     """One shape's CUDA graphs, one for each segment, and the static buffers that they use.
 
-    The caller fills `packed` and `hidden` before each replay.
+    Before each replay, the caller calls `upload` and fills `hidden`.
     """
 
     graphs: list[runtime.Graph]
@@ -108,6 +108,18 @@ class CapturedGraph:
     arrays: BatchArrays[Tensor]  # views of `packed`
     hidden: Tensor | None
     result: Tensor  # valid until the next replay of any graph
+
+    def upload(self, arrays: BatchArrays[Ints], staging: Staging) -> BatchArrays[Tensor]:
+        """Copy a batch's arrays into the static ones, and return those.
+
+        The static block tables fit the longest sequence, and only the part in use is copied. The
+        rest keeps the numbers of pages that exist, and no token attends to them.
+        """
+        without_tables = pack(replace(arrays, tables=arrays.tables[:0]))
+        staging.upload(without_tables, into=self.packed[: len(without_tables)])
+        if arrays.tables.size:
+            staging.upload(arrays.tables, into=self.arrays.tables[..., : arrays.tables.shape[2]])
+        return self.arrays
 
     def replay(self) -> Slices:
         self.graphs[0].replay()
@@ -133,7 +145,9 @@ class GraphSet:
 
     def capture(self, arrays: BatchArrays[Ints]) -> CapturedGraph:
         runner, stream, size = self.runner, self._stream, len(arrays.tokens)
-        packed = torch.empty(len(pack(arrays)), dtype=torch.int32, device=stream.device)
+        longest = (pool.pages(runner.capacity.sequence_tokens) for pool in runner.capacity.pools)
+        arrays = pad_block_tables(arrays, max(longest, default=0))
+        packed = torch.zeros(len(pack(arrays)), dtype=torch.int32, device=stream.device)
         hidden = self._floats(size, runner.input_width) if runner.input_width else None
         captured = CapturedGraph(
             [], [], packed, unpack(packed, arrays), hidden, self._results[:size]

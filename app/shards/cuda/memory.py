@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate, cycle
 from typing import Any
 
@@ -48,7 +48,7 @@ class Staging:
         return memory
 
     def upload(self, array: NDArray[Any], into: Tensor | None = None) -> Tensor:
-        staged = self.pinned(array.shape, getattr(torch, array.dtype.name))
+        staged = self.pinned(array.shape, _torch_type(array.dtype))
         staged.numpy()[...] = array  # torch's own copy would wake its thread pool
         if into is None:
             into = torch.empty(staged.shape, dtype=staged.dtype, device=self._device)
@@ -151,6 +151,13 @@ def pad_block_tables(arrays: BatchArrays[Ints], pages: int) -> BatchArrays[Ints]
     tables = np.full((pools, chunks, -(-max(width, pages) // 16) * 16), NO_PAGE, np.int32)
     tables[..., :width] = arrays.tables
     return replace(arrays, tables=tables)
+
+
+@cache
+def _torch_type(dtype: np.dtype[Any]) -> torch.dtype:
+    """It is cached, since NumPy takes microseconds to name a type."""
+    found: torch.dtype = getattr(torch, dtype.name)
+    return found
 
 
 def _indexed(wanted: Sequence[BufferUnits], staging: Staging) -> list[tuple[Tensor, Tensor]]:

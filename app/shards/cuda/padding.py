@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...core.batch import MAIN, Batch, BatchArrays, Ints
-from ...core.kv_spec import NO_PAGE, NO_SLOT, Capacity
+from ...core.kv_spec import NO_PAGE, NO_SLOT
 
 
 class BatchShape(NamedTuple):
@@ -40,17 +40,16 @@ def padded_shape(tokens: int, chunks: int) -> BatchShape | None:
     return None
 
 
-def pad_decode(
-    arrays: BatchArrays[Ints], shape: BatchShape, capacity: Capacity
-) -> BatchArrays[Ints]:
-    """Pad a decode batch to a shape, and its block tables to the longest sequence's.
+def pad_decode(arrays: BatchArrays[Ints], shape: BatchShape) -> BatchArrays[Ints]:
+    """Pad a decode batch to a shape.
 
     Each padding token is token 0 in a chunk of its own, as far as there are chunks. They are then
     all alike, so a mixture routes them to the same experts.
     """
     (pools, chunks, width), tokens = arrays.tables.shape, len(arrays.tokens)
-    longest = max((pool.pages(capacity.sequence_tokens) for pool in capacity.pools), default=0)
-    tables = np.full((pools, shape.chunks, -(-max(width, longest) // 16) * 16), NO_PAGE, np.int32)
+    if (tokens, chunks) == shape:
+        return arrays
+    tables = np.full((pools, shape.chunks, width), NO_PAGE, np.int32)
     tables[:, :chunks, :width] = arrays.tables
     spare, extra = range(shape.chunks - chunks), range(shape.tokens - tokens)
     last = len(spare) - 1  # the padding chunk that takes the tokens that are left over

@@ -18,7 +18,7 @@ from ...sampling.gpu_sampler import start_sampling
 from . import runtime
 from .experts import OffloadedExperts
 from .graphs import CapturedGraph, CudaGraphs
-from .memory import Staging, pack, pad_block_tables
+from .memory import Staging, pad_block_tables
 from .p2p import CudaHiddenStates, CudaTokens, PeerLinks, receive
 from .padding import is_decoding, pad_decode, padded_shape
 from .runner import SLICE_LAUNCHES, CudaRunner, GraphBreak
@@ -60,10 +60,8 @@ class InFlightBatch:
         that they load the kernels that it needs."""
         runner, shape = self._runner, padded_shape(self._tokens, len(self._batch.chunks))
         if shape and graphs.can_capture(runner) and is_decoding(self._batch):
-            self._arrays = pad_decode(self._arrays, shape, runner.capacity)
+            self._arrays = pad_decode(self._arrays, shape)
             self._captured = await graphs.find(runner, self._arrays)
-        else:
-            self._arrays = pad_block_tables(self._arrays, 0)
 
     def hidden_states(self) -> CudaHiddenStates:
         """The result of a stage without the head, once it is enqueued."""
@@ -137,8 +135,9 @@ class InFlightBatch:
             if launches % SLICE_LAUNCHES == 0:
                 yield None
         if captured:
-            staging.upload(pack(self._arrays), into=captured.packed)
-        arrays = captured.arrays if captured else staging.upload_batch(self._arrays)
+            arrays = captured.upload(self._arrays, staging)
+        else:
+            arrays = staging.upload_batch(pad_block_tables(self._arrays, 0))
         pending = None if sampled is None else self._fill_pending(arrays, sampled)
         if hidden is not None:
             hidden = self._pad_hidden(hidden)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from layershift.core.batch import Batch, SamplingMetadata, ScheduledChunk, to_arrays
-from layershift.core.kv_spec import NO_PAGE, NO_SLOT, Capacity, KVPool
+from layershift.core.kv_spec import NO_PAGE, NO_SLOT
 from layershift.core.request import Sampling
 from layershift.shards.cuda import graphs, memory
 from layershift.shards.cuda.padding import PADDED_SHAPES, pad_decode, padded_shape
@@ -52,11 +52,11 @@ def test_padding_belongs_to_chunks_without_state(lengths):
         ScheduledChunk(i, i, 20, [7] * n, ([5, 6],), (GREEDY,) * n) for i, n in enumerate(lengths)
     ]
     real, shape = to_arrays(Batch(tuple(chunks))), padded_shape(sum(lengths), len(lengths))
-    padded = pad_decode(real, shape, Capacity((KVPool(),), (9,), 9, 600, 600, 64, 64, "f16"))
+    padded = pad_decode(real, shape)
     for name in ("tokens", "positions", "chunks", "starts", "slots", "outputs"):
         assert getattr(padded, name).dtype == np.int32
         assert list(getattr(padded, name)[: len(getattr(real, name))]) == list(getattr(real, name))
-    assert padded.tables.shape == (1, shape.chunks, 48)
+    assert padded.tables.shape == (1, shape.chunks, 2)
     assert list(padded.outputs) == list(range(shape.tokens))
     assert list(padded.chunks) == list(np.repeat(range(shape.chunks), np.diff(padded.starts)))
     for chunk in range(len(lengths), shape.chunks):

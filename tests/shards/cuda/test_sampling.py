@@ -29,7 +29,7 @@ class InPlace:
 def random_metadata(draw):
     sampling = Sampling(
         temperature=draw.choice([0, 1e-20, 0.3, 1, 5]),
-        top_k=draw.choice([-1, 0, 1, 40, 1024, 2000, 10**12]),
+        top_k=draw.choice([-1, 0, 1, 20, 40, 1024, 2000, 10**12]),
         top_p=draw.choice([0, 0.5, 0.95, 1, 1]),
         min_p=draw.choice([0, 0, 0.05, 1]),
         repeat_penalty=draw.choice([0.7, 1.3]),
@@ -84,6 +84,16 @@ def test_every_kind_of_sampling():
         logits, metadata = random_case(seed)
         tokens = start_sampling(torch.from_numpy(logits.copy()), metadata, InPlace).read()
         assert_as_on_the_host(tokens, logits, metadata)
+
+
+@pytest.mark.parametrize("width", [640, 1000])
+def test_the_likeliest_tokens_are_the_hosts_despite_ties_and_bans(width):
+    logits = np.random.default_rng(0).normal(0, 1, (30, width)).round().astype(np.float32)
+    logits[:10, :-2] = -np.inf
+    logits[10:20] = np.minimum(logits[10:20], np.where(logits[10:20] > 1, 0.0, -0.0))
+    for count in (1, 5):
+        _, ids = gpu_sampler._likeliest(torch.from_numpy(logits), count)
+        assert ids.tolist() == [sampler._likeliest(row, count).tolist() for row in logits]
 
 
 def test_a_pending_token_counts_as_it_would_on_the_host():
