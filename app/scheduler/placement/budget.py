@@ -136,7 +136,8 @@ class Budgets:
     def memory_limits(self, capacity: Capacity, spare_layers: int = 0) -> MemoryLimits:
         """The limits as the solver takes them. Each leaves room for `spare_layers` to arrive."""
         sizes = _size_table(self.footprint, capacity)
-        scratch = self.footprint.token_bytes * capacity.step_tokens  # the shard has that already
+        # A layer's size includes a step's scratch, but large steps need no more room for a move.
+        scratch = self.footprint.token_bytes * max(0, capacity.step_tokens - _STEP_TOKENS)
         spare = spare_layers * (int(np.median(sizes.diagonal(1))) - scratch)
         return MemoryLimits(
             sizes, [replace(limit, nbytes=limit.nbytes - spare) for limit in self.limits()]

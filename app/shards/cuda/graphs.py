@@ -147,7 +147,7 @@ class GraphSet:
         runner, stream, size = self.runner, self._stream, len(arrays.tokens)
         longest = (pool.pages(runner.capacity.sequence_tokens) for pool in runner.capacity.pools)
         arrays = pad_block_tables(arrays, max(longest, default=0))
-        packed = torch.zeros(len(pack(arrays)), dtype=torch.int32, device=stream.device)
+        packed = torch.empty(len(pack(arrays)), dtype=torch.int32, device=stream.device)
         hidden = self._floats(size, runner.input_width) if runner.input_width else None
         captured = CapturedGraph(
             [], [], packed, unpack(packed, arrays), hidden, self._results[:size]
@@ -157,6 +157,7 @@ class GraphSet:
         for _ in range(len(runner.breaks) + 1):
             sibling = stream.capture(lambda: next(segments, None), sibling)
             captured.graphs.append(sibling)
+        packed.zero_()  # only now, since no work may be queued when a capture begins
         self.by_shape[_shape_of(arrays)] = captured
         return captured
 
