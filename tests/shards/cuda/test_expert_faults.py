@@ -75,8 +75,8 @@ async def serve(seed, monkeypatch):
     """Two layers share one slot, which is layer 1's. That layer leaves and returns at the worst
     moment: when kernels that read the slot have just been enqueued."""
 
-    def compute_and_move(self, graph_break, staging):
-        total = compute(self, graph_break, staging)
+    def compute_and_move(self, *arguments):
+        total = compute(self, *arguments)
         self.retain([0])
         self.add(1, *self._fill.args)
         return total

@@ -11,7 +11,8 @@ from layershift.core.errors import EngineError
 from layershift.core.request import Request, Sampling
 from layershift.shards.cuda import step
 from tests.drafts import ids, reply
-from tests.logits import loop_of, run_alone, run_together, watching
+from tests.logits import loop_of, run_alone, run_moving, run_together, watching
+from tests.models.fixtures import Fixture
 from tests.shards.cuda.simulated import Gpu, simulate
 from tests.shards.cuda.support import HYBRID, LLAMA, assert_right, opened
 from tests.support import pages_in_use
@@ -192,3 +193,37 @@ async def test_a_queued_step_is_no_further_load():
             with watching(engine, lambda _: loads.append(loop_of(engine).load().sequences)):
                 await reply(engine, PROMPT, 4)
     assert loads == [1] * 4
+
+
+async def test_overlap_ends_and_resumes_as_moves_give_a_cpu_layers_and_take_them_back():
+    steps = []
+    with simulate(Gpu(), Gpu()):
+        async with opened(HYBRID, "cpu,cuda:0,cuda:1", [0, 2]) as engine:
+            with watching(engine, steps.append):
+                run = await run_moving(engine, HYBRID.tokens[:3], 24, [[1, 2], [0, 3]])
+    overlaps = [batch.source_step is not None for batch in steps]
+    assert overlaps[3] and overlaps[-1] and not all(overlaps[3:])
+    await assert_right(HYBRID, run)
+
+
+@pytest.mark.parametrize("fixture", [Fixture("gemma4"), Fixture("deepseek4")], ids=str)
+async def test_later_shards_that_read_token_ids_get_the_pending_token(fixture):
+    with simulate(Gpu(), Gpu(), Gpu()):
+        async with opened(fixture, "cuda:0,cuda:1,cuda:2", [1, 2]) as engine:
+            run = await run_alone(engine, fixture.tokens[:3], generate=3)
+    await assert_right(fixture, run)
+
+
+async def test_logits_that_are_not_numbers_fail_only_their_own_sequence(monkeypatch):
+    def spoil_first_row(logits, metadata, *others, really=step.start_sampling):
+        if len(metadata) == 2 and metadata[0].follows_pending:
+            logits[0].fill_(float("nan"))
+        return really(logits, metadata, *others)
+
+    with simulate(Gpu()):
+        async with opened(LLAMA, "cuda:0", None) as engine:
+            monkeypatch.setattr(step, "start_sampling", spoil_first_row)
+            failed, (tokens, _) = await asyncio.gather(
+                reply(engine, PROMPT, 5), reply(engine, PROMPT[1:], 5), return_exceptions=True
+            )
+    assert "NaN or infinite logits" in str(failed) and len(tokens) == 5
