@@ -24,7 +24,7 @@ _REVERSAL_SECONDS = 60  # a move that is reversed this soon triples the tolerate
 _FLAPPING_SECONDS = 600  # for which that lasts
 _DISCOUNT_SECONDS = 600  # for which a move that was undone discounts similar ones
 _DRIFT = 0.03  # of the estimates, before the best layout is worked out again
-_LOPSIDED = 0.15  # how uneven a layout may stay while there is only one stream
+_LOPSIDED = 0.15  # how uneven a layout may stay while that costs the traffic nothing
 _EVALUATION_SAMPLES = 8
 _HARM = 0.95  # a move that achieves less than this is taken back
 _TRAFFIC_SAMPLES = 9
@@ -254,9 +254,10 @@ def _undoes(later: Decision, earlier: Decision) -> bool:
 def _loss(costs: CostModel, traffic: BatchLoad, layout: Layout, best: Layout) -> float:
     """The share of time that `layout` wastes against `best`."""
     now, then = (costs.cycle(each, traffic, hops=False) for each in (layout, best))
-    if traffic.tokens < 2 and then < 1.02 * now:
-        # One stream does as well either way. Count half of what a second one would lose.
-        slowest = [max(costs.stages(each, traffic, hops=False)) for each in (layout, best)]
-        uneven = 1 - slowest[1] / slowest[0]
-        return max(1 - then / now, uneven / 2 if uneven > _LOPSIDED else 0)
-    return 1 - costs.cycle(best, traffic) / costs.cycle(layout, traffic)
+    loss = 1 - costs.cycle(best, traffic) / costs.cycle(layout, traffic)
+    if then >= 1.02 * now:
+        return loss
+    # A few streams may do as well either way. Count half of what more of them would lose.
+    slowest = [max(costs.stages(each, traffic, hops=False)) for each in (layout, best)]
+    uneven = 1 - slowest[1] / slowest[0]
+    return max(1 - then / now if traffic.tokens < 2 else loss, uneven / 2 * (uneven > _LOPSIDED))

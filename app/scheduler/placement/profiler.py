@@ -6,7 +6,7 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass, field, replace
 from statistics import geometric_mean
 
 from ...core.devices import Device, DeviceReading, DeviceSpeed
@@ -24,8 +24,10 @@ _ALONE = 0.01  # the smoothing rate of a shard that runs alone
 _JUMP, _THROTTLED_JUMP = 1.5, 1.1  # a slowdown this large is believed at once
 _QUIET = 0.15  # utilization below this counts as no external load
 _PROBE_SECONDS = 60.0
+_BLAME_SAMPLES = 8  # external load that shows this soon after a shard's last step has slowed it
+_MIN_PATIENCE, _MAX_PATIENCE = 4, 600  # calm samples before an emptied shard is tried again
 _MIN_PROBE_BYTES = 4 << 20  # bytes; a smaller one would time only Python
-_READING_SECONDS = 1.0  # a reading may still show our own steps for this long
+_READING_SECONDS = 1.5  # a reading may show our own steps for this long: NVML's second, and a poll
 _ALIKE = 2.0  # probes of the same hardware that are this close differ by noise
 
 
@@ -38,6 +40,42 @@ class ShardSample:
     predicted: float = 0  # at its probed speed
     external_load: float | None = None  # other programs' utilization, known only while it is idle
     throttled: tuple[str, ...] = ()
+    is_empty: bool = False  # it has no layers
+
+
+@dataclass
+class _Retry:
+    """Decides when an emptied shard's timings no longer count, since their cause has gone.
+
+    Such a shard runs no steps that could show it, and a probe is too short to be throttled or
+    preempted. An idle GPU also stops reporting a limit that it will meet again, so each retry that
+    fails makes the next wait four times as long.
+    """
+
+    is_pending: bool = False  # its latest steps ran under a disturbance that the readings showed
+    patience: int = _MIN_PATIENCE
+    empty_samples: int = 0
+    calm_samples: int = 0
+    steps_since_retry: int = _MEMORY_SAMPLES  # samples with steps
+
+    def ran(self, is_throttled: bool) -> None:
+        self.is_pending, self.empty_samples, self.calm_samples = is_throttled, 0, 0
+        self.steps_since_retry += 1
+
+    def is_due(self, is_shared: bool, is_throttled: bool) -> bool:
+        """Take a sample of the empty shard."""
+        if not self.empty_samples:
+            has_failed = self.steps_since_retry < _MEMORY_SAMPLES
+            self.patience = min(4 * self.patience, _MAX_PATIENCE) if has_failed else _MIN_PATIENCE
+        self.empty_samples += 1
+        self.is_pending |= is_shared and self.empty_samples <= _BLAME_SAMPLES
+        # Some GPUs report throttling whenever they are idle, so that cannot count for ever.
+        is_disturbed = is_shared or (is_throttled and self.empty_samples < _MAX_PATIENCE)
+        self.calm_samples = 0 if is_disturbed else self.calm_samples + 1
+        if not self.is_pending or self.calm_samples < self.patience:
+            return False
+        self.is_pending, self.steps_since_retry = False, 0
+        return True
 
 
 @dataclass(eq=False)
@@ -52,6 +90,7 @@ class ShardEstimate:
     ratio: float | None = None  # own over predicted seconds lately, under the present layout
     samples: int = 0
     recent_samples: int = 0  # under the present layout
+    retry: _Retry = field(default_factory=_Retry)
 
     def ran(self, ratio: float, contention: float) -> None:
         self.samples += 1
@@ -59,13 +98,14 @@ class ShardEstimate:
         self.ratio = _toward(self.ratio or ratio, ratio, max(_CALM, 1 / self.recent_samples))
         self.contention = _toward(max(self.contention, self.expected_contention), contention)
         self.external_load = 0
+        self.retry.ran(bool(self.throttled))
 
     def idled(self, external_load: float) -> None:
         was_contended = self.external_load > 2 * _QUIET
         self.external_load = _toward(self.external_load, external_load * (external_load > _QUIET))
         self.contention = _toward(self.contention, 1)
         if was_contended and self.external_load <= 2 * _QUIET:
-            self.excess = 1.0  # the program that slowed it down has left
+            self.excess, self.ratio = 1.0, None  # the program that slowed it down has left
 
     @property
     def slowness(self) -> float:
@@ -112,7 +152,10 @@ class SlowdownEstimator:
 
     def probed(self, shard: int, slowdown: float) -> None:
         """Take a new probe of an empty shard, which has no timings, as a factor on its first."""
-        self.shards[shard].excess = slowdown if slowdown > _JUMP else 1.0
+        if slowdown > _JUMP:
+            self.shards[shard].excess = slowdown
+        elif not self.shards[shard].retry.is_pending:
+            self.shards[shard].excess = 1.0
 
     def observe(self, samples: Sequence[ShardSample], is_steady: bool) -> None:
         """Take one sample of each shard. `is_steady` means that batches have kept their size."""
@@ -124,9 +167,19 @@ class SlowdownEstimator:
                 shard.ran(ratios[shard], contention=max(1, sample.seconds / sample.own_seconds))
             elif sample.external_load is not None:
                 shard.idled(sample.external_load)
+            is_shared = shard.external_load > _QUIET
+            if sample.is_empty and shard.retry.is_due(is_shared, bool(shard.throttled)):
+                self._forget_slowdown(shard)
         if ratios:
             self._find_excess({s: s.ratio / s.usual for s in self.shards if s.ratio})
             self._learn_usual({s: ratio / s.usual for s, ratio in ratios.items() if s.excess == 1})
+
+    def _forget_slowdown(self, shard: ShardEstimate) -> None:
+        """Forget the usual ratio too, which a mild or an early slowdown has gone into."""
+        others = [other.usual for other in self.shards if other is not shard and other.samples]
+        shard.excess = 1.0
+        if others and shard.usual > (typical := geometric_mean(others)):
+            shard.usual, shard.samples = typical, 0
 
     def _find_excess(self, relative: dict[ShardEstimate, float]) -> None:
         # Other programs only slow a device down, so the faster half shows the common ratio.
@@ -207,9 +260,8 @@ class Profiler:
                     predicted += costs.stage_seconds(index, timing.layers, timing.load)
             is_idle = not any(_overlap(devices[index], other) for other in busy)
             external_load = reading.utilization if is_idle else None
-            samples.append(
-                ShardSample(seconds, own, predicted, external_load, reading.throttled or ())
-            )
+            throttled, is_empty = reading.throttled or (), not layout.ranges[index]
+            samples.append(ShardSample(seconds, own, predicted, external_load, throttled, is_empty))
         return samples
 
     async def probe_an_empty_shard(

@@ -1,5 +1,7 @@
 """The balancer in virtual time, on devices whose true speeds it is never told."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -17,10 +19,15 @@ TICK = 0.5
 
 
 class World:
-    def __init__(self, sizes, speeds, traffic, noise=0.1, misjudged=0.0, seed=0):
+    """GPUs give step times, throttling reasons and, while we leave them idle, others' utilization.
+
+    Only a CPU also tells how much of a step's time was ours.
+    """
+
+    def __init__(self, sizes, speeds, traffic, noise=0.1, misjudged=0.0, seed=0, kind="cuda"):
         self.random, self.noise, self.traffic = np.random.default_rng(seed), noise, traffic
         footprint, count = make_footprint(sizes), len(speeds)
-        devices = [Device.parse(f"cuda:{n}") for n in range(count)]
+        devices = [Device.parse(f"{kind}:{n}") for n in range(count)]
         budgets = Budgets(footprint, devices, {device.memory: 10**13 for device in devices})
         self.memory = budgets.memory_limits(make_capacity(footprint, Settings(), 16, 16))
         self.probed = make_costs(footprint, speeds)
@@ -30,7 +37,9 @@ class World:
         self.external_load, self.throttle = np.zeros(count), np.ones(count)
         self.balancer = Balancer([str(device) for device in devices], "auto")
         self.layout = place(self.probed, self.memory, traffic or BatchLoad())
-        self.now, self.moves = 1.0, []
+        self.now, self.moves, self.kind = 1.0, [], kind
+        self.reasons = [()] * count  # for throttling; "power" shows only under load
+        self.busy_at = np.zeros(count)
 
     def true_table(self, depth):
         load = (self.traffic or BatchLoad()).shared(
@@ -49,6 +58,19 @@ class World:
         best = least_max(self.true_table(len(self.error))[0], self.memory)
         return self.slowest(self.layout) / self.slowest(best)
 
+    def sample(self, shard, layers, seconds, predicted):
+        load, reasons = self.external_load[shard], self.reasons[shard]
+        if layers and self.traffic:
+            self.busy_at[shard] = self.now
+            wall = seconds * self.random.lognormal(0, self.noise)
+            own = wall / (1 + load) if self.kind == "cpu" else wall
+            return ShardSample(wall, own, predicted, throttled=reasons)
+        return ShardSample(
+            external_load=load if self.now >= self.busy_at[shard] + 1.5 else None,
+            throttled=tuple(reason for reason in reasons if reason != "power"),
+            is_empty=not layers,
+        )
+
     def run(self, seconds):
         """Returns when each move came, from the start of this stretch."""
         began, before = self.now, len(self.moves)
@@ -58,15 +80,9 @@ class World:
             samples = []
             for shard, layers in enumerate(self.layout.ranges):
                 stage = shard, layers.start, layers.stop
-                wall = table[stage] * self.random.lognormal(0, self.noise)
-                running = ShardSample(
-                    wall, wall / (1 + self.external_load[shard]), predicted[stage]
-                )
-                samples.append(
-                    running
-                    if layers and self.traffic
-                    else ShardSample(external_load=self.external_load[shard])
-                )
+                samples.append(self.sample(shard, layers, table[stage], predicted[stage]))
+                if not layers and not self.now % 60:  # too short to notice a rival or a limit
+                    self.balancer.estimates.probed(shard, 1.0)
             self.balancer.observe(samples, self.traffic)
             if decision := self.balancer.decide(self.now, self.layout, self.probed, self.memory):
                 self.layout = decision.target
@@ -97,15 +113,19 @@ def test_eight_unequal_devices_come_within_5_percent_after_each_disturbance(seed
     assert len(world.moves) <= 10
 
 
-def test_a_rival_is_answered_in_seconds_and_the_layers_return_after_it():
-    world = two_equal()
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [("cuda", r"cuda:1 has become \d.\d times slower."), ("cpu", "cpu:1 is shared with another.*")],
+)
+def test_a_rival_is_answered_in_seconds_and_the_layers_return_after_it(kind, reason):
+    world = two_equal(kind=kind)
     assert not world.run(30)
     world.external_load[1] = 1
     assert len(world.run(20)) == 1
     assert world.layout.boundaries[0] in (21, 22)
     assert not world.run(300)
     (decision,) = world.balancer.decisions
-    assert decision.reason == "cuda:1 is shared with another program."
+    assert re.fullmatch(reason, decision.reason)
     assert decision.outcome == "kept"
     assert decision.achieved_gain == pytest.approx(decision.predicted_gain, rel=0.2)
     world.external_load[1] = 0
@@ -116,6 +136,53 @@ def test_a_rival_is_answered_in_seconds_and_the_layers_return_after_it():
 @pytest.mark.parametrize("seed", range(5))
 def test_noise_moves_nothing(seed):
     assert not two_equal(noise=0.25, seed=seed).run(600)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("traffic", [BatchLoad(), BatchLoad(64, 64, 64)])
+def test_gpus_that_always_run_at_their_power_limit_move_nothing(traffic, seed):
+    world = two_equal(traffic, seed=seed)
+    world.reasons = [("power",)] * 2
+    assert not world.run(600)
+
+
+@pytest.mark.parametrize("calm_seconds", [0, 60])
+@pytest.mark.parametrize("slowdown", [1.35, 2])
+@pytest.mark.parametrize("cause", ["rival", "heat"])
+@pytest.mark.parametrize("traffic", [BatchLoad(), BatchLoad(64, 64, 64)], ids=["one", "many"])
+def test_layers_leave_a_slowed_gpu_and_return(traffic, cause, slowdown, calm_seconds):
+    world = two_equal(traffic, noise=0.03)
+    world.run(calm_seconds)
+    if cause == "rival":
+        world.external_load[1] = slowdown - 1
+    else:
+        world.throttle[1], world.reasons[1] = slowdown, ("heat",)
+    assert 1 <= len(world.run(240)) <= 2
+    assert world.layout.boundaries[0] >= (32 if traffic.tokens == 1 else 18)
+    world.external_load[1], world.throttle[1], world.reasons[1] = 0, 1, ()
+    world.run(60 if traffic.tokens == 1 else 240)
+    assert world.layout.boundaries[0] in (16, 17)  # one layer is worth only 6%
+
+
+def test_a_limit_that_shows_only_under_load_is_tried_ever_less_often():
+    world = two_equal(BatchLoad(), noise=0.03)
+    world.run(30)
+    world.throttle[1], world.reasons[1] = 2, ("power",)
+    world.run(600)
+    assert len(world.run(1800)) <= 12
+    world.throttle[1], world.reasons[1] = 1, ()
+    world.run(480)
+    assert world.layout == Layout((16, 32))
+
+
+def test_an_emptied_gpu_that_is_simply_slower_is_not_tried_again():
+    world = two_equal(BatchLoad(), noise=0.03)
+    world.error[1] = 1.3
+    world.run(300)
+    assert world.layout == Layout((32, 32))
+    for load in 1, 0:  # a rival that came later explains nothing
+        world.external_load[1] = load
+        assert not world.run(600)
 
 
 @pytest.mark.parametrize("period", [1, 5, 15])
