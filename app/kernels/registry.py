@@ -102,6 +102,7 @@ _OPERATIONS = {
         fits_c=lambda op, c: op.arguments["weight"].size <= c.MAX_TAPS * op.width, needs_host=True
     ),
     "delta_rule": _RECURRENT._replace(
+        triton="delta_rule",
         fits_c=_delta_rule_fits_c,
         fits_triton=lambda op: op.arguments["key_size"] <= _MAX_GPU_HEAD,
         needs_host=True,

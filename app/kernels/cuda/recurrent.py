@@ -1,4 +1,4 @@
-"""Operations with recurrent state. A program takes some columns of one chunk, token by token."""
+"""The causal convolution and the log, whose state is a sequence's latest inputs."""
 
 from __future__ import annotations
 
@@ -7,11 +7,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ..reference.operands import TorchBatch
-from .common import kernel, program, sigmoid, softplus
+from .common import kernel, program, sigmoid
 from .launch import launch
 
 _TOKENS, _COLUMNS = 16, 64  # of a convolution's tile
-_VALUES = 8  # columns of a head's state, few enough for one warp, which needs no barriers
 _LOG_BLOCK = 1024
 
 
@@ -33,28 +32,6 @@ def recall(batch: TorchBatch, log: Tensor, width: int) -> Tensor:
     return out
 
 
-def delta_rule(
-    batch: TorchBatch,
-    qkv: Tensor,
-    beta: Tensor,
-    alpha: Tensor,
-    rate: Tensor,
-    bias: Tensor,
-    key_heads: int,
-    key_size: int,
-    slot: Tensor,
-) -> Tensor:
-    heads, width = beta.shape[1], qkv.shape[1] - 2 * key_heads * key_size
-    out, size = qkv.new_empty(len(qkv), width), width // heads
-    given = qkv, qkv.stride(0), beta, beta.stride(0), alpha, alpha.stride(0), rate, bias
-    state = slot, slot.stride(0), batch.slots, batch.starts, batch.positions
-    block = triton.next_power_of_2(key_size)
-    grid, shape = (triton.cdiv(size, _VALUES), heads, len(batch.slots)), (block, _VALUES)
-    heads_shape = key_heads, key_size, size
-    launch(_delta_rule, grid, out, *given, *state, *heads_shape, *shape, num_warps=-(-block // 256))
-    return out
-
-
 def _launch_log(batch: TorchBatch, x: Tensor, log: Tensor, reads: bool) -> None:
     tokens, width = x.shape
     ring = log, log.stride(0), log.shape[1] // width
@@ -64,7 +41,7 @@ def _launch_log(batch: TorchBatch, x: Tensor, log: Tensor, reads: bool) -> None:
 
 
 @triton.jit
-def _chunk_info(
+def chunk_info(
     chunk: tl.tensor, slots: tl.tensor, starts: tl.tensor, positions: tl.tensor
 ) -> tl.tuple:
     """A chunk's slot, its first token in the batch, its length and its first position.
@@ -78,7 +55,7 @@ def _chunk_info(
 
 
 @triton.jit
-def _only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """`condition & mask`. The cast is for the interpreter, where that gives integers."""
     return (condition & mask).to(tl.int32) != 0
 
@@ -119,7 +96,7 @@ def _log(
     token, column = program(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     chunk = tl.load(chunks + token)
     slot = tl.load(slots + chunk).to(tl.int64)
-    wanted = _only_if((slot >= 0) & (tl.load(starts + chunk + 1) - token <= lines), column < width)
+    wanted = only_if((slot >= 0) & (tl.load(starts + chunk + 1) - token <= lines), column < width)
     log += slot * log_stride
     line, row = (
         log + tl.load(positions + token) % lines * width + column,
@@ -148,7 +125,7 @@ def _convolve(
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    slot, start, length, past = _chunk_info(tl.program_id(1), slots, starts, positions)
+    slot, start, length, past = chunk_info(tl.program_id(1), slots, starts, positions)
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside, kept = column < width, state + slot * state_stride + column
     x += start * stride + column
@@ -160,54 +137,7 @@ def _convolve(
             y += seen * tl.load(weight + column * TAPS + tap, inside)
         tl.store(out + (start + token) * width + column, y * sigmoid(y), wanted)
     line = tl.arange(0, KEPT)[:, None]
-    keeps = _only_if(slot >= 0, inside & (line < TAPS - 1))
+    keeps = only_if(slot >= 0, inside & (line < TAPS - 1))
     latest = _inputs(x, stride, kept, width, length + line + 1 - TAPS, keeps, past, TAPS)
     tl.debug_barrier()  # other threads still read the lines that this one overwrites
     tl.store(kept + line * width, latest, keeps)
-
-
-@kernel
-def _delta_rule(
-    out: tl.tensor,
-    qkv: tl.tensor,
-    stride: tl.tensor,
-    beta: tl.tensor,
-    beta_stride: tl.tensor,
-    alpha: tl.tensor,
-    alpha_stride: tl.tensor,
-    rate: tl.tensor,
-    bias: tl.tensor,
-    state: tl.tensor,
-    state_stride: tl.tensor,
-    slots: tl.tensor,
-    starts: tl.tensor,
-    positions: tl.tensor,
-    KEY_HEADS: tl.constexpr,
-    KEY_SIZE: tl.constexpr,
-    SIZE: tl.constexpr,
-    KEYS: tl.constexpr,
-    VALUES: tl.constexpr,
-) -> None:
-    slot, start, length, past = _chunk_info(tl.program_id(2), slots, starts, positions)
-    head, line = tl.program_id(1), tl.arange(0, KEYS)
-    column = tl.program_id(0) * VALUES + tl.arange(0, VALUES)
-    inside = (line < KEY_SIZE)[:, None] & (column < SIZE)[None, :]
-    state += slot * state_stride + (head * KEY_SIZE + line[:, None]) * SIZE + column[None, :]
-    memory = tl.load(state, _only_if(past > 0, inside), 0)
-    head_rate, head_bias = tl.load(rate + head), tl.load(bias + head)
-    for step in range(length):
-        token = start + step
-        row, key = qkv + token * stride, head % KEY_HEADS * KEY_SIZE + line
-        q = tl.load(row + key, line < KEY_SIZE, 0)
-        k = tl.load(row + KEY_HEADS * KEY_SIZE + key, line < KEY_SIZE, 0)
-        v = tl.load(row + 2 * KEY_HEADS * KEY_SIZE + head * SIZE + column, column < SIZE, 0)
-        strength = sigmoid(tl.load(beta + token * beta_stride + head))
-        dt = softplus(tl.load(alpha + token * alpha_stride + head) + head_bias)
-        q *= tl.rsqrt(tl.sum(q * q) + 1e-6) * KEY_SIZE**-0.5
-        k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
-        memory *= tl.exp(head_rate * dt)
-        delta = (v - tl.sum(memory * k[:, None], 0)) * strength
-        memory += k[:, None] * delta[None, :]
-        at = (token * tl.num_programs(1) + head) * SIZE + column
-        tl.store(out + at, tl.sum(memory * q[:, None], 0), column < SIZE)
-    tl.store(state, memory, _only_if(slot >= 0, inside))

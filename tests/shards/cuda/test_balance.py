@@ -101,12 +101,8 @@ async def until_sampled(engine, count):
 
 
 @pytest.mark.parametrize(
-    ("streams", "is_emptied"),
-    [
-        pytest.param(1, True, marks=pytest.mark.slow),
-        (4, True),
-        pytest.param(64, False, marks=pytest.mark.slow),
-    ],
+    ("streams", "away"),
+    [(1, 6), *(pytest.param(4, away, marks=pytest.mark.slow) for away in (5, 6))],
 )
 @pytest.mark.parametrize(
     ("field", "value", "reason"),
@@ -114,20 +110,22 @@ async def until_sampled(engine, count):
     ids=["another program", "heat"],
 )
 async def test_layers_leave_a_slowed_gpu_under_load_and_return(
-    nvml, field, value, reason, streams, is_emptied
+    nvml, field, value, reason, streams, away
 ):
     with simulate(Gpu(memory=64 << 20), gpu := Gpu(memory=64 << 20)):
         async with under_load(streams) as engine:
+            placement, capacity = engine._loaded.placement, engine._loaded.plan.capacity
+            balancer, footprint = placement._balancer, placement.budgets.footprint
+            await placement.set_budget(0, footprint.total_bytes(range(away), capacity))
             await until_sampled(engine, 8)
             assert ends(engine.status()) == [3, 6]
             gpu.speed, calm = 1 / 3, getattr(nvml.gpus[1], field)
             setattr(nvml.gpus[1], field, value)
-            # An emptied GPU runs no steps, so only NVML can tell when it has recovered.
-            await until(lambda: ends(engine.status())[0] in ([6] if is_emptied else [4, 5]))
-            balancer = engine._loaded.placement._balancer
+            # Once emptied, a GPU runs no steps, so only NVML can tell when it has recovered.
+            await until(lambda: ends(engine.status())[0] == away)
             assert balancer.decisions[0].reason.startswith(reason)
             await until(lambda: balancer.decisions[-1].outcome == "kept")
-            assert ends(engine.status())[0] > 3
+            assert ends(engine.status())[0] == away
             gpu.speed = 1
             setattr(nvml.gpus[1], field, calm)
             await until(lambda: ends(engine.status()) == [3, 6])
