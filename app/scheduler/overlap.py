@@ -22,6 +22,9 @@ class PendingTokens:
         self._has_slots = has_slots
         self._tokens: dict[Sequence, PendingToken] = {}  # in the order of steps and rows
 
+    def __len__(self) -> int:
+        return len(self._tokens)
+
     def __contains__(self, sequence: Sequence) -> bool:
         return sequence in self._tokens
 

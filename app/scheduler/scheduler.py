@@ -82,9 +82,10 @@ class Scheduler:
 
     def schedule(self, depth: int, masks: Masks, drafts: Drafts) -> SchedulerOutput:
         """Build the next batch, sized so that `depth` batches in flight share the work."""
-        waiting = list(islice(self.waiting, self.capacity.sequences - len(self.running)))
-        for sequence, match in self._admission.select(waiting, self._ended_step):
-            self._start(sequence, match)
+        if self.waiting:
+            first = list(islice(self.waiting, self.capacity.sequences - len(self.running)))
+            for sequence, match in self._admission.select(first, self._ended_step):
+                self._start(sequence, match)
         builder, limit = BatchBuilder(masks, drafts), self.capacity.step_tokens
         ready = [s for s in self.running if s.status is SequenceStatus.RUNNING]
         ready.sort(key=lambda sequence: sequence.last_step)  # so that they take turns
@@ -315,6 +316,8 @@ class Scheduler:
         Such a step may turn out to be in vain, so it evicts nothing and takes no checkpoint. A
         sequence that needs either waits for its token.
         """
+        if not self._pending:
+            return
         capacity, blocks = self.capacity, self.blocks
         room = min(capacity.step_tokens - builder.tokens, capacity.step_outputs - builder.outputs)
         share = min(share, len(builder.chunks) + room)

@@ -63,3 +63,18 @@ async def test_a_dflash_step_gathers_its_taps_from_all_gpus(kernels, monkeypatch
     with simulate(Gpu(), Gpu(), kernels=kernels):
         found = await first_block(monkeypatch, DFLASH, [2, 4], devices="cuda:0,cpu,cuda:1")
     assert found.max() < FLOAT32_LIMIT
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fixture", [HYBRID, Fixture("deepseek4")], ids=str)
+async def test_tritons_own_kernels_take_the_empty_chunks_that_pad_a_draft(fixture, monkeypatch):
+    always_draft(monkeypatch, 2)  # three tokens in one chunk are padded to four in four
+    prompt = fixture.tokens[:1]
+    async with opened(fixture, "cpu", None, kernels="reference") as engine:
+        plain, _ = await reply(engine, prompt, 4)
+    with simulate(Gpu(), kernels="interpreted"):
+        async with opened(fixture, "cuda:0", None, draft="ngram") as engine:
+            Scripted(engine, [prompt + ids(plain)])
+            tokens, chunk = await reply(engine, prompt, 4)
+    assert ids(tokens) == ids(plain) and chunk.usage.drafted_tokens >= 2
+    assert [t.logprob for t in tokens] == pytest.approx([t.logprob for t in plain], abs=1e-2)
