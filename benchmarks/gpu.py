@@ -1,166 +1,101 @@
-"""Check the kernels and time a model of Llama 2 7B's shape, with no download, in eight minutes.
+"""Time three real models' shapes in random weights, with no download, in under nine minutes.
 
-python -m benchmarks.gpu [--device cuda:0,cuda:1] [-o gpu.json]
+python -m benchmarks.gpu [--device cuda:0,cuda:1] [--llama-bench PATH] [-o gpu.json]
 python -m benchmarks.gpu --device cpu --tiny
 
 Each part runs in a process of its own and reports as it goes, since a fault on a GPU ends its
-process: what was measured until then is kept, and the next part starts afresh.
+process: what was measured until then is kept, and the next part starts afresh. One model at a time
+lies in the temporary folder, which TMPDIR chooses.
 """
 
 from __future__ import annotations
 
 import argparse
-import asyncio
 import json
 import multiprocessing
-import random
-import statistics
+import shutil
 import tempfile
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from contextlib import aclosing, closing
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import uvloop
 
-from benchmarks.random_model import write_random_model
+from benchmarks.gpu_parts import Figures, Json, Load, describe_machine, time_model, write_model
+from benchmarks.llama_bench import time_llama_cpp
 from benchmarks.shapes import SHAPES
-from layershift import Engine, LayershiftError
-from layershift.core.devices import Device
-from layershift.core.request import Chunk, Usage
-from layershift.shards.devices import find_devices, peer_links
-from layershift.shards.report import MachineReport, failed_tests
+from layershift import LayershiftError
+from layershift.core.config import show_size
 
-Json = dict[str, Any]
-Part = Callable[[], AsyncGenerator[Json, None]]
+Part = Callable[[], Figures]
 
-SECONDS = 440  # for all parts, which leaves time to start and to write the model
-STREAMS = 8
-SHORT_PROMPT = 8
+SECONDS = 520  # for everything; a part that runs out of time is stopped
+_MACHINE_SECONDS = 60
+_LATER_MODEL_SECONDS = 110  # kept for each; the first may take more, as it compiles most kernels
+_LLAMA_CPP_SHARE = 0.3  # of a model's time, kept for llama.cpp
+# Over the weights: what no start does without, and what surely holds the KV cache and scratch.
+_LEAST_HEADROOM, _HEADROOM = 1.05, 1.25
+_SHOWN_KERNELS = 10
 
-
-class Load(NamedTuple):
-    shape: str
-    prompt_tokens: int
-    reply_tokens: int
-    repeats: int
-    probe_bytes: int  # far more than a cache holds
+# The prompt and the reply are as in llama-bench's pp512 and tg128.
+FULL = Load(
+    ("llama3-8b", "qwen35-9b", "qwen3-30b-a3b"), 512, 128, 4096, (2, 4, 8, 16, 32), 3, 1 << 30
+)
+TINY = Load(("llama3-tiny", "qwen35-9b-tiny", "qwen3-moe-tiny"), 32, 8, 64, (2, 4), 1, 1 << 24)
 
 
-FULL = Load("llama2-7b", 512, 128, 3, 1 << 30)  # as llama-bench's pp512 and tg128
-TINY = Load("llama-tiny", 32, 8, 1, 1 << 24)
+def choose_shards(layers: int, nbytes: int, free: dict[str, int]) -> list[tuple[str, int]]:
+    """Each shard's device and boundary, on as few devices as hold the model; empty if none do.
+
+    A model on one device gets a second, empty shard, to which a layer can move.
+    """
+    devices, totals = list(free), list(accumulate(free.values()))
+    if totals[-1] < nbytes * _LEAST_HEADROOM:
+        return []
+    if totals[0] >= nbytes * _HEADROOM or len(devices) == 1:
+        return [(device, layers) for device in (devices * 2)[:2]]
+    enough = next((total for total in totals if total >= nbytes * _HEADROOM), totals[-1])
+    used = zip(devices, totals, strict=True)
+    return [(device, round(layers * total / enough)) for device, total in used if total <= enough]
 
 
-async def check_device(device: Device, load: Load) -> AsyncGenerator[Json, None]:
-    report = MachineReport()
-    await report.examine([str(device)], lambda doing: None, lambda: None)
-    (found,) = report.data()["devices"]
-    yield {"bytes_per_second": memory_bandwidth(device, load.probe_bytes)}
-    differ = [test["case"] for test in failed_tests(found)]
-    yield {"trials_agree": len(found["self_tests"]) - len(differ), "trials_differ": differ}
-    if differ:
-        yield {"failure": "Kernels differ from the reference."}
+def run_model(
+    shape: str, machine: Json, load: Load, llama_bench: Path | None, seconds: float
+) -> Json:
+    deadline, model = time.monotonic() + seconds, SHAPES[shape]
+    nbytes, free = sum(tensor.nbytes for tensor in model.tensors()), machine["free_bytes"]
+    needs = f"Its weights take {show_size(nbytes)}"
+    if not (shards := choose_shards(model.layers, nbytes, free)):
+        return {"skipped": f"{needs}, and the devices have {show_size(sum(free.values()))} free."}
+    with tempfile.TemporaryDirectory() as folder:
+        if (room := shutil.disk_usage(folder).free) < nbytes * _LEAST_HEADROOM:
+            return {"skipped": f"{needs}, and TMPDIR has {show_size(room)} free."}
+        path = Path(folder, f"{shape}.gguf")
+        found = {"weight_bytes": nbytes} | run_apart(partial(write_model, shape, path), seconds)
+        if "failure" in found:
+            return found
+        ours = (deadline - time.monotonic()) * (1 - _LLAMA_CPP_SHARE * bool(llama_bench))
+        part = partial(time_model, shape, path, shards, load, machine["bytes_per_second"])
+        found |= run_apart(part, ours)
+        if llama_bench and "skipped" not in found:
+            used = [device for device, _ in shards[: 1 if shards[0][1] == model.layers else None]]
+            found |= time_llama_cpp(llama_bench, path, used, load, deadline - time.monotonic())
+    return found
 
 
-def memory_bandwidth(device: Device, nbytes: int) -> float:
-    """The better of reading and copying, since neither reaches the limit on every device."""
-    import torch
-
-    source = torch.ones(nbytes // 4, device="cpu" if device.kind == "cpu" else str(device))
-    target = torch.empty_like(source)
-
-    def rate(work: Callable[[], torch.Tensor], moved: int, rounds: int = 20) -> float:
-        started = time.perf_counter()
-        results = [work() for _ in range(rounds)]
-        results[-1].view(-1)[0].item()  # waits for the device
-        return rounds * moved / (time.perf_counter() - started)
-
-    ways = (source.sum, nbytes), (partial(target.copy_, source), 2 * nbytes)
-    return max(rate(*way) for way in ways for _ in range(3))
-
-
-async def time_layout(
-    path: Path, devices: Sequence[Device], load: Load, bandwidths: Sequence[float | None]
-) -> AsyncGenerator[Json, None]:
-    layers, shards = SHAPES[load.shape].layers, len(devices)
-    boundaries = [layers * (shard + 1) // shards for shard in range(shards)]
-    names = list(map(str, devices))
-    yield {"devices": names, "boundaries": boundaries}
-    if links := peer_links(list(dict.fromkeys(devices))):
-        yield {"links": {f"{source} to {target}": way for (source, target), way in links.items()}}
-    started = time.perf_counter()
-    settings = {"devices": names, "boundaries": boundaries, "context": 2048, "parallel": STREAMS}
-    async with Engine.open(path, snapshot_disk=0, **settings) as engine:
-        yield {"load_seconds": time.perf_counter() - started}
-        yield {"fallbacks": engine.properties()["fallbacks"]}
-
-        prefill = partial(usage_of, engine, load.prompt_tokens, 1)
-        ms = statistics.median([u.prompt_ms for u in await repeated(prefill, load.repeats)])
-        yield {"prefill_tokens_per_second": 1000 * load.prompt_tokens / ms}
-
-        decode = partial(usage_of, engine, SHORT_PROMPT, 1 + load.reply_tokens)
-        ms = statistics.median([u.completion_ms for u in await repeated(decode, load.repeats)])
-        speed = 1000 * load.reply_tokens / ms
-        yield {"decode_tokens_per_second": speed}
-        if least := least_token_seconds(engine, load, bandwidths):
-            yield {"share_of_bandwidth": speed * least}
-
-        for _ in range(2):  # the first warms up
-            started = time.perf_counter()
-            usages = await asyncio.gather(*(decode() for _ in range(STREAMS)))
-        speed = sum(u.completion_tokens for u in usages) / (time.perf_counter() - started)
-        yield {f"tokens_per_second_of_{STREAMS}_streams": speed}
-
-        if shards > 1:
-            yield await time_move(engine, [boundaries[0] - 1, *boundaries[1:]], load)
-
-
-def stream(engine: Engine, prompt_tokens: int, reply_tokens: int) -> AsyncGenerator[Chunk, None]:
-    """The prompt is new each time, so that no cache helps."""
-    prompt = random.choices(range(engine.properties()["vocabulary"]), k=prompt_tokens)
-    return engine.complete(prompt, max_tokens=reply_tokens, temperature=0, ignore_eos=True)
-
-
-async def usage_of(engine: Engine, prompt_tokens: int, reply_tokens: int) -> Usage:
-    (usage,) = [c.usage async for c in stream(engine, prompt_tokens, reply_tokens) if c.usage]
-    return usage
-
-
-async def repeated(request: Callable[[], Awaitable[Usage]], times: int) -> list[Usage]:
-    await request()  # kernels compile and graphs are captured at their first use
-    return [await request() for _ in range(times)]
-
-
-def least_token_seconds(engine: Engine, load: Load, bandwidths: Sequence[float | None]) -> float:
-    """How long it takes just to read the weights that one token needs; 0 if that is unknown."""
-    sizes = [shard["weight_bytes"] for shard in engine.status()["shards"]]
-    sizes[0] -= next(SHAPES[load.shape].tensors()).nbytes  # the embedding: one row is read
-    times = [size / rate for size, rate in zip(sizes, bandwidths, strict=True) if rate]
-    return sum(times) if len(times) == len(sizes) else 0.0
-
-
-async def time_move(engine: Engine, boundaries: list[int], load: Load) -> Json:
-    """Move a layer under a running reply. The stall is what its reader sees, captures included."""
-    move: asyncio.Task[Json] | None = None
-    stall, since_move = 0.0, 0
-    while since_move < load.reply_tokens:  # a quick model may need several replies
-        arrivals = []
-        async with aclosing(stream(engine, load.prompt_tokens, 1024)) as chunks:
-            async for _ in chunks:
-                arrivals.append(time.perf_counter())
-                move = move or asyncio.create_task(engine.resize(boundaries))
-                since_move += move.done()
-                if since_move == load.reply_tokens:
-                    break
-        stall = max([stall, *(later - earlier for earlier, later in pairwise(arrivals))])
-    assert move
-    moved = move.result()
-    figures = {key: moved[key] for key in ("moved_layers", "moved_bytes", "pause_ms", "total_ms")}
-    return figures | {"longest_stall_ms": 1000 * stall}
+def run_all(typed: str | None, load: Load, llama_bench: Path | None) -> Iterator[tuple[str, Json]]:
+    deadline = time.monotonic() + SECONDS
+    machine = run_apart(partial(describe_machine, typed, load), _MACHINE_SECONDS)
+    if "failure" in machine:
+        raise SystemExit(machine["failure"])
+    yield "machine", machine
+    for done, shape in enumerate(load.shapes, 1):
+        seconds = deadline - time.monotonic() - _LATER_MODEL_SECONDS * (len(load.shapes) - done)
+        yield shape, run_model(shape, machine, load, llama_bench, seconds)
 
 
 def run_apart(part: Part, seconds: float) -> Json:
@@ -193,36 +128,32 @@ def _report(part: Part, sender: Connection) -> None:
 
     try:
         uvloop.run(relay())
+    except LayershiftError as error:
+        sender.send({"failure": str(error)})
     except Exception as error:
         sender.send({"failure": f"{type(error).__name__}: {error}"})
         raise
 
 
-def run_all(devices: list[Device], load: Load, path: Path, output: Path | None) -> dict[str, Json]:
-    layouts = {"one shard": devices[:1], "two shards on one device": devices[:1] * 2}
-    if len(devices) > 1:
-        layouts["all devices"] = devices
-    results: dict[str, Json] = {}
-    deadline = time.monotonic() + SECONDS
-
-    def run(title: str, part: Part, until: float, parts_left: int) -> None:
-        # An early part gets more than its share: it compiles kernels that the others find cached.
-        seconds = max(0, until - time.monotonic()) * 2 / (parts_left + 1)
-        print(title, flush=True)
-        results[title] = run_apart(part, seconds)
-        for name, value in results[title].items():
-            print(f"  {name.replace('_', ' '):<32}{_show(value)}", flush=True)
-        if output:
-            output.write_text(json.dumps(results, indent=2) + "\n")
-
-    checks_end = deadline - SECONDS / 2
-    for done, device in enumerate(devices):
-        run(str(device), partial(check_device, device, load), checks_end, len(devices) - done)
-    for done, (title, shards) in enumerate(layouts.items()):
-        bandwidths = [results[str(device)].get("bytes_per_second") for device in shards]
-        part = partial(time_layout, path, shards, load, bandwidths)
-        run(title, part, deadline, len(layouts) - done)
-    return results
+def show(title: str, figures: Json) -> None:
+    figures = dict(figures)
+    ours, by_kernel = figures.pop("tokens_per_second", {}), figures.pop("by_kernel", {})
+    theirs = figures.pop("llama_cpp_tokens_per_second", {})
+    print(title)
+    for name, value in figures.items():
+        print(f"  {name.replace('_', ' '):<24}{_show(value)}")
+    if ours or theirs:
+        print(f"  {'tokens a second':<24}{'layershift':>10}", " llama.cpp   ratio" * bool(theirs))
+    for name in ours | theirs:
+        cells = [f"{speeds[name]:,.1f}" if name in speeds else "" for speeds in (ours, theirs)]
+        ratio = f"{ours[name] / theirs[name]:.2f}" if all(cells) else ""
+        print(f"    {name:<22}{cells[0]:>10}{cells[1]:>11}{ratio:>8}".rstrip())
+    for name, kernels in by_kernel.items():
+        total, launches = (sum(row[key] for row in kernels) for key in ("microseconds", "launches"))
+        print(f"  {name}: {total:,.0f} µs in {launches:,.0f} traced launches")
+        for row in kernels[:_SHOWN_KERNELS]:
+            print("    {microseconds:>10,.1f} µs {launches:>6.1f}  {kernel:.60}".format(**row))
+    print(flush=True)
 
 
 def _show(value: object) -> str:
@@ -238,22 +169,30 @@ def _show(value: object) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", metavar="LIST", help="default: every GPU")
-    parser.add_argument("--tiny", action="store_true", help="a tiny model, to try this command")
+    parser.add_argument(
+        "--llama-bench", metavar="PATH", help="also time llama.cpp with this program"
+    )
+    parser.add_argument("--tiny", action="store_true", help="tiny models, to try this command")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="also write JSON")
     asked = parser.parse_args()
-    load = TINY if asked.tiny else FULL
+    program = asked.llama_bench and shutil.which(asked.llama_bench)
+    if asked.llama_bench and not program:
+        raise SystemExit(f"{asked.llama_bench} is no program. Give the path of llama-bench itself.")
+    results: dict[str, Json] = {}
     try:
-        found = dict.fromkeys(find_devices(asked.device))
-        if not (devices := [device for device in found if asked.device or device.kind == "cuda"]):
-            raise SystemExit("No GPU was found. To try this command, add --device cpu --tiny.")
         if asked.output:
             asked.output.write_text("{}\n")  # better to fail now than after the first part
-        with tempfile.TemporaryDirectory() as folder:
-            path = write_random_model(load.shape, Path(folder, f"{load.shape}.gguf"))
-            results = run_all(devices, load, path, asked.output)
-    except (LayershiftError, OSError) as error:
+        load, llama_bench = TINY if asked.tiny else FULL, program and Path(program).absolute()
+        for title, figures in run_all(asked.device, load, llama_bench):
+            results[title] = figures
+            show(title, figures)
+            if asked.output:
+                asked.output.write_text(json.dumps(results, indent=2) + "\n")
+    except OSError as error:
         raise SystemExit(str(error)) from error
-    if failed := [title for title, figures in results.items() if "failure" in figures]:
+    if failed := [
+        title for title, found in results.items() if any("failure" in key for key in found)
+    ]:
         raise SystemExit(f"These parts failed: {', '.join(failed)}.")
 
 

@@ -24,7 +24,7 @@ from layershift.model_io.atomic import atomically
 from layershift.model_io.convert.converter import write_in_chunks
 
 _POOL_BLOCKS = 8192
-_CHUNK_BLOCKS = 1 << 16
+_CHUNK_BLOCKS = 1 << 13  # so that a chunk stays in the processor's cache until it is written
 # Where a block keeps its float16 scales, and the ratio between them that centres its values.
 _SCALES = {
     Type.Q4_0: {0: 1.0},
@@ -40,7 +40,14 @@ _CHAT_TEMPLATE = (
 
 
 def write_random_model(name: str, path: Path, seed: int = 0) -> Path:
-    """`name` is one of `SHAPES`. Only a few megabytes of it are in memory at a time."""
+    """Write one of `SHAPES`, whole or not at all."""
+    with atomically(path) as draft:
+        write_unsynced(name, draft, seed)
+    return path
+
+
+def write_unsynced(name: str, path: Path, seed: int = 0) -> None:
+    """Write a model without waiting for the disk. Only a few megabytes are in memory at a time."""
     shape, random = SHAPES[name], np.random.default_rng(seed)
     writer, tensors = gguf.GGUFWriter(None, shape.architecture), list(shape.tensors())
     writer.add_name(f"random {name}")
@@ -48,9 +55,7 @@ def write_random_model(name: str, path: Path, seed: int = 0) -> Path:
     _add_tokenizer(writer, shape.vocabulary)
     for t in tensors:
         writer.add_tensor_info(t.name, t.shape, np.dtype(np.float32), t.nbytes, t.type)
-    with atomically(path) as draft:
-        write_in_chunks(writer, draft, (_chunks(tensor, random) for tensor in tensors))
-    return path
+    write_in_chunks(writer, path, (_chunks(tensor, random) for tensor in tensors))
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, size: int) -> None:
