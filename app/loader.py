@@ -106,7 +106,7 @@ async def load(
     fallbacks = sorted({name for shard in shards for name in shard.fallbacks})
     if fallbacks and any(shard.kernels != "reference" for shard in shards):
         log.warning(
-            "These have no tuned kernel, so they run in torch, more slowly: %s.",
+            "These have no tuned kernel that works here, so they run more slowly: %s.",
             ", ".join(fallbacks),
         )
 

@@ -18,6 +18,9 @@ from layershift.text.chat_template import ChatTemplate
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported
+    # torch multiplies float16 into float32 only on a GPU.
+    _aten = torch.library.Library("aten", "IMPL")
+    _aten.impl("mm.dtype", lambda a, b, out_dtype: a.to(out_dtype) @ b.to(out_dtype), "CPU")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -68,7 +71,15 @@ def folders_of_their_own(tmp_path_factory):
         path = property(lambda settings: usual(settings) if settings.cache_dir else new(name))
         return mock.patch.object(Settings, name, path)
 
-    with unshared("snapshot_path"), unshared("heat_path"), unshared("hash_path"):
+    # One self-test of the kernels serves the whole session, as it does a user's later starts.
+    kernels, usual = tmp_path_factory.mktemp("kernels"), Settings.kernel_path.fget
+    path = property(lambda settings: usual(settings) if settings.cache_dir else kernels)
+    with (
+        unshared("snapshot_path"),
+        unshared("heat_path"),
+        unshared("hash_path"),
+        mock.patch.object(Settings, "kernel_path", path),
+    ):
         yield
 
 

@@ -145,6 +145,10 @@ class Settings:
         return self.cache_path / "hashes"
 
     @property
+    def kernel_path(self) -> Path:
+        return self.cache_path / "kernels"
+
+    @property
     def snapshot_path(self) -> Path:
         return self.cache_path / "snapshots"
 

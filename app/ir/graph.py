@@ -12,7 +12,7 @@ from ..core.batch import MAIN, ROLLBACK
 from ..core.kv_spec import RecurrentState, StateSpec
 from ..core.layout import Footprint, LayerWork
 from .ops import keep
-from .passes import Rewriter, Rule, fuse_matmul_epilogue
+from .passes import Rewriter, fuse_matmul_epilogue
 from .values import Matrix, Op, Parameter, Stack, Value, find
 
 T = TypeVar("T")
@@ -50,17 +50,6 @@ class Stage:
                 if source.width and last_use[source] is op and source not in self.outputs:
                     free.setdefault((source.width, source.per_output), []).append(numbers[source])
         return numbers, shapes
-
-    def rewritten(self, rule: Rule) -> Stage:
-        """Apply a backend's rule to every operation, and drop those that it makes dead."""
-        rewrite = Rewriter(rule, self.inputs).rewrite
-        inputs, ops, outputs = (
-            tuple(map(rewrite, own)) for own in (self.inputs, self.ops, self.outputs)
-        )
-        given = dict.fromkeys(inputs, 0)
-        live = set(_toposort([*outputs, *(op for op in ops if states_of(op))], dict(given)))
-        ops = tuple(op for op in _toposort(ops, given) if op in live)
-        return replace(self, ops=ops, inputs=inputs, outputs=outputs)
 
 
 class Graph:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -15,10 +15,9 @@ Rule = Callable[[Op], Op]
 class Rewriter:
     """Applies a rule bottom-up. Each operation is rewritten once, so shared inputs stay shared."""
 
-    def __init__(self, rule: Rule, inputs: Iterable[Op] = ()) -> None:
-        """`inputs` are computed elsewhere. They become opaque, so no rule reaches past them."""
+    def __init__(self, rule: Rule) -> None:
         self._rule = rule
-        self._done = {op: Op("input", {}, op.width, op.per_output) for op in inputs}
+        self._done: dict[Op, Op] = {}
 
     def rewrite(self, op: Op) -> Op:
         if op not in self._done:

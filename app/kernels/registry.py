@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..ir.values import Op
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    import torch
 
     from .cpu.library import Library
 
-TorchKernel = Callable[..., "Tensor | None"]
+TorchKernel = Callable[..., Any]  # returns a tensor, or None if it only writes state
 
 _VECTOR = 8  # floats: the C kernels need heads that are a multiple of this
 _MAX_QUERY_VALUES = 1 << 17  # the C indexer keeps a token's queries on the stack
@@ -133,6 +133,13 @@ def reference_kernel(op: Op) -> TorchKernel:
 def gpu_kernel(op: Op) -> TorchKernel:
     """The Triton kernel, or the fallback if there is none. Both take the same operands."""
     return _load(f"cuda.{entry(op).triton}", op) if has_triton_kernel(op) else gpu_fallback(op)
+
+
+def gpu_candidates(op: Op, tokens: int, device: torch.device) -> dict[str, TorchKernel]:
+    """Name the Triton kernels of a plain or fused operation, for at most this many tokens."""
+    from .cuda.candidates import candidates
+
+    return candidates(op, tokens, device)
 
 
 def gpu_fallback(op: Op) -> TorchKernel:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from itertools import islice, takewhile
 from typing import Any, Protocol
 
@@ -15,7 +15,6 @@ from ..core.kv_spec import Capacity, StateSpec
 from ..core.protocols import StepTiming
 from ..core.weights import WeightReader
 from ..ir.graph import Bundle, Stage
-from ..ir.passes import Rule
 from ..ir.values import Op, Parameter
 from ..kernels.dequantize import Floats
 from .expert_cache import ExpertSource
@@ -32,7 +31,10 @@ class Backend(Protocol):
     kernels: str  # their name, as shown to the user
     meter: StepMeter
     source: ExpertSource | None  # None if no layer takes its experts from a store
-    rules: Sequence[Rule]  # they rewrite each stage before `compile` gets it
+
+    @property
+    def fallbacks(self) -> Collection[str]:
+        """What failed the self-test here, and was replaced by something slower."""
 
     def covers(self, op: Op) -> bool:
         """Whether a tuned kernel runs the operation. If not, it runs in torch."""
@@ -58,7 +60,8 @@ class Backend(Protocol):
         capacity: Capacity,
         weights: Mapping[Parameter, Any],
         states: Mapping[StateSpec, Any],
-    ) -> Any: ...
+    ) -> Any:
+        """Make a runner for a stage, which the backend may first rewrite, as fusion does."""
 
     def execute(self, runner: Any, batch: Batch, hidden: Any) -> Awaitable[Any]:
         """Queue a batch, as `Shard.execute` does."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Awaitable, Generator, Mapping, Sequence
+from collections.abc import Awaitable, Collection, Generator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,6 @@ from ..core.protocols import ExpertKey
 from ..core.request import Token
 from ..core.weights import WeightReader
 from ..ir.graph import Bundle, Stage
-from ..ir.passes import Rule
 from ..ir.values import Op, Parameter
 from ..kernels import registry
 from ..kernels.cpu.library import Library, allocate
@@ -43,7 +42,7 @@ from .expert_cache import Counts, ExpertCache, ExpertSource, Wave
 class CpuBackend:
     """The `Backend` of one CPU shard. It owns the step thread, the team and an expert cache."""
 
-    rules: Sequence[Rule] = ()
+    fallbacks: Collection[str] = ()
 
     def __init__(
         self,

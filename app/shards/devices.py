@@ -289,9 +289,10 @@ def _cuda_backends(
     from .cuda.p2p import PeerLinks
 
     links = PeerLinks([_gpu(device) for device in devices])
+    records = settings.kernel_path
     threads = _threads(Device("cpu"), [Device("cpu")], settings)
     return [
-        CudaBackend(device, links, settings.kernels == "auto", threads, source)
+        CudaBackend(device, links, settings.kernels == "auto", threads, source, records)
         for device in devices
     ]
 

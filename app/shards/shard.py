@@ -13,7 +13,7 @@ from ..core.devices import DeviceSpeed
 from ..core.errors import LayershiftError
 from ..core.kv_spec import Capacity, StateSpec
 from ..core.protocols import StepTiming, Units
-from ..ir.graph import Bundle, Stage, parameters_of
+from ..ir.graph import Bundle, parameters_of
 from ..ir.values import Parameter
 from ..models.loader import Model
 from .backend import Backend, BufferUnits
@@ -39,8 +39,9 @@ class LocalShard:
 
     @property
     def fallbacks(self) -> set[str]:
-        """The model's operations and tensor types that have no tuned kernel here."""
-        return {op.name for op in self._graph.ops if not self.backend.covers(op)}
+        """The model's operations that have no tuned kernel here, or one that has failed."""
+        missing = {op.name for op in self._graph.ops if not self.backend.covers(op)}
+        return missing.union(self.backend.fallbacks)
 
     def reconnect(self) -> None:
         """Do nothing, since a local shard is never lost."""
@@ -65,7 +66,7 @@ class LocalShard:
         states = {
             s: b for s, b in self._states.items() if not self._graph.states[s].isdisjoint(layers)
         }
-        for name, stage in (await run_blocking(self._stages, layers)).items():
+        for name, stage in (await run_blocking(self._graph.stages, layers)).items():
             if (layers, name) not in self._runners:
                 own = {p: weights[p] for op in stage.ops for p in parameters_of(op)}
                 runner = await self.backend.compile(stage, self._capacity, own, states)
@@ -106,12 +107,6 @@ class LocalShard:
     async def close(self) -> None:
         await self.retain(range(0))
         await self.backend.close()
-
-    def _stages(self, layers: range) -> dict[str, Stage]:
-        stages = self._graph.stages(layers)
-        for rule in self.backend.rules:
-            stages = {name: stage.rewritten(rule) for name, stage in stages.items()}
-        return stages
 
     async def _load_bundle(self, bundle: Bundle, layer: int) -> Mapping[Parameter, Any]:
         source = self.backend.source

@@ -46,7 +46,8 @@ class Keys:
         api_keys = list(self._known)
         if admin:
             self._known[_digest(admin)] = Rights.ADMIN
-        # A key that every client must have, or that none needs, does not tell clients apart.
+        # These keys do not scope the cache: a lone API key, which every client sends, and the admin
+        # key of a server that needs no API key.
         self._common = api_keys * (len(api_keys) == 1) if api_keys else list(self._known)
         self.anyone = Rights.NONE if api_keys else Rights.API if admin else Rights.ADMIN
 

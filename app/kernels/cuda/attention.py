@@ -16,7 +16,9 @@ from torch import Tensor
 
 from ..reference.attention import head_elements
 from ..reference.operands import Paged, TorchBatch
-from .common import INF, fp16_unit, has_tensor_cores, kernel, program
+from . import activations
+from .activations import MAX_TOKENS, Norm, Result
+from .common import INF, dependent_kernel, fp16_unit, has_tensor_cores, program, wait_for_inputs
 from .launch import launch
 from .rope import PAGE_ROWS, RUN, scales_of
 
@@ -35,7 +37,8 @@ def attention(
     factor: float,
     sinks: Tensor | None,
     ahead: int,
-) -> Tensor:
+    prepare: Norm | None = None,
+) -> Result:
     pages, table = history.pages, batch.tables[history.table]
     (tokens, width), chunks = q.shape, len(batch.slots)
     head_stride = head_elements(pages, size)
@@ -52,7 +55,7 @@ def attention(
         history.pool.window or 2**30, ahead, size, head_stride, group, block, queries, keys,
         num_warps=warps, num_stages=stages,
     )  # fmt: skip
-    return combine(parts, masses, splits, size)
+    return combine(parts, masses, splits, size, prepare)
 
 
 def head_block(size: int) -> int:
@@ -65,14 +68,17 @@ def splits_for(programs: int) -> int:
     return max(1, min(_PROGRAMS // programs, _MAX_SPLITS))
 
 
-def combine(parts: Tensor, masses: Tensor, splits: int, size: int) -> Tensor:
+def combine(
+    parts: Tensor, masses: Tensor, splits: int, size: int, prepare: Norm | None = None
+) -> Result:
     """Merge each query's results over the splits. `masses` holds their log-sum-exps, in base 2."""
-    if splits == 1:
+    if splits == 1 and not prepare:
         return parts
     out = parts.new_empty(len(parts), parts.shape[1] // splits)
-    shape = splits, size, head_block(size), _MAX_SPLITS
-    launch(_combine, (len(masses) // splits,), out, parts, masses, *shape)
-    return out
+    target = activations.target_for(out, prepare)
+    shape = splits, size, head_block(size), _MAX_SPLITS, MAX_TOKENS
+    launch(_combine, (len(out), out.shape[1] // size), out, target, parts, masses, *shape)
+    return activations.result_of(out, target)
 
 
 def tiling(block: int, pages: Tensor, prefill: bool) -> tuple[int, int, int, int]:
@@ -135,7 +141,7 @@ def _dequantize_kv(
     return tl.reshape(keys, (BLOCK, KEYS)), tl.reshape(values, (KEYS, BLOCK))
 
 
-@kernel
+@dependent_kernel
 def _attend(
     parts: tl.tensor,
     masses: tl.tensor,
@@ -160,6 +166,7 @@ def _attend(
     KEYS: tl.constexpr,
 ) -> None:
     """Writes each split's own result, and the base-2 logarithm of its sum of weights."""
+    wait_for_inputs()
     key_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     chunk = _find_chunk(starts, chunk_count, GROUP, QUERIES)
     start = tl.load(starts + chunk)
@@ -228,20 +235,26 @@ def _attend(
     tl.store(parts + part[:, None] * SIZE + index[None, :], sums / mass[:, None], stored)
 
 
-@kernel
+@dependent_kernel
 def _combine(
     out: tl.tensor,
+    target: tl.tuple,
     parts: tl.tensor,
     masses: tl.tensor,
     splits: tl.tensor,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     SPLITS: tl.constexpr,
+    SLOTS: tl.constexpr,
 ) -> None:
-    query, split, index = program(0), tl.arange(0, SPLITS), tl.arange(0, BLOCK)
+    wait_for_inputs()
+    token, head, heads = program(0), tl.program_id(1), tl.num_programs(1)
+    query, split, index = token * heads + head, tl.arange(0, SPLITS), tl.arange(0, BLOCK)
     part, there = query * splits + split, (split < splits)[:, None] & (index < SIZE)[None, :]
     results = tl.load(parts + part[:, None] * SIZE + index[None, :], there, 0)
     mass = tl.load(masses + part, split < splits, -INF)
     weights = tl.exp2(mass - tl.max(mass))
     y = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
     tl.store(out + query * SIZE + index, y, index < SIZE)
+    if target is not None:
+        activations.write_row(target, y, head * SIZE, (head + 1) * SIZE, heads * SIZE, token, SLOTS)

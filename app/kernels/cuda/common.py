@@ -7,12 +7,15 @@ multiplication, or less.
 from __future__ import annotations
 
 from functools import cache
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from . import formats
+from .launch import DEPENDENT_KERNELS
 
 # Triton compiles a variant for each integer that is 1 or a multiple of 16, and for each pointer's
 # alignment. Arguments of these names vary with the batch, so they must not be specialized on.
@@ -24,7 +27,34 @@ kernel = triton.jit(do_not_specialize=_BATCH_DEPENDENT)
 
 INF = tl.constexpr(float("inf"))
 PANEL = tl.constexpr(formats.PANEL)
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+def dependent_kernel(function: Any) -> Any:
+    """Like `kernel`, for one that calls `wait_for_inputs` before it touches any but weights."""
+    DEPENDENT_KERNELS.add(compiled := kernel(function))
+    return compiled
+
+
+@triton.jit
+def wait_for_inputs() -> None:
+    """Wait for the kernel before, which a dependent launch overlaps, and let the next one start.
+
+    Every program must call this, even one that has nothing to do: the next kernel waits only for
+    this one, and relies on it to have waited for all earlier ones.
+    """
+    if not INTERPRETED:  # noqa: SIM102 (the interpreter has no target to ask about)
+        if tl.target_info.cuda_capability_geq(9, 0):
+            gdc_wait()
+            gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(address: tl.tensor) -> None:
+    """Start to bring these addresses into the L2 cache."""
+    if not INTERPRETED:
+        assembly: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+        tl.inline_asm_elementwise(assembly, "=r,l", [address], tl.uint32, False, 1)
 
 
 @cache
@@ -73,6 +103,14 @@ def activate(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def gated(gate: tl.tensor, x: tl.tensor, limit: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+    x = tl.where(x > limit, limit, tl.where(x < -limit, -limit, x))
+    if NAME == "swiglu_oai":
+        x += 1
+    return x * activate(tl.where(gate > limit, limit, gate), NAME)
+
+
+@triton.jit
 def fp16_unit(largest: tl.tensor) -> tl.tensor:
     """A power-of-two divisor that brings `largest` near the top of fp16, to keep precision."""
     exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 32)
@@ -106,7 +144,7 @@ def number_at(
 @triton.jit
 def table_word(table: tl.tensor, index: tl.tensor) -> tl.tensor:
     """Load table[index]. Triton would re-lay out a plain load, and shuffle it between threads."""
-    if _INTERPRETED:
+    if INTERPRETED:
         word = tl.load(table + index)
     else:
         word = tl.inline_asm_elementwise(
@@ -192,7 +230,7 @@ def _look_up(within: tl.tensor, halves: tl.tensor, TABLE: tl.constexpr) -> tl.te
 @triton.jit
 def _permute(low: tl.tensor, high: tl.tensor, choices: tl.tensor) -> tl.tensor:
     """PTX `prmt`: pick four of these eight bytes by the four lowest nibbles of `choices`."""
-    if _INTERPRETED:  # the interpreter runs no assembly
+    if INTERPRETED:  # the interpreter runs no assembly
         place = tl.arange(0, 4).to(tl.uint64) * 8
         eight = (high.to(tl.uint64) << 32 | low)[:, :, :, None]
         chosen = eight >> (choices[:, :, :, None] >> place // 2 & 7) * 8 & 255

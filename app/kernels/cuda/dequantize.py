@@ -115,7 +115,8 @@ def dequantize(
     else:
         tl.static_assert(TYPE == "MXFP4")
         codes = levels(words_at(block, lane, 1), RUN, FP4_LEVELS)
-        scale = (tl.load(block + lane).to(tl.uint32) << 23).to(tl.float32, bitcast=True) * 0.5
+        four = table_word(block.to(tl.pointer_type(tl.uint32)), lane // 4)  # see mma.py
+        scale = ((four >> lane % 4 * 8 & 255) << 23).to(tl.float32, bitcast=True) * 0.5
         min = 12 * scale
     return codes, scale, min
 

@@ -1,7 +1,7 @@
-"""Mixture of experts: routing and expert products. An *assignment* is a token-expert pair.
+"""Mixture of experts: routing, and expert products for many tokens.
 
-An expert whose address is 0 is left out of the sum. Its rows of the intermediate results stay
-unwritten, which is harmless, since no kernel there mixes rows.
+An *assignment* is a token-expert pair. An expert whose address is 0 is left out of the sum. Its
+rows of the intermediate results stay unwritten, which is harmless, since no kernel mixes rows.
 """
 
 from __future__ import annotations
@@ -16,18 +16,17 @@ import triton.language as tl
 from torch import Tensor
 
 from ..reference.operands import TorchBatch
-from .common import INF, activate, kernel, program
+from . import activations
+from .activations import MAX_TOKENS, Norm, Result
+from .common import INF, activate, dependent_kernel, kernel, program, wait_for_inputs
 from .formats import codebook_on
 from .launch import launch
-from .matmul import MATVEC_TOKENS
 from .rowwise import gate
-from .tiles import cast_to_fp16, gemm, matvec, matvec_settings, tiling_for
+from .tiles import cast_to_fp16, gemm, tiling_for
 from .weights import DeviceStack
 
 _GATE, _UP, _DOWN = range(3)
-_MAX_UNGROUPED_TOKENS = 32
-_TILE_TOKENS = 64  # assignments of one expert, at a time
-_BLOCK = 1024
+_BLOCK, _SUM_BLOCK = 1024, 256
 
 
 class _Groups(NamedTuple):
@@ -51,7 +50,8 @@ def route(
     given = logits, logits.stride(0), count, float(factor), bias, scales, table, batch.tokens
     experts, ranks = triton.next_power_of_2(count), triton.next_power_of_2(used)
     shape = scoring, normalize, used, ranks, experts
-    launch(_route, (tokens,), out, *given, *shape, num_warps=1 if experts <= 512 else 4)
+    warps = 1 if experts <= 512 else 4
+    launch(_route, (tokens,), out, *given, batch.chunks, batch.slots, *shape, num_warps=warps)
     return out
 
 
@@ -64,13 +64,18 @@ def experts(
     limit: float,
     scales: Sequence[Tensor | None],
     biases: Sequence[Tensor | None],
-) -> Tensor:
-    (tokens, width), used = x.shape, routing.shape[1] // 2
-    # Grouping pays once experts are likely to have several assignments each.
-    ungrouped = tokens <= max(MATVEC_TOKENS, min(len(stack) // used, _MAX_UNGROUPED_TOKENS))
-    groups = None if ungrouped else _group(routing, len(stack))
+    tile_tokens: int = 64,
+) -> Result:
+    """Sort the assignments by expert, and multiply `tile_tokens` of an expert's at a time."""
+    groups = _group(routing, len(stack))
     products = partial(
-        _products, routing=routing, groups=groups, stack=stack, scales=scales, biases=biases
+        _products,
+        routing=routing,
+        groups=groups,
+        stack=stack,
+        scales=scales,
+        biases=biases,
+        tile_tokens=tile_tokens,
     )
     kinds = {(stack.weights[m].type, scales[m] is None, biases[m] is None) for m in (_GATE, _UP)}
     if len(kinds) == 1:  # one variant of the kernel takes both
@@ -78,11 +83,28 @@ def experts(
     else:
         gates, ups = *products(x, (_GATE,)), *products(x, (_UP,))
     (results,) = products(gate(batch, gates, ups, activation, limit), (_DOWN,))
-    out = x.new_empty(tokens, width)
-    grid = tokens, triton.cdiv(width, _BLOCK)
-    choices = routing, routing.stride(0), stack.addresses, stack.heat, used
-    launch(_weighted_sum, grid, out, results, width, *choices, _BLOCK)
-    return out
+    return weighted_sum(batch, results, routing, stack)
+
+
+def weighted_sum(
+    batch: TorchBatch,
+    results: Tensor,
+    routing: Tensor,
+    stack: DeviceStack,
+    factor: float = 1.0,
+    residual: Tensor | None = None,
+    prepare: Norm | None = None,
+) -> Result:
+    """Sum each token's rows of `results`, which has one for each assignment, and count heat."""
+    out = results.new_empty(tokens := len(routing), width := results.shape[1])
+    target = activations.target_for(out, prepare)
+    launch(
+        _weighted_sum, (tokens, triton.cdiv(width, _SUM_BLOCK)), out, target, results, width,
+        routing, routing.stride(0), stack.addresses, stack.heat, batch.chunks, batch.slots,
+        float(factor), residual, 0 if residual is None else residual.stride(0),
+        routing.shape[1] // 2, MAX_TOKENS, _SUM_BLOCK, num_warps=2,
+    )  # fmt: skip
+    return activations.result_of(out, target)
 
 
 def _group(routing: Tensor, count: int) -> _Groups:
@@ -97,10 +119,11 @@ def _products(
     x: Tensor,
     matrices: tuple[int, ...],
     routing: Tensor,
-    groups: _Groups | None,
+    groups: _Groups,
     stack: DeviceStack,
     scales: Sequence[Tensor | None],
     biases: Sequence[Tensor | None],
+    tile_tokens: int,
 ) -> tuple[Tensor, ...]:
     """Multiply by one or two of each expert's matrices. Each result is [assignment, row]."""
     a, b, used = matrices[0], matrices[-1], routing.shape[1] // 2
@@ -109,20 +132,19 @@ def _products(
     out = x.new_empty(assignments, len(matrices), weight.rows)
     both = stack.offsets[a], stack.offsets[b], scales[a], scales[b], biases[a], biases[b]
     shared = out, stack.addresses, *both, codebook_on(x.device, weight.type), *weight.shape, sharing
-    if groups is None:
-        settings = matvec_settings(weight.type, weight.columns)
-        grid = triton.cdiv(weight.rows, settings["ROWS"]), assignments, len(matrices)
-        choices = routing, routing.stride(0), used
-        launch(_expert_matvec, grid, *shared, x, x.stride(0), *choices, **settings)
-    else:
-        values, units = cast_to_fp16(x, weight.type)
-        settings = tiling_for(weight.type, _TILE_TOKENS, x.device).settings(weight.type)
-        grid = triton.cdiv(weight.rows, settings["ROWS"]), len(stack), len(matrices)
-        launch(_expert_gemm, grid, *shared, values, values.stride(0), units, *groups, **settings)
+    values, units = cast_to_fp16(x, weight.type)
+    settings = tiling_for(weight.type, tile_tokens, x.device).settings(weight.type)
+    grid = triton.cdiv(weight.rows, settings["ROWS"]), len(stack), len(matrices)
+    launch(_expert_gemm, grid, *shared, values, values.stride(0), units, *groups, **settings)
     return out.unbind(1)
 
 
-@kernel
+@triton.jit
+def _is_padding(token: tl.tensor, chunks: tl.tensor, slots: tl.tensor) -> tl.tensor:
+    return tl.load(slots + tl.load(chunks + token)) < 0
+
+
+@dependent_kernel
 def _route(
     out: tl.tensor,
     logits: tl.tensor,
@@ -133,21 +155,26 @@ def _route(
     scales: tl.tensor,
     table: tl.tensor,
     ids: tl.tensor,
+    chunks: tl.tensor,
+    slots: tl.tensor,
     SCORING: tl.constexpr,
     NORMALIZE: tl.constexpr,
     USED: tl.constexpr,
     RANKS: tl.constexpr,
     EXPERTS: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     token, expert, rank = program(0), tl.arange(0, EXPERTS), tl.arange(0, RANKS)
-    scores = tl.load(logits + token * stride + expert, expert < count, -INF)
+    # Padding follows the first token, so that it makes the step read no further expert.
+    source = tl.where(_is_padding(token, chunks, slots), 0, token)
+    scores = tl.load(logits + source * stride + expert, expert < count, -INF)
     if SCORING == "softmax":
         scores = tl.exp(scores - tl.max(scores))
         scores /= tl.sum(scores)
     else:
         scores = activate(scores, SCORING)
     if table is not None:
-        named = tl.load(table + tl.load(ids + token) * USED + rank, rank < USED, 0)
+        named = tl.load(table + tl.load(ids + source) * USED + rank, rank < USED, 0)
         chosen = named.to(tl.int32)
     else:
         merit = scores
@@ -178,43 +205,6 @@ def _matrix(
 ) -> tl.tensor:
     address = tl.load(addresses + expert) + tl.where(tl.program_id(2) == 0, offset_a, offset_b)
     return tl.multiple_of(address.to(tl.pointer_type(tl.uint8)), 16)
-
-
-@kernel
-def _expert_matvec(
-    out: tl.tensor,
-    addresses: tl.tensor,
-    offset_a: tl.tensor,
-    offset_b: tl.tensor,
-    scale_a: tl.tensor,
-    scale_b: tl.tensor,
-    bias_a: tl.tensor,
-    bias_b: tl.tensor,
-    codebook: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    sharing: tl.tensor,
-    x: tl.tensor,
-    stride: tl.tensor,
-    routing: tl.tensor,
-    routing_stride: tl.tensor,
-    USED: tl.constexpr,
-    ROWS: tl.constexpr,
-    THREADS: tl.constexpr,
-    FORMAT: tl.constexpr,
-) -> None:
-    first, pair, which = tl.program_id(0) * ROWS, tl.program_id(1), tl.program_id(2)
-    expert = tl.load(routing + pair // USED * routing_stride + pair % USED).to(tl.int32)
-    if tl.load(addresses + expert) == 0:
-        return
-    matrix, row = _matrix(addresses, expert, offset_a, offset_b), first + tl.arange(0, ROWS)
-    x += pair // sharing * stride
-    y = matvec(matrix, codebook, first, rows, columns, x, ROWS, THREADS, FORMAT)
-    if scale_a is not None:
-        y *= tl.load(tl.where(which == 0, scale_a, scale_b) + expert)
-    if bias_a is not None:
-        y += tl.load(tl.where(which == 0, bias_a, bias_b) + expert * rows + row, row < rows)
-    tl.store(out + (pair * tl.num_programs(2) + which) * rows + row, y, row < rows)
 
 
 @kernel
@@ -289,27 +279,40 @@ def _sort(
     tl.store(bounds + 2 * expert + 1, place)
 
 
-@kernel
+@dependent_kernel
 def _weighted_sum(
     out: tl.tensor,
+    target: tl.tuple,
     results: tl.tensor,
     width: tl.tensor,
     routing: tl.tensor,
     stride: tl.tensor,
     addresses: tl.tensor,
     heat: tl.tensor,
+    chunks: tl.tensor,
+    slots: tl.tensor,
+    factor: tl.tensor,
+    residual: tl.tensor,
+    residual_stride: tl.tensor,
     USED: tl.constexpr,
+    SLOTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    token, column = program(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), tl.float32)
+    wait_for_inputs()
+    token, first = program(0), tl.program_id(1) * BLOCK
+    column, total = first + tl.arange(0, BLOCK), tl.zeros((BLOCK,), tl.float32)
     for rank in tl.static_range(USED):
         expert = tl.load(routing + token * stride + rank).to(tl.int32)
         is_present = (column < width) & (tl.load(addresses + expert) != 0)
         result = tl.load(results + (token * USED + rank) * width + column, is_present, 0.0)
         total += result * tl.load(routing + token * stride + USED + rank)
+    total *= factor
+    if residual is not None:
+        total += tl.load(residual + token * residual_stride + column, column < width, 0)
     tl.store(out + token * width + column, total, column < width)
-    if heat is not None:
-        is_rank = column < USED  # so the first program of each token counts them all
+    if target is not None:
+        activations.write_row(target, total, first, width, width, token, SLOTS)
+    if heat is not None:  # the first program of each token counts all its ranks
+        is_rank = (column < USED) & ~_is_padding(token, chunks, slots)
         chosen = tl.load(routing + token * stride + column, is_rank, 0.0).to(tl.int32)
         tl.atomic_add(heat + chosen, 1, is_rank, sem="relaxed")

@@ -1,4 +1,7 @@
-"""Matmul with several matrices at once, and a fused epilogue: scale, bias, factor and residual."""
+"""Matmul for many tokens, in tiles that dequantize as they go, or in cuBLAS after dequantizing.
+
+Both end in the same epilogue: scale, bias, factor and residual.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,13 +18,14 @@ from ..reference.operands import TorchBatch
 from .common import kernel, program
 from .formats import codebook_on
 from .launch import launch
-from .tiles import Fp16Input, cast_to_fp16, gemm, matvec, matvec_settings, tiling_for
+from .tiles import Fp16Input, Tiling, cast_to_fp16, format_of, gemm, tile, tile_columns, tiling_for
 from .weights import DeviceMatrix
 
-MATVEC_TOKENS = 3  # each dequantizes the weights again, but only the first misses the cache
 _MAX_JOINED = 3
 _SPLIT_COLUMNS = 512  # the fewest that are worth a program
 _BLOCK = 512
+_DEQUANTIZED_BYTES = 32 << 20  # of a matrix at a time for cuBLAS, and as many of its results
+_DEQUANTIZE_TILE = 32, 128
 
 _Joined = list[tuple[DeviceMatrix, Tensor | None, Tensor | None]]  # each with its scale and bias
 
@@ -33,10 +38,11 @@ def matmul(
     biases: Sequence[Tensor | None],
     factor: float,
     residual: Tensor | None,
+    tile_tokens: int = 64,
 ) -> Tensor:
     (tokens, columns), width = x.shape, sum(weight.rows for weight in weights)
     groups = list(_join(list(zip(weights, scales, biases, strict=True))))
-    splits = 1 if tokens <= MATVEC_TOKENS else min(_splits(joined, x) for joined in groups)
+    splits = min(_splits(joined, x, tile_tokens) for joined in groups)
     out = x.new_empty(splits * tokens, width)
     inputs: dict[bool, Fp16Input] = {}
     start = 0
@@ -45,16 +51,11 @@ def matmul(
         added = (None, 0) if residual is None else (residual[:, start:], residual.stride(0))
         matrices = *_matrix_arguments(joined), codebook_on(x.device, type)
         shared = *matrices, columns, tokens, out[:, start:], width, float(factor), *added
-        if tokens <= MATVEC_TOKENS:
-            settings = matvec_settings(type, columns)
-            programs = _programs(joined, tokens, settings["ROWS"], 1)
-            launch(_matvec, (programs,), *shared, x, x.stride(0), **settings)
-        else:
-            if (exact := type == "F32") not in inputs:
-                inputs[exact] = cast_to_fp16(x, type)
-            (values, units), tiling = inputs[exact], tiling_for(type, tokens, x.device)
-            grid = _programs(joined, tokens, tiling.rows, tiling.tokens), splits
-            launch(_gemm, grid, *shared, values, values.stride(0), units, **tiling.settings(type))
+        if (exact := type == "F32") not in inputs:
+            inputs[exact] = cast_to_fp16(x, type)
+        (values, units), tiling = inputs[exact], tiling_for(type, tile_tokens, x.device)
+        grid = _programs(joined, tokens, tiling), splits
+        launch(_gemm, grid, *shared, values, values.stride(0), units, **tiling.settings(type))
         start += sum(weight.rows for weight, *_ in joined)
     if splits == 1:
         return out
@@ -63,14 +64,47 @@ def matmul(
     return total
 
 
-def _programs(joined: _Joined, tokens: int, tile_rows: int, tile_tokens: int) -> int:
-    return -(-tokens // tile_tokens) * sum(-(-weight.rows // tile_rows) for weight, *_ in joined)
+def cublas_matmul(
+    batch: TorchBatch,
+    x: Tensor,
+    weights: Sequence[DeviceMatrix],
+    scales: Sequence[Tensor | None],
+    biases: Sequence[Tensor | None],
+    factor: float,
+    residual: Tensor | None,
+) -> Tensor:
+    """Dequantize some rows at a time to float16, and let cuBLAS sum in float32."""
+    (tokens, columns), width = x.shape, sum(weight.rows for weight in weights)
+    out, (values, units), start = x.new_empty(tokens, width), cast_to_fp16(x, "F16"), 0
+    at_once = max(1, _DEQUANTIZED_BYTES // max(2 * columns, 4 * tokens) // 256) * 256
+    for weight, scale, bias in zip(weights, scales, biases, strict=True):
+        for first in range(0, weight.rows, at_once):
+            count = min(at_once, weight.rows - first)
+            halves = values.new_empty(count, columns)
+            grid = tuple(map(triton.cdiv, halves.shape, _DEQUANTIZE_TILE))
+            matrix = weight.data, codebook_on(x.device, weight.type), weight.rows, columns
+            shape = *_DEQUANTIZE_TILE, format_of(weight.type)
+            launch(_dequantize, grid, halves, *matrix, first, count, *shape)
+            sums = torch.mm(values, halves.T, out_dtype=torch.float32)
+            launch(
+                _epilogue, (tokens, triton.cdiv(count, _BLOCK)), out, width, start, first, count,
+                sums, units, scale, bias, float(factor), residual,
+                0 if residual is None else residual.stride(0), _BLOCK,
+            )  # fmt: skip
+        start += weight.rows
+    return out
 
 
-def _splits(joined: _Joined, x: Tensor) -> int:
+def _programs(joined: _Joined, tokens: int, tiling: Tiling) -> int:
+    return -(-tokens // tiling.tokens) * sum(
+        -(-weight.rows // tiling.rows) for weight, *_ in joined
+    )
+
+
+def _splits(joined: _Joined, x: Tensor, tile_tokens: int) -> int:
     """Choose the split-K factor: if tiles are too few to fill a GPU, programs share each one."""
-    tiling = tiling_for(joined[0][0].type, len(x), x.device)
-    wanted = tiling.programs // _programs(joined, len(x), tiling.rows, tiling.tokens)
+    tiling = tiling_for(joined[0][0].type, tile_tokens, x.device)
+    wanted = tiling.programs // _programs(joined, len(x), tiling)
     return max(1, min(wanted, x.shape[1] // _SPLIT_COLUMNS))
 
 
@@ -105,48 +139,6 @@ def _locate(
 @triton.jit
 def _pick(which: tl.tensor, a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
     return tl.where(which == 0, a, tl.where(which == 1, b, c))
-
-
-@kernel
-def _matvec(
-    a: tl.tensor,
-    scale_a: tl.tensor,
-    bias_a: tl.tensor,
-    rows_a: tl.tensor,
-    b: tl.tensor,
-    scale_b: tl.tensor,
-    bias_b: tl.tensor,
-    rows_b: tl.tensor,
-    c: tl.tensor,
-    scale_c: tl.tensor,
-    bias_c: tl.tensor,
-    rows_c: tl.tensor,
-    codebook: tl.tensor,
-    columns: tl.tensor,
-    tokens: tl.tensor,
-    out: tl.tensor,
-    width: tl.tensor,
-    factor: tl.tensor,
-    residual: tl.tensor,
-    residual_stride: tl.tensor,
-    x: tl.tensor,
-    stride: tl.tensor,
-    ROWS: tl.constexpr,
-    THREADS: tl.constexpr,
-    FORMAT: tl.constexpr,
-) -> None:
-    tile, token = tl.program_id(0) // tokens, tl.program_id(0) % tokens
-    which, first, rows, start = _locate(tile, rows_a, rows_b, rows_c, ROWS)
-    matrix, row = _pick(which, a, b, c), first + tl.arange(0, ROWS)
-    y = matvec(matrix, codebook, first, rows, columns, x + token * stride, ROWS, THREADS, FORMAT)
-    if scale_a is not None:
-        y *= tl.load(_pick(which, scale_a, scale_b, scale_c))
-    if bias_a is not None:
-        y += tl.load(_pick(which, bias_a, bias_b, bias_c) + row, row < rows)
-    y *= factor
-    if residual is not None:
-        y += tl.load(residual + token * residual_stride + start + row, row < rows)
-    tl.store(out + token * width + start + row, y, row < rows)
 
 
 @kernel
@@ -199,6 +191,54 @@ def _gemm(
         y += tl.load(residual + token * residual_stride + start + row, added & (token < tokens), 0)
     out += (split * tokens + token) * width + start + row
     tl.store(out, y, (row < rows) & (token < tokens))
+
+
+@kernel
+def _dequantize(
+    out: tl.tensor,
+    matrix: tl.tensor,
+    codebook: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    FORMAT: tl.constexpr,
+) -> None:
+    row, start = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * COLUMNS
+    weights = tile(matrix, codebook, first + row, rows, start, columns, COLUMNS, FORMAT)
+    row, column = row[:, None], tile_columns(start, COLUMNS, FORMAT)[None, :]
+    tl.store(out + row * columns + column, weights, (row < count) & (column < columns))
+
+
+@kernel
+def _epilogue(
+    out: tl.tensor,
+    width: tl.tensor,
+    start: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    sums: tl.tensor,
+    units: tl.tensor,
+    scale: tl.tensor,
+    bias: tl.tensor,
+    factor: tl.tensor,
+    residual: tl.tensor,
+    residual_stride: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Finish `count` rows from `first` on, of a matrix whose results begin at column `start`."""
+    token, index = program(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    y = tl.load(sums + token * count + index, index < count) * tl.load(units + token)
+    if scale is not None:
+        y *= tl.load(scale)
+    if bias is not None:
+        y += tl.load(bias + first + index, index < count)
+    y *= factor
+    if residual is not None:
+        y += tl.load(residual + token * residual_stride + start + first + index, index < count)
+    tl.store(out + token * width + start + first + index, y, index < count)
 
 
 @kernel

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...core import kv_spec
 from ..reference.attention import head_elements
 from ..reference.operands import Paged, TorchBatch
-from .common import kernel, program
+from .common import dependent_kernel, kernel, program, wait_for_inputs
 from .launch import launch
 
 PAGE_ROWS = tl.constexpr(kv_spec.PAGE_ROWS)
@@ -34,11 +34,24 @@ def rope(batch: TorchBatch, x: Tensor, size: int, **rotation: Any) -> Tensor:
     return out
 
 
-def store(batch: TorchBatch, k: Tensor, v: Tensor, rows: Paged, size: int, **rotation: Any) -> None:
-    table, grid = batch.tables[rows.table], (len(k), k.shape[1] // size)
+def store(
+    batch: TorchBatch,
+    k: Tensor,
+    v: Tensor,
+    rows: Paged,
+    size: int,
+    q: Tensor | None = None,
+    q_norm: Tensor | None = None,
+    **rotation: Any,
+) -> Tensor | None:
+    """Given `q`, the same launch also rotates it as `rope` does, and returns the result."""
+    out, queries = (None, 0) if q is None else (q.new_empty(q.shape), q.shape[1] // size)
+    table, grid = batch.tables[rows.table], (len(k), queries + k.shape[1] // size)
     where = rows.pages, rows.pages.stride(0), table, table.stride(0), batch.chunks, batch.positions
     given = k, k.stride(0), v, v.stride(0), head_elements(rows.pages, size)
-    launch(_store, grid, *where, *given, **_settings(size, **rotation))
+    rotated = out, q, 0 if q is None else q.stride(0), q_norm, queries
+    launch(_store, grid, *where, *given, *rotated, **_settings(size, **rotation))
+    return out
 
 
 def _settings(
@@ -126,7 +139,7 @@ def _rope(
     tl.store(out + (token * tl.num_programs(1) + head) * SIZE + index, y, index < SIZE)
 
 
-@kernel
+@dependent_kernel
 def _store(
     pages: tl.tensor,
     page_stride: tl.tensor,
@@ -139,6 +152,11 @@ def _store(
     v: tl.tensor,
     v_stride: tl.tensor,
     HEAD_STRIDE: tl.constexpr,
+    out: tl.tensor,
+    q: tl.tensor,
+    q_stride: tl.tensor,
+    q_norm: tl.tensor,
+    QUERIES: tl.constexpr,
     angles: tl.tensor,
     angles_stride: tl.tensor,
     norm: tl.tensor,
@@ -148,10 +166,17 @@ def _store(
 ) -> None:
     """In a page, each head has its keys, transposed, and then its values."""
     SIZE: tl.constexpr = HEAD[0]
+    wait_for_inputs()
     token, head, index = program(0), tl.program_id(1), tl.arange(0, BLOCK)
+    angles += token * angles_stride
+    if q is not None:  # noqa: SIM102 (the first condition is the compiler's)
+        if head < QUERIES:
+            y = _rotate(q + token * q_stride + head * SIZE, angles, q_norm, eps, HEAD, BLOCK)
+            tl.store(out + (token * QUERIES + head) * SIZE + index, y, index < SIZE)
+            return
+    head -= QUERIES
     position = tl.load(positions + token)
     page = tl.load(table + tl.load(chunks + token) * table_width + position // PAGE_ROWS)
-    angles += token * angles_stride
     key = _rotate(k + token * k_stride + head * SIZE, angles, norm, eps, HEAD, BLOCK)
     value = tl.load(v + token * v_stride + head * SIZE + index, index < SIZE)
     if pages.dtype.element_ty != tl.float32:  # attention multiplies the others as float16

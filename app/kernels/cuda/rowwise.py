@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...core.weights import Weight
 from ..reference.operands import Table, TorchBatch
-from .common import INF, activate, kernel, program, sigmoid
+from .common import INF, gated, kernel, program, sigmoid
 from .formats import codebook_on
 from .launch import launch
 from .tiles import format_of, tile, tile_columns
@@ -215,11 +215,7 @@ def _gate(
 ) -> None:
     row, column, inside = _place(width)
     gate_input = tl.load(gates + row * gate_stride + column // SHARING, inside)
-    y = tl.load(x + row * stride + column, inside)
-    y = tl.where(y > limit, limit, tl.where(y < -limit, -limit, y))
-    if ACTIVATION == "swiglu_oai":
-        y += 1
-    y *= activate(tl.where(gate_input > limit, limit, gate_input), ACTIVATION)
+    y = gated(gate_input, tl.load(x + row * stride + column, inside), limit, ACTIVATION)
     tl.store(out + row * width + column, y, inside)
 
 

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..reference.operands import Paged, TorchBatch
+from .activations import Result
 from .attention import FLOOR, LOG2_E, combine, head_block, scores_of, splits_for, tiling
 from .common import INF, fp16_unit, kernel, program
 from .launch import launch
@@ -68,7 +69,7 @@ def sparse_attention(
     distant: Paged | None,
     chosen: Tensor | None,
     sinks: Tensor,
-) -> Tensor:
+) -> Result:
     (tokens, width), heads, far = q.shape, len(sinks), distant or recent
     size, tables = width // heads, batch.tables
     head_tile, keys, warps, _ = tiling(head_block(size), recent.pages, prefill=False)

@@ -56,29 +56,14 @@ class Fp16Input(NamedTuple):
 
 
 def tiling_for(type: str, tokens: int, device: torch.device) -> Tiling:
+    """The tiling with this many tokens, or the only one that the type and the GPU allow."""
     if type == "F32" or not has_tensor_cores(device):  # F32 weights take float32 inputs
         return Tiling(32, 32, 32, warps=4, programs=512)
     if tokens <= 16:
         return Tiling(64, 16, 128, warps=4, programs=640)
-    if tokens <= 128:
+    if tokens <= 64:
         return Tiling(64, 64, 64, warps=4, programs=400)
     return Tiling(128, 128, 64, warps=8, programs=132)
-
-
-def matvec_settings(type: str, columns: int) -> dict[str, Any]:
-    """Launch settings. Threads share each row's columns, so even 4,096 rows fill a large GPU."""
-    quantized = type in QUANTIZED
-    warps = 8 if columns >= 2048 else 4 if columns >= 1024 else 2
-    return {
-        "ROWS": PANEL.value if quantized else 4,
-        "THREADS": 32 * warps,
-        "FORMAT": format_of(type),
-        "num_warps": warps,
-        "num_stages": 1,
-        # Given this many registers, the assembler issues an iteration's loads together.
-        # Otherwise it saves a few by loading late, and the iteration waits for memory twice.
-        "maxnreg": 80 if type in ("Q4_0", "Q4_1") else 128,
-    }
 
 
 def cast_to_fp16(x: Tensor, type: str) -> Fp16Input:
@@ -139,21 +124,22 @@ def matvec(
     rows: tl.tensor,
     columns: tl.tensor,
     x: tl.tensor,
-    ROWS: tl.constexpr,
-    THREADS: tl.constexpr,
+    WARPS: tl.constexpr,
     FORMAT: tl.constexpr,
 ) -> tl.tensor:
-    """Multiply ROWS rows, from `first` on, by one token in float32. This is memory-bound."""
+    """Multiply 16 rows, from `first` on, by one token in float32. The result is [row, 1]."""
     if FORMAT[1] == 1:
-        row, sums = first + tl.arange(0, ROWS), tl.zeros((ROWS, 8 * THREADS), tl.float32)
-        for start in range(0, columns, 8 * THREADS):
-            column = start + tl.arange(0, 8 * THREADS)[None, :]
-            weights = tile(matrix, codebook, row, rows, start, columns, 8 * THREADS, FORMAT)
-            sums += weights.to(tl.float32) * tl.load(x + column, column < columns, 0)
+        row, sums = first + tl.arange(0, PANEL), tl.zeros((PANEL, 64 * WARPS), tl.float32)
+        for start in range(0, columns, 64 * WARPS):
+            # With four columns to a thread in both loads, no value passes between threads.
+            column = tl.max_contiguous(start + tl.arange(0, 64 * WARPS), 4)[None, :]
+            weights = _floats(matrix, row, rows, column, columns, FORMAT[0]).to(tl.float32)
+            at = tl.broadcast_to(x + column, weights.shape)
+            sums += weights * tl.load(at, column < columns, 0)
         products = tl.sum(sums, 1)
     else:
-        products = _panel_products(matrix, codebook, first // PANEL, columns, x, THREADS, FORMAT)
-    return products
+        products = _panel_products(matrix, codebook, first // PANEL, columns, x, 32 * WARPS, FORMAT)
+    return products[:, None]
 
 
 @triton.jit
@@ -177,7 +163,7 @@ def _panel_products(
     for start in range(0, columns // 32, THREADS // 4):
         wanted = start + thread // 4
         part = tl.minimum(wanted, columns // 32 - 1).to(tl.uint32)
-        block = _block_of(matrix, panel, part, columns, FORMAT)
+        block = block_of(matrix, panel, part, columns, FORMAT)
         more = sums
         for run in tl.static_range(2):
             codes, scale, min = dequantize(
@@ -208,24 +194,37 @@ def tile(
     """Dequantize [row, COLUMNS]. Beyond the matrix's edges are arbitrary weights of it, or 0."""
     if FORMAT[1] == 1:
         column = start + tl.arange(0, COLUMNS)[None, :]
-        at = tl.minimum(row, rows - 1).to(tl.int64)[:, None] * columns + column
-        if FORMAT[0] == "F32":
-            weights = tl.load(matrix.to(tl.pointer_type(tl.float32)) + at, column < columns, 0)
-        elif FORMAT[0] == "F16":
-            weights = tl.load(matrix.to(tl.pointer_type(tl.float16)) + at, column < columns, 0)
-        elif FORMAT[0] == "F8_E4M3":
-            weights = e4m3(tl.load(matrix + at, column < columns, 0).to(tl.uint32))
-        else:
-            high = tl.load(matrix.to(tl.pointer_type(tl.uint16)) + at, column < columns, 0)
-            weights = (high.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+        weights = _floats(matrix, row, rows, column, columns, FORMAT[0])
     else:
         part = tl.minimum(start // 32 + tl.arange(0, COLUMNS // 32), columns // 32 - 1)[:, None]
         panel, lane = tl.minimum(row // PANEL, (rows - 1) // PANEL)[None, :], (row % PANEL)[None, :]
-        block = _block_of(matrix, panel, part, columns, FORMAT)
+        block = block_of(matrix, panel, part, columns, FORMAT)
         part %= FORMAT[1] // 32
         first = _load_run(block, lane, part, codebook, 0, FORMAT)
         runs = tl.join(first, _load_run(block, lane, part, codebook, 1, FORMAT))
         weights = runs.permute(1, 0, 4, 2, 3).reshape(row.shape[0], COLUMNS)
+    return weights
+
+
+@triton.jit
+def _floats(
+    matrix: tl.tensor,
+    row: tl.tensor,
+    rows: tl.tensor,
+    column: tl.tensor,
+    columns: tl.tensor,
+    TYPE: tl.constexpr,
+) -> tl.tensor:
+    at = tl.minimum(row, rows - 1).to(tl.int64)[:, None] * columns + column
+    if TYPE == "F32":
+        weights = tl.load(matrix.to(tl.pointer_type(tl.float32)) + at, column < columns, 0)
+    elif TYPE == "F16":
+        weights = tl.load(matrix.to(tl.pointer_type(tl.float16)) + at, column < columns, 0)
+    elif TYPE == "F8_E4M3":
+        weights = e4m3(tl.load(matrix + at, column < columns, 0).to(tl.uint32))
+    else:
+        high = tl.load(matrix.to(tl.pointer_type(tl.uint16)) + at, column < columns, 0)
+        weights = (high.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     return weights
 
 
@@ -257,7 +256,7 @@ def tile_columns(start: tl.tensor, COLUMNS: tl.constexpr, FORMAT: tl.constexpr) 
 
 
 @triton.jit
-def _block_of(
+def block_of(
     matrix: tl.tensor, panel: tl.tensor, part: tl.tensor, columns: tl.tensor, FORMAT: tl.constexpr
 ) -> tl.tensor:
     number = panel.to(tl.int64) * (columns // FORMAT[1]) + part // (FORMAT[1] // 32)

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,22 +23,27 @@ from ...core.errors import EngineError
 from ...core.kv_spec import Capacity, StateSpec
 from ...core.weights import WeightReader
 from ...ir.graph import Bundle, Stage
-from ...ir.passes import Rule
 from ...ir.values import Op, Parameter
 from ...kernels import registry
 from ...kernels.cuda.weights import DeviceStack, Operand, bind
 from ..backend import BufferUnits, StepMeter
 from ..expert_cache import Counts, ExpertSource
 from . import memory, runtime
+from .autotune import Autotuner
 from .experts import OffloadedExperts
+from .graph_check import check_graph
 from .graphs import CudaGraphs
+from .kernel_record import KernelRecord
 from .memory import Staging
 from .p2p import PeerLinks
-from .runner import CudaRunner, OffloadedStack, triton_works, warm_up
+from .runner import BoundStage, CudaRunner, OffloadedStack
 from .runtime import Streams, capture_lock
 from .step import InFlightBatch, StepInput
+from .warm_up import warm_up
 
 log = logging.getLogger("layershift")
+
+GRAPHS = "CUDA graphs"  # in `fallbacks`
 
 
 @dataclass(frozen=True)
@@ -45,12 +51,11 @@ class _GpuResources:
     streams: Streams
     uploader: memory.Uploader
     graphs: CudaGraphs
+    tuner: Autotuner
 
 
 class CudaBackend:
     """The `Backend` of one GPU shard. It owns the streams, CUDA graphs and offloaded experts."""
-
-    rules: Sequence[Rule] = ()
 
     def __init__(
         self,
@@ -59,12 +64,16 @@ class CudaBackend:
         tuned: bool,
         threads: int = 1,
         source: ExpertSource | None = None,
+        records: Path | None = None,
     ) -> None:
-        """`threads` is the number of CPU threads for experts that cost more to upload."""
+        """`threads` is the number of CPU threads for experts that cost more to upload.
+
+        `records` is the folder for the self-test's results. Without one, no kernel is tested.
+        """
         self.device, self.meter = device, StepMeter()
         self.kernels = "triton" if tuned else "reference"
         self.source = source
-        self._links, self._threads = links, threads
+        self._links, self._threads, self._records = links, threads, records
         self._resources: _GpuResources | None = None
         self._offloaded: OffloadedExperts | None = None  # made when a layer first needs it
         self._heats: dict[CudaRunner, _HeatCounter] = {}
@@ -73,6 +82,12 @@ class CudaBackend:
     @property
     def _tuned(self) -> bool:
         return self.kernels == "triton"
+
+    @property
+    def fallbacks(self) -> Collection[str]:
+        if not (resources := self._resources):
+            return ()
+        return resources.tuner.fallbacks | ({GRAPHS} if resources.graphs.has_failed else set())
 
     def covers(self, op: Op) -> bool:
         return self._tuned and registry.has_triton_kernel(op)
@@ -126,20 +141,28 @@ class CudaBackend:
         weights: Mapping[Parameter, Operand | OffloadedStack],
         states: Mapping[StateSpec, Tensor],
     ) -> CudaRunner:
-        streams = (await self._open()).streams
+        resources = await self._open()
+        streams, heat = resources.streams, None
 
-        def build() -> tuple[CudaRunner, _HeatCounter | None]:
-            heat = None
+        def prepare() -> BoundStage:
+            nonlocal heat
             if self.source and _resident(self.source, weights):
                 heat = _HeatCounter(self.source, weights, streams.background)
             counted = heat.attach(weights) if heat else weights
             # Use the compute stream, since scratch memory and cuBLAS's workspace are per stream.
-            warm_up(streams.compute, stage, capacity, counted, self._tuned)
-            if heat:
-                heat.counts.zero_()  # only now, as the warm-up counted too
-            return CudaRunner(stage, capacity, counted, states, self._tuned), heat
+            with streams.compute.current():
+                plan = resources.tuner.plan(stage, capacity, counted)
+                warm_up(streams.compute, bound := BoundStage(stage, capacity, counted, plan))
+            return bound
 
-        runner, heat = await streams.run_job(build)
+        def build() -> CudaRunner:
+            if heat:
+                heat.counts.zero_()  # only now, as the tests and the warm-up counted too
+            return CudaRunner(bound, states)
+
+        bound = await streams.run_job(prepare)
+        bound = await check_graph(streams, resources.graphs, resources.tuner, bound)
+        runner = await streams.run_job(build)
         if heat:
             self._heats[runner] = heat
         return runner
@@ -206,14 +229,14 @@ class CudaBackend:
         try:
             with runtime.translate_errors(gpu):
                 self._links.probe()
-                stream = runtime.Stream(gpu)
-                with stream.current():
-                    if self._tuned and not triton_works(stream):
-                        self.kernels = "reference"
                 streams = Streams(gpu)
+                record = KernelRecord(self._records, gpu) if self._records else None
+                with streams.compute.current():
+                    tuner = Autotuner(streams.compute, self._tuned, record)
+                self.kernels = "triton" if tuner.tuned else "reference"
                 with streams.background.current():
                     return _GpuResources(
-                        streams, memory.Uploader(streams.background), CudaGraphs(streams)
+                        streams, memory.Uploader(streams.background), CudaGraphs(streams), tuner
                     )
         except RuntimeError as error:
             problem = runtime.first_line(error)

@@ -31,11 +31,24 @@ class CudaGraphs:
         self._streams = streams
         self._graph_set: GraphSet | None = None
         self._eager_steps: WeakKeyDictionary[CudaRunner, Counter[BatchShape]] = WeakKeyDictionary()
-        self._has_failed = False
+        self.has_failed = False
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._graph_set
+
+    def disable(self, problem: str) -> None:
+        self.has_failed = True
+        self.clear()
+        log.warning(
+            "CUDA graphs fail on cuda:%d (%s), so it decodes eagerly, which is slower.",
+            self._streams.gpu,
+            problem,
+        )
 
     def can_capture(self, runner: CudaRunner) -> bool:
         """Whether the runner's decode steps may get graphs. If not, they need no padding."""
-        return not (self._has_failed or runner.needs_host)
+        return not (self.has_failed or runner.needs_host)
 
     async def find(self, runner: CudaRunner, arrays: BatchArrays[Ints]) -> CapturedGraph | None:
         """Find a padded step's graph, or capture it: in the step, never in a move's pause."""
@@ -70,13 +83,7 @@ class CudaGraphs:
             with runtime.translate_errors(streams.gpu), streams.compute.current():
                 self._capture(runner, arrays)
         except Exception as error:
-            self._has_failed = True
-            self.clear()
-            log.warning(
-                "cuda:%d could not capture a graph, so it decodes eagerly, which is slower: %s.",
-                streams.gpu,
-                runtime.first_line(error),
-            )
+            self.disable(runtime.first_line(error))
 
     def _capture(self, runner: CudaRunner, arrays: BatchArrays[Ints]) -> None:
         if not self._graph_set or self._graph_set.runner is not runner:

@@ -35,7 +35,9 @@ class ExpectedReply:
     tools: Tools = field(default_factory=Tools)
     thinking: ReasoningMarkers | None = None  # None: the model is not known to reason
     start: ReplyStart = "fresh"
-    has_format: bool = False  # it is only calls, or a formatted answer whose markers are text
+    # With a response format, a reply is either tool calls or an answer, and call markers inside
+    # the answer are plain text.
+    has_format: bool = False
 
 
 class ToolParser(ABC):

@@ -1,17 +1,22 @@
 """Compiles what real models launch, for a GPU that is not here, and prints a line of JSON each.
 
-python -m tests.kernels.cuda.compiler CAPABILITY[,OTHER...] [MODEL or CASE ...]
+python -m tests.kernels.cuda.compiler CAPABILITY[,OTHER...] [MODEL or CASE[:OPTION] ...]
 
 The others are GPUs for which Triton writes the same PTX, so it is only assembled again.
+Each model runs a few steps with the likeliest kernels. The option is `all` for every candidate,
+`steps` for the warm-up and many later steps, or counts of tokens such as `8,32`.
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
 import tempfile
 from collections import Counter
 from dataclasses import replace
+from functools import cache
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -19,36 +24,46 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 
-from layershift.core.batch import to_arrays
 from layershift.core.kv_spec import PagedKV
 from layershift.ir.values import Stack
-from layershift.kernels import registry
 from layershift.kernels.cuda import launch
 from layershift.kernels.cuda.weights import bind, bundle_bytes
 from layershift.kernels.selftest import CASES, make_batches, make_graph
-from tests.kernels.cuda.device import run_step, unwritten_states
-from tests.kernels.cuda.shapes import DRAFTS, MODELS
+from layershift.shards.cuda.autotune import SIZES
+from tests.kernels.cuda import device
+from tests.kernels.cuda.device import likeliest, raw_states, run_planned
+from tests.kernels.cuda.shapes import MODELS, OTHERS
+
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # the most for one program
+SINE_BYTES = 32  # the maths library reduces huge angles in an array on the stack: not a spill
+ALIKE = 80, 86, 89  # Triton writes the same PTX for these
 
 # The lengths of each step's chunks. After the warm-up, no step may need a new variant.
-WARM_UP = [[tokens] for tokens in launch.WARM_UP_TOKENS]
-SAMPLE = [WARM_UP[0], WARM_UP[-1]]  # the matvec, and the tiles that need the most shared memory
-LATER_STEPS = [[2], [3], [16], [17], [33], [64], [1] * 4, [1] * 16, [1] * 48, [1, 1, 254]]
+WARM_UP = [[1 + size] for size in (0, *list(SIZES)[:-1])]
+LATER_STEPS = [[3], [16], [32], [64], [1] * 4, [1] * 16, [1] * 48, [1, 1, 254], [2048]]
+SAMPLE = [[1], [32], [513]]  # the matvec, and the tiles that need the most registers and memory
 
 
-def run(graph, lengths, cache_type):
+def run(graph, lengths, cache_type, choose):
     """Nothing is computed, so the memory is never touched."""
-    (step,), capacity = make_batches(graph, lengths, [max(lengths)], cache_type)
+    steps, capacity = make_batches(graph, lengths, [max(lengths)], cache_type)
     (bundle,) = graph.bundles.values()
     operands = bind(bundle, torch.empty(bundle_bytes(bundle), dtype=torch.uint8), tuned=True)
-    batch = to_arrays(step).map(torch.from_numpy)
-    operands |= unwritten_states(graph, capacity, "cpu")
-    run_step(graph, batch, operands, registry.gpu_kernel)
-    if counting := {
+    counting = {
         stack: replace(operands[stack], heat=torch.empty(stack.count, dtype=torch.int64))
         for stack in bundle
         if isinstance(stack, Stack)
-    }:
-        run_step(graph, batch, operands | counting, registry.gpu_kernel)
+    }
+    states, stage = raw_states(graph, capacity, "cpu"), graph.stage(range(1))
+    for own in [operands, operands | counting] if counting else [operands]:
+        next(run_planned(stage, steps, capacity, own, states, "cpu", choose))
+
+
+def every_candidate(op, candidates):
+    def run_all(batch, **arguments):
+        return [kernel(batch, **arguments) for kernel in candidates.values()][0]  # noqa: RUF015
+
+    return run_all
 
 
 def assemble(compiled, capability):
@@ -67,26 +82,58 @@ def dump(cubin, option):
         )
 
 
-def loop_instructions(cubin):
-    """How often each instruction occurs in the longest loop."""
+def inner_loops(cubin):
+    """How often each instruction occurs in each innermost loop that multiplies weights."""
     lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(\S+)(.*?);", dump(cubin, "-sass"))
     jumps = [
         (int(rest.split()[-1], 16), int(at, 16)) for at, name, rest in lines if name[:3] == "BRA"
     ]
-    start, end = max(jumps, key=lambda jump: jump[1] - jump[0])
-    return Counter(name for at, name, _ in lines if start <= int(at, 16) <= end)
+    loops = [(start, end) for start, end in jumps if start < end]
+    inner = [(a, b) for a, b in loops if sum(a <= start and end <= b for start, end in loops) == 1]
+    counts = [Counter(name for at, name, _ in lines if a <= int(at, 16) <= b) for a, b in inner]
+    return [c for c in counts if c["HMMA.16816.F32"] or c["FFMA"] >= 32]
 
 
 def describe(compiled, cubin, meta):
     usage = dict(re.findall(r"(REG|STACK):(\d+)", dump(cubin, "-res-usage")))
+    formats = [each.value for each in meta.get("FORMATS", ())] or [meta.get("FORMAT", [""])]
+    ptx = compiled.asm["ptx"]
     return {
         "kernel": compiled.name,
-        "type": meta.get("FORMAT", [None])[0],
+        "types": " ".join(format[0] for format in formats),
+        "tokens": meta.get("TOKENS"),
         "registers": int(usage["REG"]),
         "stack": int(usage["STACK"]),
         "shared": compiled.metadata.shared,
-        "loop": loop_instructions(cubin) if compiled.name == "_matvec" else None,
+        "loops": inner_loops(cubin) if "FORMATS" in meta else [],
+        "is_dependent": compiled.metadata.launch_pdl,
+        # The first of these in the code: a dependent kernel must wait before it touches memory.
+        "first": re.search(r"griddepcontrol.wait|(ld|st|atom|red)\.global|cp\.async", ptx)[0],
     }
+
+
+@cache
+def compiled_for(capabilities, *models):
+    """Run this program, since Triton either interprets or compiles for a whole process."""
+    output = subprocess.check_output(
+        [sys.executable, "-m", __name__, ",".join(map(str, capabilities)), *models],
+        cwd=Path(__file__).parents[3],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+    )
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def variants(capability, *models):
+    found = compiled_for(ALIKE if capability in ALIKE else (capability,), *models)
+    return [variant for variant in found if variant["capability"] == capability]
+
+
+def assert_fit(compiled, capability):
+    assert not [v for v in compiled if v["shared"] > 1024 * SHARED_KIB[capability]]
+    # The matvec multiplies codes as subnormal floats, so nothing may flush those to zero.
+    assert not [v for v in compiled for loop in v["loops"] if any("FTZ" in name for name in loop)]
+    if capability >= 80:
+        assert not [v for v in compiled if v["stack"] > SINE_BYTES * (v["kernel"] == "_angles")]
 
 
 def main(capabilities, *models):
@@ -109,13 +156,18 @@ def main(capabilities, *models):
                 print(json.dumps(found), flush=True)
 
     launch.launcher = compile_only
+    torch.mm = lambda a, b, out_dtype: torch.empty(len(a), b.shape[1], dtype=out_dtype)
+    device.USES_PDL = first >= 90
     for model in models or MODELS:
-        graph = make_graph(model)[0] if model in CASES else (MODELS | DRAFTS)[model]
+        name, _, option = model.partition(":")
+        graph = make_graph(name)[0] if name in CASES else (MODELS | OTHERS)[name]
+        steps = {"": SAMPLE, "all": SAMPLE, "steps": WARM_UP + LATER_STEPS}.get(option)
         has_kv_cache = any(isinstance(state, PagedKV) for state in graph.states)
         for cache_type in ("f16", "f32", "q8_0") if has_kv_cache else ("f16",):
-            for lengths in SAMPLE if model in ("other_types", *CASES) else WARM_UP + LATER_STEPS:
-                context = {"model": model, "cache": cache_type, "late": lengths not in WARM_UP}
-                run(graph, lengths, cache_type)
+            for lengths in steps or [[int(count)] for count in option.split(",")]:
+                is_late = option == "steps" and lengths not in WARM_UP
+                context = {"model": name, "cache": cache_type, "late": is_late}
+                run(graph, lengths, cache_type, every_candidate if option == "all" else likeliest)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
 from layershift.kernels.cuda.launch import launch_now
@@ -24,9 +25,14 @@ def extent(tensor):
     return tensor.data_ptr(), ((rows - 1) * stride + width) * size, stride * size, width * size
 
 
+def as_booleans(mask, like):
+    """The interpreter makes integers of a scalar condition when it broadcasts one."""
+    return np.broadcast_to(mask.data.astype(bool), like.data.shape)
+
+
 def check(pointers, mask, extents):
     size = pointers.get_element_ty().primitive_bitwidth // 8
-    addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)].astype(np.int64)
+    addresses = pointers.data[as_booleans(mask, pointers)].astype(np.int64)
     assert not (addresses % size).any(), "misaligned access"
     for start, nbytes, stride, width in extents:
         if len(addresses) and start <= addresses[0] < start + nbytes:
@@ -50,7 +56,7 @@ def guarded_launch(kernel, grid, *args, reachable=(), **meta):
     """Every access must be aligned, and within one argument or one of the tensors that are
     `reachable` by their addresses. Masked loads give junk by default."""
     assert grid[0] < 2**31 and all(count < 2**16 for count in grid[1:])
-    given = (*args, *meta.values(), *reachable)
+    given = tree_leaves((args, meta, list(reachable)))
     extents = [extent(x) for x in given if isinstance(x, torch.Tensor)]
     load, store = BUILDER.create_masked_load, BUILDER.create_masked_store
     patch_language, patched = interpreter._patch_lang, set()
@@ -60,7 +66,7 @@ def guarded_launch(kernel, grid, *args, reachable=(), **meta):
         loaded = load(pointers, mask, other, *rest)
         if other is None and not mask.data.all():
             junk = np.nan if loaded.data.dtype.kind == "f" else 0x5A
-            loaded.data[~np.broadcast_to(mask.data, loaded.data.shape)] = junk
+            loaded.data[~as_booleans(mask, loaded)] = junk
         return loaded
 
     def checked_store(pointers, value, mask, *rest):

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from layershift.core.kv_spec import KVPool
-from layershift.core.weights import CODEBOOK_TYPES, TENSOR_TYPES, Weight
+from layershift.core.weights import MATRIX_TYPES, TENSOR_TYPES, Weight
 from layershift.ir import ops
 from layershift.ir.graph import Graph
 from layershift.ir.values import Stack
@@ -25,7 +25,9 @@ def project(x, kinds, *rows, biased=False):
 
 def attend(qkv, heads, key_heads, size, rotated, window=None, normed=False, sinks=False, ahead=0):
     q, k, v = qkv.split(heads * size, key_heads * size, key_heads * size)
-    angles = ops.angles([1.0] * (rotated // 2), w("F32", rotated // 2) if size == 512 else None)
+    angles = rotated
+    if isinstance(rotated, int):
+        angles = ops.angles([1.0] * (rotated // 2), w("F32", rotated // 2) if size == 512 else None)
     rope, scales = ops.Rope(angles, size, heads == key_heads), w("F32", size) if normed else None
     cache = ops.store(k, v, rope, window, scales)
     return ops.attention(
@@ -112,16 +114,39 @@ def dflash():
     return ops.outputs(attend(qkv, 32, 8, 128, 128, normed=True, ahead=16))
 
 
-def other_types():
-    kinds = "F16 Q4_1 Q5_0 Q5_1 Q2_K Q3_K IQ4_NL IQ4_XS Q1_0 Q2_0 TQ1_0 TQ2_0"
-    plain = (w(kind, 4096, 4096) for kind in (*kinds.split(), *CODEBOOK_TYPES))
-    scaled = (replace(w(kind, 4096, 4096), scale=w("F32", 1)) for kind in ("NVFP4", "F8_E4M3"))
+def stacked(width, kind, normed, block):
+    """Three layers, in the types of Q4_K_M. `block` is the feed-forward part."""
+    results = [x := ops.embed(w("Q4_K", 32000, width))]
+    angles = ops.angles([1.0] * 64)
+    for _ in range(3):
+        qkv = project(norm(x), kind, 4096, 1024, 1024)
+        x += project(attend(qkv, 32, 8, 128, angles, normed=normed), "Q4_K", width)
+        results.append(x := x + block(x))
+    return Graph([*results[1:], ops.outputs(x)])
+
+
+def one_type(kind):
+    matrix = w(kind, 4096, 4096)
+    if kind in ("NVFP4", "F8_E4M3"):
+        matrix = replace(matrix, scale=w("F32", 1))
+    return ops.matmul(ops.embed(w("F16", 16, 4096)), matrix)
+
+
+def small_experts():
     x = ops.embed(w("IQ3_S", 32000, 4096))
-    return ops.outputs(ops.matmul(mixture(x, "IQ2_XS", "IQ3_XXS", 256, 8, 512), *plain, *scaled))
+    return ops.outputs(mixture(x, "IQ2_XS", "IQ3_XXS", 256, 8, 512))
 
 
 MODELS = {
     model.__name__: Graph([model()], draft_tokens=15)
-    for model in (llama_7b, qwen35, gemma4, gpt_oss, qwen3_moe, deepseek4, other_types)
+    for model in (llama_7b, qwen35, gemma4, gpt_oss, qwen3_moe, deepseek4, small_experts)
 }
-DRAFTS = {"dflash": Graph([dflash()])}
+STACKED = {
+    "llama3-8b": stacked(
+        4096, "Q4_K Q4_K Q6_K", False, lambda x: feed_forward(x, "Q4_K Q4_K", "Q6_K", 14336)
+    ),
+    "qwen3-30b-a3b": stacked(
+        2048, "Q4_K Q4_K Q6_K", True, lambda x: mixture(norm(x), "Q4_K", "Q6_K", 128, 8, 768)
+    ),
+}
+OTHERS = {"dflash": Graph([dflash()])} | {kind: Graph([one_type(kind)]) for kind in MATRIX_TYPES}

@@ -9,7 +9,7 @@ from layershift.ir import ops
 from layershift.ir.graph import Graph
 from layershift.ir.values import Stack
 from layershift.kernels import registry, selftest
-from layershift.kernels.cuda import attention, sparse, tiles
+from layershift.kernels.cuda import attention, matmul, sparse, tiles
 from layershift.kernels.selftest import (
     CASES,
     VOCABULARY,
@@ -69,18 +69,32 @@ def test_a_kernel_equals_its_reference(device, case):
     assert errors(device, CASES[case], [4, 2], [3, 1]).max() < EXACT
 
 
-@pytest.mark.parametrize("case", named("matmul", "experts"))
-def test_a_few_tokens_multiply_in_float32(device, case):
-    lengths = [2] if case == "experts F16" or case.startswith("matmul") else [1]
-    kernels = tuned_for("matmul", "experts")
-    assert errors(device, CASES[case], lengths, [2], kernel_for=kernels).max() < EXACT
+def matmul_with(kernel):
+    return lambda op: kernel if op.name == "matmul" else registry.reference_kernel(op)
 
 
 @pytest.mark.parametrize("case", named("matmul"))
 def test_many_tokens_multiply_in_tiles_of_each_size(device, case):
-    chunks = [5, 67, 131] if case in ("matmul F16", "matmul Q4_0", "matmul Q6_K") else [19]
-    found = errors(device, CASES[case], [sum(chunks)], chunks, "f32", tuned_for("matmul"))
-    assert found.max() < (EXACT if case == "matmul F32" else HALF)
+    has_all = case in ("matmul F16", "matmul Q4_0", "matmul Q6_K")
+    for tile, tokens in [(16, 5), (64, 67), (128, 131)] if has_all else [(64, 19)]:
+        kernels = matmul_with(partial(matmul.matmul, tile_tokens=tile))
+        found = errors(device, CASES[case], [tokens], [tokens], "f32", kernels)
+        assert found.max() < (EXACT if case == "matmul F32" else HALF)
+
+
+@pytest.mark.parametrize("case", named("matmul"))
+def test_cublas_multiplies_what_is_dequantized(device, case):
+    kernels = matmul_with(matmul.cublas_matmul)
+    assert errors(device, CASES[case], [3], [3], "f32", kernels).max() < HALF
+
+
+def test_cublas_takes_a_large_matrix_in_pieces(device, monkeypatch):
+    def case(w):
+        weights = w.of_type("Q8_0", 7, 32), w.scaled(w.of_type("Q4_0", 300, 32))
+        return rows(w, 307) + ops.matmul(rows(w, 32), *weights, biases=[None, w.floats(300)]) * 2
+
+    monkeypatch.setattr(matmul, "_DEQUANTIZED_BYTES", 1)
+    assert errors(device, case, [2], [2], "f32", matmul_with(matmul.cublas_matmul)).max() < HALF
 
 
 @pytest.mark.parametrize("kind", MATRIX_TYPES)
@@ -91,8 +105,7 @@ def test_long_rows_take_several_iterations_and_splits(device, kind):
         product = ops.matmul(rows(w, width), w.of_type(kind, 19, width), biases=[w.floats(19)])
         return rows(w, 19) + product
 
-    found = errors(device, case, [5], [1, 4], kernel_for=tuned_for("matmul"))
-    assert found[0] < EXACT
+    found = errors(device, case, [4], [4], kernel_for=tuned_for("matmul"))
     assert found.max() < (EXACT if kind == "F32" else HALF)
 
 
@@ -118,9 +131,7 @@ def test_values_beyond_float16_keep_their_precision(device, size):
     def case(w):
         return ops.matmul(rows(w, 64) * size, w.of_type("Q8_0", 40, 64))
 
-    found = errors(device, case, [6], [1, 5], kernel_for=tuned_for("matmul"))
-    assert found[0] < EXACT
-    assert found.max() < HALF
+    assert errors(device, case, [5], [5], kernel_for=tuned_for("matmul")).max() < HALF
 
 
 def mixed_experts(w):

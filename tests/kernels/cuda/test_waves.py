@@ -31,13 +31,15 @@ def test_the_gpu_packs_an_expert_as_the_host_does(device, kind, rows):
     assert not slots[0].any()
 
 
-@pytest.mark.parametrize("tuned", [True, False], ids=["triton", "torch"])
-@pytest.mark.parametrize("tokens", [2, 7], ids=["ungrouped", "grouped"])
-def test_waves_add_up_to_the_whole_and_assignments_are_counted(device, tokens, tuned):
+@pytest.mark.parametrize(("tokens", "kernel"), [(2, "matvec"), (4, "mma"), (7, "tiles"), (7, None)])
+def test_waves_add_up_to_the_whole_and_assignments_are_counted(device, tokens, kernel):
     def kernel_for(op):
-        return (
-            registry.gpu_kernel(op) if tuned and op.name == "experts" else registry.gpu_fallback(op)
+        if not (kernel and op.name == "experts"):
+            return registry.gpu_fallback(op)
+        candidates = registry.gpu_candidates(
+            op, 1 if kernel == "matvec" else 8, torch.device(device)
         )
+        return next(found for name, found in candidates.items() if name.startswith(kernel))
 
     def run(graph, **changes):
         given = operands | {stack: replace(whole, **changes)}

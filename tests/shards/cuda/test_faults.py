@@ -3,12 +3,10 @@
 import asyncio
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
 
 from layershift.core.errors import EngineError, LayershiftError
-from layershift.kernels import registry
 from layershift.shards import devices
 from tests.logits import run_alone
 from tests.shards.cuda.simulated import Gpu, simulate
@@ -95,19 +93,3 @@ async def test_only_a_tested_peer_link_is_used(peers, said, caplog):
         links = await asyncio.to_thread(devices.peer_links, devices.find_devices(None))
     assert list(links) == [("cuda:0", "cuda:1"), ("cuda:1", "cuda:0")]
     assert all(said in link for link in links.values())
-
-
-def no_compiler(op):
-    raise RuntimeError("Failed to find C compiler.")
-
-
-@pytest.mark.parametrize(
-    ("kernel_for", "said"),
-    [(no_compiler, "Failed to find C compiler"), (lambda op: lambda batch, x, y: x, "wrong")],
-)
-async def test_without_a_working_triton_torch_computes(kernel_for, said, caplog):
-    with simulate(Gpu()), mock.patch.object(registry, "gpu_kernel", kernel_for):
-        async with opened(LLAMA, "cuda:0", None) as engine:
-            assert engine.properties()["kernels"] == "reference"
-            await assert_right(LLAMA, await run_alone(engine, PROMPT))
-    assert "Triton does not work on cuda:0" in caplog.text and said in caplog.text

@@ -131,6 +131,6 @@ async def test_after_a_failed_capture_steps_stay_eager(monkeypatch, caplog):
         async with opened(LLAMA, "cuda:0", None) as engine:
             monkeypatch.setattr(graphs.GraphSet, "_segments", syncing)
             run = await run_alone(engine, PROMPT, generate=8)
-    assert caplog.text.count("could not capture a graph") == 1
+    assert caplog.text.count("CUDA graphs fail on cuda:0") == 1
     assert not machine.counts["replays"]
     await assert_right(LLAMA, run)

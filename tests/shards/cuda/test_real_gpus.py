@@ -41,7 +41,7 @@ async def test_graphs_are_captured_and_memory_comes_back(devices, caplog):
         reserved = torch.cuda.memory_reserved(0)
         await engine.resize([0])
         assert torch.cuda.memory_reserved(0) < reserved
-    assert "could not capture" not in caplog.text
+    assert not [text for text in ("graphs fail", "Please report") if text in caplog.text]
 
 
 @pytest.mark.parametrize("fixture", MIXTURES, ids=str)
@@ -51,7 +51,7 @@ async def test_stored_experts_across_a_resize(devices, fixture, store, experts, 
     async with opened(fixture, devices, [2], **storing(fixture, store, experts)) as engine:
         run = await run_moving(engine, fixture.tokens[:70], 24, [[4], [1]])
     assert np.median(errors(run.logits[:70], fixture.logits[:70])) < fixture.tuned_limit
-    assert "could not capture" not in caplog.text
+    assert not [text for text in ("graphs fail", "Please report") if text in caplog.text]
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1, 1000])
@@ -59,7 +59,7 @@ async def test_stored_experts_between_graphs(devices, max_tokens, monkeypatch, c
     fix_misses(monkeypatch, max_tokens)
     async with opened(MOE, devices, [2], **storing(MOE, "host", 7)) as engine:
         await assert_right(MOE, await run_alone(engine, MOE.tokens[:8], generate=24))
-    assert "could not capture" not in caplog.text
+    assert not [text for text in ("graphs fail", "Please report") if text in caplog.text]
 
 
 async def test_resident_experts_are_counted(devices):

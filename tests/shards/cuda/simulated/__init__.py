@@ -16,7 +16,7 @@ from unittest import mock
 from layershift.kernels import registry
 from layershift.kernels.cuda import attention, launch
 from layershift.shards import devices
-from layershift.shards.cuda import backend, memory, runtime
+from layershift.shards.cuda import autotune, backend, memory, runtime, selftest, warm_up
 from tests.shards.cuda.simulated.api import FakeCuda, Watchers
 from tests.shards.cuda.simulated.kernels import Kernels
 from tests.shards.cuda.simulated.machine import Gpu, Machine, ProcessEnded
@@ -25,13 +25,22 @@ __all__ = ["Gpu", "ProcessEnded", "simulate"]
 
 
 @contextmanager
-def simulate(*gpus, kernels="quick", peers="work", seed=0, watchers="virtual", reserve=256 << 10):
+def simulate(
+    *gpus,
+    kernels="quick",
+    peers="work",
+    seed=0,
+    watchers="virtual",
+    reserve=256 << 10,
+    self_test=False,
+):
     """`kernels`: "quick" (the reference's arithmetic in a tuned kernel's place), "interpreted"
     (Triton's own, slowly) or "dry" (all work is checked as it is enqueued, and none runs).
 
     `peers`: copies between GPUs "work", are "absent", or "drop" their bytes.
     `watchers`: "virtual" keeps the clock exact; "threads" are the real ones, and it stands still.
     `reserve`: what `free_memory` keeps back for each shard.
+    `self_test`: whether a start tests and times the kernels and a graph, as it does for users.
     """
     machine = Machine(list(gpus), peers, seed, is_dry=kernels == "dry")
     simulated = Kernels(machine)
@@ -48,10 +57,22 @@ def simulate(*gpus, kernels="quick", peers="work", seed=0, watchers="virtual", r
     ]
     # Nothing is compiled here, so only a dry run is quick enough to be worth a full warm-up.
     patches += {
-        "quick": [(registry, "gpu_kernel", simulated.quick), (launch, "WARM_UP_TOKENS", (1,))],
-        "interpreted": [(launch, "WARM_UP_TOKENS", ()), (attention, "_MAX_SPLITS", 2)],
-        "dry": [(backend, "triton_works", lambda stream: True)],
+        "quick": [
+            (registry, "gpu_candidates", simulated.quick_candidates),
+            (warm_up, "warm_up_tokens", lambda plan, capacity: [1]),
+        ],
+        "interpreted": [
+            (warm_up, "warm_up_tokens", lambda plan, capacity: []),
+            (attention, "_MAX_SPLITS", 2),
+        ],
+        "dry": [],
     }[kernels]
+    if kernels != "interpreted":
+        patches.append((autotune, "try_triton", lambda stream: None))
+    if self_test:
+        patches.append((selftest, "FLUSH_BYTES", 64))
+    else:
+        patches.append((backend, "KernelRecord", lambda folder, gpu: None))
     with ExitStack() as stack:
         for patch in patches:
             stack.enter_context(mock.patch.object(*patch))

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from layershift.core.batch import BatchArrays
 from layershift.kernels import registry
+from layershift.kernels.cuda import fusion
+from layershift.kernels.cuda.activations import Activations
 from layershift.kernels.cuda.weights import DeviceMatrix, DeviceStack, device_matrix
 from layershift.kernels.reference.operands import Paged
 from tests.kernels.cuda.guard import guarded_launch
@@ -15,6 +17,7 @@ from tests.shards.cuda.simulated.tensors import tensors_in
 
 KERNEL_SECONDS = 1e-4  # for one token, on a GPU of speed 1
 _TOKENS_PER_KERNEL = 16  # so many more take as long again
+_FUSED = fusion.MATMUL, fusion.EXPERTS, fusion.STORE, fusion.PREPARE
 
 
 class Kernels:
@@ -35,8 +38,13 @@ class Kernels:
 
         stream.enqueue(Job(run, KERNEL_SECONDS, is_kernel=True))
 
+    def quick_candidates(self, op, tokens, device):
+        """Stands in for `registry.gpu_candidates`, with one kernel for each unfused operation."""
+        is_fused = op.name in _FUSED or "prepare" in op.arguments
+        return {} if is_fused or not registry.has_triton_kernel(op) else {"quick": self.quick(op)}
+
     def quick(self, op):
-        """Stands in for `registry.gpu_kernel`: the whole reference kernel is one queued job."""
+        """The whole reference kernel is one queued job."""
         machine = self._machine
 
         def kernel(batch, **arguments):
@@ -68,6 +76,8 @@ class Kernels:
     def _held(self, operand):
         alias = self._machine.alias
         match operand:
+            case Activations():
+                return Activations(*map(self._held, operand))
             case tuple():
                 return tuple(map(self._held, operand))
             case dict():
@@ -88,6 +98,6 @@ class Kernels:
 
 def _variant(kernel, args, meta):
     """What Triton compiles anew for, apart from integers, which the kernels' own tests cover."""
-    pointers = [(x.dtype, x.data_ptr() % 16 == 0) for x in args if isinstance(x, Tensor)]
-    constants = {name: x for name, x in meta.items() if not isinstance(x, Tensor)}
+    pointers = [(x.dtype, x.data_ptr() % 16 == 0) for x in tensors_in(args)]
+    constants = {name: x for name, x in meta.items() if not tensors_in(x)}
     return repr((kernel.fn.__name__, pointers, constants))

@@ -1,0 +1,75 @@
+"""Runs a stage on dummy state before it serves, to load its kernels.
+
+Everything here blocks, and needs the compute stream to be current.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...core.batch import Batch, BatchArrays, Ints, ScheduledChunk, to_arrays
+from ...core.kv_spec import NO_PAGE, Capacity
+from ...ir.graph import states_of
+from ...ir.values import Parameter, Stack
+from ...kernels.cuda.weights import bind_stack
+from ...sampling import gpu_sampler
+from . import memory, runtime
+from .autotune import KernelPlan
+from .memory import Staging, pad_block_tables
+from .runner import BoundStage, CudaRunner, OffloadedStack, Slices, enqueue_segment
+
+
+def warm_up(stream: runtime.Stream, bound: BoundStage) -> None:
+    """Compile and load every variant of the kernels, so that no step waits seconds for one."""
+    stage, capacity, _, plan = bound
+    staging, runner = Staging(stream.device), dummy_runner(stream, bound, units=1)
+    try:
+        for tokens in warm_up_tokens(plan, capacity):
+            tables = tuple([NO_PAGE] * pool.pages(tokens) for pool in capacity.pools)
+            chunk = ScheduledChunk(0, slot=0, start=0, input=[0] * tokens, tables=tables)
+            arrays = dummy_arrays([chunk], outputs=min(tokens, capacity.step_outputs))
+            width = runner.input_width
+            hidden = torch.zeros((tokens, width), device=stream.device) if width else None
+            result = run_whole(runner.slices(staging.upload_batch(arrays), hidden))
+            if stage.has_head and tokens == 1:
+                gpu_sampler.warm_up(result, staging)
+    finally:
+        stream.record().synchronize()
+
+
+def warm_up_tokens(plan: KernelPlan, capacity: Capacity) -> list[int]:
+    """A count of tokens for each size that has kernels of its own. Torch needs only the first."""
+    if not any(kernel for _, kernel in plan.choices):
+        return [1]
+    return [min(1 + smaller, capacity.step_tokens) for smaller in (0, *sorted(plan.per_token)[:-1])]
+
+
+def dummy_runner(stream: runtime.Stream, bound: BoundStage, units: int) -> CudaRunner:
+    """Make a runner that touches neither the real state, which is live, nor an expert store."""
+    stage, capacity, weights, _ = bound
+    states = {
+        state: memory.allocate(stream, units, state.unit_bytes(capacity.cache_type))
+        for state in {state for op in stage.ops for state in states_of(op)}
+    }
+    waves: dict[Parameter, Any] = {}
+    for stack, operand in weights.items():
+        if isinstance(stack, Stack) and isinstance(operand, OffloadedStack):
+            absent = torch.zeros(stack.count, dtype=torch.int64, device=stream.device)
+            waves[stack] = bind_stack(stack, {}, absent, tuned=False)  # a wave without experts
+    return CudaRunner(bound._replace(weights={**weights, **waves}), states)
+
+
+def dummy_arrays(chunks: list[ScheduledChunk], outputs: int) -> BatchArrays[Ints]:
+    arrays = pad_block_tables(to_arrays(Batch(tuple(chunks))), 0)
+    return replace(arrays, outputs=np.arange(outputs, dtype=np.int32))
+
+
+def run_whole(slices: Slices) -> Tensor:
+    result = enqueue_segment(slices)
+    assert isinstance(result, Tensor)
+    return result
