@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 import torch
 from torch import Tensor
 
+from ...core.kv_spec import NO_SLOT
 from ...core.weights import Weight
 from ..reference import experts as reference
 from ..reference.operands import Table, TorchBatch
@@ -42,7 +43,8 @@ def experts(
     chosen, weights = routing.chunk(2, 1)
     numbers, tables = chosen.long(), cast("Sequence[Sequence[Table]]", stack)
     if stack.heat is not None:
-        stack.heat.index_add_(0, numbers.flatten(), numbers.new_ones(numbers.numel()))
+        is_real = batch.slots[batch.chunks[: len(x)], None] != NO_SLOT
+        stack.heat.index_add_(0, numbers.flatten(), is_real.expand_as(numbers).flatten().long())
     if isinstance(stack.experts, Tensor):  # all experts are resident
         return reference.experts(batch, x, routing, tables, **others)
     # Each assignment to an expert of the wave is treated as a token that uses one expert.

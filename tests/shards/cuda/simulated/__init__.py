@@ -65,10 +65,8 @@ def simulate(
             (warm_up, "warm_up_tokens", lambda plan, capacity: []),
             (attention, "_MAX_SPLITS", 2),
         ],
-        "dry": [],
+        "dry": [(autotune, "try_triton", lambda stream: None)],
     }[kernels]
-    if kernels != "interpreted":
-        patches.append((autotune, "try_triton", lambda stream: None))
     if self_test:
         patches.append((selftest, "FLUSH_BYTES", 64))
     else:
