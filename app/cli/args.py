@@ -87,6 +87,12 @@ def _count(spellings: str, help: str, default: int, min: int = 1) -> Any:
 
 
 _JSON_FLAG = typer.Option(False, "--json", help="Print JSON, not a table.")
+_CACHE_DIR_FLAG = _flag(
+    "--cache-dir",
+    "DIR",
+    _MODEL,
+    "Where conversions, snapshots and kernel timings live. Default: ~/.cache/layershift.",
+)
 _EXPERT_OPTION_FLAG = _flag(
     "--expert-option", "KEY=VALUE", _EXPERTS, "An option of the store. Repeatable."
 )
@@ -108,12 +114,7 @@ class EngineFlags(msgspec.Struct):
     model_flag: str | None = _flag(
         "--model -m --hf-repo -hf", "MODEL", _MODEL, "Another way to name the model."
     )
-    cache_dir: str | None = _flag(
-        "--cache-dir",
-        "DIR",
-        _MODEL,
-        "Where conversions and snapshots live. Default: ~/.cache/layershift.",
-    )
+    cache_dir: str | None = _CACHE_DIR_FLAG
     draft: str | None = _flag(
         "--draft --model-draft -md",
         "MODEL|ngram",
@@ -390,6 +391,7 @@ class DoctorFlags(msgspec.Struct):
     devices: list[str] | None = _flag(
         "--device -dev", "LIST", _PLACEMENT, "What to check. Default: every GPU and the CPU."
     )
+    cache_dir: str | None = _CACHE_DIR_FLAG
     as_json: bool = _JSON_FLAG
 
 

@@ -8,6 +8,7 @@ from contextlib import redirect_stdout
 from rich.console import Console
 from rich.table import Table
 
+from ..core.config import Settings
 from ..core.errors import LayershiftError
 from ..core.request import Json
 from ..shards.report import MachineReport, failed_tests
@@ -17,7 +18,7 @@ _UNKNOWN = "-"
 
 
 def run(flags: DoctorFlags) -> None:
-    report, out = MachineReport(), sys.stdout
+    report, out = MachineReport(Settings(cache_dir=flags.cache_dir)), sys.stdout
 
     def show() -> None:
         if flags.as_json:
@@ -40,8 +41,8 @@ def _verdict(report: Json) -> str:
     if wrong := [device["device"] for device in report["devices"] if failed_tests(device)]:
         sentences.append(
             f"Kernels differ from the reference on {' and '.join(wrong)}, so answers from there "
-            "may be wrong. Serve with another --device or with --kernels reference, and report "
-            "the output of layershift doctor --json."
+            "may be slow or wrong. Serve with another --device or with --kernels reference, and "
+            "report the output of layershift doctor --json."
         )
     return " ".join(sentences)
 
@@ -78,6 +79,11 @@ def _show(report: Json, console: Console) -> None:
             say(f"{name}: {agree} with the reference.", "red" if failed else "green")
         for test in failed:
             say(f"  {test['case']}: {test['finding']}")
+        if earlier := device["earlier_starts"]:
+            counts = f"{earlier['passed']} passed, {len(earlier['failed'])} failed"
+            say(f"  Self-tests at earlier starts: {counts}.", "red" if earlier["failed"] else None)
+            for kernel, problem in earlier["failed"].items():
+                say(f"    {kernel}: {problem}")
         fallbacks = sorted({operation for test in tests for operation in test["fallbacks"]})
         if fallbacks and device["kernels"] != "reference":
             say(f"  No tuned kernel, so run in torch: {', '.join(fallbacks)}.")

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self, TypeAlias, TypeVar
 
 import psutil
@@ -192,13 +193,18 @@ def free_memory(devices: Sequence[Device]) -> dict[str, int]:
 
 
 def make_backends(
-    devices: Sequence[Device], settings: Settings, source: ExpertSource | None = None
+    devices: Sequence[Device],
+    settings: Settings,
+    source: ExpertSource | None = None,
+    self_test: bool = True,
 ) -> list[Backend]:
+    """With `self_test`, a GPU tests and times the kernels of each stage, and replaces bad ones."""
+    records = settings.kernel_path if self_test else None
     on_cpu = [device for device in devices if device.kind == "cpu"]
     on_gpu = [device for device in devices if device.kind == "cuda"]
     backends = {
         "cpu": iter(_cpu_backends(on_cpu, settings, source)),
-        "cuda": iter(_cuda_backends(on_gpu, settings, source)),
+        "cuda": iter(_cuda_backends(on_gpu, settings, source, records)),
     }
     return [next(backends[device.kind]) for device in devices]
 
@@ -281,7 +287,7 @@ def _check_cores(device: Device) -> CheckedDevice:
 
 
 def _cuda_backends(
-    devices: Sequence[Device], settings: Settings, source: ExpertSource | None
+    devices: Sequence[Device], settings: Settings, source: ExpertSource | None, records: Path | None
 ) -> list[Backend]:
     if not devices:
         return []
@@ -289,7 +295,6 @@ def _cuda_backends(
     from .cuda.p2p import PeerLinks
 
     links = PeerLinks([_gpu(device) for device in devices])
-    records = settings.kernel_path
     threads = _threads(Device("cpu"), [Device("cpu")], settings)
     return [
         CudaBackend(device, links, settings.kernels == "auto", threads, source, records)

@@ -15,6 +15,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,8 @@ log = logging.getLogger("layershift")
 class MachineReport:
     """Examines this machine, and owns what has been found so far."""
 
-    def __init__(self) -> None:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self._report: Json = {
             **describe_software(),
             "devices": [],
@@ -85,7 +87,11 @@ class MachineReport:
 
     async def _examine_device(self, device: Device, entry: Json) -> None:
         self._now(f"Starting {device}")
-        (backend,) = await run_blocking(lambda: make_backends([device], Settings()))
+        if device.kind == "cuda":
+            entry["earlier_starts"] = await run_blocking(_earlier_starts, device, self._settings)
+        # A server's own self-test would replace a wrong kernel, and so hide it from these.
+        make = partial(make_backends, [device], self._settings, self_test=False)
+        (backend,) = await run_blocking(make)
         try:
             await backend.start()
             entry["kernels"] = backend.kernels
@@ -142,6 +148,19 @@ def _entry(found: CheckedDevice) -> Json:
         "problem": found.problem and found.problem._asdict(),
         "kernels": None,
         "self_tests": [],
+        "earlier_starts": None,
+    }
+
+
+def _earlier_starts(device: Device, settings: Settings) -> Json:
+    """What servers have found on this GPU, with these versions, for the models that they ran."""
+    from .cuda.kernel_record import KernelRecord
+
+    found = KernelRecord(settings.kernel_path, device.numbers[0]).findings
+    return {
+        "passed": len(found.passed),
+        "failed": found.failed | dict.fromkeys(found.crashed, "crashed the GPU"),
+        "microseconds": found.microseconds,
     }
 
 

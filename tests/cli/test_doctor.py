@@ -17,6 +17,7 @@ from layershift.kernels.selftest import CASES
 from layershift.shards import report
 from layershift.shards.cpu import CpuBackend
 from layershift.shards.cuda import runtime
+from layershift.shards.cuda.kernel_record import KernelRecord
 from tests.cli.harness import failure, run
 from tests.shards.cuda.simulated import Gpu, simulate
 from tests.shards.nvml_stub import UNSUPPORTED, install_nvml
@@ -61,7 +62,10 @@ def gpus(tmp_path, monkeypatch):
     links = {("cuda:0", "cuda:1"): "direct", ("cuda:1", "cuda:0"): "through the host"}
     checked = [CheckedDevice(backend.device, capability="8.6") for backend in backends]
     monkeypatch.setattr(report, "check_listed", lambda typed: checked)
-    monkeypatch.setattr(report, "make_backends", lambda one, _: [backends[one[0].numbers[0]]])
+    monkeypatch.setattr(
+        report, "make_backends", lambda one, *_, **__: [backends[one[0].numbers[0]]]
+    )
+    monkeypatch.setattr(runtime, "gpu_description", lambda gpu: {"uuid": str(gpu)})
     monkeypatch.setattr(report, "peer_links", lambda devices: links)
     return backends, install_nvml(tmp_path, monkeypatch).gpus
 
@@ -163,7 +167,7 @@ def strict_json(text):
 def test_json_tells_an_unusable_gpu_from_a_good_one(doctor, tmp_path, monkeypatch):
     install_nvml(tmp_path, monkeypatch)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    with simulate(Gpu(), Gpu()):
+    with simulate(Gpu(), Gpu(), kernels="quick"):
         runtime.cuda.properties[0].major, runtime.cuda.properties[0].minor = 6, 1
         status, out, _ = doctor("--json")
         _, text, _ = doctor("--device", "cuda:0")
@@ -183,6 +187,19 @@ def test_json_tells_an_unusable_gpu_from_a_good_one(doctor, tmp_path, monkeypatc
         assert [test["case"] for test in device["self_tests"] if test["passed"]] == SOME_CASES
     assert "cuda:0 (GPU 1 in nvidia-smi): compute capability 6.1" in text
     assert pascal["problem"]["remedy"] in text
+
+
+def test_it_reports_what_a_server_found_at_its_start(doctor, gpus, tmp_path):
+    record = KernelRecord(tmp_path / "kernels", 1)
+    record.note("norm: triton", None)
+    record.note("matmul: cuBLAS", "is off by 1.0e+00")
+    record.findings.microseconds["matmul"] = {"tiles of 64": 12.5, "tiles of 128": 11.0}
+    record.save()
+    _, out, _ = doctor("--json", "--cache-dir", str(tmp_path))
+    first, second = (device["earlier_starts"] for device in strict_json(out)["devices"])
+    assert first == {"passed": 0, "failed": {}, "microseconds": {}}
+    assert second["passed"] == 1 and second["microseconds"]["matmul"]["tiles of 64"] == 12.5
+    assert "matmul: cuBLAS: is off by" in doctor("--cache-dir", str(tmp_path))[1]
 
 
 def test_json_stays_valid_and_anonymous_when_kernels_fail(doctor, gpus, monkeypatch):

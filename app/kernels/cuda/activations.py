@@ -63,7 +63,10 @@ Result = Tensor | tuple[Tensor, Activations]
 
 
 def target_for(out: Tensor, prepare: Norm | None) -> Activations | None:
-    """Allocate the activations that a kernel is to write beside `out`, if any are wanted."""
+    """Allocate the activations that a kernel is to write beside `out`, if any are wanted.
+
+    Kernels get a flag for that too, since Triton 3.6 cannot compare such a tuple with None.
+    """
     return prepare and Activations.empty(out, len(out), out.shape[1], prepare, MAX_TOKENS)
 
 

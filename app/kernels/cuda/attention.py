@@ -76,7 +76,7 @@ def combine(
         return parts
     out = parts.new_empty(len(parts), parts.shape[1] // splits)
     target = activations.target_for(out, prepare)
-    shape = splits, size, head_block(size), _MAX_SPLITS, MAX_TOKENS
+    shape = splits, size, head_block(size), _MAX_SPLITS, MAX_TOKENS, bool(target)
     launch(_combine, (len(out), out.shape[1] // size), out, target, parts, masses, *shape)
     return activations.result_of(out, target)
 
@@ -246,6 +246,7 @@ def _combine(
     BLOCK: tl.constexpr,
     SPLITS: tl.constexpr,
     SLOTS: tl.constexpr,
+    PREPARES: tl.constexpr,
 ) -> None:
     wait_for_inputs()
     token, head, heads = program(0), tl.program_id(1), tl.num_programs(1)
@@ -256,5 +257,5 @@ def _combine(
     weights = tl.exp2(mass - tl.max(mass))
     y = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
     tl.store(out + query * SIZE + index, y, index < SIZE)
-    if target is not None:
+    if PREPARES:
         activations.write_row(target, y, head * SIZE, (head + 1) * SIZE, heads * SIZE, token, SLOTS)

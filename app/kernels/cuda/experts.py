@@ -102,7 +102,7 @@ def weighted_sum(
         _weighted_sum, (tokens, triton.cdiv(width, _SUM_BLOCK)), out, target, results, width,
         routing, routing.stride(0), stack.addresses, stack.heat, batch.chunks, batch.slots,
         float(factor), residual, 0 if residual is None else residual.stride(0),
-        routing.shape[1] // 2, MAX_TOKENS, _SUM_BLOCK, num_warps=2,
+        routing.shape[1] // 2, MAX_TOKENS, bool(target), _SUM_BLOCK, num_warps=2,
     )  # fmt: skip
     return activations.result_of(out, target)
 
@@ -296,6 +296,7 @@ def _weighted_sum(
     residual_stride: tl.tensor,
     USED: tl.constexpr,
     SLOTS: tl.constexpr,
+    PREPARES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     wait_for_inputs()
@@ -310,7 +311,7 @@ def _weighted_sum(
     if residual is not None:
         total += tl.load(residual + token * residual_stride + column, column < width, 0)
     tl.store(out + token * width + column, total, column < width)
-    if target is not None:
+    if PREPARES:
         activations.write_row(target, total, first, width, width, token, SLOTS)
     if heat is not None:  # the first program of each token counts all its ranks
         is_rank = (column < USED) & ~_is_padding(token, chunks, slots)

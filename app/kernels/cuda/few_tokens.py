@@ -26,6 +26,9 @@ from .tiles import format_of, matvec
 from .weights import DeviceMatrix, DeviceStack
 
 EXPERT_TOKENS = 8  # an expert's assignments that one program takes; few experts have more
+# For each tile. Given this many, the assembler issues an iteration's loads together. Otherwise it
+# saves a few by loading late or by spilling, and the iteration waits for memory twice.
+_REGISTERS = {1: 128, 8: 128, 16: 168, 32: 255}
 _MAX_TOKENS = tl.constexpr(MAX_TOKENS)
 
 
@@ -80,6 +83,7 @@ def matmul(
         _few_matmul, (programs,), out, out.shape[1], target, x, columns, tokens,
         tuple(weight.data for weight in weights), rows, tuple(scales), tuple(biases), float(factor),
         residual, 0 if residual is None else residual.stride(0), SLOTS=MAX_TOKENS,
+        PREPARES=bool(target),
         **_settings([weight.type for weight in weights], out, tile, activation, limit),
     )  # fmt: skip
     return activations.result_of(out, target)
@@ -134,9 +138,7 @@ def _settings(
         "WARPS": tile.warps,
         "num_warps": tile.warps,
         "num_stages": 1,
-        # Given this many registers, the assembler issues a matvec iteration's loads together.
-        # Otherwise it saves a few by loading late, and the iteration waits for memory twice.
-        "maxnreg": 128 if tile.tokens == 1 else None,
+        "maxnreg": _REGISTERS[tile.tokens],
     }
 
 
@@ -229,6 +231,7 @@ def _few_matmul(
     TOKENS: tl.constexpr,
     WARPS: tl.constexpr,
     SLOTS: tl.constexpr,
+    PREPARES: tl.constexpr,
 ) -> None:
     COUNT: tl.constexpr = PANEL if TOKENS == 1 else ROWS
     groups = tokens if TOKENS == 1 else 1  # neighbouring programs read the same weights
@@ -254,7 +257,7 @@ def _few_matmul(
     if residual is not None:
         y += tl.load(residual + token[None, :] * residual_stride + start + row, exists, 0)
     tl.store(out + token[None, :] * width + start + row, y, exists)
-    if target is not None:  # then there is one matrix, or a gated pair
+    if PREPARES:  # then there is one matrix, or a gated pair
         activations.write(target, y, first, rows, width, token, token < tokens, SLOTS)
 
 

@@ -55,7 +55,7 @@ def mma(
         wanted = start + thread // 32 * 4 + thread % 4
         part, exists = tl.minimum(wanted, columns // 32 - 1).to(tl.uint32), wanted < columns // 32
         if FORMAT[1] == 1:
-            weights = _float_weights(matrix, panel * PANEL + quad, rows, columns, part, FORMAT[0])
+            weights = _float_weights(matrix, panel * PANEL + quad, rows, columns, part, FORMAT)
         else:
             block = block_of(matrix, tl.minimum(panel, (rows - 1) // PANEL), part, columns, FORMAT)
             weights = _weights(block, quad + tl.arange(0, 4)[None, :], part, codebook, FORMAT)
@@ -150,25 +150,25 @@ def _float_weights(
     rows: tl.tensor,
     columns: tl.tensor,
     part: tl.tensor,
-    TYPE: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> tl.tensor:
     """Load [thread, row, column] of a float matrix, from each thread's `row` on."""
     loaded = ()
     for i in tl.static_range(4):
         at = (tl.minimum(row + i, rows - 1).to(tl.int64) * (columns // 32) + part) * 32
-        loaded += (_part(_float_run(matrix, at, TYPE), _float_run(matrix, at + 16, TYPE)),)  # type: ignore[assignment]
+        loaded += (_part(_float_run(matrix, at, FORMAT), _float_run(matrix, at + 16, FORMAT)),)  # type: ignore[assignment]
     both = tl.join(tl.join(loaded[0], loaded[2]), tl.join(loaded[1], loaded[3]))  # type: ignore[misc]
     return both.reshape(row.shape[0], 32, 4).permute(0, 2, 1)
 
 
 @triton.jit
-def _float_run(matrix: tl.tensor, at: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
-    if TYPE == "F16":
+def _float_run(matrix: tl.tensor, at: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    if FORMAT[0] == "F16":
         run = _sixteen(matrix.to(tl.pointer_type(tl.float16)) + at, 8)
-    elif TYPE == "BF16":
+    elif FORMAT[0] == "BF16":
         high = _sixteen(matrix.to(tl.pointer_type(tl.uint16)) + at, 8).to(tl.uint32)
         run = (high << 16).to(tl.float32, bitcast=True) * _LIFT
-    elif TYPE == "F32":
+    elif FORMAT[0] == "F32":
         words = matrix.to(tl.pointer_type(tl.float32)) + at + tl.arange(0, 4)[None, :]
         a, b, c, d = tl.load(words), tl.load(words + 4), tl.load(words + 8), tl.load(words + 12)
         run = tl.join(tl.join(a, c), tl.join(b, d)).reshape(at.shape[0], 4, 4).permute(0, 2, 1)

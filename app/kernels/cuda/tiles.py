@@ -133,7 +133,7 @@ def matvec(
         for start in range(0, columns, 64 * WARPS):
             # With four columns to a thread in both loads, no value passes between threads.
             column = tl.max_contiguous(start + tl.arange(0, 64 * WARPS), 4)[None, :]
-            weights = _floats(matrix, row, rows, column, columns, FORMAT[0]).to(tl.float32)
+            weights = _floats(matrix, row, rows, column, columns, FORMAT).to(tl.float32)
             at = tl.broadcast_to(x + column, weights.shape)
             sums += weights * tl.load(at, column < columns, 0)
         products = tl.sum(sums, 1)
@@ -194,7 +194,7 @@ def tile(
     """Dequantize [row, COLUMNS]. Beyond the matrix's edges are arbitrary weights of it, or 0."""
     if FORMAT[1] == 1:
         column = start + tl.arange(0, COLUMNS)[None, :]
-        weights = _floats(matrix, row, rows, column, columns, FORMAT[0])
+        weights = _floats(matrix, row, rows, column, columns, FORMAT)
     else:
         part = tl.minimum(start // 32 + tl.arange(0, COLUMNS // 32), columns // 32 - 1)[:, None]
         panel, lane = tl.minimum(row // PANEL, (rows - 1) // PANEL)[None, :], (row % PANEL)[None, :]
@@ -213,14 +213,14 @@ def _floats(
     rows: tl.tensor,
     column: tl.tensor,
     columns: tl.tensor,
-    TYPE: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> tl.tensor:
     at = tl.minimum(row, rows - 1).to(tl.int64)[:, None] * columns + column
-    if TYPE == "F32":
+    if FORMAT[0] == "F32":
         weights = tl.load(matrix.to(tl.pointer_type(tl.float32)) + at, column < columns, 0)
-    elif TYPE == "F16":
+    elif FORMAT[0] == "F16":
         weights = tl.load(matrix.to(tl.pointer_type(tl.float16)) + at, column < columns, 0)
-    elif TYPE == "F8_E4M3":
+    elif FORMAT[0] == "F8_E4M3":
         weights = e4m3(tl.load(matrix + at, column < columns, 0).to(tl.uint32))
     else:
         high = tl.load(matrix.to(tl.pointer_type(tl.uint16)) + at, column < columns, 0)

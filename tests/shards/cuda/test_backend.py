@@ -21,7 +21,7 @@ def batch_of(start, length):
 
 
 async def test_a_step_passes_through_all_gpus_before_any_has_begun():
-    with simulate(Gpu(), Gpu(), Gpu()) as machine:
+    with simulate(Gpu(), Gpu(), Gpu(), kernels="quick") as machine:
         async with opened(LLAMA, "cuda:0,cuda:1,cuda:2", [2, 4]) as engine:
             first, second, last = engine._loaded.shards
             now, step = machine.now, batch_of(0, 9)
@@ -37,7 +37,7 @@ async def test_a_step_passes_through_all_gpus_before_any_has_begun():
 async def test_sliced_steps_let_the_loop_run_and_keep_their_order(ahead, monkeypatch):
     monkeypatch.setattr(runner, "SLICE_LAUNCHES", 4)
     monkeypatch.setattr("layershift.shards.cuda.step._SLICES_AHEAD", ahead)
-    with simulate(Gpu()) as machine:
+    with simulate(Gpu(), kernels="quick") as machine:
         async with opened(LLAMA, "cuda:0", None) as engine:
             (shard,), bursts = engine._loaded.shards, []
             steps = [batch_of(0, 12), batch_of(12, 1), batch_of(13, 5)]
@@ -51,7 +51,7 @@ async def test_sliced_steps_let_the_loop_run_and_keep_their_order(ahead, monkeyp
 
 
 async def test_a_step_that_nobody_waits_for_still_ends_whole():
-    with simulate(Gpu()):
+    with simulate(Gpu(), kernels="quick"):
         async with opened(LLAMA, "cuda:0", None) as engine:
             (shard,) = engine._loaded.shards
             abandoned = shard.execute(range(6), batch_of(0, 12), None)
@@ -62,7 +62,7 @@ async def test_a_step_that_nobody_waits_for_still_ends_whole():
 
 
 async def test_two_gpus_work_at_the_same_time():
-    with simulate(Gpu(), Gpu()) as machine:
+    with simulate(Gpu(), Gpu(), kernels="quick") as machine:
         async with opened(LLAMA, "cuda:0,cuda:1", [3]) as engine:
             machine.timeline.clear()
             await run_together(engine, [LLAMA.tokens[:2], LLAMA.tokens[2:4]], generate=24)
@@ -71,7 +71,7 @@ async def test_two_gpus_work_at_the_same_time():
 
 
 async def test_step_times_leave_out_the_wait_for_the_shard_before():
-    with simulate(Gpu(speed=0.1), Gpu()):
+    with simulate(Gpu(speed=0.1), Gpu(), kernels="quick"):
         async with opened(LLAMA, "cuda:0,cuda:1", [3]) as engine:
             await run_alone(engine, LLAMA.tokens[:1], generate=8)
             slow, fast = (backend.meter.layer_ms() for backend in backends_of(engine))
@@ -79,7 +79,7 @@ async def test_step_times_leave_out_the_wait_for_the_shard_before():
 
 
 async def test_only_tokens_cross_to_the_host():
-    with simulate(Gpu()) as machine:
+    with simulate(Gpu(), kernels="quick") as machine:
         async with opened(LLAMA, "cuda:0", None) as engine:
             machine.downloads.clear()
             await reply_ids(engine, LLAMA.tokens[:5], 8, temperature=0, logprobs=None)
@@ -89,7 +89,7 @@ async def test_only_tokens_cross_to_the_host():
 
 async def test_layers_that_leave_give_their_memory_back():
     first, second = Gpu(), Gpu()
-    with simulate(first, second):
+    with simulate(first, second, kernels="quick"):
         async with opened(HYBRID, "cuda:0,cuda:1", [2]) as engine:
             await engine.resize([1])
             before = first.used
@@ -102,14 +102,14 @@ async def test_layers_that_leave_give_their_memory_back():
 
 
 async def test_weights_go_through_two_pinned_chunks():
-    with simulate(Gpu()) as machine:
+    with simulate(Gpu(), kernels="quick") as machine:
         async with opened(LLAMA, "cuda:0", None) as engine:
             assert machine.peak_pinned < 3 * memory.CHUNK_BYTES < LLAMA.path.stat().st_size / 10
             await assert_right(LLAMA, await run_alone(engine, LLAMA.tokens[:4]))
 
 
 async def test_units_out_of_range_never_reach_the_gpu():
-    with simulate(Gpu()):
+    with simulate(Gpu(), kernels="quick"):
         async with opened(LLAMA, "cuda:0", None) as engine:
             with pytest.raises(IndexError):
                 await engine._loaded.shards[0].read_state([(0, [10**6])])

@@ -21,14 +21,14 @@ BOTH = "cuda:0,cuda:1"
 
 
 async def test_one_stream_gives_a_three_times_slower_gpu_nothing():
-    with simulate(Gpu(speed=1 / 3), Gpu()):
+    with simulate(Gpu(speed=1 / 3), Gpu(), kernels="quick"):
         async with Engine.open(LLAMA.path, devices=BOTH) as engine:
             assert ends(engine.status()) == [0, 6]
 
 
 async def test_a_default_start_on_two_nearly_full_gpus_can_resize_both_ways():
     gpus = Gpu(memory=8 << 20), Gpu(memory=8 << 20)
-    with simulate(*gpus):
+    with simulate(*gpus, kernels="quick"):
         async with Engine.open(
             LLAMA.path, cache_type="f32", step_tokens=16, devices=BOTH
         ) as engine:
@@ -61,7 +61,7 @@ def nvml(tmp_path, monkeypatch):
 )
 async def test_a_change_in_nvml_moves_a_boundary_between_two_requests(nvml, field, value, reason):
     body = {"prompt": LLAMA.tokens[:9], **GREEDY, "max_tokens": 4}
-    with simulate(Gpu(memory=64 << 20), Gpu(memory=64 << 20)):
+    with simulate(Gpu(memory=64 << 20), Gpu(memory=64 << 20), kernels="quick"):
         async with run_server(devices=BOTH, boundaries=None, context=1024) as server:
             _, first = await server.post("/v1/completions", body)
             assert server.ends() == [3, 6]
@@ -112,7 +112,7 @@ async def until_sampled(engine, count):
 async def test_layers_leave_a_slowed_gpu_under_load_and_return(
     nvml, field, value, reason, streams, away
 ):
-    with simulate(Gpu(memory=64 << 20), gpu := Gpu(memory=64 << 20)):
+    with simulate(Gpu(memory=64 << 20), gpu := Gpu(memory=64 << 20), kernels="quick"):
         async with under_load(streams) as engine:
             placement, capacity = engine._loaded.placement, engine._loaded.plan.capacity
             balancer, footprint = placement._balancer, placement.budgets.footprint
@@ -133,7 +133,7 @@ async def test_layers_leave_a_slowed_gpu_under_load_and_return(
 
 @pytest.mark.parametrize("streams", [1, 4])
 async def test_our_own_steady_load_moves_nothing(nvml, streams):
-    with simulate(Gpu(memory=64 << 20), Gpu(memory=64 << 20)):
+    with simulate(Gpu(memory=64 << 20), Gpu(memory=64 << 20), kernels="quick"):
         async with under_load(streams) as engine:
             for gpu in nvml.gpus:
                 gpu.percent, gpu.reasons = 100, 0x4  # at the power limit, as busy GPUs often are

@@ -67,7 +67,7 @@ def test_cubins_serve_their_major_version_and_ptx_any_later_one(built, runs, doe
 def test_an_old_driver_is_named_with_what_mends_it(nvml, caplog, driver, capability, remedy):
     nvml.cuda_version.value, nvml.driver.value = driver, b"550.54"
     set_capabilities(nvml.gpus, capability, capability)
-    with simulate():  # CUDA then sees no GPU
+    with simulate(kernels="quick"):  # CUDA then sees no GPU
         said = refusal()
         assert list(map(str, devices.find_devices(None))) == ["cpu"]
     assert "too old: 550.54 runs CUDA 1" in said and said.endswith(remedy)
@@ -80,7 +80,7 @@ def test_hidden_gpus_are_no_problem_but_a_cuda_that_does_not_start_is(nvml, capl
         said = "CUDA initialization: Error 802: system not yet initialized (Triggered internally)"
         warnings.warn(said, stacklevel=1)
 
-    with simulate():
+    with simulate(kernels="quick"):
         devices.find_devices(None)
         assert not caplog.messages
         runtime.cuda.is_available = fail
@@ -98,7 +98,7 @@ def test_hidden_gpus_are_no_problem_but_a_cuda_that_does_not_start_is(nvml, capl
     ],
 )
 def test_a_build_that_lacks_a_gpu_is_named_with_one_that_has_it(nvml, capabilities, built, remedy):
-    with simulate(Gpu(), Gpu()):
+    with simulate(Gpu(), Gpu(), kernels="quick"):
         set_capabilities(runtime.cuda.properties, *capabilities)
         runtime.cuda.architectures = built or runtime.cuda.architectures
         said = refusal("cuda:1,cuda:0")
@@ -107,7 +107,7 @@ def test_a_build_that_lacks_a_gpu_is_named_with_one_that_has_it(nvml, capabiliti
 
 
 def test_ptx_needs_a_driver_as_new_as_the_build(nvml, monkeypatch):
-    with simulate(Gpu()):
+    with simulate(Gpu(), kernels="quick"):
         runtime.cuda.architectures = ["sm_75", "compute_75"]
         assert devices.find_devices("cuda:0")
         monkeypatch.setattr(torch.version, "cuda", "13.2")
@@ -115,7 +115,7 @@ def test_ptx_needs_a_driver_as_new_as_the_build(nvml, monkeypatch):
 
 
 def test_a_jetson_that_refuses_a_kernel_needs_its_own_build(nvml):
-    with simulate(Gpu()):
+    with simulate(Gpu(), kernels="quick"):
         set_capabilities(runtime.cuda.properties, 87)
         runtime.cuda.launch_error = RuntimeError("CUDA error: no kernel image is available")
         assert refusal().endswith("for this JetPack.")
@@ -123,7 +123,7 @@ def test_a_jetson_that_refuses_a_kernel_needs_its_own_build(nvml):
 
 @pytest.mark.parametrize("fault", ["Pascal", "busy"])
 async def test_by_default_the_other_devices_serve(nvml, caplog, fault):
-    with simulate(bad := Gpu(), Gpu()):
+    with simulate(bad := Gpu(), Gpu(), kernels="quick"):
         if fault == "Pascal":
             set_capabilities(runtime.cuda.properties, 61, 86)
         else:
@@ -140,7 +140,7 @@ async def test_by_default_the_other_devices_serve(nvml, caplog, fault):
 
 async def test_a_plan_shows_only_the_numbers_that_differ(tmp_path, monkeypatch, capsys):
     install_nvml(tmp_path, monkeypatch, gpus=3)
-    with simulate(Gpu(), Gpu(), Gpu(), watchers="threads"):
+    with simulate(Gpu(), Gpu(), Gpu(), watchers="threads", kernels="quick"):
         settings = Settings(devices="cuda:0,cuda:1")
         await asyncio.to_thread(plan_command.run, str(LLAMA.path), settings, as_json=False)
     out = capsys.readouterr().out
@@ -154,7 +154,7 @@ def integrate(monkeypatch, free):
 
 
 def test_unified_memory_is_the_hosts_with_its_page_cache(monkeypatch):
-    with simulate(Gpu(memory=1000, taken=990), Gpu(memory=500), reserve=100):
+    with simulate(Gpu(memory=1000, taken=990), Gpu(memory=500), reserve=100, kernels="quick"):
         integrate(monkeypatch, free=900)
         found = devices.find_devices("cuda:0,cuda:1,cuda:0,cpu")
         assert devices.free_memory(found) == {"cpu": 700, "cuda:1": 400}
@@ -162,7 +162,7 @@ def test_unified_memory_is_the_hosts_with_its_page_cache(monkeypatch):
 
 async def test_unified_memory_counts_once_in_a_start_and_in_a_move(nvml, monkeypatch):
     nvml.gpus[0].memory_free = UNSUPPORTED
-    with simulate(Gpu(), reserve=0):
+    with simulate(Gpu(), reserve=0, kernels="quick"):
         async with opened(LLAMA, "cuda:0,cpu", [3]) as engine:
             kinds = "weight_bytes", "state_bytes", "scratch_bytes"
             need = sum(shard[kind] for shard in engine.status()["shards"] for kind in kinds)

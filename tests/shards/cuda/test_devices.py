@@ -17,7 +17,7 @@ from tests.shards.nvml_stub import install_nvml
 
 
 def test_by_default_every_gpu_then_the_cpu():
-    with simulate(Gpu(), Gpu()):
+    with simulate(Gpu(), Gpu(), kernels="quick"):
         assert list(map(str, devices.find_devices(None))) == ["cuda:0", "cuda:1", "cpu"]
 
 
@@ -44,7 +44,10 @@ print(*found, "torch" in sys.modules)
     ],
 )
 def test_a_missing_gpu_is_explained(gpus, lacking, said):
-    with simulate(*(Gpu() for _ in range(gpus))), pytest.MonkeyPatch.context() as patch:
+    with (
+        simulate(*(Gpu() for _ in range(gpus)), kernels="quick"),
+        pytest.MonkeyPatch.context() as patch,
+    ):
         if lacking:
             patch.setattr(*lacking, lambda: False)
         with pytest.raises(SettingError, match=f"names cuda:2, but .*{said}"):
@@ -52,20 +55,20 @@ def test_a_missing_gpu_is_explained(gpus, lacking, said):
 
 
 def test_a_cpu_build_of_torch_beside_a_driver_is_announced(caplog):
-    with simulate(), mock.patch.object(runtime, "has_cuda_build", lambda: False):
+    with simulate(kernels="quick"), mock.patch.object(runtime, "has_cuda_build", lambda: False):
         assert devices.find_devices(None) == [Device("cpu")]
     assert "Install a CUDA build" in caplog.text
 
 
 def test_free_memory_keeps_a_reserve_for_each_shard():
-    with simulate(Gpu(memory=1000, taken=300), Gpu(memory=50), reserve=100):
+    with simulate(Gpu(memory=1000, taken=300), Gpu(memory=50), reserve=100, kernels="quick"):
         free = devices.free_memory(devices.find_devices("cuda:0,cuda:1,cuda:0,cpu"))
     assert free.pop("cpu") > 0
     assert free == {"cuda:0": 500, "cuda:1": 0}
 
 
 def test_identity_is_spelled_as_nvml_does():
-    with simulate(Gpu(), Gpu()):
+    with simulate(Gpu(), Gpu(), kernels="quick"):
         uuid, bus, name = runtime.gpu_identity(1)
     assert (uuid[:12], bus, name) == ("GPU-00000000", "00000000:02:00.0", "Simulated GPU 1")
 
@@ -73,7 +76,7 @@ def test_identity_is_spelled_as_nvml_does():
 def test_a_description_names_the_gpu_and_the_software_under_it(tmp_path, monkeypatch):
     stub = install_nvml(tmp_path, monkeypatch)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    with simulate(Gpu(), Gpu()):
+    with simulate(Gpu(), Gpu(), kernels="quick"):
         assert runtime.gpu_description(1) == {
             "name": "Simulated GPU 1",
             "uuid": "GPU-00000000-0000-0000-0000-000000000001",

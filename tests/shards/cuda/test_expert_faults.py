@@ -42,7 +42,7 @@ def count_leases(store, monkeypatch):
 
 @pytest.mark.parametrize("fault", ["store", "memory"])
 async def test_a_failure_between_two_waves_ends_only_that_request(fault, monkeypatch):
-    with simulate(gpu := Gpu()):
+    with simulate(gpu := Gpu(), kernels="quick"):
         async with opened(MOE, "cuda:0,cpu", [2], **storing(MOE, "disk", 12)) as engine:
             store = engine._loaded.experts.store
             held = count_leases(store, monkeypatch)
@@ -60,7 +60,7 @@ async def test_a_failure_between_two_waves_ends_only_that_request(fault, monkeyp
 
 
 async def test_a_store_that_fails_in_a_move_fails_only_the_move(monkeypatch):
-    with simulate(gpu := Gpu()):
+    with simulate(gpu := Gpu(), kernels="quick"):
         async with opened(MOE, "cuda:0,cpu", [1], **storing(MOE, "disk", 12)) as engine:
             await run_alone(engine, PROMPT)
             store, used = engine._loaded.experts.store, gpu.used
@@ -82,7 +82,7 @@ async def serve(seed, monkeypatch):
         return total
 
     compute = OffloadedExperts.compute
-    with simulate(Gpu(), seed=seed):
+    with simulate(Gpu(), seed=seed, kernels="quick"):
         async with opened(MOE, "cuda:0,cpu", [2], cpu_moe=2, **storing(MOE, "host", 1)) as engine:
             for max_tokens in 0, 1000:
                 with monkeypatch.context() as patch:

@@ -44,7 +44,7 @@ async def test_every_mixture_across_a_resize(fixture, devices, store, experts, m
     is_float = all(stack.down.type == "F32" for stack in stacks_of(fixture.path).values())
     fix_misses(monkeypatch, 1 if is_float else 0)
     settings = storing(fixture, store, experts) | {"step_tokens": 4}
-    with simulate(Gpu(), Gpu()):
+    with simulate(Gpu(), Gpu(), kernels="quick"):
         async with opened(fixture, devices, [2], **settings) as engine:
             run = await run_moving(engine, fixture.tokens[:9], 1, [[4]], steps_each=1)
             assert counts(engine)["store"] == store and counts(engine)["reads"]
@@ -60,7 +60,7 @@ async def test_every_mixture_across_a_resize(fixture, devices, store, experts, m
     [("cuda:0,cpu", "disk", 0), slow("cpu,cuda:0", "host", 7), slow("cuda:0,cuda:0", "disk", 24)],
 )
 async def test_moved_while_decoding(devices, store, experts):
-    with simulate(gpu := Gpu()):
+    with simulate(gpu := Gpu(), kernels="quick"):
         async with opened(MOE, devices, [2], **storing(MOE, store, experts)) as engine:
             run = await run_moving(engine, MOE.tokens[:5], 12, [[5], [0], [3]], steps_each=2)
     await assert_right(MOE, run)
@@ -74,7 +74,7 @@ async def test_interpreted_kernels_sum_waves(fixture, monkeypatch):
     fix_misses(monkeypatch, 0)
     runs = []
     for settings in storing(fixture, "host", 18), {}:
-        with simulate(Gpu(), kernels="interpreted"):
+        with simulate(Gpu()):
             async with opened(fixture, "cuda:0,cpu", [1], step_tokens=6, **settings) as engine:
                 runs.append(await run_alone(engine, fixture.tokens[:7], generate=4))
     assert errors(runs[0].logits, runs[1].logits).max() < FLOAT32_LIMIT
@@ -86,7 +86,7 @@ async def test_the_cpu_computes_quantized_experts_with_their_biases(monkeypatch)
     fix_misses(monkeypatch, 1000)
     runs = []
     for devices in "cuda:0", "cpu":
-        with simulate(Gpu()):
+        with simulate(Gpu(), kernels="quick"):
             async with opened(GPT_OSS, devices, None, cpu_moe=6) as engine:
                 runs.append(await run_alone(engine, GPT_OSS.tokens[:9]))
                 assert not counts(engine)["reads"]
@@ -96,14 +96,14 @@ async def test_the_cpu_computes_quantized_experts_with_their_biases(monkeypatch)
 
 @pytest.mark.parametrize("store", ["disk", slow("host")])
 async def test_reference_kernels(store):
-    with simulate(Gpu()):
+    with simulate(Gpu(), kernels="quick"):
         settings = storing(MOE, store, 7) | {"kernels": "reference"}
         async with opened(MOE, "cuda:0,cpu", [2], **settings) as engine:
             await assert_right(MOE, await run_alone(engine, MOE.tokens[:4], generate=2))
 
 
 async def test_each_segment_between_breaks_is_a_graph():
-    with simulate(Gpu(), watchers="threads") as machine:
+    with simulate(Gpu(), watchers="threads", kernels="quick") as machine:
         async with opened(MOE, "cuda:0", None, cpu_moe=2, **storing(MOE, "disk", 3)) as engine:
             before = machine.counts.copy()
             runs = [await run_alone(engine, MOE.tokens[:3], generate=7)]
@@ -129,14 +129,14 @@ async def test_the_warm_up_launches_what_waves_do_and_reads_nothing(monkeypatch)
 
 
 async def test_uploads_take_bounded_pinned_memory():
-    with simulate(Gpu()) as machine:
+    with simulate(Gpu(), kernels="quick") as machine:
         async with opened(MOE, "cuda:0", None, **storing(MOE, "disk", 7)) as engine:
             await reply_ids(engine, MOE.tokens[:12], 1, logprobs=None)
             assert machine.peak_pinned < 6 * memory.CHUNK_BYTES < counts(engine)["bytes_read"] / 5
 
 
 async def bytes_needed():
-    with simulate(Gpu()):
+    with simulate(Gpu(), kernels="quick"):
         async with opened(MOE, "cuda:0", None, step_tokens=8) as engine:
             (shard,) = engine.status()["shards"]
     return sum(shard[f"{kind}_bytes"] for kind in ("weight", "state", "scratch"))
@@ -148,7 +148,9 @@ async def test_half_the_layers_on_the_host_fit_two_equal_gpus():
     need = await bytes_needed()
     size = (need - 3 * layer) // 2 + layer
     assert size < need // 2
-    with simulate(*(Gpu(memory=size + (128 << 10)) for _ in range(2)), reserve=128 << 10):
+    with simulate(
+        *(Gpu(memory=size + (128 << 10)) for _ in range(2)), reserve=128 << 10, kernels="quick"
+    ):
         async with opened(MOE, "cuda:0,cuda:1", None, cpu_moe=3, step_tokens=8) as engine:
             assert counts(engine)["stored_layers"] == [0, 1, 2]
             assert engine._loaded.placement.layout.ranges == [range(4), range(4, 6)]
@@ -157,7 +159,7 @@ async def test_half_the_layers_on_the_host_fit_two_equal_gpus():
 
 async def test_a_model_that_fits_only_the_host_gets_that_store():
     size = await bytes_needed() - 2 * stacks_of(MOE.path)[0].nbytes
-    with simulate(gpu := Gpu(memory=size), reserve=128 << 10):
+    with simulate(gpu := Gpu(memory=size), reserve=128 << 10, kernels="quick"):
         async with opened(MOE, "cuda:0", None, step_tokens=8) as engine:
             assert counts(engine)["store"] == "host"
             assert 0 < counts(engine)["cache_bytes"] < gpu.used
@@ -179,7 +181,7 @@ async def test_the_cache_follows_a_hot_set_that_changes(store, monkeypatch):
                 return step
         pytest.fail("the cache did not follow")
 
-    with simulate(Gpu()):
+    with simulate(Gpu(), kernels="quick"):
         async with opened(MOE, "cuda:0,cpu", [1], cpu_moe=1, **storing(MOE, store, 2)) as engine:
             assert all([await steps_that_miss(token) for token in (17, 230, 17)])
             await assert_right(MOE, await run_alone(engine, MOE.tokens[:12]))
@@ -187,7 +189,7 @@ async def test_the_cache_follows_a_hot_set_that_changes(store, monkeypatch):
 
 async def test_promotions_are_rationed(monkeypatch):
     fix_misses(monkeypatch, 1000)
-    with simulate(Gpu()):
+    with simulate(Gpu(), kernels="quick"):
         async with opened(MOE, "cuda:0", None, **storing(MOE, "host", 48)) as engine:
             await reply_ids(engine, MOE.tokens[:8], 4)
             assert 0 < counts(engine)["reads"] <= 4 * 6 / experts.PROMOTION_INTERVAL
@@ -197,7 +199,7 @@ async def test_no_capture_begins_while_slots_are_written(monkeypatch):
     """The CPU takes every miss, so no kernel waits for a new slot or the latest promotion."""
     fix_misses(monkeypatch, 1000)
     monkeypatch.setattr(experts, "PROMOTION_INTERVAL", 1)
-    with simulate(Gpu()) as machine:
+    with simulate(Gpu(), kernels="quick") as machine:
         async with opened(MOE, "cuda:0", None, **storing(MOE, "host", 48)) as engine:
             assert machine.is_surely_idle
             await assert_right(MOE, await run_alone(engine, MOE.tokens[:3], generate=5))

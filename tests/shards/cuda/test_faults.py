@@ -23,7 +23,7 @@ def fill_up(gpu, leaving):
 
 @pytest.mark.parametrize("leaving", [0, 12_000])
 async def test_out_of_memory_in_the_second_shard_fails_only_the_request(leaving):
-    with simulate(Gpu(), gpu := Gpu()):
+    with simulate(Gpu(), gpu := Gpu(), kernels="quick"):
         async with opened(LLAMA, "cuda:0,cuda:1", [2]) as engine:
             fill_up(gpu, leaving)
             with pytest.raises(EngineError, match="out of memory: cuda:1 is full"):
@@ -37,7 +37,7 @@ async def test_out_of_memory_in_the_second_shard_fails_only_the_request(leaving)
 
 
 async def test_out_of_memory_in_a_move_fails_only_the_move():
-    with simulate(gpu := Gpu(), Gpu()):
+    with simulate(gpu := Gpu(), Gpu(), kernels="quick"):
         async with opened(LLAMA, "cuda:0,cuda:1", [1]) as engine:
             used = gpu.used
             fill_up(gpu, leaving=used)
@@ -49,14 +49,14 @@ async def test_out_of_memory_in_a_move_fails_only_the_move():
 
 
 async def test_a_full_gpu_that_gets_no_layers_stops_nothing(caplog):
-    with simulate(Gpu(memory=1 << 20, taken=1 << 20), Gpu()):
+    with simulate(Gpu(memory=1 << 20, taken=1 << 20), Gpu(), kernels="quick"):
         async with opened(LLAMA, "cuda:0,cuda:1", [0]) as engine:
             await assert_right(LLAMA, await run_alone(engine, PROMPT))
     assert "cuda:0 is full" in caplog.text
 
 
 async def test_an_error_in_a_kernel_ends_the_process(caplog):
-    with simulate(Gpu()) as machine:
+    with simulate(Gpu(), kernels="quick") as machine:
         async with opened(LLAMA, "cuda:0", None) as engine:
             machine.failure = RuntimeError("CUDA error: misaligned address\nCompile with ...")
             with pytest.raises(EngineError):  # only because the simulation cannot exit
@@ -84,7 +84,7 @@ finally:
     [("work", "peer to peer"), ("absent", "no peer access"), ("drop", "lost bytes")],
 )
 async def test_only_a_tested_peer_link_is_used(peers, said, caplog):
-    with simulate(Gpu(), Gpu(), peers=peers) as machine:
+    with simulate(Gpu(), Gpu(), peers=peers, kernels="quick") as machine:
         async with opened(LLAMA, "cuda:0,cuda:1", [2]) as engine:
             probes = machine.counts["peer copies"]
             await assert_right(LLAMA, await run_alone(engine, PROMPT))

@@ -21,7 +21,7 @@ PROMPT, GREEDY = LLAMA.tokens[:3], SamplingMetadata(Sampling(temperature=0))
 
 
 async def test_one_graph_a_shard_serves_every_position():
-    with simulate(Gpu(), Gpu()) as machine:
+    with simulate(Gpu(), Gpu(), kernels="quick") as machine:
         async with opened(LLAMA, "cuda:0,cuda:1", [2]) as engine:
             run = await run_alone(engine, PROMPT, generate=41)
     assert machine.counts["captures"] == 2
@@ -31,7 +31,7 @@ async def test_one_graph_a_shard_serves_every_position():
 
 async def test_streams_that_come_and_go_cause_at_most_twelve_captures_a_shard():
     sizes = set()
-    with simulate(Gpu()) as machine:
+    with simulate(Gpu(), kernels="quick") as machine:
         async with opened(LLAMA, "cuda:0", None, parallel=64, context=8192) as engine:
             with watching(engine, lambda batch: sizes.add(len(batch.chunks))):
                 lengths = [*range(2, 66), *[2] * 8]  # the last ones come as the first ones go
@@ -68,7 +68,7 @@ def test_padding_belongs_to_chunks_without_state(lengths):
 @pytest.mark.parametrize("fixture", [HYBRID, MOE, Fixture("gemma4"), Fixture("deepseek4")], ids=str)
 async def test_padded_steps_give_the_right_logits(fixture):
     prompts = [fixture.tokens[start : start + 3] for start in range(3)]
-    with simulate(Gpu()) as machine:
+    with simulate(Gpu(), kernels="quick") as machine:
         async with opened(fixture, "cuda:0", None) as engine:
             runs = await run_together(engine, prompts, generate=6)
     assert machine.counts["replays"]
@@ -77,7 +77,7 @@ async def test_padded_steps_give_the_right_logits(fixture):
 
 async def test_padding_passes_between_shards_and_fetches_no_experts():
     prompts = [MOE.tokens[start : start + 3] for start in range(6)]  # two batches of three
-    with simulate(Gpu(), Gpu()) as machine:
+    with simulate(Gpu(), Gpu(), kernels="quick") as machine:
         async with opened(
             MOE, "cuda:0,cuda:1", [1], parallel=6, **storing(MOE, "disk", 4)
         ) as engine:
@@ -95,7 +95,7 @@ async def test_they_are_captured_again_after_a_move_but_not_in_its_pause(monkeyp
 
     really_capture, in_flight = graphs.CudaGraphs._capture, []
     monkeypatch.setattr(graphs.CudaGraphs, "_capture", capture)
-    with simulate(Gpu(), Gpu()):
+    with simulate(Gpu(), Gpu(), kernels="quick"):
         async with opened(LLAMA, "cuda:0,cuda:1", [2]) as engine:
             loop = loop_of(engine)
             # The first captures must have ended when the move begins: its jobs put them off.
@@ -111,7 +111,7 @@ async def test_steps_do_not_queue_behind_a_capture_that_a_job_would_hold_up(monk
         return upload(*args)
 
     upload, began, release = memory.Uploader.upload, threading.Event(), threading.Event()
-    with simulate(Gpu(), Gpu()) as machine:
+    with simulate(Gpu(), Gpu(), kernels="quick") as machine:
         async with opened(LLAMA, "cuda:0,cuda:1", [2]) as engine:
             monkeypatch.setattr(memory.Uploader, "upload", slow_upload)
             move = asyncio.ensure_future(engine.resize([3]))
@@ -127,7 +127,7 @@ async def test_after_a_failed_capture_steps_stay_eager(monkeypatch, caplog):
     def syncing(self, captured, slices):
         yield captured.packed.tolist()
 
-    with simulate(Gpu()) as machine:
+    with simulate(Gpu(), kernels="quick") as machine:
         async with opened(LLAMA, "cuda:0", None) as engine:
             monkeypatch.setattr(graphs.GraphSet, "_segments", syncing)
             run = await run_alone(engine, PROMPT, generate=8)

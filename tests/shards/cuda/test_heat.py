@@ -24,7 +24,7 @@ async def heat_after_a_move(devices, **settings):
 )
 async def test_steps_count_and_warm_ups_and_captures_do_not(settings):
     expected = await heat_after_a_move("cpu,cpu")
-    with simulate(Gpu()) as machine:
+    with simulate(Gpu(), kernels="quick") as machine:
         assert await heat_after_a_move("cuda:0,cpu", **settings) == expected
     assert {sum(row) for row in expected} == {2 * 10}
     assert bool(machine.counts["replays"]) == ("kernels" not in settings)

@@ -25,7 +25,7 @@ WAITS = [  # as `remove_wait` names them, with devices on which each is reached
 
 async def serve(devices, seed):
     """Chunks behind each other, two sequences in flight, graphs, and a move each way."""
-    with simulate(Gpu(), Gpu(), peers="absent", seed=seed):
+    with simulate(Gpu(), Gpu(), peers="absent", seed=seed, kernels="quick"):
         async with opened(LLAMA, devices, [2], step_tokens=4) as engine:
             runs = await run_together(engine, [LLAMA.tokens[:9], LLAMA.tokens[3:5]], generate=7)
             await assert_right(LLAMA, *runs)
@@ -88,7 +88,7 @@ async def test_replaying_a_stale_graph(monkeypatch):
         return kept[size][0] if size in kept else None
 
     find, kept = graphs.CudaGraphs.find, {}
-    with simulate(Gpu()):
+    with simulate(Gpu(), kernels="quick"):
         async with opened(LLAMA, "cuda:0,cpu", [2]) as engine:
             monkeypatch.setattr(graphs.CudaGraphs, "find", first_ever)
             await assert_right(LLAMA, await run_alone(engine, LLAMA.tokens[:3], generate=6))

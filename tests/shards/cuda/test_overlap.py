@@ -39,7 +39,7 @@ def without_overlap(engine):
 async def test_each_step_is_enqueued_before_the_one_before_it_is_read(devices, boundaries):
     """Virtual time moves only when the host waits, so a step's kernels show when it was sent."""
     ahead = []
-    with simulate(Gpu(), Gpu()) as machine:
+    with simulate(Gpu(), Gpu(), kernels="quick") as machine:
         async with opened(LLAMA, devices, boundaries) as engine:
             await run_alone(engine, PROMPT, generate=5)  # a capture waits until the GPUs are idle
             with watching(engine, lambda _: ahead.append(machine.timeline[-1].end > machine.now)):
@@ -54,7 +54,7 @@ async def test_each_step_is_enqueued_before_the_one_before_it_is_read(devices, b
 )
 async def test_steps_overlap_unless_a_cpu_has_layers(devices, boundaries, overlaps):
     steps = []
-    with simulate(Gpu()):
+    with simulate(Gpu(), kernels="quick"):
         async with opened(LLAMA, devices, boundaries) as engine:
             with watching(engine, steps.append):
                 await reply(engine, PROMPT, 3)
@@ -71,7 +71,7 @@ async def test_a_seed_gives_the_same_reply_as_without_overlap(devices, boundarie
         return [token for tokens, _ in await asyncio.gather(*each) for token in tokens]
 
     steps = []
-    with simulate(Gpu(), Gpu()):
+    with simulate(Gpu(), Gpu(), kernels="quick"):
         async with opened(LLAMA, devices, boundaries) as engine:
             with watching(engine, steps.append):
                 got = await replies()
@@ -86,7 +86,7 @@ async def test_a_seed_gives_the_same_reply_as_without_overlap(devices, boundarie
 @pytest.mark.parametrize("ending", ["stop token", "stop string"])
 async def test_the_next_turn_resumes_where_a_stop_left_off(fixture, ending):
     prompt, steps = fixture.tokens[:3], []
-    with simulate(Gpu()):
+    with simulate(Gpu(), kernels="quick"):
         async with opened(fixture, "cuda:0", None) as engine:
             if ending == "stop token":  # it wins once the other token has been penalized enough
                 stop = min(engine.tokenizer.stop_ids)
@@ -109,7 +109,7 @@ async def test_the_next_turn_resumes_where_a_stop_left_off(fixture, ending):
 @pytest.mark.parametrize("fixture", [LLAMA, HYBRID], ids=str)
 async def test_a_cancel_leaves_only_right_state_in_the_cache(fixture):
     prompt = fixture.tokens[:4]
-    with simulate(Gpu()):
+    with simulate(Gpu(), kernels="quick"):
         async with opened(fixture, "cuda:0", None) as engine:
             request = Request(tuple(prompt), Sampling(temperature=0), 30, ignore_eos=True)
             async with aclosing(engine.generate(request)) as chunks:
@@ -124,7 +124,7 @@ async def test_a_cancel_leaves_only_right_state_in_the_cache(fixture):
 
 async def test_preempted_sequences_resume_exactly():
     prompts, steps = [LLAMA.tokens[start : start + 12] for start in range(3)], []
-    with simulate(Gpu()):
+    with simulate(Gpu(), kernels="quick"):
         async with opened(LLAMA, "cuda:0", None, context=96) as engine:
             with (
                 watching(engine, steps.append),
@@ -144,7 +144,7 @@ async def test_only_a_grammar_waits_and_grammars_alone_share_their_steps(plain, 
         return "".join([chunk.text async for chunk in chunks])
 
     steps = []
-    with simulate(Gpu()):
+    with simulate(Gpu(), kernels="quick"):
         async with opened(LLAMA, "cuda:0", None) as engine:
             with watching(engine, steps.append):
                 replies = [text(grammar="root ::= [a-c]{99}") for _ in range(constrained)]
@@ -162,7 +162,7 @@ async def test_steps_overlap_only_while_drafts_would_not_pay(pays, monkeypatch):
         "layershift.scheduler.speculative.controller.best_draft_length", lambda *_: int(pays)
     )
     steps = []
-    with simulate(Gpu()):
+    with simulate(Gpu(), kernels="quick"):
         async with opened(LLAMA, "cuda:0", None, draft="ngram") as engine:
             with watching(engine, steps.append):
                 run = await run_alone(engine, PROMPT, generate=8)
@@ -175,7 +175,7 @@ async def test_a_step_that_fails_behind_another_fails_only_its_own_sequences(mon
         monkeypatch.undo()
         raise MemoryError("cuda:0 is full")
 
-    with simulate(Gpu()):
+    with simulate(Gpu(), kernels="quick"):
         async with opened(LLAMA, "cuda:0", None) as engine:
             monkeypatch.setattr(step.InFlightBatch, "_fill_pending", fail_once)
             failed, short = await asyncio.gather(
@@ -188,7 +188,7 @@ async def test_a_step_that_fails_behind_another_fails_only_its_own_sequences(mon
 
 async def test_a_queued_step_is_no_further_load():
     loads = []
-    with simulate(Gpu(), Gpu()):
+    with simulate(Gpu(), Gpu(), kernels="quick"):
         async with opened(LLAMA, "cuda:0,cuda:1", [3]) as engine:
             with watching(engine, lambda _: loads.append(loop_of(engine).load().sequences)):
                 await reply(engine, PROMPT, 4)
@@ -197,7 +197,7 @@ async def test_a_queued_step_is_no_further_load():
 
 async def test_overlap_ends_and_resumes_as_moves_give_a_cpu_layers_and_take_them_back():
     steps = []
-    with simulate(Gpu(), Gpu()):
+    with simulate(Gpu(), Gpu(), kernels="quick"):
         async with opened(HYBRID, "cpu,cuda:0,cuda:1", [0, 2]) as engine:
             with watching(engine, steps.append):
                 run = await run_moving(engine, HYBRID.tokens[:3], 24, [[1, 2], [0, 3]])
@@ -208,7 +208,7 @@ async def test_overlap_ends_and_resumes_as_moves_give_a_cpu_layers_and_take_them
 
 @pytest.mark.parametrize("fixture", [Fixture("gemma4"), Fixture("deepseek4")], ids=str)
 async def test_later_shards_that_read_token_ids_get_the_pending_token(fixture):
-    with simulate(Gpu(), Gpu(), Gpu()):
+    with simulate(Gpu(), Gpu(), Gpu(), kernels="quick"):
         async with opened(fixture, "cuda:0,cuda:1,cuda:2", [1, 2]) as engine:
             run = await run_alone(engine, fixture.tokens[:3], generate=3)
     await assert_right(fixture, run)
@@ -220,7 +220,7 @@ async def test_logits_that_are_not_numbers_fail_only_their_own_sequence(monkeypa
             logits[0].fill_(float("nan"))
         return really(logits, metadata, *others)
 
-    with simulate(Gpu()):
+    with simulate(Gpu(), kernels="quick"):
         async with opened(LLAMA, "cuda:0", None) as engine:
             monkeypatch.setattr(step, "start_sampling", spoil_first_row)
             failed, (tokens, _) = await asyncio.gather(

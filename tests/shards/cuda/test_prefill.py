@@ -26,7 +26,7 @@ def model(tmp_path_factory):
 
 
 async def planned(model, memory=1 << 30, **settings):
-    with simulate(Gpu(memory), Gpu(memory)):
+    with simulate(Gpu(memory), Gpu(memory), kernels="quick"):
         async with AsyncExitStack() as cleanup:
             pool = await DevicePool.open(settings := Settings(**settings), cleanup)
             return (await make_plan(model, settings, pool, silent, cleanup)).capacity
@@ -62,7 +62,7 @@ async def test_large_steps_cost_no_context(model, devices):
 
 async def test_a_prompt_takes_one_large_step_while_nothing_decodes(model):
     steps = []
-    with simulate(Gpu()):
+    with simulate(Gpu(), kernels="quick"):
         async with Engine.open(model, devices="cuda:0", snapshot_disk=0) as engine:
             with watching(engine, steps.append):
                 await reply(engine, [7, 8, 9] * 700, 2)
@@ -71,7 +71,7 @@ async def test_a_prompt_takes_one_large_step_while_nothing_decodes(model):
 
 async def test_large_steps_still_keep_two_gpus_busy(model):
     steps, settings = [], {"devices": "cuda:0,cuda:1", "boundaries": [3], "snapshot_disk": 0}
-    with simulate(Gpu(), Gpu()) as machine:
+    with simulate(Gpu(), Gpu(), kernels="quick") as machine:
         async with Engine.open(model, **settings) as engine:
             machine.timeline.clear()
             with watching(engine, steps.append):

@@ -156,7 +156,7 @@ async def test_it_never_waits_and_only_tokens_and_logprobs_leave_the_gpu():
     ]
     metadata += [SamplingMetadata(Sampling(temperature=0), recent=[1], offsets={2: 1.0})]
     logits = np.random.default_rng(0).normal(0, 3, (len(metadata), VOCABULARY)).astype(np.float32)
-    with simulate(Gpu()) as machine:
+    with simulate(Gpu(), kernels="quick") as machine:
         tokens = await asyncio.to_thread(sample_on_gpu, logits, metadata)
     assert_as_on_the_host(tokens, logits, metadata)
     assert machine.counts["syncs"] == 1  # the test's own

@@ -84,7 +84,7 @@ async def test_a_bad_triton_kernel_is_replaced_alone(
     start, caplog, name, instead, entry, said, replacement
 ):
     with (
-        simulate(Gpu(), kernels="interpreted", self_test=True) as machine,
+        simulate(Gpu(), self_test=True) as machine,
         intercepting(name, instead),
     ):
         async with start() as engine:
@@ -99,7 +99,7 @@ async def test_a_bad_triton_kernel_is_replaced_alone(
 
 @pytest.mark.parametrize("instead", [does_not_compile, lambda *args, **meta: None])
 async def test_without_a_working_triton_torch_computes(start, instead, caplog):
-    with simulate(Gpu(), kernels="interpreted"), intercepting("_prepare", instead):
+    with simulate(Gpu()), intercepting("_prepare", instead):
         async with start() as engine:
             assert "reference" in engine.properties()["kernels"]
             await assert_right(LLAMA, await run_alone(engine, LLAMA.tokens[:3]))
@@ -132,7 +132,7 @@ def spoiling(name, spoil):
     ],
 )
 async def test_a_slightly_wrong_result_or_state_is_caught(start, fixture, name, spoil, settings):
-    with simulate(Gpu(), self_test=True), spoiling(name, spoil):
+    with simulate(Gpu(), self_test=True, kernels="quick"), spoiling(name, spoil):
         (entry,) = await fallbacks_of(start(fixture, **settings), fixture)
     assert entry.startswith(name)
 
@@ -145,7 +145,7 @@ async def test_a_graph_that_replays_stale_values_is_caught(start, caplog):
             graph.has_run = replay(graph)
 
     with (
-        simulate(Gpu(), self_test=True) as machine,
+        simulate(Gpu(), self_test=True, kernels="quick") as machine,
         mock.patch.object(api.CUDAGraph, "replay", only_once),
     ):
         assert await fallbacks_of(start(), generate=8) == ["CUDA graphs"]
@@ -170,7 +170,7 @@ async def test_dependent_launch_is_used_from_sm_90_on_if_it_passes(start, capabi
         return {"quick": kernel} if op.name == "norm" else candidates
 
     with (
-        simulate(Gpu(), self_test=True) as machine,
+        simulate(Gpu(), self_test=True, kernels="quick") as machine,
         mock.patch.object(
             runtime, "gpu_description", lambda gpu: described(gpu) | {"capability": capability}
         ),
@@ -199,7 +199,7 @@ async def timed(start, seconds):
 
         return {name: taking(name) for name in seconds} if op.name == "gate" else candidates
 
-    with simulate(Gpu(), self_test=True) as machine, replacing(change):
+    with simulate(Gpu(), self_test=True, kernels="quick") as machine, replacing(change):
         async with start() as engine:
             used.clear()
             await run_alone(engine, LLAMA.tokens[:3])
@@ -215,7 +215,7 @@ async def test_the_fastest_kernel_is_remembered(start):
 
 @pytest.mark.parametrize("change", [None, "driver", "uuid", "torch", "code", "damage"])
 async def test_a_second_start_tests_nothing_unless_something_has_changed(start, tmp_path, change):
-    with simulate(Gpu(), self_test=True):
+    with simulate(Gpu(), self_test=True, kernels="quick"):
         assert not await fallbacks_of(start())
     described, patch = runtime.gpu_description, nullcontext()
     if change == "code":
@@ -225,7 +225,7 @@ async def test_a_second_start_tests_nothing_unless_something_has_changed(start, 
     elif change:
         patch = mock.patch.object(runtime, "gpu_description", lambda g: described(g) | {change: ""})
     with (
-        simulate(Gpu(), self_test=True) as machine,
+        simulate(Gpu(), self_test=True, kernels="quick") as machine,
         mock.patch.object(autotune, "CallTest", wraps=selftest.CallTest) as tests,
         patch,
     ):
@@ -234,25 +234,28 @@ async def test_a_second_start_tests_nothing_unless_something_has_changed(start, 
 
 
 async def test_a_failure_is_tried_again_but_a_crash_is_not(start, tmp_path, caplog):
-    with simulate(Gpu(), self_test=True), spoiling("norm", lambda y, given: y.neg_()):
+    with (
+        simulate(Gpu(), self_test=True, kernels="quick"),
+        spoiling("norm", lambda y, given: y.neg_()),
+    ):
         assert await fallbacks_of(start()) == ["norm"]
     assert all(why.startswith("is off by") for why in findings(tmp_path)["failed"].values())
 
     def crash(y, given):
         machine.run_until = mock.Mock(side_effect=RuntimeError("CUDA error: misaligned address"))
 
-    with simulate(Gpu(), self_test=True) as machine, spoiling("norm", crash):
+    with simulate(Gpu(), self_test=True, kernels="quick") as machine, spoiling("norm", crash):
         with pytest.raises((ProcessEnded, LayershiftError)):
             await fallbacks_of(start())
         assert machine.exit_status == 1
-    with simulate(Gpu(), self_test=True):
+    with simulate(Gpu(), self_test=True, kernels="quick"):
         assert await fallbacks_of(start()) == ["norm"]
     assert "crashed the GPU at an earlier start" in caplog.text
 
 
 async def test_a_cache_folder_that_cannot_be_written_stops_nothing(start, tmp_path, caplog):
     (tmp_path / "kernels").write_text("")
-    with simulate(Gpu(), self_test=True):
+    with simulate(Gpu(), self_test=True, kernels="quick"):
         assert not await fallbacks_of(start())
     assert caplog.text.count("so each start repeats it") == 1
 
@@ -261,7 +264,7 @@ async def test_a_cache_folder_that_cannot_be_written_stops_nothing(start, tmp_pa
 @pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
 @pytest.mark.parametrize("fixture", ARCHITECTURES.values(), ids=str)
 async def test_no_architecture_raises_a_false_alarm(start, fixture, cache_type):
-    with simulate(Gpu(), self_test=True):
+    with simulate(Gpu(), self_test=True, kernels="quick"):
         settings = {"cache_type": cache_type, "step_tokens": 12, "draft": "ngram"}
         async with start(fixture, layers=6, **settings) as engine:
             assert not engine.properties()["fallbacks"]
@@ -271,7 +274,7 @@ async def test_no_architecture_raises_a_false_alarm(start, fixture, cache_type):
 @pytest.mark.parametrize("name", ["llama256-Q4_K_M", "gpt-oss", "qwen35moe"])
 async def test_tritons_own_kernels_pass(start, name, tmp_path):
     fixture = Fixture(name)
-    with simulate(Gpu(), kernels="interpreted", self_test=True):
+    with simulate(Gpu(), self_test=True):
         async with start(fixture, cache_type="f16") as engine:
             assert not engine.properties()["fallbacks"]
             run = await run_alone(engine, fixture.tokens[:3])

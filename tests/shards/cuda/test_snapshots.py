@@ -26,7 +26,7 @@ async def ask(engine, prompt, generate=1):
 async def test_reused_on_two_gpus(fixture, tier):
     """Regenerating starts with a step of one token: the last time, copies go ahead of a graph."""
     prompt, runs, steps = fixture.tokens[:LENGTH], [], []
-    with simulate(Gpu(), Gpu()):
+    with simulate(Gpu(), Gpu(), kernels="quick"):
         async with opened(fixture, "cuda:0,cuda:1", [2]) as engine:
             await ask(engine, prompt, 5)
             for more in [], fixture.tokens[40:43]:
@@ -45,7 +45,7 @@ async def test_reused_from_the_disk_on_another_device(fixture, saved_on, restore
     settings = {"cache_dir": tmp_path}
     if fixture is SLIDING:  # whose logits on the tuned CPU kernels are not exact
         settings["kernels"] = "reference"
-    with simulate(Gpu()):
+    with simulate(Gpu(), kernels="quick"):
         async with opened(fixture, saved_on, None, **settings) as engine:
             earlier = (await ask(engine, fixture.tokens[:LENGTH], 2)).tokens
         async with opened(fixture, restored_on, None, **settings) as engine:

@@ -72,7 +72,7 @@ async def test_tritons_own_kernels_take_the_empty_chunks_that_pad_a_draft(fixtur
     prompt = fixture.tokens[:1]
     async with opened(fixture, "cpu", None, kernels="reference") as engine:
         plain, _ = await reply(engine, prompt, 4)
-    with simulate(Gpu(), kernels="interpreted"):
+    with simulate(Gpu()):
         async with opened(fixture, "cuda:0", None, draft="ngram") as engine:
             Scripted(engine, [prompt + ids(plain)])
             tokens, chunk = await reply(engine, prompt, 4)

@@ -21,7 +21,7 @@ PROMPT = LLAMA.tokens[:12]
 
 @pytest.mark.cluster
 async def test_hidden_states_and_state_pass_between_gpus_and_a_node(node):
-    with simulate(Gpu(), Gpu()):
+    with simulate(Gpu(), Gpu(), kernels="quick"):
         devices, settings = "cuda:0,attic/cpu,cuda:1", {"ray": ADDRESS, "node_timeout": 60}
         async with opened(LLAMA, devices, [2, 4], **settings) as engine:
             run = await run_moving(engine, PROMPT, 20, [[1, 5], [3, 4]])
@@ -36,7 +36,7 @@ async def test_a_gpu_on_a_node_answers_in_plain_data():
         loaded = engine._loaded
         expected = await loaded.shards[0].execute(layers, steps[0], None)
         original = ModelFileInfo.of(loaded.plan.model.file)
-    with simulate(Gpu()):
+    with simulate(Gpu(), kernels="quick"):
         await worker.open([Device.parse("attic/cuda:0")], Settings())
         try:
             assert (await worker.free_memory())["attic/cuda:0"]
@@ -60,7 +60,7 @@ async def test_a_gpu_on_a_node_that_has_every_layer_keeps_its_tokens():
         return asyncio.ensure_future(getattr(worker, name)(*arguments))
 
     node = SimpleNamespace(devices=[device], problem=None, connection=SimpleNamespace(call=call))
-    with simulate(Gpu()):
+    with simulate(Gpu(), kernels="quick"):
         async with opened(LLAMA, "cpu", None, snapshot_ram=0, snapshot_disk=0) as engine:
             plan, executor = engine._loaded.plan, loop_of(engine).executor
             await worker.open([device], Settings())

@@ -27,15 +27,15 @@ __all__ = ["Gpu", "ProcessEnded", "simulate"]
 @contextmanager
 def simulate(
     *gpus,
-    kernels="quick",
+    kernels="interpreted",
     peers="work",
     seed=0,
     watchers="virtual",
     reserve=256 << 10,
     self_test=False,
 ):
-    """`kernels`: "quick" (the reference's arithmetic in a tuned kernel's place), "interpreted"
-    (Triton's own, slowly) or "dry" (all work is checked as it is enqueued, and none runs).
+    """`kernels`: "interpreted" (Triton's own, slowly), "quick" (the reference's arithmetic in their
+    place, for tests of the host's side) or "dry" (work is checked as it is enqueued, but not run).
 
     `peers`: copies between GPUs "work", are "absent", or "drop" their bytes.
     `watchers`: "virtual" keeps the clock exact; "threads" are the real ones, and it stands still.
