@@ -62,6 +62,10 @@ class Shard(Protocol):
     def problem(self) -> str | None:
         """Why it is lost, if it is. Calls raise `ShardLostError` until it has reconnected."""
 
+    @property
+    def progress(self) -> int:
+        """A count that grows while it compiles and tests kernels, which may take minutes."""
+
     def reconnect(self) -> None:
         """Start to look for a lost shard in the background. It comes back with no layers."""
 

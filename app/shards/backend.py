@@ -36,6 +36,10 @@ class Backend(Protocol):
     def fallbacks(self) -> Collection[str]:
         """What failed the self-test here, and was replaced by something slower."""
 
+    @property
+    def progress(self) -> int:
+        """As `Shard.progress`."""
+
     def covers(self, op: Op) -> bool:
         """Whether a tuned kernel runs the operation. If not, it runs in torch."""
 

@@ -43,6 +43,7 @@ class CpuBackend:
     """The `Backend` of one CPU shard. It owns the step thread, the team and an expert cache."""
 
     fallbacks: Collection[str] = ()
+    progress = 0
 
     def __init__(
         self,

@@ -43,6 +43,10 @@ class LocalShard:
         missing = {op.name for op in self._graph.ops if not self.backend.covers(op)}
         return missing.union(self.backend.fallbacks)
 
+    @property
+    def progress(self) -> int:
+        return self.backend.progress
+
     def reconnect(self) -> None:
         """Do nothing, since a local shard is never lost."""
 

@@ -159,7 +159,7 @@ def usage_json(usage: Usage) -> Json:
 
 
 def timings_json(usage: Usage) -> Json:
-    """llama-server's `timings_json` object."""
+    """llama-server's `timings` object."""
     computed = usage.prompt_tokens - usage.cached_tokens
     drafts = {"draft_n": usage.drafted_tokens, "draft_n_accepted": usage.accepted_tokens}
     return {

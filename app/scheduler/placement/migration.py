@@ -87,7 +87,7 @@ class Migration:
             # Every shard of the new layout must answer, even one whose layers do not change.
             for shard, layers in zip(self._shards, self._new, strict=True):
                 if layers:
-                    await self._calls.call(shard.prepare(layers))
+                    await self._calls.prepare(shard, layers)
             self._progress.is_copying = True
             await self._copy_and_commit()
         except TimeoutError as error:
@@ -162,6 +162,15 @@ class ShardTimeout:
         await self._unless_lost(shard.receive(layer))  # no timeout: the link may only be slow
         await self.call(shard.load(layer))
 
+    async def prepare(self, shard: Shard, layers: range) -> None:
+        """Prepare layers. The timeout starts again for as long as the shard makes progress."""
+        async with Tasks() as tasks:
+            task, seen = tasks.spawn(self._unless_lost(shard.prepare(layers))), shard.progress
+            while not (await asyncio.wait([task], timeout=self.seconds))[0]:
+                if seen == (seen := shard.progress):
+                    raise TimeoutError
+            task.result()
+
     async def _unless_lost(self, work: Coroutine[Any, Any, T]) -> T:
         if not any(shard.link for shard in self.needed):
             return await work
@@ -187,7 +196,7 @@ async def load_layers(
         for layer in used[index]:
             await calls.load(shards[index], layer)
             on_loaded(index, layer)
-        await calls.call(shards[index].prepare(used[index]))
+        await calls.prepare(shards[index], used[index])
 
     for failure in await asyncio.gather(*map(load_shard, used), return_exceptions=True):
         if failure:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -63,11 +63,28 @@ class KernelPlan:
 
 
 class _Stage(NamedTuple):
-    """What the calls of a stage are tested with."""
+    """A stage, and what its calls are tested with."""
 
+    stage: Stage
     capacity: Capacity
     weights: Mapping[Parameter, Any]
     signature: Callable[[Op], str]
+
+
+class _Part(NamedTuple):
+    """A stage's calls for every token, or for the wanted logits, at one batch size."""
+
+    per_output: bool
+    size: int
+    tokens: int  # that stand for the size
+    calls: list[fusion.Call]
+
+    @property
+    def tested(self) -> int:
+        return min(self.tokens, _MAX_TESTED_TOKENS)
+
+    def test_key(self, signature: str, kernel: str) -> str:
+        return f"{signature}: {kernel}, {self.tested} tokens"
 
 
 class Autotuner:
@@ -78,6 +95,7 @@ class Autotuner:
         self._stream, self.record = stream, record
         self.fallbacks: frozenset[str] = frozenset()  # replaced whole, since other threads read it
         self._rejected: set[str] = set()
+        self.progress = 0  # grows with each kernel that is compiled or tested
         self.tuned, self.uses_pdl = tuned, False
         if tuned and (problem := try_triton(stream)):
             self.tuned = False
@@ -96,14 +114,21 @@ class Autotuner:
     def plan(
         self, stage: Stage, capacity: Capacity, weights: Mapping[Parameter, Any]
     ) -> KernelPlan:
-        given = _Stage(capacity, weights, cache(partial(signature, capacity.cache_type)))
+        given = _Stage(stage, capacity, weights, cache(partial(signature, capacity.cache_type)))
         try:
             with launch.dependent_launch(self.uses_pdl):
-                parts = [self._plan_part(stage, per_output, given) for per_output in (False, True)]
+                while True:  # a kernel that fails at one size is to run at none
+                    rejected, parts = len(self._rejected), list(self._parts(given))
+                    self._compile_untested(parts, given)
+                    chosen: dict[bool, dict[int, list[Choice]]] = {False: {}, True: {}}
+                    for part in parts:
+                        choices = [Choice(c, self._choose(c, part, given)) for c in part.calls]
+                        chosen[part.per_output][part.size] = choices
+                    if len(self._rejected) == rejected:
+                        return KernelPlan(chosen[False], chosen[True], self.uses_pdl)
         finally:
             if self.record:
                 self.record.save()
-        return KernelPlan(parts[0], parts[1], self.uses_pdl)
 
     def give_up_pdl(self, problem: str) -> None:
         self.uses_pdl = False
@@ -116,23 +141,46 @@ class Autotuner:
             advice = "Please report it, with the output of `layershift doctor --json`"
             log.warning("On cuda:%d, %s. %s.", self._stream.gpu, message, advice)
 
-    def _plan_part(self, stage: Stage, per_output: bool, given: _Stage) -> dict[int, list[Choice]]:
-        ops = [op for op in stage.ops if op.per_output == per_output]
-        others = (op for op in stage.ops if op.per_output != per_output)
-        kept = {*stage.outputs, *(source for op in others for source in op.inputs)}
-        limit = given.capacity.step_outputs if per_output else given.capacity.step_tokens
-        while True:
-            rejected, part = len(self._rejected), {}
+    def _parts(self, given: _Stage) -> Iterator[_Part]:
+        stage, capacity = given.stage, given.capacity
+        for per_output, limit in (False, capacity.step_tokens), (True, capacity.step_outputs):
+            ops = [op for op in stage.ops if op.per_output == per_output]
+            others = (op for op in stage.ops if op.per_output != per_output)
+            kept = {*stage.outputs, *(source for op in others for source in op.inputs)}
             for size, tokens in SIZES.items():
                 calls = [fusion.Call.of(op) for op in ops]
                 if self.tuned and size <= _MAX_FUSED_TOKENS:
                     calls = fusion.fuse(ops, kept, partial(self._can_fuse, size, given))
-                choose = partial(self._choose, size, min(tokens, limit), given)
-                part[size] = [Choice(call, choose(call)) for call in calls]
+                yield _Part(per_output, size, min(tokens, limit), calls)
                 if size >= limit:
                     break
-            if len(self._rejected) == rejected:  # a kernel that fails at one size runs at none
-                return part
+
+    def _compile_untested(self, parts: list[_Part], given: _Stage) -> None:
+        """Compile at once all that the tests will run. One by one, it would take minutes."""
+        if not self.record:
+            return
+        untested: dict[tuple[str, int], tuple[fusion.Call, list[TorchKernel]]] = {}
+        for part in parts:
+            for prefix, call in {given.signature(call.op): call for call in part.calls}.items():
+                for name, kernel in self._candidates(call.op, part.size, given).items():
+                    if part.test_key(prefix, name) not in self.record.findings.passed:
+                        untested.setdefault((prefix, part.tested), (call, []))[1].append(kernel)
+        if not untested:
+            return
+        log.info(
+            "Compiling and testing kernels on cuda:%d. Later starts skip this.", self._stream.gpu
+        )
+        with launch.compile_only(self._tick):
+            for (_, tokens), (call, kernels) in untested.items():
+                staging = Staging(self._stream.device)
+                with suppress(Exception):  # its test will meet the error again, and report it
+                    test = CallTest(call, tokens, given.capacity, given.weights, staging)
+                    for kernel in kernels:
+                        test.run(kernel)
+                self._stream.record().synchronize()
+
+    def _tick(self) -> None:
+        self.progress += 1
 
     def _can_fuse(self, size: int, given: _Stage, op: Op) -> bool:
         stacks = (given.weights[leaf] for leaf in op.leaves if isinstance(leaf, Stack))
@@ -144,20 +192,17 @@ class Autotuner:
         prefix = given.signature(op) if found and self._rejected else ""
         return {n: kernel for n, kernel in found.items() if f"{prefix}: {n}" not in self._rejected}
 
-    def _choose(
-        self, size: int, tokens: int, given: _Stage, call: fusion.Call
-    ) -> TorchKernel | None:
-        kernels = self._candidates(call.op, size, given)
+    def _choose(self, call: fusion.Call, part: _Part, given: _Stage) -> TorchKernel | None:
+        kernels, tokens = self._candidates(call.op, part.size, given), part.tokens
         if not self.record:
             return next(iter(kernels.values()), None)
         new_test = partial(CallTest, call, capacity=given.capacity, weights=given.weights)
-        prefix, tested = given.signature(call.op), min(tokens, _MAX_TESTED_TOKENS)
+        prefix = given.signature(call.op)
         findings, staging = self.record.findings, Staging(self._stream.device)
-        test = cache(partial(new_test, tokens=tested, staging=staging))
+        test = cache(partial(new_test, tokens=part.tested, staging=staging))
         for name, kernel in list(kernels.items()):
-            key = f"{prefix}: {name}"
-            if problem := self._problem(f"{key}, {tested} tokens", test, kernel):
-                self._rejected.add(key)
+            if problem := self._problem(part.test_key(prefix, name), test, kernel):
+                self._rejected.add(f"{prefix}: {name}")
                 label = _label(call.op)
                 self.fall_back(label, f"{label} ({name}) {problem}, so a slower kernel replaces it")
                 del kernels[name]
@@ -181,6 +226,7 @@ class Autotuner:
         if key in findings.crashed:
             return "crashed the GPU at an earlier start"
         error = None
+        self._tick()
         try:
             error = test().error(kernel)
             problem = None if error is None or error <= TOLERANCE else f"is off by {error:.1e}"

@@ -89,6 +89,10 @@ class CudaBackend:
             return ()
         return resources.tuner.fallbacks | ({GRAPHS} if resources.graphs.has_failed else set())
 
+    @property
+    def progress(self) -> int:
+        return self._resources.tuner.progress if self._resources else 0
+
     def covers(self, op: Op) -> bool:
         return self._tuned and registry.has_triton_kernel(op)
 

@@ -76,6 +76,11 @@ class CallTest:
         self._inputs = {op: self._input(op) for op in call.op.inputs}
         self._before = {spec: state.clone() for spec, state in self._states.items()}
 
+    def run(self, kernel: TorchKernel) -> tuple[Any, dict[StateSpec, Tensor]]:
+        """Run the kernel on a copy of the state, and return its result and that copy."""
+        states = {spec: state.clone() for spec, state in self._before.items()}
+        return kernel(self._batch, **self._arguments(states)), states
+
     def error(self, kernel: TorchKernel) -> float | None:
         """Run the kernel, and return the largest relative error of a row of its results or state.
 
@@ -83,8 +88,7 @@ class CallTest:
         """
         call, pairs = self._call, []
         expected = [self._evaluate(op) for op in call.writes]
-        states = {spec: state.clone() for spec, state in self._before.items()}
-        result = kernel(self._batch, **self._arguments(states))
+        result, states = self.run(kernel)
         for op in call.covers:
             self._evaluate(op)
         results = result if len(call.writes) > 1 else (result,)

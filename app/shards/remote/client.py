@@ -28,7 +28,7 @@ from ..expert_cache import ExpertSource
 from . import discovery
 from .rpc import DIED, LARGE, PIECE_BYTES, Connection, LinkMeter
 from .weights import ModelFileInfo
-from .worker import Report, Started, code_digest
+from .worker import Report, ShardReport, Started, code_digest
 
 log = logging.getLogger("layershift")
 
@@ -50,6 +50,7 @@ class Node:
         self.link = LinkMeter()
         self._served: _Served | None = None
         self._readings: Sequence[DeviceReading] = ()
+        self.shard_reports: Sequence[ShardReport] = ()
         self._wants_reconnect = False
         self._failure: str | None = None  # why the latest reconnection failed
         self._attempts, self._heartbeats = Tasks(), Tasks()
@@ -206,7 +207,7 @@ class Node:
         self.sender = _WeightSender(served.model, connection, started.wanted_parts)
 
     def _apply_report(self, report: Report) -> None:
-        self._readings = report.readings
+        self._readings, self.shard_reports = report.readings, report.shards or self.shard_reports
         for warning in report.warnings:
             log.warning("On the node %s: %s", self.name, warning)
         if self._served:
@@ -231,7 +232,11 @@ class RemoteShard:
 
     @property
     def fallbacks(self) -> set[str]:
-        return self._node.started.fallbacks[self._index]
+        return self._node.shard_reports[self._index].fallbacks
+
+    @property
+    def progress(self) -> int:
+        return self._node.shard_reports[self._index].progress
 
     @property
     def link(self) -> LinkCost:

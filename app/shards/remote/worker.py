@@ -37,8 +37,12 @@ _SHARED_CODE = ("core", "ir", "kernels", "model_io", "models", "sampling", "shar
 
 class Started(NamedTuple):
     kernels: list[str]  # of each shard
-    fallbacks: list[set[str]]
     wanted_parts: set[int]  # those that it has no copy of, numbered as in `Weight.part`
+
+
+class ShardReport(NamedTuple):
+    fallbacks: set[str]
+    progress: int
 
 
 class Report(NamedTuple):
@@ -48,6 +52,7 @@ class Report(NamedTuple):
     warnings: list[str]
     experts: dict[int, Counts]  # by layer, as `ExpertUsage.counts` has them
     store: StoreStatistics
+    shards: list[ShardReport]  # empty before `start`
 
 
 class NodeWorker:
@@ -110,8 +115,7 @@ class NodeWorker:
         self._source = source = ExpertSource(model.graph.stacks, usage, slots, store, "disk")
         self._counted = usage.counts()
         self._shards = await self._machine.create_shards(model, capacity, source, self._cleanup)
-        kernels, fallbacks = [s.kernels for s in self._shards], [s.fallbacks for s in self._shards]
-        return Started(kernels, fallbacks, set(self._received))
+        return Started([shard.kernels for shard in self._shards], set(self._received))
 
     async def receive(self, part: int, offset: int, data: bytes) -> None:
         await run_blocking(self._received[part].write, offset, data)
@@ -157,6 +161,7 @@ class NodeWorker:
             [warnings.popleft() for _ in range(len(warnings))],
             {layer: row for layer, row in enumerate(new) if row.any()},
             StoreStatistics(read.reads - before.reads, read.bytes_read - before.bytes_read),
+            [ShardReport(shard.fallbacks, shard.progress) for shard in self._shards],
         )
 
 
