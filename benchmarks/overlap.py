@@ -28,7 +28,7 @@ _SETTLING_STEPS = 10  # in which the graph is captured
 
 
 def write_model(path: Path) -> Path:
-    """Its vocabulary is small, since the CPU does the sampler's arithmetic."""
+    """Its vocabulary is small, since the CPU copies its logits."""
     shape = replace(SHAPES["llama-tiny"], vocabulary=320, context=_CONTEXT)  # type: ignore[call-arg]
     with mock.patch.dict(SHAPES, {"stand-in": shape}):
         return write_random_model("stand-in", path)

@@ -3,8 +3,8 @@
 python -m benchmarks.stand_in_gpu STEP_MS overlap|wait LOG serve MODEL --device cpu ...
 
 The CUDA backend is the real one: it pads, packs and stages each batch, replays graphs, samples, and
-waits for events on its threads. Its tensors are in host memory, so the sampler's arithmetic runs on
-the CPU in place of its launches. The driver's own time for a launch, copy or event is left out.
+waits for events on its threads. Its tensors are in host memory, and kernels compute nothing. The
+time that Triton and the driver take for a launch, copy or event is left out.
 """
 
 import json
@@ -24,6 +24,7 @@ from layershift.core.batch import BatchArrays
 from layershift.core.devices import Device
 from layershift.core.kv_spec import Capacity
 from layershift.ir.graph import Stage
+from layershift.kernels.cuda import launch, sampling
 from layershift.scheduler.loop import EngineLoop
 from layershift.shards import devices
 from layershift.shards.cuda import runtime
@@ -80,7 +81,7 @@ class StandInStream:
 
 
 class StandInRunner:
-    """In place of `CudaRunner`. Every step gives the same logits."""
+    """In place of `CudaRunner`."""
 
     input_width, needs_host, breaks = 0, False, ()
 
@@ -88,13 +89,19 @@ class StandInRunner:
         self.stage, self.capacity, self._queue = stage, capacity, queue
         self.states: dict[object, torch.Tensor] = {}
         self.output_width = sum(op.width for op in stage.outputs)
-        self._logits = torch.randn(self.output_width)
-        self._logits[:FIRST_WORD] = -100
+        self.sampler = sampling.sample
 
     def slices(self, arrays: BatchArrays[Any], hidden: None) -> Generator[None, None, torch.Tensor]:
         self._queue.run_step()
         yield from ()
-        return self._logits.repeat(len(arrays.outputs), 1)
+        return torch.zeros(len(arrays.outputs), self.output_width)
+
+
+def stand_in_launch(kernel: Any, grid: object, *args: Any, **meta: Any) -> None:
+    """Only the sampler launches anything. It always draws the same word."""
+    if kernel is sampling._draw:
+        ids, best, *_ = args
+        ids.fill_(FIRST_WORD), best.zero_()
 
 
 def main() -> None:
@@ -109,6 +116,7 @@ def main() -> None:
     cuda = SimpleNamespace(device=lambda gpu: nullcontext(), empty_cache=lambda: None)
     patches: list[tuple[object, str, object]] = [
         (devices, "make_backends", lambda *_: [backend]),
+        (launch, "launcher", stand_in_launch),
         (runtime, "cuda", cuda),
         (runtime, "Stream", lambda gpu: StandInStream(queue)),
         (runtime, "pinned", lambda shape, dtype: torch.empty(shape, dtype=dtype)),

@@ -39,8 +39,8 @@ def tap_backends(keep):
         keep(meta, row)
         return choose(row, meta)
 
-    def tapped_on_gpu(logits, metadata, copier, pending):
-        rows, sampled = copier.download(logits), start_choosing(logits, metadata, copier, pending)
+    def tapped_on_gpu(logits, metadata, copier, *others):
+        rows, sampled = copier.download(logits), start_choosing(logits, metadata, copier, *others)
 
         def tapped_read():
             for meta, row in zip(metadata, rows, strict=True):

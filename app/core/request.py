@@ -229,6 +229,8 @@ class Chunk:
     @staticmethod
     def join(chunks: Sequence[Chunk]) -> Chunk:
         """Merge consecutive chunks of a reply, with one piece for each tool call."""
+        if len(chunks) == 1 and len(chunks[0].tool_calls) < 2:
+            return chunks[0]
         pieces = (call for chunk in chunks for call in chunk.tool_calls)
         calls = [list(group) for _, group in groupby(pieces, lambda call: call.index)]
         return replace(

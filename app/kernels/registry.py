@@ -142,6 +142,13 @@ def gpu_candidates(op: Op, tokens: int, device: torch.device) -> dict[str, Torch
     return candidates(op, tokens, device)
 
 
+def gpu_sampler() -> TorchKernel:
+    """The Triton kernel for greedy and top-k sampling."""
+    from .cuda.sampling import sample
+
+    return sample
+
+
 def gpu_fallback(op: Op) -> TorchKernel:
     """The reference kernel. That of `experts` is wrapped, to accept waves and to count heat."""
     is_experts = op.name == "experts" and not op.function

@@ -23,6 +23,7 @@ from ..core.request import NO_TOKEN, Sampling, Token
 from .sampler import MIN_ALLOWED
 
 _MAX_TOP_K = 1024  # with a larger top-k, or none, the whole vocabulary is sorted
+_KERNEL_TOP_K = 64
 _GROUP = 64  # consecutive logits
 _MAX_EXPONENT = 700  # exp(-700) is still above 0 in float64
 _MIN_TEMPERATURE = 1e-10
@@ -45,20 +46,30 @@ class Sampled(NamedTuple):
     read: Callable[[], list[Token]]  # call it once the enqueued work has ended
 
 
+# As `kernels/cuda/sampling.py` defines it.
+TopKKernel = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor]]
 # Chooses a token from each row of penalized logits.
 _Chooser = Callable[[Tensor, Rows, HostCopier], Tensor]
 
 
 def start_sampling(
-    logits: Tensor, metadata: Rows, copier: HostCopier, pending: Tensor | None = None
+    logits: Tensor,
+    metadata: Rows,
+    copier: HostCopier,
+    pending: Tensor | None = None,
+    kernel: TopKKernel | None = None,
 ) -> Sampled:
     """Enqueue the sampling of each row of `logits`, of which there is at least one.
 
-    `pending` has a token for each row with `follows_pending`, in order.
+    `pending` has a token for each row with `follows_pending`, in order. `kernel` replaces some 30
+    of torch's launches, if every row is greedy or has a small top-k.
     """
-    best = logits.amax(1)
     penalized = _constrain(_penalize(logits, metadata, copier, pending), metadata, copier)
-    ids = _choose(penalized, metadata, copier)
+    if kernel and (settings := _kernel_settings(metadata)):
+        ids, best = kernel(penalized, copier.upload(np.array(settings, np.float64)), _KERNEL_TOP_K)
+        best = best if penalized is logits else logits.amax(1)
+    else:
+        ids, best = _choose(penalized, metadata, copier), logits.amax(1)
     host_ids, host_best = copier.download(ids), copier.download(best)
     wants_logprobs = any(meta.logprobs is not None for meta in metadata)
     logprobs = _Logprobs(logits, best, ids, metadata, copier) if wants_logprobs else None
@@ -77,7 +88,7 @@ def start_sampling(
     return Sampled(ids, read)
 
 
-def warm_up(logits: Tensor, copier: HostCopier) -> None:
+def warm_up(logits: Tensor, copier: HostCopier, kernel: TopKKernel | None = None) -> None:
     """Take each path through the sampler on one row, so that its kernels are loaded."""
     penalties = Sampling(repeat_penalty=1.1, presence_penalty=1)
     rows = [
@@ -88,6 +99,7 @@ def warm_up(logits: Tensor, copier: HostCopier) -> None:
     pending = copier.upload(np.zeros(1, np.int64))
     for meta in rows:
         start_sampling(logits[:1], [meta], copier, pending)
+    start_sampling(logits[:1], rows[:1], copier, pending, kernel)
 
 
 class _Logprobs:
@@ -187,6 +199,19 @@ def _constrain(logits: Tensor, metadata: Rows, copier: HostCopier) -> Tensor:
     shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
     bits = (copier.upload(masks)[..., None] >> shifts & 1).flatten(1)[:, :width]
     return logits.clamp(min=MIN_ALLOWED).masked_fill(bits == 0, -math.inf)
+
+
+def _kernel_settings(metadata: Rows) -> list[tuple[float, ...]] | None:
+    """Each row's settings for a `TopKKernel`, or None if it cannot take them all."""
+    rows: list[tuple[float, ...]] = []
+    for meta in metadata:
+        params = meta.params
+        top_k = params.top_k if params.temperature else 1
+        if meta.given is not None or not 0 < top_k <= _KERNEL_TOP_K:
+            return None
+        temperature = max(params.temperature, _MIN_TEMPERATURE)
+        rows.append((top_k, params.top_p, params.min_p, temperature, meta.draw))
+    return rows
 
 
 def _choose(logits: Tensor, metadata: Rows, copier: HostCopier) -> Tensor:

@@ -107,7 +107,8 @@ class OutputProcessor:
             if part.tool_calls:
                 self._has_called = True
                 shown.append(Chunk(self._stops.flush()))
-            shown.append(Chunk(self._stops.push(part.text)) if part.text else part)
+            text = self._stops.push(part.text)
+            shown.append(part if text == part.text else Chunk(text))
             if self._stops.found:
                 break
         return shown

@@ -14,8 +14,10 @@ from ..core.sequence import Sequence
 # Takes each chunk of a reply, or the error that ends it. It is called on the event loop.
 Sink = Callable[[Chunk | LayershiftError], None]
 
+_Chunks = list[Chunk | LayershiftError]
+
 # Waking a reader and writing to its socket costs several times what scheduling a token does.
-_WAKES_PER_SECOND = 2000
+_WAKES_PER_SECOND = 1000
 _MAX_WAKES = 128  # that may be saved up, so that slow steps serve every reader at once
 
 
@@ -28,9 +30,7 @@ class Outbox:
     """
 
     def __init__(self) -> None:
-        self._unsent: dict[
-            Sequence, tuple[Sink, list[Chunk | LayershiftError]]
-        ] = {}  # oldest first
+        self._unsent: dict[Sequence, tuple[Sink, _Chunks]] = {}  # oldest first
         self._urgent: dict[Sequence, None] = {}
         self._wakes, self._counted_at = float(_MAX_WAKES), time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
@@ -67,6 +67,9 @@ class Outbox:
 
     def _deliver(self, sequences: Iterable[Sequence]) -> None:
         for sequence in sequences:
-            sink, chunks = self._unsent.pop(sequence)
-            for chunk in chunks:
-                asyncio.get_running_loop().call_soon(sink, chunk)
+            asyncio.get_running_loop().call_soon(_feed, *self._unsent.pop(sequence))
+
+
+def _feed(sink: Sink, chunks: _Chunks) -> None:
+    for chunk in chunks:
+        sink(chunk)

@@ -360,8 +360,12 @@ class Scheduler:
     def _has_spare_pages(self, sequence: Sequence, end: int) -> bool:
         """Whether it can grow to `end` now, and still leave a page for every other sequence."""
         pools, others = self.blocks.pools.items(), len(self.running) - 1
-        needs = ((self.blocks.needed(sequence, pool, end), own) for pool, own in pools)
-        return all(need <= 0 or need + others <= own.available for need, own in needs)
+        for pool, own in pools:
+            if (
+                need := self.blocks.needed(sequence, pool, end)
+            ) > 0 and need + others > own.available:
+                return False
+        return True
 
     def _make_room(self, sequence: Sequence, end: int, in_batch: Container[Sequence]) -> bool:
         """Free the pages for `end` tokens. False means that the sequence must wait for them."""

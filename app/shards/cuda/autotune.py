@@ -26,7 +26,7 @@ from ...kernels.registry import TorchKernel
 from . import runtime
 from .kernel_record import KernelRecord
 from .memory import Staging
-from .selftest import TOLERANCE, CallTest, describe, try_triton
+from .selftest import TOLERANCE, CallTest, SamplerTest, describe, try_triton
 
 log = logging.getLogger("layershift")
 
@@ -50,6 +50,7 @@ class KernelPlan:
     per_token: Mapping[int, list[Choice]]
     per_output: Mapping[int, list[Choice]]
     uses_pdl: bool
+    sampler: TorchKernel | None = None  # for greedy and top-k sampling
 
     @property
     def choices(self) -> list[Choice]:
@@ -125,7 +126,9 @@ class Autotuner:
                         choices = [Choice(c, self._choose(c, part, given)) for c in part.calls]
                         chosen[part.per_output][part.size] = choices
                     if len(self._rejected) == rejected:
-                        return KernelPlan(chosen[False], chosen[True], self.uses_pdl)
+                        break
+            sampler = self._sampler(stage.outputs[0].width) if stage.has_head else None
+            return KernelPlan(chosen[False], chosen[True], self.uses_pdl, sampler)
         finally:
             if self.record:
                 self.record.save()
@@ -217,7 +220,21 @@ class Autotuner:
             self._stream.record().synchronize()  # before `staging` goes
         return kernels[min(kernels, key=lambda name: times.get(name, math.inf))]
 
-    def _problem(self, key: str, test: Callable[[], CallTest], kernel: TorchKernel) -> str | None:
+    def _sampler(self, vocabulary: int) -> TorchKernel | None:
+        kernel = registry.gpu_sampler() if self.tuned else None
+        test = partial(SamplerTest, vocabulary, self._stream)
+        if (
+            kernel
+            and self.record
+            and (problem := self._problem(f"sampling of {vocabulary}", test, kernel))
+        ):
+            self.fall_back("sampling", f"the sampling kernel {problem}, so torch samples")
+            return None
+        return kernel
+
+    def _problem(
+        self, key: str, test: Callable[[], CallTest | SamplerTest], kernel: TorchKernel
+    ) -> str | None:
         """Test a kernel, unless it has passed before, and say what is wrong with it."""
         assert self.record
         findings = self.record.findings

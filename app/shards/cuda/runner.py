@@ -81,6 +81,7 @@ class CudaRunner:
         self._arguments: dict[Op, Arguments] = {}  # most sizes share them
         self._per_token = {size: self._bind(own) for size, own in plan.per_token.items()}
         self._per_output = {size: self._bind(own) for size, own in plan.per_output.items()}
+        self.sampler = plan.sampler
         self.needs_host = plan.needs_host  # then it runs in a thread, and without CUDA graphs
         # These need a thread too, but CUDA graphs run between them.
         self.breaks = [call.op for call in self._per_token[1] + self._per_output[1] if call.breaks]

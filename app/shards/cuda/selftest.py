@@ -9,14 +9,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from itertools import product
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...core.batch import Batch, BatchArrays, ScheduledChunk, to_arrays
+from ...core.batch import Batch, BatchArrays, SamplingMetadata, ScheduledChunk, to_arrays
 from ...core.kv_spec import PAGE_ROWS, Capacity, PagedKV, RecurrentState, StateSpec
+from ...core.request import Sampling
 from ...ir.graph import states_of
 from ...ir.values import Matrix, Op, Parameter, Stack, Value
 from ...kernels import registry
@@ -33,6 +36,8 @@ from ...kernels.reference.attention import head_elements
 from ...kernels.reference.operands import Arguments
 from ...kernels.registry import TorchKernel
 from ...kernels.selftest import RandomWeights
+from ...sampling.gpu_sampler import start_sampling
+from ...sampling.sampler import sample
 from . import runtime
 from .memory import Staging, pad_block_tables
 
@@ -220,6 +225,33 @@ class CallTest:
         if isinstance(parameter, Matrix):
             return device_matrix(parameter.weight, operand.data, tuned=False)
         return replace(operand, tuned=False, heat=None) if isinstance(parameter, Stack) else operand
+
+
+class SamplerTest:
+    """Rows of random logits, each with settings of its own. The stream must be current."""
+
+    def __init__(self, vocabulary: int, stream: runtime.Stream) -> None:
+        random, self._stream = np.random.default_rng(0), stream
+        self._metadata = [
+            SamplingMetadata(
+                Sampling(temperature=heat, top_k=k, top_p=p, min_p=least), random.random()
+            )
+            for heat, k, p, least in product((0, 0.7, 3), (5, 64), (0.8, 1), (0, 0.3))
+        ]
+        self._logits = random.normal(0, 2, (len(self._metadata), vocabulary)).astype(np.float32)
+        self._logits[0, -1] = 100
+
+    def error(self, kernel: TorchKernel) -> float:
+        """The share of rows for which the kernel's token is not the host sampler's."""
+        staging, rows = Staging(self._stream.device), self._metadata
+        try:
+            sampled = start_sampling(staging.upload(self._logits), rows, staging, kernel=kernel)
+        finally:
+            self._stream.record().synchronize()
+        expected = map(sample, self._logits, rows)
+        return fmean(
+            found != wanted for found, wanted in zip(sampled.read(), expected, strict=True)
+        )
 
 
 def vocabulary_of(ops: Iterable[Op]) -> int:

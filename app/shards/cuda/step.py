@@ -147,7 +147,8 @@ class InFlightBatch:
             if captured:
                 result = result.clone()  # the next replay may come before the next shard reads it
         elif metadata := self._batch.sampling:
-            result, self._read = start_sampling(result[: len(metadata)], metadata, staging, pending)
+            logits, kernel = result[: len(metadata)], self._runner.sampler
+            result, self._read = start_sampling(logits, metadata, staging, pending, kernel)
         self._result, self._ended = result, streams.compute.record(timed=True)
 
     def _fill_pending(self, arrays: BatchArrays[Tensor], sampled: Tensor) -> Tensor:

@@ -37,7 +37,7 @@ def warm_up(stream: runtime.Stream, bound: BoundStage) -> None:
             hidden = torch.zeros((tokens, width), device=stream.device) if width else None
             result = run_whole(runner.slices(staging.upload_batch(arrays), hidden))
             if stage.has_head and tokens == 1:
-                gpu_sampler.warm_up(result, staging)
+                gpu_sampler.warm_up(result, staging, plan.sampler)
     finally:
         stream.record().synchronize()
 

@@ -26,6 +26,7 @@ from triton.compiler import make_backend
 
 from layershift.core.kv_spec import PagedKV
 from layershift.ir.values import Stack
+from layershift.kernels import registry
 from layershift.kernels.cuda import launch
 from layershift.kernels.cuda.weights import bind, bundle_bytes
 from layershift.kernels.selftest import CASES, make_batches, make_graph
@@ -158,8 +159,13 @@ def main(capabilities, *models):
     launch.launcher = compile_only
     torch.mm = lambda a, b, out_dtype: torch.empty(len(a), b.shape[1], dtype=out_dtype)
     device.USES_PDL = first >= 90
-    for model in models or MODELS:
+    for model in models or [*MODELS, "sampling"]:
         name, _, option = model.partition(":")
+        if name == "sampling":
+            context = {"model": name, "cache": None, "late": False}
+            for vocabulary in 32_000, 151_936, 262_144:
+                registry.gpu_sampler()(torch.empty(2, vocabulary), torch.empty(2, 5).double(), 64)
+            continue
         graph = make_graph(name)[0] if name in CASES else (MODELS | OTHERS)[name]
         steps = {"": SAMPLE, "all": SAMPLE, "steps": WARM_UP + LATER_STEPS}.get(option)
         has_kv_cache = any(isinstance(state, PagedKV) for state in graph.states)

@@ -3,7 +3,7 @@
 import asyncio
 import gc
 import random
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import pytest
@@ -11,6 +11,7 @@ import pytest
 from layershift import Engine
 from layershift.core.errors import ConflictError, EngineError
 from layershift.kernels.cpu import library
+from layershift.scheduler.placement.migration import ShardTimeout
 from tests.logits import watching
 from tests.support import DATA, ends, held_at, pages_in_use, reply_ids, transfers_ended, until
 
@@ -88,6 +89,23 @@ async def test_200_resizes_with_faults_and_cancellations_change_no_token_and_lea
         await transfers_ended(engine)
         assert not pages_in_use(engine)
         assert mapped_bytes(others) == before > 0
+
+
+@pytest.mark.parametrize("stalls", [False, True])
+async def test_a_shard_may_compile_for_as_long_as_it_makes_progress(stalls):
+    class Compiling:
+        link, looks = None, 0
+
+        @property
+        def progress(self):
+            self.looks += 1
+            return min(self.looks, 3) if stalls else self.looks
+
+        async def prepare(self, layers):
+            await until(lambda: self.looks > 6)
+
+    with pytest.raises(TimeoutError) if stalls else nullcontext():
+        await ShardTimeout([], 0.02).prepare(Compiling(), range(1))
 
 
 async def test_each_device_holds_state_for_its_own_layers_only():

@@ -3,6 +3,7 @@
 import asyncio
 import random
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,11 +12,14 @@ import torch
 from layershift.core.batch import SamplingMetadata
 from layershift.core.request import NO_TOKEN, Request, Sampling
 from layershift.core.sequence import Sequence
+from layershift.kernels import registry
+from layershift.kernels.cuda import launch
 from layershift.sampling import gpu_sampler, sampler
 from layershift.sampling.gpu_sampler import start_sampling, warm_up
 from layershift.sampling.sampler import sample
 from layershift.shards.cuda import runtime
 from layershift.shards.cuda.memory import Staging
+from tests.kernels.cuda.guard import guarded_launch
 from tests.logits import assert_same_bits
 from tests.shards.cuda.simulated import Gpu, simulate
 
@@ -70,11 +74,11 @@ def assert_as_on_the_host(tokens, logits, metadata):
         assert dict(token.top) == pytest.approx(dict(expected.top), abs=1e-6)
 
 
-def sample_on_gpu(logits, metadata):
+def sample_on_gpu(logits, metadata, kernel=None):
     stream = runtime.Stream(0)
     staging = Staging(stream.device)
     with stream.current():
-        _, finish = start_sampling(staging.upload(logits), metadata, staging)
+        _, finish = start_sampling(staging.upload(logits), metadata, staging, kernel=kernel)
     stream.record().synchronize()
     return finish()
 
@@ -127,6 +131,44 @@ def test_a_pending_token_counts_as_it_would_on_the_host():
         on_host = list(map(sampler._penalize, logits, expected))
         assert_same_bits(penalized.numpy(), np.stack(on_host))
         assert [meta.draw for meta in rows] == [meta.draw for meta in expected]
+
+
+@pytest.fixture(params=["interpreted", pytest.param("cuda", marks=pytest.mark.gpu)])
+def with_kernel(request, monkeypatch):
+    """Samples with Triton's kernel, and fails if torch would choose instead."""
+    if torch.cuda.is_available() != (request.param == "cuda"):
+        pytest.skip("a GPU decides whether Triton compiles or interprets")
+    monkeypatch.setattr(gpu_sampler, "_choose", None)
+    if request.param == "cuda":
+        return partial(sample_on_gpu, kernel=registry.gpu_sampler())
+    monkeypatch.setattr(launch, "launcher", guarded_launch)
+    return lambda logits, metadata: start_sampling(
+        torch.from_numpy(logits.copy()), metadata, InPlace, kernel=registry.gpu_sampler()
+    ).read()
+
+
+def for_the_kernel(meta, seed):
+    top_k = random.Random(seed).choice([1, 3, 20, 64])
+    return replace(meta, params=replace(meta.params, top_k=top_k), given=None)
+
+
+def test_the_kernel_gives_the_hosts_tokens(with_kernel):
+    for seed in range(14):
+        logits, metadata = random_case(seed)
+        metadata = [for_the_kernel(meta, seed + row) for row, meta in enumerate(metadata[:4])]
+        logits = logits[:4]
+        assert_as_on_the_host(with_kernel(logits, metadata), logits, metadata)
+
+
+@pytest.mark.parametrize("width", [5, 64, 4200])  # fewer tokens, or groups, than top-k; and more
+def test_the_kernel_with_ties_bans_and_logits_that_are_not_numbers(with_kernel, width):
+    logits = np.random.default_rng(0).normal(0, 1, (7, width)).round().astype(np.float32)
+    logits[1, :-2], logits[2], logits[3] = -np.inf, -0.0, -np.inf
+    logits[2, 3], logits[4:, 2] = 0.0, (np.nan, -np.nan, np.inf)
+    metadata = [SamplingMetadata(Sampling(top_k=9, top_p=1, min_p=0), 0.999)] * len(logits)
+    tokens = with_kernel(logits, metadata)
+    assert_as_on_the_host(tokens, logits, metadata)
+    assert [token.id == NO_TOKEN for token in tokens] == [False] * 3 + [True] * 4
 
 
 def test_the_warm_up_takes_every_way_of_choosing_that_launches_kernels(monkeypatch):

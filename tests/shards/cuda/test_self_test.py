@@ -97,6 +97,18 @@ async def test_a_bad_triton_kernel_is_replaced_alone(
     assert caplog.text.count(said) == 1
 
 
+async def test_a_wrong_sampling_kernel_is_caught(tmp_path):
+    def always_greedy(logits, settings, max_top_k):
+        return logits.argmax(1), logits.amax(1)
+
+    with (
+        simulate(Gpu(), kernels="quick", self_test=True),
+        mock.patch.object(registry, "gpu_sampler", lambda: always_greedy),
+    ):
+        settings = {"step_tokens": 1, "cache_dir": str(tmp_path)}
+        assert await fallbacks_of(opened(LLAMA, "cpu,cuda:0", [5], **settings)) == ["sampling"]
+
+
 @pytest.mark.parametrize("instead", [does_not_compile, lambda *args, **meta: None])
 async def test_without_a_working_triton_torch_computes(start, instead, caplog):
     with simulate(Gpu()), intercepting("_prepare", instead):

@@ -47,6 +47,8 @@ async def test_a_gpu_on_a_node_answers_in_plain_data():
                 await worker.change(0, "load", layer)
             await worker.change(0, "prepare", layers)
             hidden, _ = await worker.execute(0, layers, steps[0], None)
+            worker._shards[0].backend._resources.graphs.disable("for this test")
+            assert (await worker.report()).shards[0].fallbacks == {"CUDA graphs"}
         finally:
             await worker.close()
     assert errors(hidden, expected).max() < FLOAT32_LIMIT

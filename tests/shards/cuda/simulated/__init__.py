@@ -59,6 +59,7 @@ def simulate(
     patches += {
         "quick": [
             (registry, "gpu_candidates", simulated.quick_candidates),
+            (registry, "gpu_sampler", lambda: None),
             (warm_up, "warm_up_tokens", lambda plan, capacity: [1]),
         ],
         "interpreted": [
