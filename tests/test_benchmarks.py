@@ -97,6 +97,7 @@ def llama_bench_row(prompt, reply, depth, speed):
     return {"build_commit": "abc", "backends": "CPU", **counts, "avg_ts": speed}
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_every_part_on_the_cpu(tmp_path):
     rows = (32, 0, 0, 100.0), (0, 8, 0, 20.0), (32, 0, 64, 90.0), (0, 8, 64, 10.0)
     peer = write_program(tmp_path / "llama-bench", printing(*starmap(llama_bench_row, rows)))

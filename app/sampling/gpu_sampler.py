@@ -24,6 +24,7 @@ from .sampler import MIN_ALLOWED
 
 _MAX_TOP_K = 1024  # with a larger top-k, or none, the whole vocabulary is sorted
 _KERNEL_TOP_K = 64
+_MAX_WIDENED = 1 << 21  # logits at a time for a draw from all of them, which takes 36 bytes each
 _GROUP = 64  # consecutive logits
 _MAX_EXPONENT = 700  # exp(-700) is still above 0 in float64
 _MIN_TEMPERATURE = 1e-10
@@ -219,10 +220,14 @@ def _choose(logits: Tensor, metadata: Rows, copier: HostCopier) -> Tensor:
     rows_of: dict[_Chooser, list[int]] = defaultdict(list)
     for row, meta in enumerate(metadata):
         rows_of[_chooser_for(meta)].append(row)
-    if len(rows_of) == 1:
-        return next(iter(rows_of))(logits, metadata, copier)
-    ids = logits.new_empty(len(metadata), dtype=torch.int64)
+    at_once, groups = max(1, _MAX_WIDENED // logits.shape[1]), []
     for choose, rows in rows_of.items():
+        size = at_once if choose in (_draw_sorted, _draw_unranked) else len(rows)
+        groups += [(choose, rows[start : start + size]) for start in range(0, len(rows), size)]
+    if len(groups) == 1:
+        return groups[0][0](logits, metadata, copier)
+    ids = logits.new_empty(len(metadata), dtype=torch.int64)
+    for choose, rows in groups:
         index = copier.upload(np.array(rows))
         ids.index_copy_(0, index, choose(logits[index], [metadata[row] for row in rows], copier))
     return ids

@@ -47,15 +47,21 @@ def dependent_launch(is_on: bool) -> Iterator[None]:
 
 
 @contextmanager
-def compile_only(on_compiled: Callable[[], object]) -> Iterator[None]:
+def compile_only(
+    select_gpu: Callable[[], object], on_compiled: Callable[[], object]
+) -> Iterator[None]:
     """Compile the launches inside the block on several threads, and run none.
 
-    It ignores a kernel's errors, which recur at its first real launch.
+    Each thread first calls `select_gpu`, since kernels ask the current GPU what it can do. A
+    kernel's errors are ignored, and recur at its first real launch.
     """
     from triton import AsyncCompileMode
 
     threads = min(_MAX_COMPILERS, os.cpu_count() or 1)
-    with ThreadPoolExecutor(threads) as pool, AsyncCompileMode(pool, ignore_errors=True) as mode:
+    with (
+        ThreadPoolExecutor(threads, initializer=select_gpu) as pool,
+        AsyncCompileMode(pool, ignore_errors=True) as mode,
+    ):
         token = _only_compiles.set(True)
         try:
             yield

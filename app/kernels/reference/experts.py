@@ -27,7 +27,10 @@ def route(
     if table is not None:
         chosen = table.view(-1, used)[batch.tokens].long().clamp(0, logits.shape[1] - 1)
     else:
-        chosen = (scores if bias is None else scores + bias).topk(used).indices
+        merit = scores if bias is None else scores + bias
+        chosen = merit.argsort(dim=1, descending=True, stable=True)[
+            :, :used
+        ]  # ties go to the first
     weights = scores.gather(1, chosen)
     if normalize:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)

@@ -116,6 +116,7 @@ class Autotuner:
         self, stage: Stage, capacity: Capacity, weights: Mapping[Parameter, Any]
     ) -> KernelPlan:
         given = _Stage(stage, capacity, weights, cache(partial(signature, capacity.cache_type)))
+        progress = self.progress
         try:
             with launch.dependent_launch(self.uses_pdl):
                 while True:  # a kernel that fails at one size is to run at none
@@ -132,6 +133,8 @@ class Autotuner:
         finally:
             if self.record:
                 self.record.save()
+            if self.progress > progress:  # or the tests' memory would pass for another program's
+                runtime.release_cached_memory()
 
     def give_up_pdl(self, problem: str) -> None:
         self.uses_pdl = False
@@ -173,7 +176,7 @@ class Autotuner:
         log.info(
             "Compiling and testing kernels on cuda:%d. Later starts skip this.", self._stream.gpu
         )
-        with launch.compile_only(self._tick):
+        with launch.compile_only(partial(runtime.select_gpu, self._stream.gpu), self._tick):
             for (_, tokens), (call, kernels) in untested.items():
                 staging = Staging(self._stream.device)
                 with suppress(Exception):  # its test will meet the error again, and report it

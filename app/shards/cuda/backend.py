@@ -39,7 +39,7 @@ from .p2p import PeerLinks
 from .runner import BoundStage, CudaRunner, OffloadedStack
 from .runtime import Streams, capture_lock
 from .step import InFlightBatch, StepInput
-from .warm_up import warm_up
+from .warm_up import WarmUp
 
 log = logging.getLogger("layershift")
 
@@ -52,6 +52,7 @@ class _GpuResources:
     uploader: memory.Uploader
     graphs: CudaGraphs
     tuner: Autotuner
+    warm_up: WarmUp
 
 
 class CudaBackend:
@@ -156,16 +157,19 @@ class CudaBackend:
             # Use the compute stream, since scratch memory and cuBLAS's workspace are per stream.
             with streams.compute.current():
                 plan = resources.tuner.plan(stage, capacity, counted)
-                warm_up(streams.compute, bound := BoundStage(stage, capacity, counted, plan))
+                resources.warm_up.run(bound := BoundStage(stage, capacity, counted, plan))
             return bound
 
         def build() -> CudaRunner:
+            if bound.plan.uses_pdl != tested.plan.uses_pdl:  # then its variants are others
+                with streams.compute.current():
+                    resources.warm_up.run(bound)
             if heat:
                 heat.counts.zero_()  # only now, as the tests and the warm-up counted too
             return CudaRunner(bound, states)
 
-        bound = await streams.run_job(prepare)
-        bound = await check_graph(streams, resources.graphs, resources.tuner, bound)
+        tested = await streams.run_job(prepare)
+        bound = await check_graph(streams, resources.graphs, resources.tuner, tested)
         runner = await streams.run_job(build)
         if heat:
             self._heats[runner] = heat
@@ -240,7 +244,11 @@ class CudaBackend:
                 self.kernels = "triton" if tuner.tuned else "reference"
                 with streams.background.current():
                     return _GpuResources(
-                        streams, memory.Uploader(streams.background), CudaGraphs(streams), tuner
+                        streams,
+                        memory.Uploader(streams.background),
+                        CudaGraphs(streams),
+                        tuner,
+                        WarmUp(streams.compute),
                     )
         except RuntimeError as error:
             problem = runtime.first_line(error)

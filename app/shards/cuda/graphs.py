@@ -22,6 +22,7 @@ from .runtime import Streams, capture_lock
 log = logging.getLogger("layershift")
 
 EAGER_STEPS = 2  # of each shape before its capture, so no capture delays the steps after a move
+_STEPS_AFTER_FULL = 5000  # of a shape, before a capture that ran out of memory is tried again
 
 
 class CudaGraphs:
@@ -82,6 +83,12 @@ class CudaGraphs:
         try:
             with runtime.translate_errors(streams.gpu), streams.compute.current():
                 self._capture(runner, arrays)
+        except MemoryError:
+            self.clear()
+            self._eager_steps[runner] = Counter(dict.fromkeys(PADDED_SHAPES, -_STEPS_AFTER_FULL))
+            log.warning(
+                "cuda:%d is too full for a graph, so it decodes eagerly for now.", streams.gpu
+            )
         except Exception as error:
             self.disable(runtime.first_line(error))
 
@@ -152,6 +159,7 @@ class GraphSet:
 
     def capture(self, arrays: BatchArrays[Ints]) -> CapturedGraph:
         runner, stream, size = self.runner, self._stream, len(arrays.tokens)
+        runtime.release_cached_memory()  # a graph's pool can neither use nor free torch's cache
         longest = (pool.pages(runner.capacity.sequence_tokens) for pool in runner.capacity.pools)
         arrays = pad_block_tables(arrays, max(longest, default=0))
         packed = torch.empty(len(pack(arrays)), dtype=torch.int32, device=stream.device)

@@ -100,6 +100,8 @@ class CudaRunner:
             needed.update(done)
             breaks = any(isinstance(weights[p], OffloadedStack) for p in parameters_of(op))
             function, arguments = kernel or registry.gpu_fallback(op), self._arguments[op]
+            if kernel and self._uses_pdl:  # a graph break calls it from elsewhere
+                function = launch.dependent_launch(True)(function)
             bound.append(_BoundCall(op, call.writes, function, arguments, not kernel, done, breaks))
         return bound[::-1]
 
@@ -121,8 +123,7 @@ class CudaRunner:
                     yield (graph_break := GraphBreak(call.op, call.kernel, part, arguments))
                     outputs.append(graph_break.result)
                 else:
-                    with launch.dependent_launch(self._uses_pdl):
-                        outputs.append(call.kernel(part, **arguments))
+                    outputs.append(call.kernel(part, **arguments))
                 launches += _TORCH_LAUNCHES if call.in_torch else 1
                 if launches >= SLICE_LAUNCHES:
                     launches = 0

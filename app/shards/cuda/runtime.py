@@ -253,6 +253,11 @@ def build_architectures() -> list[str]:
     return cuda.get_arch_list()
 
 
+def select_gpu(gpu: int) -> None:
+    """Make a GPU the current one for the rest of this thread's life."""
+    cuda.set_device(gpu)
+
+
 def gpu_count() -> int:
     """The number of GPUs that CUDA_VISIBLE_DEVICES leaves visible."""
     return cuda.device_count() if cuda.is_available() else 0

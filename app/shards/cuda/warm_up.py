@@ -19,13 +19,35 @@ from ...ir.values import Parameter, Stack
 from ...kernels.cuda.weights import bind_stack
 from ...sampling import gpu_sampler
 from . import memory, runtime
-from .autotune import KernelPlan
+from .autotune import KernelPlan, signature
 from .memory import Staging, pad_block_tables
 from .runner import BoundStage, CudaRunner, OffloadedStack, Slices, enqueue_segment
 
 
-def warm_up(stream: runtime.Stream, bound: BoundStage) -> None:
-    """Compile and load every variant of the kernels, so that no step waits seconds for one."""
+class WarmUp:
+    """Loads every variant of a stage's kernels, so that no step waits seconds for one.
+
+    It remembers what one backend has run, so a move does not hold up steps with dummy ones.
+    """
+
+    def __init__(self, stream: runtime.Stream) -> None:
+        self._stream = stream
+        self._loaded: set[object] = set()
+
+    def run(self, bound: BoundStage) -> None:
+        stage, capacity, weights, plan = bound
+        counts_heat = any(
+            getattr(operand, "heat", None) is not None for operand in weights.values()
+        )
+        context = plan.uses_pdl, counts_heat, capacity, stage.has_head
+        ops = {choice.call.op for choice in plan.choices}
+        needed = {(signature(capacity.cache_type, op), context) for op in ops}
+        if not needed <= self._loaded:
+            _run_dummy_batches(self._stream, bound)
+            self._loaded |= needed
+
+
+def _run_dummy_batches(stream: runtime.Stream, bound: BoundStage) -> None:
     stage, capacity, _, plan = bound
     staging, runner = Staging(stream.device), dummy_runner(stream, bound, units=1)
     try:
@@ -52,10 +74,13 @@ def warm_up_tokens(plan: KernelPlan, capacity: Capacity) -> list[int]:
 def dummy_runner(stream: runtime.Stream, bound: BoundStage, units: int) -> CudaRunner:
     """Make a runner that touches neither the real state, which is live, nor an expert store."""
     stage, capacity, weights, _ = bound
-    states = {
-        state: memory.allocate(stream, units, state.unit_bytes(capacity.cache_type))
-        for state in {state for op in stage.ops for state in states_of(op)}
+    specs = {state for op in stage.ops for state in states_of(op)}
+    # Layers whose states are alike share one, since no budget has room for more.
+    buffers = {
+        kind: memory.allocate(stream, units, state.unit_bytes(capacity.cache_type))
+        for kind, state in {repr(state): state for state in specs}.items()
     }
+    states = {state: buffers[repr(state)] for state in specs}
     waves: dict[Parameter, Any] = {}
     for stack, operand in weights.items():
         if isinstance(stack, Stack) and isinstance(operand, OffloadedStack):

@@ -1,5 +1,9 @@
 """The interpreter accepts code that the compiler refuses, and knows nothing of a GPU's limits."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 
 from layershift.kernels.selftest import CASES
@@ -52,3 +56,27 @@ def test_a_dependent_kernel_waits_before_it_touches_memory(capability):
     waits = [v["first"] == "griddepcontrol.wait" for v in compiled]
     assert waits == [v["is_dependent"] for v in compiled]
     assert any(waits) == (capability >= 90)
+
+
+def test_threads_compile_for_the_gpu_that_asks_and_not_for_the_first(tmp_path):
+    script = """
+import threading, types, torch, triton
+from triton.backends.compiler import GPUTarget
+from layershift.kernels.cuda import activations, launch
+
+current = threading.local()
+device = lambda: getattr(current, "gpu", 0)
+triton.runtime.driver.set_active(types.SimpleNamespace(
+    get_current_target=lambda: GPUTarget("cuda", (86, 120)[device()], 32),
+    get_current_device=device,
+    get_current_stream=lambda device: 0,
+))
+select = lambda: setattr(current, "gpu", 1)
+select()
+with launch.dependent_launch(True), launch.compile_only(select, lambda: print("compiled")):
+    activations.prepare(None, torch.zeros(1, 64))
+"""
+    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    assert subprocess.check_output([sys.executable, "-c", script], env=env) == b"compiled\n"
+    (ptx,) = tmp_path.rglob("*.ptx")
+    assert "griddepcontrol.wait" in ptx.read_text()

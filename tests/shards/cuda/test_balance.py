@@ -100,10 +100,8 @@ async def until_sampled(engine, count):
     await until(lambda: estimate.samples >= count)
 
 
-@pytest.mark.parametrize(
-    ("streams", "away"),
-    [(1, 6), *(pytest.param(4, away, marks=pytest.mark.slow) for away in (5, 6))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("streams", "away"), [(1, 6), (4, 5), (4, 6)])
 @pytest.mark.parametrize(
     ("field", "value", "reason"),
     [("percent", 100, "cuda:1 has become"), ("reasons", 0x20, "cuda:1 is throttled (heat).")],

@@ -5,6 +5,7 @@ import threading
 
 import numpy as np
 import pytest
+import torch
 
 from layershift.core.batch import Batch, SamplingMetadata, ScheduledChunk, to_arrays
 from layershift.core.kv_spec import NO_PAGE, NO_SLOT
@@ -133,4 +134,23 @@ async def test_after_a_failed_capture_steps_stay_eager(monkeypatch, caplog):
             run = await run_alone(engine, PROMPT, generate=8)
     assert caplog.text.count("CUDA graphs fail on cuda:0") == 1
     assert not machine.counts["replays"]
+    await assert_right(LLAMA, run)
+
+
+async def test_a_capture_that_finds_the_gpu_full_is_tried_again(monkeypatch, caplog):
+    capture, attempts = graphs.GraphSet.capture, []
+
+    def full_at_first(self, arrays):
+        attempts.append(arrays)
+        if len(attempts) == 1:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return capture(self, arrays)
+
+    monkeypatch.setattr(graphs, "_STEPS_AFTER_FULL", 2)
+    monkeypatch.setattr(graphs.GraphSet, "capture", full_at_first)
+    with simulate(Gpu(), kernels="quick") as machine:
+        async with opened(LLAMA, "cuda:0", None) as engine:
+            run = await run_alone(engine, PROMPT, generate=12)
+            assert not engine.properties()["fallbacks"]
+    assert machine.counts["replays"] and caplog.text.count("too full for a graph") == 1
     await assert_right(LLAMA, run)

@@ -17,6 +17,7 @@ from tests.shards.cuda.simulated import Gpu, simulate
 from tests.shards.cuda.support import HYBRID, LLAMA, MOE, assert_right, opened
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fixture", [LLAMA, MOE, HYBRID], ids=str)
 async def test_interpreted_kernels_give_the_expected_logits_across_a_resize(fixture):
     """Between two chunks, layers go from the CPU to a GPU, to another GPU, and to the CPU."""

@@ -83,7 +83,8 @@ def sample_on_gpu(logits, metadata, kernel=None):
     return finish()
 
 
-def test_every_kind_of_sampling():
+def test_every_kind_of_sampling(monkeypatch):
+    monkeypatch.setattr(gpu_sampler, "_MAX_WIDENED", 2 * VOCABULARY)
     for seed in range(80):
         logits, metadata = random_case(seed)
         tokens = start_sampling(torch.from_numpy(logits.copy()), metadata, InPlace).read()

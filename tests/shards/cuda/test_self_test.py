@@ -1,6 +1,8 @@
 """What a start finds out about its kernels and graphs, and what it does about it."""
 
+import asyncio
 import json
+from collections import defaultdict
 from contextlib import asynccontextmanager, nullcontext
 from unittest import mock
 
@@ -8,9 +10,14 @@ import numpy as np
 import pytest
 
 from layershift.core.errors import LayershiftError
+from layershift.core.kv_spec import Capacity
+from layershift.ir import ops
+from layershift.ir.values import Op, Value
 from layershift.kernels import registry
 from layershift.kernels.cuda import launch
+from layershift.kernels.cuda.fusion import Call
 from layershift.shards.cuda import autotune, kernel_record, runtime, selftest
+from layershift.shards.cuda.memory import Staging
 from tests.logits import errors, run_alone
 from tests.models.fixtures import FIXTURES, Fixture
 from tests.shards.cuda.simulated import Gpu, ProcessEnded, api, simulate
@@ -169,12 +176,13 @@ async def test_a_graph_that_replays_stale_values_is_caught(start, caplog):
 @pytest.mark.parametrize("races", [False, True])
 async def test_dependent_launch_is_used_from_sm_90_on_if_it_passes(start, capability, races):
     """The race that it could bring shows only in a graph, where kernels follow closely."""
-    served, described = [], runtime.gpu_description
+    served, sizes, described = [], defaultdict(set), runtime.gpu_description
 
     def change(op, candidates):
         def kernel(batch, **arguments):
             result = candidates["quick"](batch, **arguments)
             served.append(launch._uses_pdl.get())
+            sizes[served[-1]].add(len(result))
             if races and served[-1] and machine.capturer:
                 result.mul_(2)
             return result
@@ -188,11 +196,53 @@ async def test_dependent_launch_is_used_from_sm_90_on_if_it_passes(start, capabi
         ),
         replacing(change),
     ):
-        fallbacks = await fallbacks_of(start(), generate=8)
+        async with start() as engine:
+            loaded = {uses_pdl: own.copy() for uses_pdl, own in sizes.items()}
+            await assert_right(LLAMA, await run_alone(engine, LLAMA.tokens[:2], 8))
+            fallbacks = engine.properties()["fallbacks"]
+    assert sizes == loaded  # no step needed a new variant
     has_pdl = capability == "9.0"
     assert fallbacks == ["dependent launch"] * (has_pdl and races)
     assert served[-1] == (has_pdl and not races)
     assert machine.counts["replays"] > 4
+
+
+async def test_stored_experts_run_the_variant_that_was_tested(start):
+    uses_pdl, described = set(), runtime.gpu_description
+    with (
+        simulate(Gpu(), kernels="quick", self_test=True),
+        mock.patch.object(runtime, "gpu_description", lambda g: described(g) | {"capability": "9"}),
+        spoiling("experts", lambda y, given: uses_pdl.add(launch._uses_pdl.get())),
+    ):
+        async with start(MOE, **storing(MOE, "disk", 4)) as engine:
+            uses_pdl.clear()
+            await run_alone(engine, MOE.tokens[:2])
+    assert uses_pdl == {True}
+
+
+async def test_tied_router_logits_raise_no_false_alarm():
+    """Among 512 experts, many of the test's rounded logits are equal."""
+    op = ops.route(Value(Op("input", {}, 512, per_output=False), 0, 512), 10).op
+    capacity = Capacity((), (), 2, 150, 150, 150, 150, "f16")
+
+    def error():
+        with (stream := runtime.Stream(0)).current():
+            test = selftest.CallTest(Call.of(op), 40, capacity, {}, Staging(stream.device))
+            test._tokens = 0  # so that no row is spared
+            return test.error(registry.gpu_kernel(op))
+
+    with simulate(Gpu()):
+        assert await asyncio.to_thread(error) < 1e-5
+
+
+async def test_a_move_repeats_no_warm_up(start):
+    batches = []
+    with simulate(Gpu(), kernels="quick"), spoiling("norm", lambda y, given: batches.append(y)):
+        async with start(layers=2) as engine:
+            assert batches
+            batches.clear()
+            await engine.resize([4])
+            assert not batches
 
 
 @asynccontextmanager
@@ -254,7 +304,10 @@ async def test_a_failure_is_tried_again_but_a_crash_is_not(start, tmp_path, capl
     assert all(why.startswith("is off by") for why in findings(tmp_path)["failed"].values())
 
     def crash(y, given):
-        machine.run_until = mock.Mock(side_effect=RuntimeError("CUDA error: misaligned address"))
+        if not launch._only_compiles.get():
+            machine.run_until = mock.Mock(
+                side_effect=RuntimeError("CUDA error: misaligned address")
+            )
 
     with simulate(Gpu(), self_test=True, kernels="quick") as machine, spoiling("norm", crash):
         with pytest.raises((ProcessEnded, LayershiftError)):

@@ -32,7 +32,7 @@ def module(tmp_path, monkeypatch):
 
 
 def test_the_page_shows_the_example_as_it_is():
-    page = (ROOT / "docs" / "experts.md").read_text()
+    page = (ROOT / "docs" / "moe-offload.md").read_text()
     assert (EXAMPLE / f"{NAME}.py").read_text() in page
     assert (EXAMPLE / "pyproject.toml").read_text() in page
 
