@@ -18,7 +18,7 @@ from .core.protocols import Progress, silent
 from .core.request import Chunk, Json, Request, Sampling, check_number, make_request
 from .loader import LoadedModel, load
 from .planner import make_plan
-from .scheduler.outbox import Sink
+from .sampling.output import Sink
 from .scheduler.placement.migration import MoveResult
 from .scheduler.placement.profiler import Profiler
 from .shards.devices import DevicePool

@@ -5,12 +5,14 @@ import gc
 import ipaddress
 import secrets
 import socket
+from contextlib import AsyncExitStack
 
 from ..core.config import Settings
 from ..core.layout import describe_layers
 from ..engine import Engine
 from ..web.app import serving
 from ..web.auth import Access, Keys
+from ..web.limits import access_log
 from .args import ServerConfig
 from .terminal import Terminal, describe_tiers
 
@@ -37,7 +39,11 @@ async def run(
         shares_cache=config.shares_cache,
     )
     engine = Engine(model, settings, terminal.progress)
-    async with serving(engine, listener, access, config.max_queue) as limiter:
+    async with AsyncExitStack() as stack:
+        stack.enter_context(access_log())
+        limiter = await stack.enter_async_context(
+            serving(engine, listener, access, config.max_queue)
+        )
         try:
             terminal.say(f"Listening on port {listener.getsockname()[1]}; loading the model")
             await engine.start()

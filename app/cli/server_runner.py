@@ -1,4 +1,4 @@
-"""The server's process: its port, signals, event loop and access log.
+"""The server's process: its port, signals and event loop.
 
 This module imports nothing heavy, so all of these are set up before torch is imported. A taken
 port then fails at once, and Ctrl-C cannot raise inside torch's import, which can abort.
@@ -6,16 +6,13 @@ port then fails at once, and Ctrl-C cannot raise inside torch's import, which ca
 
 import asyncio
 import errno
-import logging
 import os
-import queue
 import resource
 import signal
 import socket
 import sys
-import threading
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 import uvloop
 
@@ -24,8 +21,6 @@ from .terminal import Terminal
 
 # Each step waits this long for the GIL, several times, while a thread works on a huge request.
 _SWITCH_SECONDS = 0.001
-_MAX_PENDING_LINES = 10_000  # the access log drops lines while this many wait to be written
-_FLUSH_SECONDS = 1.0
 
 
 def run_server(
@@ -42,7 +37,6 @@ def run_server(
     with (
         _listen(host, port) as listener,
         Terminal() as terminal,
-        access_log(),
         suppress(asyncio.CancelledError),
     ):
         uvloop.run(main())
@@ -85,36 +79,3 @@ def _cancel_on_signal() -> None:
         loop.add_signal_handler(number, stop, number)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
         loop.add_signal_handler(signal.SIGHUP, stop, signal.SIGHUP)
-
-
-class _LineQueue(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S"))
-        self.waiting: queue.SimpleQueue[str] = queue.SimpleQueue()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if self.waiting.qsize() < _MAX_PENDING_LINES:
-            self.waiting.put(self.format(record) + "\n")
-
-    def write_all(self, descriptor: int) -> None:
-        """Bypass `sys.stdout`, since Python cannot exit while this thread holds its lock."""
-        while line := self.waiting.get():
-            with suppress(OSError):
-                os.write(descriptor, line.encode(errors="replace"))
-
-
-@contextmanager
-def access_log() -> Iterator[None]:
-    """Log requests to standard output from a thread, so that an unread pipe blocks nothing."""
-    log, lines = logging.getLogger("layershift.service"), _LineQueue()
-    writer = threading.Thread(target=lines.write_all, args=[sys.stdout.fileno()], daemon=True)
-    writer.start()
-    log.setLevel(logging.INFO)
-    log.addHandler(lines)
-    try:
-        yield
-    finally:
-        log.removeHandler(lines)
-        lines.waiting.put("")
-        writer.join(_FLUSH_SECONDS)

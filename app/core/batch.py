@@ -103,6 +103,32 @@ class Batch:
         return [meta for chunk in self.chunks for meta in chunk.sampling]
 
 
+@dataclass
+class BatchBuilder(Generic[A]):
+    """Collects one batch's chunks and copies, and counts its tokens and rows of logits."""
+
+    chunks: dict[A, ScheduledChunk] = field(default_factory=dict)  # by sequence
+    copies: list[PageCopy] = field(default_factory=list)
+    rollback_chunks: list[ScheduledChunk] = field(default_factory=list)
+    rollback_copies: list[PageCopy] = field(default_factory=list)
+    tokens: int = 0
+    outputs: int = 0
+    source_step: int | None = None  # as in `Batch`
+
+    def add(self, sequence: A, chunk: ScheduledChunk) -> None:
+        self.chunks[sequence] = chunk
+        self.tokens += len(chunk.input)
+        self.outputs += len(chunk.sampling)
+
+    def build(self, step: int, stop_ids: tuple[int, ...]) -> Batch:
+        undone, restores = tuple(self.rollback_chunks), tuple(self.rollback_copies)
+        rollback = Batch(undone, restores, stage=ROLLBACK) if undone else None
+        chunks, copies = tuple(self.chunks.values()), tuple(self.copies)
+        return Batch(
+            chunks, copies, step, rollback, source_step=self.source_step, stop_ids=stop_ids
+        )
+
+
 @dataclass(frozen=True, slots=True)
 class BatchOutput:
     """What a batch produced for each of its chunks: today, sampled tokens."""

@@ -18,15 +18,14 @@ from ..core.layout import Layout
 from ..core.protocols import DeviceTokens, Snapshot
 from ..core.request import NO_TOKEN, Chunk, Request, Token
 from ..core.sequence import Sequence, SequenceStatus
-from ..sampling.output import OutputProcessor
+from ..sampling.output import Outbox, OutputProcessor, Sink
 from ..text.tokenizer import Tokenizer
 from .executor import Executor
 from .grammar_masks import GrammarMasks
-from .in_flight import InFlightSteps
 from .kv.block_manager import Prefix
 from .kv.offload import Sections
 from .kv.transfer import KVTransfer, LoadJob, SaveJob
-from .outbox import Outbox, Sink
+from .overlap import InFlightSteps
 from .scheduler import Scheduler
 from .speculative.controller import SpeculativeController
 

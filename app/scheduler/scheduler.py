@@ -5,16 +5,25 @@ from __future__ import annotations
 import time
 from array import array
 from collections import deque
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Collection, Container, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, islice
+from typing import NamedTuple
 
-from ..core.batch import DRAFT, Batch, BatchOutput, ChunkInput, SamplingMetadata, ScheduledChunk
+from ..core.batch import (
+    DRAFT,
+    Batch,
+    BatchBuilder,
+    BatchOutput,
+    ChunkInput,
+    SamplingMetadata,
+    ScheduledChunk,
+)
 from ..core.kv_spec import SLOTS, Capacity, KVPool
 from ..core.request import NO_TOKEN, Json, Token
 from ..core.sequence import Sequence, SequenceStatus
 from .admission import Admission
-from .batch_builder import BatchBuilder, Drafts, DraftTokens, Masks
 from .kv.block_manager import CHECKPOINT_INTERVAL, BlockManager, Prefix
 from .kv.prefix_cache import OffloadedPrefixes, PrefixCache, PrefixMatch
 from .kv.transfer import LoadJob, SaveJob
@@ -23,6 +32,19 @@ from .overlap import PendingTokens
 _MIN_PREFILL_CHUNK = 32  # tokens; a shorter chunk spends its time reading weights
 _MAX_TOKEN_GAP = 0.25  # seconds for which a prefill chunk may delay a decoding sequence
 _LISTED_REQUESTS = 32
+
+
+class DraftTokens(NamedTuple):
+    """Draft tokens for one sequence's next step. They are stale once its length has changed."""
+
+    after: int  # the sequence's length
+    tokens: list[int]
+    masks: list[bytes]  # with a grammar: what may follow each token
+
+
+# In both, a sequence that maps to None is not ready, and sits the batch out.
+Masks = Mapping[Sequence, bytes | None]
+Drafts = Mapping[Sequence, DraftTokens | None]
 
 
 @dataclass
@@ -86,7 +108,8 @@ class Scheduler:
             first = list(islice(self.waiting, self.capacity.sequences - len(self.running)))
             for sequence, match in self._admission.select(first, self._ended_step):
                 self._start(sequence, match)
-        builder, limit = BatchBuilder(masks, drafts), self.capacity.step_tokens
+        builder, limit = BatchBuilder[Sequence](), self.capacity.step_tokens
+        add_chunk = partial(self._schedule_chunk, builder, masks, drafts)
         ready = [s for s in self.running if s.status is SequenceStatus.RUNNING]
         ready.sort(key=lambda sequence: sequence.last_step)  # so that they take turns
         decodes: list[Sequence] = []
@@ -101,7 +124,7 @@ class Scheduler:
             if len(builder.chunks) < share and sequence.unscheduled:
                 # Draft tokens leave room for the sequences after this one, and for some prefill.
                 reserved = share - len(builder.chunks) - 1 + min(limit // 4, 8) * bool(prefills)
-                self._schedule_chunk(builder, sequence, limit, reserved)
+                add_chunk(sequence, limit, reserved)
         # A token from a step that is still in the pipeline would hold up the whole batch.
         self._schedule_pending(builder, share, up_to_step=self._next_step - depth)
 
@@ -110,7 +133,7 @@ class Scheduler:
             budget = min(budget, self._pipelined_chunk(prefills, depth))
         limit = min(limit, builder.tokens + budget)
         for sequence in prefills:
-            self._schedule_chunk(builder, sequence, limit)
+            add_chunk(sequence, limit)
         if not builder.chunks:
             self._schedule_pending(builder, share, up_to_step=self._next_step)
 
@@ -260,15 +283,21 @@ class Scheduler:
                 self.blocks.share(job.pages)  # the sequence may leave while the job runs
 
     def _schedule_chunk(
-        self, builder: BatchBuilder, sequence: Sequence, limit: int, reserved: int = 0
+        self,
+        builder: BatchBuilder[Sequence],
+        masks: Masks,
+        drafts: Drafts,
+        sequence: Sequence,
+        limit: int,
+        reserved: int = 0,
     ) -> None:
         """Add as much of a sequence as keeps the batch within `limit` tokens and its logits."""
         blocks, start = self.blocks, sequence.scheduled
         outputs = self.capacity.step_outputs - builder.outputs
         without_logits = max(0, sequence.next_logits - start)
         end = start + min(sequence.unscheduled, limit - builder.tokens, without_logits + outputs)
-        mask = builder.masks.get(sequence, b"")
-        proposed = builder.drafts.get(sequence, _NO_DRAFT)
+        mask = masks.get(sequence, b"")
+        proposed = drafts.get(sequence, _NO_DRAFT)
         is_running = sequence.status is SequenceStatus.RUNNING  # it may just have been preempted
         if end <= start or not is_running or mask is None or proposed is None:
             return
@@ -310,7 +339,9 @@ class Scheduler:
         builder.add(sequence, self._chunk(sequence, start, tokens, tuple(sampling), draft))
         sequence.scheduled, sequence.last_step = end, self._next_step
 
-    def _schedule_pending(self, builder: BatchBuilder, share: int, up_to_step: int) -> None:
+    def _schedule_pending(
+        self, builder: BatchBuilder[Sequence], share: int, up_to_step: int
+    ) -> None:
         """Add decode steps on pending tokens, until the batch has `share` sequences.
 
         Such a step may turn out to be in vain, so it evicts nothing and takes no checkpoint. A

@@ -1,4 +1,4 @@
-"""The request limiter: queue slots, body bytes, the write timeout, the drain, and request stats.
+"""The request limiter: queue slots, body bytes, the write timeout, the drain, and stats and logs.
 
 Code that works for a request finds it in `ACTIVE_REQUEST`, so no route has to pass it on, and none
 can forget to.
@@ -8,6 +8,10 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import os
+import queue
+import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -25,6 +29,8 @@ MAX_HELD_BYTES = 512 << 20  # the bodies of all requests in progress
 LAG_SECONDS = 0.05  # between samples of the event loop's lag
 WRITE_TIMEOUT_SECONDS = 60.0
 _CHECKS_PER_TIMEOUT = 12
+_MAX_PENDING_LINES = 10_000  # the access log drops lines while this many wait to be written
+_FLUSH_SECONDS = 1.0
 _RETRY_AFTER = {"Retry-After": "1"}
 _CLIENT_CLOSED = 499  # nginx's status for a client that left before the end
 _POLLED_ROUTES = ("/health", "/v1/health", "/metrics", "/admin/", "/ws/status", "/static")
@@ -267,3 +273,36 @@ async def enforce_write_timeout(server: web.Server) -> None:
                     stuck[transport] = unsent, checks
                 else:
                     transport.abort()
+
+
+class _LineQueue(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%dT%H:%M:%S"))
+        self.waiting: queue.SimpleQueue[str] = queue.SimpleQueue()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self.waiting.qsize() < _MAX_PENDING_LINES:
+            self.waiting.put(self.format(record) + "\n")
+
+    def write_all(self, descriptor: int) -> None:
+        """Bypass `sys.stdout`, since Python cannot exit while this thread holds its lock."""
+        while line := self.waiting.get():
+            with suppress(OSError):
+                os.write(descriptor, line.encode(errors="replace"))
+
+
+@contextmanager
+def access_log() -> Iterator[None]:
+    """Log requests to standard output from a thread, so that an unread pipe blocks nothing."""
+    lines = _LineQueue()
+    writer = threading.Thread(target=lines.write_all, args=[sys.stdout.fileno()], daemon=True)
+    writer.start()
+    log.setLevel(logging.INFO)
+    log.addHandler(lines)
+    try:
+        yield
+    finally:
+        log.removeHandler(lines)
+        lines.waiting.put("")
+        writer.join(_FLUSH_SECONDS)

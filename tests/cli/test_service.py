@@ -111,7 +111,7 @@ async def test_a_second_signal_exits_at_once():
 @pytest.mark.parametrize("is_closed", [False, True])
 def test_a_log_that_nobody_reads_holds_up_nothing(is_closed):
     script = (
-        "import logging; from layershift.cli.server_runner import access_log\n"
+        "import logging; from layershift.web.limits import access_log\n"
         "log = logging.getLogger('layershift.service')\n"
         "with access_log(): [log.info('x' * 99) for _ in range(20_000)]"
     )

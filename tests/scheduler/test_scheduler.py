@@ -12,9 +12,8 @@ from layershift.core.kv_spec import NO_PAGE, PAGE_ROWS, SLOTS, KVPool, PagedKV, 
 from layershift.core.layout import Footprint
 from layershift.core.request import Request, Token
 from layershift.core.sequence import Sequence
-from layershift.scheduler.batch_builder import DraftTokens
 from layershift.scheduler.placement.budget import make_capacity
-from layershift.scheduler.scheduler import Scheduler
+from layershift.scheduler.scheduler import DraftTokens, Scheduler
 
 FULL, WINDOW, STRIDED = (
     PagedKV(1, KVPool()),

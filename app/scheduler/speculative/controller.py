@@ -15,8 +15,8 @@ from ...core.batch import Batch, SamplingMetadata
 from ...core.errors import LayershiftError
 from ...core.request import Json, Token
 from ...core.sequence import Sequence, SequenceStatus
-from ..batch_builder import DraftTokens
 from ..grammar_masks import GrammarMasks
+from ..scheduler import DraftTokens
 
 log = logging.getLogger("layershift")
 

@@ -3,15 +3,15 @@
 import asyncio
 from types import SimpleNamespace
 
-from layershift.scheduler import outbox
+from layershift.sampling import output
 from tests.support import until
 
 
 async def test_readers_take_turns_but_ends_do_not_wait_and_nothing_is_left_behind(monkeypatch):
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    monkeypatch.setattr(outbox, "time", clock)
-    monkeypatch.setattr(outbox, "_MAX_WAKES", 2)
-    box, got = outbox.Outbox(), {name: [] for name in "abcde"}
+    monkeypatch.setattr(output, "time", clock)
+    monkeypatch.setattr(output, "_MAX_WAKES", 2)
+    box, got = output.Outbox(), {name: [] for name in "abcde"}
 
     async def step(token, last=""):
         for name, own in got.items():
@@ -21,7 +21,7 @@ async def test_readers_take_turns_but_ends_do_not_wait_and_nothing_is_left_behin
 
     await step(1)
     assert got == {"a": [1], "b": [1], "c": [], "d": [], "e": []}
-    clock.now += 1 / outbox._WAKES_PER_SECOND
+    clock.now += 1 / output._WAKES_PER_SECOND
     await step(2, last="e")
     assert got == {"a": [1], "b": [1], "c": [1, 2], "d": [], "e": [1, 2]}
 
