@@ -44,6 +44,7 @@ from .memory import Staging, pad_block_tables
 TOLERANCE = 1e-2  # of a row. Products in float16 are off by 1e-3, and a wrong kernel by about 1
 FLUSH_BYTES = 128 << 20  # more than any L2 cache
 _PAST = 70  # tokens of each sequence before the batch: more than one tile of keys
+_MAX_VALUES = 1 << 22  # of a tested result, of which a test holds several copies
 _ROUNDS, _FLUSHES = 5, 8
 _NOISE = 65537  # random numbers, repeated. It is prime, so no two rows are alike
 
@@ -66,6 +67,8 @@ class CallTest:
         # Each is a float16, so that rounding an input adds no error.
         noise = self._random.normal(size=_NOISE).astype(np.float16).astype(np.float32)
         self._noise = staging.upload(noise)
+        if not is_timed:
+            tokens = min(tokens, max(1, _MAX_VALUES // max(1, call.op.width)))
         # A log holds only a few tokens, and a rollback recalls no more.
         self._tokens = min(tokens, 2) if call.op.name == "recall" else tokens
         self._states: dict[StateSpec, Tensor] = {}
