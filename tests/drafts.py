@@ -57,7 +57,7 @@ async def first_block(monkeypatch, draft, boundaries, **settings):
     always_draft(monkeypatch, 7)
     rows, expected = [], np.load(DATA / "dflash.npz")
     settings = {"devices": "cpu,cpu,cpu", "boundaries": boundaries, "cache_type": "f32"} | settings
-    async with Engine.open(QWEN3.path, draft=draft, step_tokens=40, **settings) as engine:
+    async with Engine.open(QWEN3.path, draft=draft, **{"step_tokens": 40} | settings) as engine:
         with tap_backends(lambda meta, row: rows.append(np.array(row))):
             tokens, _ = await reply(engine, expected["tokens"].tolist(), 3)
     assert tokens[0].id == expected["block"][0]

@@ -68,7 +68,8 @@ def test_the_command_writes_what_the_function_does(tmp_path):
 @pytest.mark.parametrize("name", TINY)
 async def test_llama_cpp_reads_a_random_model_as_we_do(name, tmp_path, llama_cpp):
     path = write_random_model(name, tmp_path / "m.gguf")
-    await assert_agrees_with_llama_cpp(llama_cpp, path, [40, 71, 78, 78, 81], tolerance=0.2)
+    flags = "--no-repack"  # with AMX, its repacked weights do not suit all of DeepSeek-V4
+    await assert_agrees_with_llama_cpp(llama_cpp, path, [40, 71, 78, 78, 81], flags, tolerance=0.2)
 
 
 @pytest.mark.slow

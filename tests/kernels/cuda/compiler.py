@@ -4,7 +4,8 @@ python -m tests.kernels.cuda.compiler CAPABILITY[,OTHER...] [MODEL or CASE[:OPTI
 
 The others are GPUs for which Triton writes the same PTX, so it is only assembled again.
 Each model runs a few steps with the likeliest kernels. The option is `all` for every candidate,
-`steps` for the warm-up and many later steps, or counts of tokens such as `8,32`.
+`steps` for the warm-up and many later steps, or counts of tokens such as `8,32`. A tensor type,
+such as Q4_K, is a model of one matrix, whose inner loop is printed too.
 """
 
 import json
@@ -25,6 +26,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import make_backend
 
 from layershift.core.kv_spec import PagedKV
+from layershift.core.weights import MATRIX_TYPES
 from layershift.ir.values import Stack
 from layershift.kernels import registry
 from layershift.kernels.cuda import launch
@@ -95,7 +97,7 @@ def inner_loops(cubin):
     return [c for c in counts if c["HMMA.16816.F32"] or c["FFMA"] >= 32]
 
 
-def describe(compiled, cubin, meta):
+def describe(compiled, cubin, meta, model):
     usage = dict(re.findall(r"(REG|STACK):(\d+)", dump(cubin, "-res-usage")))
     formats = [each.value for each in meta.get("FORMATS", ())] or [meta.get("FORMAT", [""])]
     ptx = compiled.asm["ptx"]
@@ -106,7 +108,7 @@ def describe(compiled, cubin, meta):
         "registers": int(usage["REG"]),
         "stack": int(usage["STACK"]),
         "shared": compiled.metadata.shared,
-        "loops": inner_loops(cubin) if "FORMATS" in meta else [],
+        "loops": inner_loops(cubin) if "FORMATS" in meta and model in MATRIX_TYPES else [],
         "is_dependent": compiled.metadata.launch_pdl,
         # The first of these in the code: a dependent kernel must wait before it touches memory.
         "first": re.search(r"griddepcontrol.wait|(ld|st|atom|red)\.global|cp\.async", ptx)[0],
@@ -153,7 +155,7 @@ def main(capabilities, *models):
             seen.add(compiled.hash)
             cubins = {first: compiled.asm["cubin"]} | {c: assemble(compiled, c) for c in others}
             for capability, cubin in cubins.items():
-                found = {"capability": capability} | context | describe(compiled, cubin, meta)
+                found = {"capability": capability} | context | describe(compiled, cubin, meta, name)
                 print(json.dumps(found), flush=True)
 
     launch.launcher = compile_only

@@ -3,7 +3,7 @@
 import pytest
 
 from layershift.core.weights import MATRIX_TYPES
-from tests.kernels.cuda.compiler import ALIKE, assert_fit, variants
+from tests.kernels.cuda.compiler import ALIKE, assert_fit, compiled_for, variants
 
 pytestmark = pytest.mark.slow
 
@@ -17,13 +17,13 @@ def loops_of(compiled):
     return {(v["types"], v["tokens"]): v["loops"][0] for v in products}
 
 
-@pytest.mark.parametrize("capability", [*ALIKE, 90, 120])
-def test_no_types_loop_has_a_barrier_a_shuffle_or_a_spill(capability):
-    counts = "1,8,32" if capability in ALIKE else "32"  # compiling is slow
-    compiled = variants(capability, *(f"{kind}:{counts}" for kind in MATRIX_TYPES))
+# Compiling is slow, so each GPU takes one of the tiles.
+@pytest.mark.parametrize(("capability", "tokens"), [(80, 32), (86, 1), (90, 8), (120, 32)])
+def test_no_types_loop_has_a_barrier_a_shuffle_or_a_spill(capability, tokens):
+    compiled = compiled_for((capability,), *(f"{kind}:{tokens}" for kind in MATRIX_TYPES))
     assert_fit(compiled, capability)
     loops = loops_of(compiled)
-    assert {(kind, 1 if kind == "F32" else 32) for kind in MATRIX_TYPES} <= loops.keys()
+    assert {(kind, 1 if kind == "F32" else tokens) for kind in MATRIX_TYPES} == loops.keys()
     assert not [
         key for key, loop in loops.items() if any(n.startswith(CROSSES_THREADS) for n in loop)
     ]

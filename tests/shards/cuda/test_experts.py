@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+from layershift.kernels.cuda.fusion import EXPERTS
 from layershift.shards.cuda import experts, graphs, memory
+from layershift.shards.cuda.autotune import Autotuner
 from tests.logits import errors, run_alone, run_moving, run_together
 from tests.models.fixtures import FIXTURES, FLOAT32_LIMIT, Fixture
 from tests.shards.cuda.simulated import Gpu, simulate
@@ -70,8 +72,13 @@ async def test_moved_while_decoding(devices, store, experts):
 @pytest.mark.slow
 @pytest.mark.parametrize("fixture", [MOE, GPT_OSS], ids=str)
 async def test_interpreted_kernels_sum_waves(fixture, monkeypatch):
-    """A chunk that is sorted by expert, then single tokens. Layer 0 alone is on the GPU."""
+    """A chunk, then single tokens. Layer 0 alone is on the GPU."""
     fix_misses(monkeypatch, 0)
+    # Stored experts are never fused with their norm, and a fused norm rounds differently.
+    can_fuse = Autotuner._can_fuse
+    monkeypatch.setattr(
+        Autotuner, "_can_fuse", lambda *given: given[-1].name != EXPERTS and can_fuse(*given)
+    )
     runs = []
     for settings in storing(fixture, "host", 18), {}:
         with simulate(Gpu()):

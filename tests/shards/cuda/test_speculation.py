@@ -61,7 +61,12 @@ async def test_a_small_model_runs_on_a_gpu_beside_a_shard(monkeypatch):
 @pytest.mark.parametrize("kernels", ["quick", INTERPRETED])
 async def test_a_dflash_step_gathers_its_taps_from_all_gpus(kernels, monkeypatch):
     with simulate(Gpu(), Gpu(), kernels=kernels):
-        found = await first_block(monkeypatch, DFLASH, [2, 4], devices="cuda:0,cpu,cuda:1")
+        # In one step, the interpreter takes the prompt in tiles, and not token by token.
+        settings = {
+            "devices": "cuda:0,cpu,cuda:1",
+            "step_tokens": 40 if kernels == "quick" else 128,
+        }
+        found = await first_block(monkeypatch, DFLASH, [2, 4], **settings)
     assert found.max() < FLOAT32_LIMIT
 
 

@@ -26,8 +26,8 @@ def claims(monkeypatch):
     """Fields to lay over each shard's own."""
     claims, status = [{}, {}, {}, {}], StatusReporter.brief_status
 
-    def claimed(self):
-        real = status(self)
+    def claimed(self, *layout):
+        real = status(self, *layout)
         return real | {"shards": [a | b for a, b in zip(real["shards"], claims, strict=True)]}
 
     monkeypatch.setattr(StatusReporter, "brief_status", claimed)
