@@ -30,6 +30,15 @@ class Stage:
     outputs: tuple[Op, ...]
     has_head: bool  # its one output is the logits
 
+    def part(self, per_output: bool) -> tuple[list[Op], set[Op]]:
+        """The operations for every token, or those for the wanted logits, which run after them.
+
+        The set has the results that must outlive that part.
+        """
+        later = (op for op in self.ops if op.per_output and not per_output)
+        kept = {*self.outputs, *(source for op in later for source in op.inputs)}
+        return [op for op in self.ops if op.per_output == per_output], kept
+
     @cached_property
     def buffers(self) -> tuple[dict[Op, int], list[Op]]:
         """Assign each result a buffer number, and list one operation of each buffer's shape.

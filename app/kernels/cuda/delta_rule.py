@@ -19,7 +19,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..reference.operands import TorchBatch
-from .common import has_tensor_cores, kernel, program, sigmoid, softplus
+from .common import INTERPRETED, has_tensor_cores, kernel, program, sigmoid, softplus
 from .launch import launch
 from .recurrent import chunk_info, only_if
 
@@ -30,7 +30,6 @@ _FACTORS = tl.constexpr(4)  # that a token has for each head, as `_prepare_block
 _MAX_BLOCKED_KEY = 128  # the state of longer keys would not fit the registers
 _TOKEN_VALUES = 8  # columns of a head's state, few enough for one warp, which needs no barriers
 _BLOCK_VALUES = 16
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 def delta_rule(
@@ -94,7 +93,7 @@ def _split(x: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _bfloat(bits: tl.tensor) -> tl.tensor:
-    if _INTERPRETED:  # the interpreter multiplies bfloat16 wrongly
+    if INTERPRETED:  # the interpreter multiplies bfloat16 wrongly
         value = (bits << 16).to(tl.float32, bitcast=True)
     else:
         value = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)

@@ -78,6 +78,11 @@ def each_chunk(batch: TorchBatch) -> list[tuple[int, slice, int]]:
     return [(i, slice(a, b), positions[a]) for i, (a, b) in enumerate(pairwise(starts)) if a < b]
 
 
+def columns_of(result: Tensor, value: Value) -> Tensor:
+    """The columns of an operation's result that `value` stands for."""
+    return result if value.width == value.op.width else result.narrow(1, value.start, value.width)
+
+
 class Arguments:
     """One operation's arguments. Weights and state are bound once, and inputs at each call."""
 

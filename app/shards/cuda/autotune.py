@@ -150,9 +150,7 @@ class Autotuner:
     def _parts(self, given: _Stage) -> Iterator[_Part]:
         stage, capacity = given.stage, given.capacity
         for per_output, limit in (False, capacity.step_tokens), (True, capacity.step_outputs):
-            ops = [op for op in stage.ops if op.per_output == per_output]
-            others = (op for op in stage.ops if op.per_output != per_output)
-            kept = {*stage.outputs, *(source for op in others for source in op.inputs)}
+            ops, kept = stage.part(per_output)
             for size, tokens in SIZES.items():
                 calls = [fusion.Call.of(op) for op in ops]
                 if self.tuned and size <= _MAX_FUSED_TOKENS:

@@ -10,15 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...core.batch import (
-    BatchArrays,
-)
+from ...core.batch import BatchArrays
 from ...core.kv_spec import PAGE_ROWS, Capacity, StateSpec
 from ...ir.graph import Stage, parameters_of
 from ...ir.values import Op, Parameter, Value
 from ...kernels import registry
 from ...kernels.cuda import launch
-from ...kernels.reference.operands import Arguments
+from ...kernels.reference.operands import Arguments, columns_of
 from ...kernels.registry import TorchKernel
 from .autotune import Choice, KernelPlan
 
@@ -79,18 +77,16 @@ class CudaRunner:
         self.output_width = sum(op.width for op in stage.outputs)
         self._weights, self._uses_pdl = weights, plan.uses_pdl
         self._arguments: dict[Op, Arguments] = {}  # most sizes share them
-        self._per_token = {size: self._bind(own) for size, own in plan.per_token.items()}
-        self._per_output = {size: self._bind(own) for size, own in plan.per_output.items()}
+        self._per_token = {n: self._bind(own, False) for n, own in plan.per_token.items()}
+        self._per_output = {n: self._bind(own, True) for n, own in plan.per_output.items()}
         self.sampler = plan.sampler
         self.needs_host = plan.needs_host  # then it runs in a thread, and without CUDA graphs
         # These need a thread too, but CUDA graphs run between them.
         self.breaks = [call.op for call in self._per_token[1] + self._per_output[1] if call.breaks]
 
-    def _bind(self, choices: list[Choice]) -> list[_BoundCall]:
-        stage, weights, bound = self.stage, self._weights, []
-        needed = set(stage.outputs)
-        if choices and not choices[0].call.op.per_output:
-            needed.update(source for op in stage.ops if op.per_output for source in op.inputs)
+    def _bind(self, choices: list[Choice], per_output: bool) -> list[_BoundCall]:
+        weights, bound = self._weights, []
+        _, needed = self.stage.part(per_output)
         for call, kernel in reversed(choices):
             op = call.op
             if op not in self._arguments:
@@ -158,7 +154,7 @@ def _for_size(by_size: Mapping[int, list[_BoundCall]], count: int) -> list[_Boun
 
 def _read(results: Mapping[Op, Tensor], rows: slice | None, value: Value) -> Tensor:
     whole = results[value.op] if rows is None else results[value.op][rows]
-    return whole if value.width == value.op.width else whole.narrow(1, value.start, value.width)
+    return columns_of(whole, value)
 
 
 def _concat(tensors: list[Tensor], axis: int) -> Tensor:

@@ -33,7 +33,8 @@ from ...kernels.cuda.weights import (
     pieces,
 )
 from ...kernels.reference.attention import head_elements
-from ...kernels.reference.operands import Arguments
+from ...kernels.reference.operands import Arguments, columns_of
+from ...kernels.reference.rowwise import norm
 from ...kernels.registry import TorchKernel
 from ...kernels.selftest import RandomWeights
 from ...sampling.gpu_sampler import start_sampling
@@ -147,7 +148,7 @@ class CallTest:
 
     def _arguments(self, states: Mapping[StateSpec, Tensor]) -> dict[str, Any]:
         bound = Arguments(self._call.op, self._capacity, self._weight, states.__getitem__)
-        return bound.given(lambda value: _columns(self._inputs[value.op], value))
+        return bound.given(lambda value: columns_of(self._inputs[value.op], value))
 
     def _input(self, op: Op) -> Any:
         if op.name != fusion.PREPARE:
@@ -158,7 +159,7 @@ class CallTest:
         return prepare(self._batch, **bound.given(self._read))
 
     def _read(self, value: Value) -> Any:
-        return _columns(self._evaluate(value.op), value)
+        return columns_of(self._evaluate(value.op), value)
 
     def _evaluate(self, op: Op) -> Any:
         """Compute an operation with the reference if the call needs that, or else make it up."""
@@ -180,8 +181,7 @@ class CallTest:
         if op.name != fusion.PREPARE:
             return registry.gpu_fallback(op)(self._batch, **given)
         x, (weight, eps) = given["x"], given["norm"]
-        x = x if eps is None else x * torch.rsqrt(x.square().mean(1, keepdim=True) + eps)
-        return x if weight is None else x * weight
+        return x if eps is None else norm(self._batch, x, weight, op.width, eps)
 
     def _rows(self, width: int, rows: int = 0) -> Tensor:
         rows, start = rows or len(self._batch.tokens), int(self._random.integers(_NOISE))
@@ -302,10 +302,6 @@ def _random_experts(stack: Stack, staging: Staging) -> DeviceStack:
     experts = {number: loaded.experts[number % 2] for number in range(stack.count)}
     addresses = np.array([expert.data_ptr() for expert in experts.values()], np.int64)
     return bind_stack(stack, experts, staging.upload(addresses), tuned=True)
-
-
-def _columns(result: Any, value: Value) -> Any:
-    return result if value.width == value.op.width else result.narrow(1, value.start, value.width)
 
 
 def row_error(found: Tensor, wanted: Tensor, spared: int = 0) -> Tensor:

@@ -70,8 +70,7 @@ def planned(stage, tokens, device, choose, fused=True):
 
     size, parts = min(size for size in SIZES if size >= tokens), []
     for per_output in False, True:
-        ops = [op for op in stage.ops if op.per_output == per_output]
-        kept = {*stage.outputs, *(x for op in stage.ops if op not in ops for x in op.inputs)}
+        ops, kept = stage.part(per_output)
         calls = fuse(ops, kept, candidates) if fused and size <= 32 else map(Call.of, ops)
         parts.append({1: [Choice(call, choose(call.op, candidates(call.op))) for call in calls]})
     return KernelPlan(*parts, uses_pdl=USES_PDL)
