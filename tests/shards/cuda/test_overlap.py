@@ -1,6 +1,7 @@
 """Overlap scheduling, on simulated GPUs."""
 
 import asyncio
+import math
 from contextlib import aclosing
 from unittest import mock
 
@@ -9,13 +10,14 @@ import pytest
 from layershift.core.batch import PendingToken
 from layershift.core.errors import EngineError
 from layershift.core.request import Request, Sampling
+from layershift.scheduler import grammar_masks
 from layershift.shards.cuda import step
 from tests.drafts import ids, reply
 from tests.logits import loop_of, run_alone, run_moving, run_together, watching
 from tests.models.fixtures import Fixture
 from tests.shards.cuda.simulated import Gpu, simulate
 from tests.shards.cuda.support import HYBRID, LLAMA, assert_right, opened
-from tests.support import pages_in_use
+from tests.support import pages_in_use, until
 
 PROMPT = LLAMA.tokens[:3]
 SAMPLINGS = [
@@ -138,22 +140,33 @@ async def test_preempted_sequences_resume_exactly():
 
 
 @pytest.mark.parametrize(("plain", "constrained"), [(1, 1), (0, 2)])
-async def test_only_a_grammar_waits_and_grammars_alone_share_their_steps(plain, constrained):
+async def test_only_a_grammar_waits_and_grammars_alone_share_their_steps(
+    plain, constrained, monkeypatch
+):
     async def text(**options):
-        chunks = engine.complete(PROMPT, max_tokens=8, temperature=0, **options)
+        chunks = engine.complete(PROMPT, max_tokens=8, temperature=0, cache_prompt=False, **options)
         return "".join([chunk.text async for chunk in chunks])
 
+    def are_all_ready():
+        waiting = loop.scheduler.waiting
+        return len(waiting) == plain + constrained and all(map(loop._masks.is_ready, waiting))
+
+    # Threads compile the grammars and compute slow masks, and their speed must decide nothing.
+    monkeypatch.setattr(grammar_masks, "_QUICK_SECONDS", math.inf)
     steps = []
     with simulate(Gpu(), kernels="quick"):
         async with opened(LLAMA, "cuda:0", None) as engine:
+            loop = loop_of(engine)
             with watching(engine, steps.append):
-                replies = [text(grammar="root ::= [a-c]{99}") for _ in range(constrained)]
-                texts = await asyncio.gather(
-                    *replies, *[text(ignore_eos=True)][:plain] if plain else []
-                )
+                async with loop.switch_layout(loop.executor.layout, 60):  # it pauses the steps
+                    replies = [text(grammar="root ::= [a-c]{99}") for _ in range(constrained)]
+                    replies += [text(ignore_eos=True) for _ in range(plain)]
+                    replying = asyncio.gather(*replies)
+                    await until(are_all_ready)
+                texts = await replying
     assert all(text and set(text) <= set("abc") for text in texts[:constrained])
     assert len(overlapped(steps)) == 7 * plain
-    assert plain or sum(len(batch.chunks) == 2 for batch in steps) >= 4
+    assert plain or [len(batch.chunks) for batch in steps] == [2] * 8
 
 
 @pytest.mark.parametrize("pays", [True, False])
