@@ -22,7 +22,7 @@ from .sampling.output import Sink
 from .scheduler.placement.migration import MoveResult
 from .scheduler.placement.profiler import Profiler
 from .shards.devices import DevicePool
-from .shards.expert_cache import ExpertSource, ExpertUsage
+from .shards.expert_source import ExpertSource, ExpertUsage
 from .status import StatusReporter, describe_plan
 from .text.prompts import ChatRequest, PromptBuilder
 from .text.tokenizer import Tokenizer, well_formed

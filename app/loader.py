@@ -34,7 +34,7 @@ from .scheduler.scheduler import Scheduler
 from .scheduler.speculative.controller import Proposer, SpeculativeController
 from .scheduler.speculative.proposers import DFlashProposer, DraftModelProposer, NgramProposer
 from .shards.devices import AnyShard, DevicePool
-from .shards.expert_cache import ExpertSource, ExpertUsage
+from .shards.expert_source import ExpertSource, ExpertUsage
 from .shards.shard import LocalShard, count_heat
 from .stores.experts.base import ExpertModel
 from .stores.experts.heat import load_heat, save_heat

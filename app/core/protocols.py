@@ -81,6 +81,13 @@ class Shard(Protocol):
     async def retain(self, layers: range) -> None:
         """Free everything that these layers do not need."""
 
+    async def set_expert_slots(self, slots: Mapping[int, int]) -> None:
+        """Set the cache slots that these offloaded layers have here, whether loaded or yet to come.
+
+        Batches go on meanwhile. It frees before it allocates, so the cache is never larger than
+        its old size or its new one.
+        """
+
     def execute(self, layers: range, batch: Batch, hidden: Any) -> Awaitable[Any]:
         """Queue a batch. Batches run, and end, in the order of these calls.
 

@@ -17,7 +17,7 @@ from ..core.weights import WeightReader
 from ..ir.graph import Bundle, Stage
 from ..ir.values import Op, Parameter
 from ..kernels.dequantize import Floats
-from .expert_cache import ExpertSource
+from .expert_source import ExpertSource
 
 # Loaded weights, state buffers and runners are opaque: only their backend looks inside.
 BufferUnits = tuple[Any, Sequence[int]]
@@ -47,11 +47,17 @@ class Backend(Protocol):
 
     async def load(self, bundle: Bundle, reader: WeightReader) -> Mapping[Parameter, Any]: ...
 
-    async def load_experts(self, layer: int) -> Any:
-        """Cache a layer's offloaded experts, and return what stands in for their weights."""
+    async def load_experts(self, layer: int, slots: int) -> Any:
+        """Add a layer's slots to the expert cache. Returns what stands in for its experts."""
+
+    async def drop_expert_slots(self, layer: int) -> None:
+        """Free the slots of a layer that serves on. `load_experts` may give it new ones."""
 
     async def retain_experts(self, layers: range) -> None:
         """Drop the cached experts of all other layers."""
+
+    async def measure_upload(self, nbytes: int) -> float:
+        """Time a copy from pinned host memory, in bytes a second. A CPU gives 0."""
 
     async def count_heat(self) -> None:
         """Bring `source.usage.heat` up to date."""

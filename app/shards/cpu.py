@@ -36,7 +36,8 @@ from ..kernels.dequantize import Bytes, Floats
 from ..sampling.sampler import sample
 from ..stores.experts.local import DiskStore, HostStore
 from .backend import BufferUnits, DeviceHiddenStates, StepMeter
-from .expert_cache import Counts, ExpertCache, ExpertSource, Wave
+from .expert_cache import ExpertCache, Wave
+from .expert_source import Counts, ExpertSource
 
 
 class CpuBackend:
@@ -77,13 +78,20 @@ class CpuBackend:
     async def load(self, bundle: Bundle, reader: WeightReader) -> Mapping[Parameter, Loaded]:
         return await self._background.run(lambda: load_bundle(bundle, reader, self._library))
 
-    async def load_experts(self, layer: int) -> Loaded:
+    async def load_experts(self, layer: int, slots: int) -> Loaded:
         assert self._experts
-        return await self._background.run(self._experts.load, layer)
+        return await self._background.run(self._experts.load, layer, slots)
+
+    async def drop_expert_slots(self, layer: int) -> None:
+        if experts := self._experts:
+            await self._background.run(lambda: experts.cache.drop_slots(layer).clear())
 
     async def retain_experts(self, layers: range) -> None:
         if experts := self._experts:
-            await self._background.run(lambda: experts.cache.retain(layers))
+            await self._background.run(lambda: experts.cache.retain(layers).clear())
+
+    async def measure_upload(self, nbytes: int) -> float:
+        return 0
 
     async def count_heat(self) -> None:
         """Do nothing, since the kernels count in place."""
@@ -153,7 +161,7 @@ class _CpuExperts:
         self.cache = ExpertCache(source, allocate_slots)
         self._source, self._library = source, library
 
-    def load(self, layer: int) -> HostStack | CachedStack:
+    def load(self, layer: int, slots: int) -> HostStack | CachedStack:
         """Make a layer's operand, which blocks. The `host` store's experts need no cache."""
         source, fill = self._source, partial(fill_slots, self._library)
         if isinstance(source.store, HostStore):
@@ -170,6 +178,6 @@ class _CpuExperts:
             direct = fetch if team and isinstance(source.store, DiskStore) else None
             return self.cache.waves(layer, counts, tokens, partial(fill, team), direct)
 
-        self.cache.add(layer, partial(fill, None))
+        self.cache.add(layer, slots, partial(fill, None))
         stack = source.stacks[layer]
         return CachedStack(stack, self._library, np.zeros(stack.count, np.uintp), waves)

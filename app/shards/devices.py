@@ -27,7 +27,7 @@ from ..kernels.cpu import library
 from ..models.loader import Model
 from .backend import Backend
 from .cpu import CpuBackend
-from .expert_cache import ExpertSource
+from .expert_source import ExpertSource
 from .monitor import Monitor, available_memory, usable_cores
 from .shard import LocalShard
 

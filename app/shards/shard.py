@@ -32,6 +32,8 @@ class LocalShard:
         self._bundles: dict[frozenset[int], Mapping[Parameter, Any]] = {}  # by their layers
         self._states: dict[StateSpec, Any] = {}
         self._runners: dict[tuple[range, str], Any] = {}  # by layers and `Batch.stage`
+        self._expert_slots = dict(backend.source.slots) if backend.source else {}  # by layer
+        self._cached: dict[int, int] = {}  # the slots that each loaded layer has now
 
     @property
     def kernels(self) -> str:
@@ -83,8 +85,18 @@ class LocalShard:
         unused += [
             self._states.pop(s) for s in list(self._states) if users_of[s].isdisjoint(layers)
         ]
+        self._cached = {layer: n for layer, n in self._cached.items() if layer in layers}
         await self.backend.retain_experts(layers)
         await self.backend.free(unused)
+
+    async def set_expert_slots(self, slots: Mapping[int, int]) -> None:
+        self._expert_slots |= slots
+        changed = [layer for layer, n in self._cached.items() if n != self._expert_slots[layer]]
+        # Those that shrink go first. One layer at a time, so that most of the cache keeps serving.
+        for layer in sorted(changed, key=lambda at: self._expert_slots[at] - self._cached[at]):
+            await self.backend.drop_expert_slots(layer)
+            self._cached[layer] = 0
+            await self._load_experts(layer)
 
     def execute(self, layers: range, batch: Batch, hidden: Any) -> Awaitable[Any]:
         if batch.rollback and (layers, ROLLBACK) in self._runners:
@@ -117,9 +129,14 @@ class LocalShard:
         if not (source and layer in source.slots and source.stacks[layer] in bundle):
             return await self.backend.load(bundle, self._model)
         stack = source.stacks[layer]
-        experts = await self.backend.load_experts(layer)  # first, or its error would pin `rest`
+        experts = await self._load_experts(layer)  # first, or its error would pin `rest`
         rest = await self.backend.load(tuple(p for p in bundle if p != stack), self._model)
         return {**rest, stack: experts}
+
+    async def _load_experts(self, layer: int) -> Any:
+        experts = await self.backend.load_experts(layer, count := self._expert_slots[layer])
+        self._cached[layer] = count
+        return experts
 
     def _buffers(self, wanted: Sequence[Units]) -> list[BufferUnits]:
         return [(self._states[self._state_specs[state]], units) for state, units in wanted]

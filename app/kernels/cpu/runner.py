@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from itertools import groupby
 from typing import Any, Protocol
@@ -217,46 +217,6 @@ class _Waves:
                     stack.addresses[expert] = slot.address
                 self._struct.more_to_come = not is_last
                 self._calls.run(batch)
-
-
-def compute_on_host(
-    op: Op,
-    stack: HostStack,
-    experts: Collection[int],
-    x: Floats,
-    routing: Floats,
-    vectors: Mapping[str, Sequence[Floats | None]],
-    team: ThreadTeam,
-) -> Floats:
-    """Compute the weighted sum over only these experts, for a shard that computes the others.
-
-    `vectors` holds the operation's "scales" and "biases".
-    """
-    library, out = team.library, np.empty((len(x), op.width), np.float32)
-    addresses = np.zeros_like(stack.addresses)
-    addresses[list(experts)] = stack.addresses[list(experts)]
-    results = np.zeros(_result_floats(op, len(x)), np.float32)
-
-    def value(rows: Floats) -> tuple[Any, int, int]:
-        return pointer(library, "float", rows), rows.strides[0] // 4, rows.shape[1]
-
-    fields = {
-        "out": value(out),
-        "x": value(x),
-        "routing": value(routing),
-        "stack": expert_struct(op.arguments["stack"], library, addresses),
-        "activation": getattr(library.c, op.arguments["activation"].upper()),
-        "limit": op.arguments["limit"],
-        "results": pointer(library, "float", results),
-    }
-    for name, three in vectors.items():
-        fields[name] = [
-            library.ffi.NULL if v is None else pointer(library, "float", v) for v in three
-        ]
-    struct = library.ffi.new("struct experts *", fields)
-    calls = library.ffi.new("struct call[]", [(library.kernel("experts"), struct, False)])
-    team.replay(calls, library.ffi.new("struct batch *", {"token_count": len(x)}))
-    return out
 
 
 def count_assignments(routing: Floats, experts: int) -> Any:

@@ -27,10 +27,10 @@ from ...ir.values import Op, Parameter
 from ...kernels import registry
 from ...kernels.cuda.weights import DeviceStack, Operand, bind
 from ..backend import BufferUnits, StepMeter
-from ..expert_cache import Counts, ExpertSource
+from ..expert_source import Counts, ExpertSource
 from . import memory, runtime
 from .autotune import Autotuner
-from .experts import OffloadedExperts
+from .experts import StoredExperts
 from .graph_check import check_graph
 from .graphs import CudaGraphs
 from .kernel_record import KernelRecord
@@ -76,7 +76,7 @@ class CudaBackend:
         self.source = source
         self._links, self._threads, self._records = links, threads, records
         self._resources: _GpuResources | None = None
-        self._offloaded: OffloadedExperts | None = None  # made when a layer first needs it
+        self._offloaded: StoredExperts | None = None  # made when a layer first needs it
         self._heats: dict[CudaRunner, _HeatCounter] = {}
         self._enqueue_lock = asyncio.Lock()  # FIFO; held while a batch is enqueued
 
@@ -110,19 +110,26 @@ class CudaBackend:
             lambda: bind(bundle, resources.uploader.upload(bundle, reader), self._tuned)
         )
 
-    async def load_experts(self, layer: int) -> OffloadedStack:
+    async def load_experts(self, layer: int, slots: int) -> OffloadedStack:
         resources = await self._open()
 
-        def add() -> None:
+        def add() -> OffloadedStack:
             assert self.source
             if not self._offloaded:
-                self._offloaded = OffloadedExperts(
-                    self.source, resources.streams, self._tuned, self._threads
+                self._offloaded = StoredExperts(
+                    self.source, resources.streams, self._tuned, resources.uploader
                 )
-            self._offloaded.add(layer, resources.uploader)
+            return self._offloaded.add(layer, slots)
 
-        await resources.streams.run_job(add)
-        return OffloadedStack(layer)
+        return await resources.streams.run_job(add)
+
+    async def drop_expert_slots(self, layer: int) -> None:
+        def drop() -> None:
+            assert self._offloaded
+            self._offloaded.drop_slots(layer)
+            runtime.release_cached_memory()
+
+        await (await self._open()).streams.run_job(drop)
 
     async def retain_experts(self, layers: Collection[int]) -> None:
         def retain() -> None:
@@ -131,6 +138,10 @@ class CudaBackend:
 
         if self._resources and self.source and self.source.slots:
             await self._resources.streams.run_job(retain)
+
+    async def measure_upload(self, nbytes: int) -> float:
+        streams = (await self._open()).streams
+        return await streams.run_job(lambda: memory.upload_speed(streams.background, nbytes))
 
     async def count_heat(self) -> None:
         await self._collect(list(self._heats.values()))

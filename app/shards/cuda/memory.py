@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
 from functools import cache, partial
-from itertools import accumulate, cycle
+from itertools import accumulate, cycle, pairwise
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from ..backend import BufferUnits
 from . import runtime
 
 CHUNK_BYTES = 16 << 20  # a power of two, as torch rounds pinned sizes up to one
+_TIMED_COPIES = 8
 _ALIGNMENT = 4  # in int32s; Triton recompiles for an address that is not a multiple of 16
 
 
@@ -107,6 +108,18 @@ class Uploader:
 def allocate(stream: runtime.Stream, units: int, unit_bytes: int) -> Tensor:
     """Allocate zeroed state. Attention masks rows by multiplying by zero, which keeps a NaN."""
     return torch.zeros((units, unit_bytes), dtype=torch.uint8, device=stream.device)
+
+
+def upload_speed(stream: runtime.Stream, nbytes: int) -> float:
+    """Time copies from pinned memory, in bytes a second. The first also wakes the link."""
+    source = runtime.pinned([min(nbytes, CHUNK_BYTES)], torch.uint8)
+    target = torch.empty(len(source), dtype=torch.uint8, device=stream.device)
+    events = [stream.record(timed=True)]
+    for _ in range(_TIMED_COPIES):
+        target.copy_(source, non_blocking=True)
+        events.append(stream.record(timed=True))
+    events[-1].synchronize()
+    return len(source) * 1000 / max(1e-6, min(a.elapsed_time(b) for a, b in pairwise(events)))
 
 
 def read(stream: runtime.Stream, wanted: Sequence[BufferUnits]) -> list[memoryview]:

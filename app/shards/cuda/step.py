@@ -16,7 +16,7 @@ from ...core.request import Token
 from ...kernels.dequantize import Floats
 from ...sampling.gpu_sampler import start_sampling
 from . import runtime
-from .experts import OffloadedExperts
+from .experts import StoredExperts
 from .graphs import CapturedGraph, CudaGraphs
 from .memory import Staging, pad_block_tables
 from .p2p import CudaHiddenStates, CudaTokens, PeerLinks, receive
@@ -38,7 +38,7 @@ class InFlightBatch:
         self,
         streams: Streams,
         links: PeerLinks,
-        offloaded: OffloadedExperts | None,
+        offloaded: StoredExperts | None,
         runner: CudaRunner,
         batch: Batch,
         given: StepInput,

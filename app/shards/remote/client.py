@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Container, Sequence
+from collections.abc import Awaitable, Container, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ from ...ir.graph import Graph
 from ...ir.values import weights_of
 from ...models.loader import Model
 from ..backend import StepMeter, on_host
-from ..expert_cache import ExpertSource
+from ..expert_source import ExpertSource
 from . import discovery
 from .rpc import DIED, LARGE, PIECE_BYTES, Connection, LinkMeter
 from .weights import ModelFileInfo
@@ -261,6 +261,9 @@ class RemoteShard:
     async def retain(self, layers: range) -> None:
         with suppress(ShardLostError):  # a lost shard holds nothing
             await self._call("change", "retain", layers)
+
+    async def set_expert_slots(self, slots: Mapping[int, int]) -> None:
+        await self._call("change", "set_expert_slots", dict(slots))
 
     def execute(self, layers: range, batch: Batch, hidden: Any) -> Awaitable[Any]:
         if not batch.keeps_tokens:

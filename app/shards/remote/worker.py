@@ -26,7 +26,7 @@ from ...stores.experts.base import ExpertModel
 from ...stores.experts.local import DiskStore
 from ..backend import on_host
 from ..devices import LocalMachine, require_usable
-from ..expert_cache import Counts, ExpertSource, ExpertUsage
+from ..expert_source import Counts, ExpertSource, ExpertUsage
 from ..shard import LocalShard, count_heat
 from .weights import ModelFileInfo, ReceivedPart
 

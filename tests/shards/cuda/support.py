@@ -8,7 +8,6 @@ import numpy as np
 
 from layershift import Engine
 from layershift.shards.cuda import runtime
-from layershift.shards.cuda.experts import MissCosts
 from tests.logits import errors, logits_of
 from tests.models.fixtures import FLOAT32_LIMIT, Fixture
 from tests.shards.cuda.simulated import api
