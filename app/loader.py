@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from .core.concurrency import Tasks, run_blocking
-from .core.config import Settings
+from .core.config import Settings, show_size
 from .core.errors import LayershiftError, SettingError
 from .core.layout import Layout
 from .core.protocols import READ_DEADLINE, ExpertStore, Progress
@@ -26,6 +26,7 @@ from .scheduler.kv.snapshots import SnapshotManager
 from .scheduler.kv.transfer import KVTransfer
 from .scheduler.loop import EngineLoop
 from .scheduler.placement.balancer import Balancer
+from .scheduler.placement.expert_caches import ExpertCaches
 from .scheduler.placement.manager import PlacementManager
 from .scheduler.placement.migration import load_layers
 from .scheduler.placement.profiler import Profiler
@@ -77,7 +78,7 @@ async def load(
     model, capacity, budgets = plan.model, plan.capacity, plan.budgets
     tasks = await cleanup.enter_async_context(Tasks())
 
-    async def load_weights() -> tuple[ExpertSource, list[AnyShard], Profiler, Layout]:
+    async def load_weights() -> tuple[ExpertSource, list[AnyShard], ExpertCaches, Profiler, Layout]:
         store_cleanup = await cleanup.enter_async_context(AsyncExitStack())
         experts = await _open_experts(plan, settings, store_cleanup)
         shards = await pool.create_shards(model, capacity, experts, cleanup)
@@ -89,9 +90,12 @@ async def load(
         tasks.spawn(_hash_files(model, hashed))
         indexing = loading.spawn(index_vocabulary())
         layout = await plan.choose_layout(profiler)
+        caches = ExpertCaches(shards, plan.offload.caches, capacity, settings.resize_timeout)
+        await caches.fit(budgets, layout)
         await _load_shards(plan, shards, layout, progress)
+        _warn_of_small_cache(plan, sum(caches.nbytes(layout)))
         await indexing
-        return experts, shards, profiler, layout
+        return experts, shards, caches, profiler, layout
 
     async def index_vocabulary() -> None:
         await run_blocking((await text).index_vocabulary)
@@ -101,7 +105,7 @@ async def load(
     async with Tasks() as loading:
         text = loading.spawn(_load_text(plan, settings, cleanup))
         prompts, loaded = await asyncio.gather(text, loading.spawn(load_weights()))
-    experts, shards, profiler, layout = loaded
+    experts, shards, caches, profiler, layout = loaded
     tokenizer = prompts.tokenizer
     fallbacks = sorted({name for shard in shards for name in shard.fallbacks})
     if fallbacks and any(shard.kernels != "reference" for shard in shards):
@@ -122,7 +126,7 @@ async def load(
     balancer = Balancer([str(device) for device in budgets.devices], settings.objective)
     is_balancing = not plan.initial.is_by_hand if settings.balance is None else settings.balance
     placement = PlacementManager(
-        loop, budgets, profiler, balancer, is_balancing, settings.resize_timeout
+        loop, budgets, caches, profiler, balancer, is_balancing, settings.resize_timeout
     )
 
     if experts.stacks:
@@ -171,6 +175,16 @@ async def _load_shards(
     except MemoryError as error:
         message = f"The model does not fit: {error}. Lower -c, or free some memory."
         raise SettingError(message) from None
+
+
+def _warn_of_small_cache(plan: Plan, nbytes: int) -> None:
+    caches = plan.offload.caches
+    largest = max((size for _, size in caches.stacks.values()), default=0)
+    if caches.cap is not None and nbytes + largest * len(caches.shards) < caches.most_bytes:
+        log.warning(
+            "The expert cache has %s, less than --expert-cache allows. Lower -c to give it more.",
+            show_size(nbytes),
+        )
 
 
 async def _start_proposer(
@@ -240,7 +254,7 @@ async def _open_experts(plan: Plan, settings: Settings, cleanup: AsyncExitStack)
     usage = ExpertUsage.of(model.graph)
 
     def open_chosen() -> ExpertStore:
-        experts = ExpertModel(model.file, model.expert_tensors(offload.slots))
+        experts = ExpertModel(model.file, model.expert_tensors(offload.layers))
         if offload.store == "host":  # it packs the experts for the kernels in use
             return HostStore(experts, settings.expert_options, tuned=settings.kernels == "auto")
         return open_store(offload.store, experts, settings.expert_options)
@@ -249,12 +263,12 @@ async def _open_experts(plan: Plan, settings: Settings, cleanup: AsyncExitStack)
         if (heat := load_heat(settings.heat_path, model.fingerprint, usage.heat.shape)) is not None:
             usage.remember(heat)
 
-    if offload.slots:
+    if offload.layers:
         store = await run_blocking(open_chosen)
         cleanup.push_async_callback(_close_store, store)
         await run_blocking(remember_heat)
-    name = public_name(offload.store)
-    return ExpertSource(model.graph.stacks, usage, offload.slots, store, name, deadline)
+    name, slots = public_name(offload.store), dict.fromkeys(offload.layers, 0)  # see `ExpertCaches`
+    return ExpertSource(model.graph.stacks, usage, slots, store, name, deadline)
 
 
 def _read_deadline(settings: Settings) -> float:

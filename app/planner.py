@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ import psutil
 from .core.concurrency import run_blocking
 from .core.config import Settings
 from .core.devices import Device
-from .core.errors import ModelError, SettingError
+from .core.errors import EngineError, ModelError, SettingError
 from .core.kv_spec import Capacity
 from .core.layout import Layout
 from .core.protocols import Progress
@@ -24,16 +25,19 @@ from .models.config import Config
 from .models.loader import Model, trace_model
 from .models.rotary import rope_overrides
 from .scheduler.placement.budget import Budgets, make_capacity
-from .scheduler.placement.expert_offload import ExpertOffloadPlan, plan_expert_offload
+from .scheduler.placement.expert_offload import LARGE_STEP, ExpertOffloadPlan, plan_expert_offload
 from .scheduler.placement.initial import InitialPlacement
 from .scheduler.placement.profiler import Profiler
-from .shards.devices import DevicePool, MemoryGrant
+from .shards.backend import Backend
+from .shards.devices import DevicePool, MemoryGrant, make_backends
 from .stores.experts import registry
 from .text.tokenizer import Tokenizer
 
 _DRAFT_CONTEXT, _DRAFT_SEQUENCES = 8192, 4  # of a draft model
 _MAX_EXTRA_TOKENS = 128  # by which two vocabularies of one family may differ
 _MAX_SNAPSHOT_RAM, _SNAPSHOT_DISK = 8 << 30, 10 << 30  # the defaults
+_SLOW_UPLOAD_SECONDS = 1.0  # for all experts; a step of 4,096 tokens then waits for the links
+_LINK_PROBE_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -88,13 +92,24 @@ class Plan:
         """The layout that the flags give, or else the fastest, for which the devices are probed."""
         if self.initial.given:
             return self.initial.given
-        return await run_blocking(self.initial.place, await profiler.costs(), self.capacity)
+        costs, on_gpus = await profiler.costs(), self.offload.is_on_gpus
+        return await run_blocking(self.initial.place, costs, self.capacity, on_gpus)
+
+    def cache_bytes(self, layout: Layout, budgets: Budgets | None = None) -> list[int]:
+        """The size that each shard's expert cache would have."""
+        caches = self.offload.caches
+        return list(
+            map(caches.nbytes, caches.slots(budgets or self.budgets, self.capacity, layout))
+        )
 
     def tier_budgets(self, layout: Layout, settings: Settings) -> TierBudgets:
         """By default, snapshots get a quarter of the host memory that the model leaves free."""
-        shards = zip(self.budgets.devices, layout.ranges, strict=True)
-        on_host = [layers for device, layers in shards if device.memory == "cpu"]
-        needed = sum(self.budgets.footprint.total_bytes(own, self.capacity) for own in on_host)
+        shards = zip(self.budgets.devices, layout.ranges, self.cache_bytes(layout), strict=True)
+        needed = sum(
+            self.budgets.footprint.total_bytes(layers, self.capacity) + cached
+            for device, layers, cached in shards
+            if device.memory == "cpu"
+        )
         spare = max(0, self.free_host_bytes - needed - self.offload.host_bytes)
         memory, disk = settings.snapshot_ram, settings.snapshot_disk
         return TierBudgets(
@@ -136,7 +151,31 @@ async def make_plan(
         plan = await run_blocking(_fit, files, settings, await pool.grant_memory())
     for file in files:
         file.hash_folder = settings.hash_path
-    return plan
+    return await _suit_links(plan, settings)
+
+
+@asynccontextmanager
+async def _backend_for_probe(device: Device, settings: Settings) -> AsyncIterator[Backend]:
+    (backend,) = await run_blocking(lambda: make_backends([device], settings, self_test=False))
+    try:
+        await backend.start()
+        yield backend
+    finally:
+        await backend.close()
+
+
+async def _suit_links(plan: Plan, settings: Settings) -> Plan:
+    """Give the largest step's memory to the expert cache if the links do not need such steps."""
+    offload, speed = plan.offload, 0.0
+    if settings.step_tokens or offload.store != "host" or plan.capacity.step_tokens <= LARGE_STEP:
+        return plan
+    for device in dict.fromkeys(d for d in plan.budgets.devices if d.kind != "cpu" and not d.node):
+        with suppress(MemoryError, EngineError):  # its shard reports that
+            async with _backend_for_probe(device, settings) as backend:
+                speed += await backend.measure_upload(_LINK_PROBE_BYTES)
+    if offload.total_bytes > speed * _SLOW_UPLOAD_SECONDS:
+        return plan
+    return replace(plan, capacity=await run_blocking(offload.capacity, LARGE_STEP))
 
 
 def _fit(files: list[GGUFFile], settings: Settings, grant: MemoryGrant) -> Plan:
@@ -147,7 +186,7 @@ def _fit(files: list[GGUFFile], settings: Settings, grant: MemoryGrant) -> Plan:
     if draft and draft.model:
         draft, budgets = _place_draft_model(draft, budgets)
     offload = plan_expert_offload(InitialPlacement(budgets, settings, model.longest_sequence))
-    capacity = offload.initial.capacity()
+    capacity = offload.capacity()
     if model.dflash and (size := model.dflash.block_size) > capacity.step_outputs:
         raise SettingError(
             f"The draft proposes blocks of {size} tokens, and a step has {capacity.step_outputs} "

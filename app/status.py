@@ -57,7 +57,8 @@ class StatusReporter:
     def brief_status(self, layout: Layout | None = None) -> Json:
         """The status without the experts' heat, which is large."""
         loaded, plan, placement = self._loaded, self._plan, self._placement
-        draft, speculation, experts = plan.draft, loaded.speculation, _experts(plan)
+        cached = plan.cache_bytes(layout, placement.budgets) if layout else placement.cache_bytes()
+        draft, speculation, experts = plan.draft, loaded.speculation, _experts(plan, sum(cached))
         ranges = (layout or placement.layout).ranges
         rows = zip(self._shards, ranges, self._pool.readings(), strict=True)
         return {
@@ -75,7 +76,7 @@ class StatusReporter:
                     "link_ms": 1000 * shard.link.seconds
                     if shard.link and not shard.problem
                     else None,
-                    **placement.budgets.shard_status(index, layers, plan.capacity),
+                    **placement.budgets.shard_status(index, layers, plan.capacity, cached[index]),
                     **asdict(reading),
                     "busy": shard.meter.busy(),
                     "layer_ms": shard.meter.layer_ms() if layers and not shard.problem else None,
@@ -134,7 +135,7 @@ class StatusReporter:
 
 def describe_plan(plan: Plan, layout: Layout, costs: CostModel, settings: Settings) -> Json:
     """What `layershift plan` prints."""
-    model, budgets = plan.model, plan.budgets
+    model, budgets, cached = plan.model, plan.budgets, plan.cache_bytes(layout)
     return {
         "model": model.file.path.name,
         "architecture": model.file.architecture,
@@ -143,7 +144,7 @@ def describe_plan(plan: Plan, layout: Layout, costs: CostModel, settings: Settin
         "trained_context": model.trained_context,
         "largest_context": plan.initial.largest_context(_MAX_PLANNED_CONTEXT),
         "draft": plan.draft and plan.draft.status(),
-        "experts": _experts(plan),
+        "experts": _experts(plan, sum(cached)),
         "snapshots": plan.tier_budgets(layout, settings)._asdict(),
         "boundaries": list(layout.boundaries),
         "predicted_tokens_per_second": 1 / costs.cycle(layout, ONE_STREAM),
@@ -151,7 +152,7 @@ def describe_plan(plan: Plan, layout: Layout, costs: CostModel, settings: Settin
         "shards": [
             {
                 **budgets.devices[index].status(),
-                **budgets.shard_status(index, layers, plan.capacity),
+                **budgets.shard_status(index, layers, plan.capacity, cached[index]),
                 "token_ms": 1000 * costs.stage_seconds(index, layers, ONE_STREAM),
             }
             for index, layers in enumerate(layout.ranges)
@@ -159,15 +160,15 @@ def describe_plan(plan: Plan, layout: Layout, costs: CostModel, settings: Settin
     }
 
 
-def _experts(plan: Plan) -> Json | None:
+def _experts(plan: Plan, cache_bytes: int) -> Json | None:
     if not (stacks := plan.model.graph.stacks):
         return None
     return {
         "store": public_name(plan.offload.store),
         "layers": list(stacks),
-        "stored_layers": list(plan.offload.slots),
+        "stored_layers": plan.offload.layers,
         "total_bytes": sum(stack.nbytes for stack in stacks.values()),
-        "cache_bytes": plan.budgets.footprint.expert_bytes(plan.offload.slots),
+        "cache_bytes": cache_bytes,
         "host_bytes": plan.offload.host_bytes,
     }
 

@@ -118,6 +118,8 @@ class Capacity:
     step_outputs: int  # rows of logits
     cache_type: str
     spare_slots: int = 0  # for checkpoints; 0 if no layer has recurrent state
+    # If every prefill step fetches experts from a store: the tokens that make that worth its time.
+    large_chunk: int = 0
 
     @property
     def all_pools(self) -> tuple[KVPool, ...]:

@@ -22,7 +22,6 @@ class LayerWork(NamedTuple):
     output_products: float = 0
     expert_bytes: float = 0
     expert_share: float = 0  # the share of those that one token uses
-    miss_seconds: float = 0  # to fetch every expert that is not cached
     slot_bytes: float = 0  # for each sequence
     kv_bytes: float = 0  # for each sequence and each position that it attends to
     kv_products: float = 0  # for each token and each position that it attends to
@@ -89,16 +88,11 @@ class Footprint:
     stacks: Mapping[int, tuple[int, int]] = field(default_factory=dict)  # experts, and bytes each
     hidden_bytes: Sequence[int] = ()  # of a token, at each boundary from 0 to `layers`
 
-    def storing(self, slots: Mapping[int, int], miss_speed: float) -> Footprint:
-        """The footprint if these layers cache only `slots` experts each. `miss_speed` is in
-        bytes a second."""
-        weights, work, stacks = list(self.weights), list(self.work), dict(self.stacks)
-        for layer, kept in slots.items():
-            count, size = self.stacks[layer]
-            weights.append((frozenset({layer}), (kept - count) * size))
-            work[layer] = work[layer]._replace(miss_seconds=(count - kept) * size / miss_speed)
-            stacks[layer] = kept, size
-        return replace(self, weights=weights, work=work, stacks=stacks)
+    def storing(self, layers: Collection[int]) -> Footprint:
+        """The footprint without these layers' experts, which come from a store."""
+        freed = [(frozenset({layer}), -self.expert_bytes([layer])) for layer in layers]
+        stacks = {layer: stack for layer, stack in self.stacks.items() if layer not in layers}
+        return replace(self, weights=[*self.weights, *freed], stacks=stacks)
 
     def expert_bytes(self, layers: Collection[int]) -> int:
         """The bytes of these layers' experts, which `weight_bytes` includes."""

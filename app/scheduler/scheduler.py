@@ -24,13 +24,12 @@ from ..core.kv_spec import SLOTS, Capacity, KVPool
 from ..core.request import NO_TOKEN, Json, Token
 from ..core.sequence import Sequence, SequenceStatus
 from .admission import Admission
+from .chunking import ChunkSizer
 from .kv.block_manager import CHECKPOINT_INTERVAL, BlockManager, Prefix
 from .kv.prefix_cache import OffloadedPrefixes, PrefixCache, PrefixMatch
 from .kv.transfer import LoadJob, SaveJob
 from .overlap import PendingTokens
 
-_MIN_PREFILL_CHUNK = 32  # tokens; a shorter chunk spends its time reading weights
-_MAX_TOKEN_GAP = 0.25  # seconds for which a prefill chunk may delay a decoding sequence
 _LISTED_REQUESTS = 32
 
 
@@ -83,7 +82,7 @@ class Scheduler:
         self._admission = Admission(self.blocks, self.cache, self.running)
         self._pending = PendingTokens(self.blocks.has_slots, stop_ids)
         self._output = SchedulerOutput()  # the one that is being built
-        self._prefill_beside_decode = _MIN_PREFILL_CHUNK
+        self._chunks = ChunkSizer(capacity)
         self._next_step, self._ended_step = 0, -1
 
     def add(self, sequence: Sequence) -> None:
@@ -128,9 +127,7 @@ class Scheduler:
         # A token from a step that is still in the pipeline would hold up the whole batch.
         self._schedule_pending(builder, share, up_to_step=self._next_step - depth)
 
-        budget = self._prefill_beside_decode if decodes else limit
-        if depth > 1:
-            budget = min(budget, self._pipelined_chunk(prefills, depth))
+        budget = self._chunks.budget(prefills, bool(decodes), depth)
         limit = min(limit, builder.tokens + budget)
         for sequence in prefills:
             add_chunk(sequence, limit)
@@ -206,9 +203,7 @@ class Scheduler:
 
     def record_time(self, batch: Batch, seconds: float) -> None:
         """Learn how long a prefill chunk may be while other sequences are decoding."""
-        if (tokens := batch.token_count) >= _MIN_PREFILL_CHUNK:
-            affordable = int(tokens * _MAX_TOKEN_GAP / seconds)
-            self._prefill_beside_decode = max(_MIN_PREFILL_CHUNK, affordable)
+        self._chunks.record_time(batch.token_count, seconds)
 
     def abandon(self, batch: Batch) -> list[Sequence]:
         """Invalidate the KV that a failed batch was to write. Returns the sequences affected."""
@@ -324,6 +319,7 @@ class Scheduler:
         builder.copies += blocks.allocate(sequence, end + len(draft))
         for position in due:
             builder.copies += blocks.checkpoint(sequence, position)
+        blocks.defer_checkpoints(sequence, start, end)
         if draft and blocks.has_slots:
             if blocks.pools[SLOTS].available:
                 builder.copies += blocks.prepare_rollback(sequence, end + len(draft))
@@ -363,17 +359,6 @@ class Scheduler:
                 sampling = (sequence.sampling_metadata(start, [], None),)
                 builder.add(sequence, self._chunk(sequence, start, token, sampling))
                 builder.source_step = token.step
-
-    def _pipelined_chunk(self, prefills: list[Sequence], depth: int) -> int:
-        """The tokens to prefill in one batch. Short chunks fill and drain a pipeline sooner.
-
-        Devices that take large steps are slow on small ones, so there the chunks shrink only as far
-        as gives each shard two of them.
-        """
-        backlog = sum(sequence.unscheduled for sequence in prefills)
-        whole = sum(len(sequence.tokens) - sequence.cached for sequence in prefills)
-        least = min(self.capacity.step_tokens // 8, whole // (2 * depth))
-        return max(_MIN_PREFILL_CHUNK, least, backlog // (8 * depth))
 
     def _chunk(
         self,

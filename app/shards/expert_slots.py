@@ -30,9 +30,7 @@ class SlotTable(Generic[S]):
         self.slots: list[S] = []
         self.places: Counts = np.full(self._scores.shape, ABSENT)  # [layer, expert]
         self._owners: Counts = np.empty(0, np.int64)  # the layer that brought each slot
-        self._held: Counts = np.empty(
-            0, np.int64
-        )  # each one's expert: a flat index of `places`
+        self._held: Counts = np.empty(0, np.int64)  # each one's expert: a flat index of `places`
         self._by_form: dict[str, Counts] = {}
 
     def add(self, layer: int, slots: Sequence[S]) -> Counts:

@@ -21,6 +21,7 @@ CHECKPOINT_INTERVAL = 1024  # tokens
 MAX_CHECKPOINTS = 8  # of one sequence
 _MIN_CHECKPOINT_GAIN = 16  # tokens that a checkpoint must save, since it may cost a step
 _LONGEST_HEADER = 64  # tokens of the assistant's header, after the last message
+_CHEAP_CHUNK = 64  # tokens; a step this short fetches few experts
 
 
 class PageAllocator:
@@ -125,6 +126,8 @@ class BlockManager:
             self.pools[SLOTS] = PageAllocator(range(capacity.sequences + capacity.spare_slots))
         self.has_slots = SLOTS in self.pools
         self._needs_checkpoints = not all(pool.keeps_all for pool in self.pools)
+        # A checkpoint of recurrent state ends a chunk, which is costly where steps fetch experts.
+        self._large_chunk = capacity.large_chunk * self.has_slots
         self._allocations: dict[Sequence, _Allocation] = {}
 
     def share(self, pages: PagesByPool) -> dict[KVPool, list[int]]:
@@ -145,7 +148,7 @@ class BlockManager:
         `fork` is where its tokens part from everything that is cached.
         """
         tables = {pool: [NO_PAGE] * pool.first_page(position) for pool in self.pools}
-        wanted = _checkpoint_positions(sequence, position, fork)
+        wanted = _checkpoint_positions(sequence, position, fork, self._large_chunk)
         self._allocations[sequence] = _Allocation(tables, wanted)
 
     def remove(self, sequence: Sequence) -> None:
@@ -232,9 +235,15 @@ class BlockManager:
         if not (self._needs_checkpoints and sequence.request.cache_prompt):
             return []
         own, every = self._allocations[sequence], CHECKPOINT_INTERVAL
-        regular = range(max(every, -(-start // every) * every), end, every)
+        last = min(end, start + 1) if self._large_chunk else end  # see `defer_checkpoints`
+        regular = range(max(every, -(-start // every) * every), last, every)
         wanted = {*regular, *(at for at in own.wanted_checkpoints if start <= at < end)}
         return sorted(wanted - own.checkpoints.keys())
+
+    def defer_checkpoints(self, sequence: Sequence, start: int, end: int) -> None:
+        """If a large chunk passes over regular checkpoints, want one at its end in their place."""
+        if self._large_chunk and start // CHECKPOINT_INTERVAL < (end - 1) // CHECKPOINT_INTERVAL:
+            self.want_checkpoint(sequence, end)
 
     def checkpoint(self, sequence: Sequence, position: int) -> list[PageCopy]:
         """Keep the windows and the recurrent state at `position`, unless no slot is free.
@@ -319,14 +328,29 @@ def _essential(sequence: Sequence) -> int:
     return ends[-1] if ends and last - ends[-1] <= _LONGEST_HEADER else last
 
 
-def _checkpoint_positions(sequence: Sequence, start: int, fork: int) -> set[int]:
+def _checkpoint_positions(sequence: Sequence, start: int, fork: int, large_chunk: int) -> set[int]:
     """Where later requests are likely to resume: after the system prompt, before a message that
-    may be edited, and at `fork`."""
+    may be edited, and at `fork`.
+
+    With `large_chunk`, those are left out that would cost a large step, beyond a prompt's second.
+    """
     ends = sequence.message_ends
     # The last prompt token is computed for its logits, so a regeneration resumes just before it.
     wanted = {_essential(sequence), len(sequence.request.prompt) - 1}
+    likely: set[int] = set()
     for position in sorted({*ends[:1], *ends[-2:], fork}):
-        previous = max([start, *(at for at in wanted if at < position)])
+        previous = max([start, *(at for at in wanted | likely if at < position)])
         if position - previous >= _MIN_CHECKPOINT_GAIN:
+            likely.add(position)
+    if not large_chunk:
+        return (wanted | likely) - {0}
+
+    def large_steps(cuts: set[int]) -> int:
+        edges = sorted(at for at in {start, *cuts} if at >= start)
+        return sum(max(0, -((a + _CHEAP_CHUNK - b) // large_chunk)) for a, b in pairwise(edges))
+
+    allowed = max(2, large_steps(wanted))
+    for position in sorted(likely, key=lambda at: (at != fork, at)):
+        if large_steps(wanted | {position}) <= allowed:
             wanted.add(position)
     return wanted - {0}

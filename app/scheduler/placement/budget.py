@@ -17,7 +17,7 @@ from .cost_model import Table
 from .solver import MemoryLimit, MemoryLimits, least_max
 
 _MAX_MARGIN = 256 << 20
-_STEP_TOKENS = 256  # by default. `InitialPlacement` raises it on GPUs that have room
+STEP_TOKENS = 256  # by default. It is raised on GPUs that have room, and for offloaded experts
 _STEP_OUTPUTS = 32  # rows of logits that a step has at least, for scoring prompts
 # Checkpoints use whatever running sequences leave free, and these even when every sequence runs.
 _SPARE_WINDOWS, _SPARE_SLOTS = 2, 4
@@ -74,19 +74,26 @@ class Budgets:
     def of_shard(self, shard: int) -> int:
         return min(limit.nbytes for limit in self.limits() if shard in limit.shards)
 
-    def shard_status(self, shard: int, layers: range, capacity: Capacity) -> Json:
-        """What these layers take on a shard, and its budget."""
+    def shard_status(self, shard: int, layers: range, capacity: Capacity, cached: int) -> Json:
+        """What these layers take on a shard, with `cached` bytes of experts, and its budget."""
         footprint = self.footprint
         weights, state = footprint.weight_bytes(layers), footprint.state_bytes(layers, capacity)
         return {
             "start": layers.start,
             "end": layers.stop,
-            "weight_bytes": weights,
-            "expert_bytes": footprint.expert_bytes(layers),
+            "weight_bytes": weights + cached,
+            "expert_bytes": footprint.expert_bytes(layers) + cached,
             "state_bytes": state,
             "scratch_bytes": footprint.total_bytes(layers, capacity) - weights - state,
             "budget_bytes": self.of_shard(shard),
         }
+
+    def rooms(self, capacity: Capacity, *layouts: Layout) -> list[MemoryLimit]:
+        """What each limit leaves while the shards hold the layers of all these layouts."""
+        return [
+            replace(x, nbytes=max(0, x.nbytes - self._need(x.shards, capacity, *layouts)))
+            for x in self.limits()
+        ]
 
     def host_room(self) -> int:
         """The host memory that may be used, on this machine."""
@@ -106,13 +113,17 @@ class Budgets:
         return replace(self, caps={**self.caps, frozenset({shard}): nbytes})
 
     def following(
-        self, readings: Sequence[DeviceReading], capacity: Capacity, layout: Layout
+        self,
+        readings: Sequence[DeviceReading],
+        capacity: Capacity,
+        layout: Layout,
+        cached: Sequence[int],
     ) -> Budgets:
         """Return the budgets under new readings of each GPU's free memory.
 
         A GPU's budget shrinks when another program takes its memory, and grows back when that
         program frees it. While the free memory is between one margin and two, nothing changes, so
-        layers do not bounce.
+        layers do not bounce. `cached` has the bytes of each shard's expert cache.
         """
         available = dict(self.available)
         for device, reading in zip(self.devices, readings, strict=True):
@@ -120,14 +131,14 @@ class Budgets:
                 margin = min(_MAX_MARGIN, reading.memory_total // 100)
                 free = reading.memory_free - self.reserves.get(device.memory, 0)
                 shards, memory = self._sharing(device.memory), device.memory
-                need = self._need(shards, capacity, layout)
+                caches = sum(cached[shard] for shard in shards)
+                need = self._need(shards, capacity, layout) + caches
                 if margin <= free <= 2 * margin:
                     available[memory] = need
                     continue
                 # A budget grows only as far as leaves the same headroom as at the start.
-                gained = (
-                    self._resident(shards, capacity, layout) + free - self.overhead * len(shards)
-                )
+                resident = self._resident(shards, capacity, layout) + caches
+                gained = resident + free - self.overhead * len(shards)
                 available[memory] = max(
                     0, min(need + free - 2 * margin, max(available[memory], gained))
                 )
@@ -137,7 +148,7 @@ class Budgets:
         """The limits as the solver takes them. Each leaves room for `spare_layers` to arrive."""
         sizes = _size_table(self.footprint, capacity)
         # A layer's size includes a step's scratch, but large steps need no more room for a move.
-        scratch = self.footprint.token_bytes * max(0, capacity.step_tokens - _STEP_TOKENS)
+        scratch = self.footprint.token_bytes * max(0, capacity.step_tokens - STEP_TOKENS)
         spare = spare_layers * (int(np.median(sizes.diagonal(1))) - scratch)
         return MemoryLimits(
             sizes, [replace(limit, nbytes=limit.nbytes - spare) for limit in self.limits()]
@@ -205,7 +216,7 @@ def _size_table(footprint: Footprint, capacity: Capacity) -> Table:
 def make_capacity(footprint: Footprint, settings: Settings, context: int, trained: int) -> Capacity:
     """Size the KV pools and the batches for a context."""
     pools = tuple(dict.fromkeys(s.pool for _, s in footprint.states if isinstance(s, PagedKV)))
-    step_tokens = min(settings.step_tokens or _STEP_TOKENS, context)
+    step_tokens = min(settings.step_tokens or STEP_TOKENS, context)
 
     def pages(pool: KVPool) -> int:
         if pool.window is None:

@@ -48,8 +48,7 @@ class CostModel:
         products += load.outputs * w.output_products
         # Reading and multiplying overlap, but not perfectly.
         both = np.hypot(read / speed.bytes_per_second, products / speed.products_per_second)
-        waits = w.ops * speed.op_seconds + w.miss_seconds * experts
-        return np.asarray(self.slowness[shard] * (both + waits))
+        return np.asarray(self.slowness[shard] * (both + w.ops * speed.op_seconds))
 
     def link_seconds(self, shard: int, load: BatchLoad) -> Table:
         """[start, end]: the seconds to send a remote shard its hidden states, and to fetch its

@@ -1,37 +1,101 @@
-"""MoE offload: where a model's experts live, and how many of them each layer caches."""
+"""MoE offload: where a model's experts live, and what that means for steps and the context."""
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from ...core.config import show_size
 from ...core.errors import SettingError
+from ...core.kv_spec import Capacity
+from .budget import STEP_TOKENS
+from .expert_caches import OF_FREE_RAM, CacheSizer
 from .initial import InitialPlacement
 
-# Typical bytes a second on a cache miss. They only feed predictions, which timings then correct.
-_MISS_SPEEDS = {"host": 20e9, "disk": 2e9}
-_OTHER_MISS_SPEED = 1e8
+LARGE_STEP, LARGEST_STEP = 4096, 8192  # default steps on GPUs; the largest is for slow links
+_CPU_STEP, _SMALLER_STEPS = 2048, (2048, 1024, 512)
 _DEFAULT_CONTEXT = 8192  # that a default cache leaves room for
 _SHORT_CONTEXT = 2048
-_OF_FREE_RAM = 0.75  # the rest is for the page cache, and for snapshots
-_STEPS = 1000
+_BUFFER_LAYERS = 2  # a GPU uploads one layer's experts while it computes another's
 
 
 @dataclass(frozen=True)
 class ExpertOffloadPlan:
-    """The chosen expert store, and the size of its cache."""
+    """The chosen expert store, and the layers that use it."""
 
     store: str
-    slots: dict[int, int]  # cache slots of each layer whose experts come from the store
+    caches: CacheSizer
     host_bytes: int
-    initial: InitialPlacement  # whose budgets allow for the store and the cache
+    initial: InitialPlacement  # its budgets allow for the store. The cache takes what they leave
+
+    @property
+    def layers(self) -> list[int]:
+        return list(self.caches.stacks)
+
+    @property
+    def total_bytes(self) -> int:
+        """The size of the experts that come from the store."""
+        return self.caches.total_bytes
+
+    @property
+    def is_on_gpus(self) -> bool:
+        """Whether GPUs take every layer, and use the store for experts."""
+        initial = self.initial
+        return bool(self.layers) and initial.keeps_layers_off_cpus and initial.has_room(True)
+
+    def capacity(self, most_step: int = LARGEST_STEP) -> Capacity:
+        """Choose the step and the context.
+
+        A prefill step fetches nearly every expert however short it is, so its scratch comes first.
+        The default context grows past 8,192 tokens only in memory that the cache has no use for.
+        """
+        initial, settings, on_gpus = self.initial, self.initial.settings, self.is_on_gpus
+        if not self.layers or (self.store == "host" and not initial.gpus):
+            return initial.capacity()
+        context, kept = _DEFAULT_CONTEXT, 0
+        wanted = self.caches.most_bytes
+        if settings.expert_cache is not None and self._beside(wanted).has_room(on_gpus):
+            kept = wanted  # the defaults give way to a size that the user gave
+            context = self._beside(kept).largest_context(context, on_gpus=on_gpus)
+        fitting = (
+            step
+            for step, cache in self._steps(most_step if on_gpus else _CPU_STEP)
+            if self._beside(max(kept, min(cache, wanted)), step).has_room(on_gpus, context)
+        )
+        step = settings.step_tokens or next(fitting, None) or STEP_TOKENS
+        spare = self._beside(wanted, step).largest_context(initial.most_context, on_gpus=on_gpus)
+        chosen = replace(self._beside(0, step), most_context=max(context, spare)).capacity()
+        return replace(chosen, large_chunk=min(chosen.step_tokens, LARGE_STEP))
+
+    def _steps(self, most: int) -> Iterator[tuple[int, int]]:
+        """Yield each default step, the largest first, with the cache that it must leave."""
+        token_bytes = self.initial.budgets.footprint.token_bytes
+        if most >= LARGEST_STEP:
+            layer = max(count * size for count, size in self.caches.stacks.values())
+            buffers = _BUFFER_LAYERS * layer * len(self.initial.gpus)
+            yield LARGEST_STEP, max(buffers, 2 * LARGEST_STEP * token_bytes)
+        steps = (step for step in (LARGE_STEP, *_SMALLER_STEPS) if step <= most)
+        yield from ((step, step * token_bytes // 2) for step in steps)
+
+    def _beside(self, cache: int, step: int | None = None) -> InitialPlacement:
+        """The placement if every layer had its share of a cache of this size."""
+        initial, share = self.initial, cache / self.total_bytes
+        stacks, footprint = self.caches.stacks.items(), initial.budgets.footprint
+        slots = [(frozenset({layer}), int(share * n * size)) for layer, (n, size) in stacks]
+        footprint = replace(footprint, weights=[*footprint.weights, *slots])
+        settings = replace(initial.settings, step_tokens=initial.settings.step_tokens or step)
+        budgets = replace(initial.budgets, footprint=footprint)
+        return replace(initial, budgets=budgets, settings=settings)
 
 
 def plan_expert_offload(initial: InitialPlacement) -> ExpertOffloadPlan:
-    """Choose the store. `auto` takes the fastest that fits: the devices, RAM, then the disk."""
+    """Choose the store. `auto` takes the fastest that fits: the devices, RAM, then the disk.
+
+    `host` beats layers on the CPU, which there reads only the experts that the GPUs lack.
+    """
     settings, layers = initial.settings, list(initial.budgets.footprint.stacks)
-    resident, store = ExpertOffloadPlan("resident", {}, 0, initial), settings.expert_store
+    resident, store = _with_store(initial, "resident", []), settings.expert_store
     if settings.cpu_moe is not None:  # as in llama.cpp, it counts leading layers
         layers = [layer for layer in layers if layer < settings.cpu_moe]
     if settings.expert_options and store in ("auto", "resident"):
@@ -44,9 +108,7 @@ def plan_expert_offload(initial: InitialPlacement) -> ExpertOffloadPlan:
     choices = [resident] if cache is None or int(cache) >= total else []
     if choices and initial.has_room(on_gpus=True):
         return resident
-    is_one_machine = not any(device.node for device in initial.budgets.devices)
-    if initial.gpus and is_one_machine and initial.budgets.host_room() >= total:
-        host = _with_store(initial, "host", layers)
+    for host in _host_plans(initial, layers):
         if host.initial.has_room(on_gpus=True):
             return host
         choices.append(host)
@@ -55,44 +117,31 @@ def plan_expert_offload(initial: InitialPlacement) -> ExpertOffloadPlan:
     return next(fitting, None) or _with_store(initial, "disk", layers)
 
 
+def _host_plans(initial: InitialPlacement, layers: list[int]) -> Iterator[ExpertOffloadPlan]:
+    """Yield plans for `host`. If RAM cannot hold all experts, the last layers' stay resident."""
+    budgets = initial.budgets
+    if not initial.gpus or any(device.node for device in budgets.devices):
+        return
+    totals = list(accumulate(budgets.footprint.expert_bytes([layer]) for layer in layers))
+    if totals[-1] <= (room := budgets.host_room()):
+        yield _with_store(initial, "host", layers)
+    elif initial.settings.expert_cache is None:
+        for most in room * OF_FREE_RAM, room:
+            if count := sum(total <= most for total in totals):
+                yield _with_store(initial, "host", layers[:count])
+
+
 def _with_store(initial: InitialPlacement, store: str, layers: list[int]) -> ExpertOffloadPlan:
-    settings, budgets = initial.settings, initial.budgets
-    total = budgets.footprint.expert_bytes(layers)
-    host_bytes = total if store == "host" else 0
+    budgets, cap = initial.budgets, initial.settings.expert_cache
+    host_bytes = budgets.footprint.expert_bytes(layers) if store == "host" else 0
     if host_bytes > (room := budgets.host_room()):
         raise SettingError(
-            f"The experts need {show_size(total)} of host memory, which has {show_size(room)}. "
-            "Use --expert-store disk."
+            f"The experts need {show_size(host_bytes)} of host memory, which has "
+            f"{show_size(room)}. Use --expert-store disk."
         )
-
-    def caching(share: float) -> ExpertOffloadPlan:
-        stacks = [budgets.footprint.stacks[layer] for layer in layers]
-        slots = dict(zip(layers, _slots(stacks, share), strict=True))
-        footprint = budgets.footprint.storing(slots, _MISS_SPEEDS.get(store, _OTHER_MISS_SPEED))
-        left = replace(budgets.less("cpu", host_bytes), footprint=footprint)
-        return ExpertOffloadPlan(store, slots, host_bytes, replace(initial, budgets=left))
-
-    if store == "host" and not initial.gpus:
-        return caching(0)
-    if settings.expert_cache is not None:
-        return caching(min(1, int(settings.expert_cache) / total))
-    if store == "host" and settings.cpu_moe:
-        return caching(0)
-    on_gpus = bool(initial.gpus) and caching(0).initial.has_room(on_gpus=True)
-    spare = int(len(budgets.devices) > 1)
-
-    def is_too_much(step: int) -> bool:
-        share = step / _STEPS if on_gpus else step / _STEPS / _OF_FREE_RAM
-        return not caching(share).initial.has_room(on_gpus, context=_DEFAULT_CONTEXT, spare=spare)
-
-    return caching(bisect_left(range(1, _STEPS + 1), True, key=is_too_much) / _STEPS)
-
-
-def _slots(stacks: list[tuple[int, int]], share: float) -> list[int]:
-    """Turn a share of each layer's (experts, bytes each) into slots. Remainders carry over."""
-    slots, left = [], 0.0
-    for count, size in stacks:
-        left += share * count * size
-        slots.append(int(left // size) if share > 1 else min(count, int(left // size)))
-        left -= slots[-1] * size
-    return slots
+    stacks = {layer: budgets.footprint.stacks[layer] for layer in layers}
+    # A CPU computes the `host` store's experts in place.
+    caching = initial.gpus if store == "host" else range(len(budgets.devices))
+    caches = CacheSizer(stacks, frozenset(caching), None if cap is None else int(cap))
+    left = replace(budgets.less("cpu", host_bytes), footprint=budgets.footprint.storing(layers))
+    return ExpertOffloadPlan(store, caches, host_bytes, replace(initial, budgets=left))

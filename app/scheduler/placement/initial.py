@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 
 import numpy as np
@@ -29,6 +29,7 @@ class InitialPlacement:
     budgets: Budgets
     settings: Settings
     trained: int  # the longest sequence that the model takes
+    most_context: int = _LONG_CONTEXT  # by default
 
     @cached_property
     def given(self) -> Layout | None:
@@ -62,7 +63,7 @@ class InitialPlacement:
         else:
             context = min(self.trained, _SHORT_CONTEXT)
             for least, most, spare, on_gpus in self._preferences():
-                least, most = min(least, self.trained), min(most, self.trained)
+                least, most = (min(n, self.trained, self.most_context) for n in (least, most))
                 if self._fits(least, spare, on_gpus):
                     return self._with_large_steps(self.largest_context(most, spare, on_gpus))
         needs = self.budgets.describe(self._sized(context), *filter(None, [self.given]))
@@ -84,13 +85,13 @@ class InitialPlacement:
             return most
         return bisect_left(range(1, most), True, key=lambda c: not self._fits(c, spare, on_gpus))
 
-    def place(self, costs: CostModel, capacity: Capacity) -> Layout:
+    def place(self, costs: CostModel, capacity: Capacity, on_gpus: bool = False) -> Layout:
+        """The fastest layout. With `on_gpus`, CPUs get layers only if nothing else fits."""
         traffic = MANY_STREAMS if self.settings.objective == "throughput" else ONE_STREAM
         # Room for a layer to arrive, unless that would push one onto the CPU.
-        spare = int(self._fits(capacity.context, 1, on_gpus=bool(self.gpus)))
-        layout = place(
-            costs, self.budgets.memory_limits(capacity, spare), traffic, self._barred(False)
-        )
+        fits = partial(self._fits, capacity.context, step_tokens=capacity.step_tokens)
+        limits = self.budgets.memory_limits(capacity, int(fits(1, on_gpus=bool(self.gpus))))
+        layout = place(costs, limits, traffic, self._barred(on_gpus and fits(0, on_gpus=True)))
         assert layout, "the capacity was chosen to fit"
         return layout
 
@@ -134,7 +135,7 @@ class InitialPlacement:
         A CPU gains nothing from large steps, and they would make it slow to respond. So they are
         used only if GPUs take every layer.
         """
-        if self.settings.step_tokens or not self._keeps_layers_off_cpus:
+        if self.settings.step_tokens or not self.keeps_layers_off_cpus:
             return self._sized(context)
         spares = (3, 2, 1) if len(self.gpus) > 1 else (1,) * (len(self.budgets.devices) > 1)
         spare = next((n for n in spares if self._fits(context, n, on_gpus=True)), 0)
@@ -142,7 +143,7 @@ class InitialPlacement:
         return self._sized(context, next(fitting, None))
 
     @property
-    def _keeps_layers_off_cpus(self) -> bool:
+    def keeps_layers_off_cpus(self) -> bool:
         """Whether the flags let GPUs take every layer."""
         if self.given:
             return all(shard in self.gpus for shard, own in enumerate(self.given.ranges) if own)

@@ -16,6 +16,7 @@ from ...core.request import Json
 from ..loop import EngineLoop
 from .balancer import Balancer, Decision
 from .budget import Budgets
+from .expert_caches import ExpertCaches
 from .migration import Migration, MoveProgress, MoveResult, load_layers
 from .profiler import Profiler
 from .solver import nearest, series
@@ -34,7 +35,7 @@ class _MoveTotals:
 
 
 class PlacementManager:
-    """Owns the layout and the budgets.
+    """Owns the layout and the budgets, and keeps the expert caches within them.
 
     A user's resize, a new budget, the balancer and the recovery from a lost node all ask it for a
     change. They take turns by `lock`.
@@ -44,6 +45,7 @@ class PlacementManager:
         self,
         loop: EngineLoop,
         budgets: Budgets,
+        caches: ExpertCaches,
         profiler: Profiler,
         balancer: Balancer,
         is_balancing: bool,
@@ -55,12 +57,12 @@ class PlacementManager:
         self.lock = asyncio.Lock()
         self._loop, self._profiler, self._balancer = loop, profiler, balancer
         self._shards, self._capacity = loop.executor.shards, loop.scheduler.capacity
-        self._is_balancing = is_balancing
+        self._caches, self._is_balancing = caches, is_balancing
         self._preferred = self.layout  # what to return to when the budgets allow
         self._totals = _MoveTotals()
         self._progress: MoveProgress | None = None
         self._latest: MoveResult | None = None
-        self._moved_at = self._retry_at = 0.0
+        self._moved_at, self._retry_at = time.monotonic(), 0.0  # loading was a move too
 
     @property
     def layout(self) -> Layout:
@@ -72,6 +74,10 @@ class PlacementManager:
             "balancer": {"enabled": self._is_balancing, "objective": self._balancer.objective},
             "moves": asdict(self._totals),
         }
+
+    def cache_bytes(self) -> list[int]:
+        """The present size of each shard's expert cache."""
+        return self._caches.nbytes(self.layout)
 
     def move_status(self) -> Json:
         """The move under way, and the latest that ended."""
@@ -113,7 +119,7 @@ class PlacementManager:
             was_balancing, self._is_balancing, start = self._is_balancing, False, self.layout
             self._balancer.end_evaluation()
             try:
-                result = await self._move(layouts)
+                result = await self._move(layouts, self.budgets)
             except LayershiftError:
                 self._is_balancing |= was_balancing and self.layout == start  # nothing changed
                 raise
@@ -132,6 +138,7 @@ class PlacementManager:
     async def move_to_fit(self, budgets: Budgets, reason: str) -> MoveResult:
         """Adopt new budgets, and move to the nearest layout that fits them. Hold `lock`.
 
+        Expert caches give way first, so layers move only if they do not fit without one.
         If no layout fits, or the move fails, the old budgets stay.
         """
         if not (target := await self.nearest(budgets)):
@@ -140,7 +147,9 @@ class PlacementManager:
         result = MoveResult()
         if target != self.layout and not self._loop.is_interrupted:
             layouts = await run_blocking(self._series, target, budgets)
-            result = await self._apply(await self._propose(target, reason), layouts)
+            result = await self._apply(await self._propose(target, reason), layouts, budgets)
+        elif not self._loop.is_interrupted:
+            await self._fit_caches(budgets)
         self.budgets = budgets
         return result
 
@@ -161,6 +170,7 @@ class PlacementManager:
                 await asyncio.gather(
                     *(s.retain(target.ranges[i]) for i, s in enumerate(self._shards))
                 )
+            await self._caches.fit(self.budgets, target)
             await load_layers(self._shards, target, on_loaded, self.timeout)
         finally:
             self._progress = None
@@ -192,8 +202,7 @@ class PlacementManager:
         async with self.lock:
             balancer.observe(samples, self._loop.load())
             if time.monotonic() > self._moved_at + 2 * TICK_SECONDS:  # readings lag
-                readings = profiler.readings()
-                self.budgets = self.budgets.following(readings, self._capacity, self.layout)
+                await self._follow_memory()
             has_choice = len(self._shards) > 1
             if not (self._is_balancing and has_choice) or time.monotonic() < self._retry_at:
                 return
@@ -208,17 +217,31 @@ class PlacementManager:
                 balancer.withdraw(decision)
             elif decision:
                 was_preferred = self.layout == self._preferred
-                await self._apply(decision, None)
+                await self._apply(decision, None, self.budgets)
                 if was_preferred:
                     self._preferred = self.layout
+
+    async def _follow_memory(self) -> None:
+        readings, cached = self._profiler.readings(), self.cache_bytes()
+        self.budgets = self.budgets.following(readings, self._capacity, self.layout, cached)
+        if await self._caches.follow(self.budgets, self.layout, time.monotonic()):
+            self._moved_at = time.monotonic()
+
+    async def _fit_caches(self, budgets: Budgets) -> None:
+        before = self.cache_bytes()
+        await self._caches.fit(budgets, self.layout)
+        if self.cache_bytes() != before:
+            self._moved_at = time.monotonic()
 
     async def _propose(self, target: Layout, reason: str) -> Decision:
         costs = await self._profiler.costs()
         return self._balancer.propose(time.monotonic(), self.layout, target, costs, reason)
 
-    async def _apply(self, decision: Decision, layouts: list[Layout] | None) -> MoveResult:
+    async def _apply(
+        self, decision: Decision, layouts: list[Layout] | None, budgets: Budgets
+    ) -> MoveResult:
         try:
-            result = await self._move(layouts or await self.plan_moves(decision.target))
+            result = await self._move(layouts or await self.plan_moves(decision.target), budgets)
         except LayershiftError as error:
             decision.outcome = f"failed: {error}"
             self._retry_at = time.monotonic() + RETRY_SECONDS
@@ -243,15 +266,22 @@ class PlacementManager:
             f"fits: {budgets.describe(capacity, current, target)}. Allow more memory, or lower -c."
         )
 
-    async def _move(self, layouts: list[Layout]) -> MoveResult:
-        """Move through each layout in turn. After a failure, the last one reached serves on."""
+    async def _move(self, layouts: list[Layout], budgets: Budgets) -> MoveResult:
+        """Move through each layout in turn. After a failure, the last one reached serves on.
+
+        Each move borrows its room from the expert caches.
+        """
         start, total, began = self.layout, MoveResult(), time.perf_counter()
         layers = sum(a.moved_layers(b) for a, b in pairwise([start, *layouts]))
         progress = MoveProgress((layouts[-1] if layouts else start).boundaries, layers)
         for target in layouts:
             self._progress = progress
             try:
+                await self._caches.make_room(budgets, self.layout, target)
                 result = await Migration(self._loop, target, self.timeout, progress).run()
+            except LayershiftError:
+                await self._fit_caches(self.budgets)
+                raise
             finally:
                 self._moved_at, self._progress = time.monotonic(), None
             self.version += 1
@@ -264,6 +294,7 @@ class PlacementManager:
         total = replace(total, seconds=time.perf_counter() - began)
         if layouts:
             self._latest = total
+            await self._fit_caches(budgets)
         if total.seconds > TICK_SECONDS:
             self._balancer.move_bytes_per_second = total.nbytes / total.seconds
         self._profiler.samples(self.layout, bool(self._loop.load()))  # discard the disturbed ones

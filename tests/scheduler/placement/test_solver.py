@@ -176,7 +176,7 @@ def test_a_budget_follows_other_programs_without_bouncing():
 
     def spare(free):
         reading = DeviceReading(memory_free=free * MIB, memory_total=10_000 * MIB)
-        budget = budgets.following([reading], capacity, layout).of_shard(0)
+        budget = budgets.following([reading], capacity, layout, [0]).of_shard(0)
         return (budget - footprint.total_bytes(range(10), capacity)) // MIB
 
     assert [spare(free) for free in (1000, 240, 160, 140)] == [750, 0, 0, -110]

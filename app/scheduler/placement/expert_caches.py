@@ -1,0 +1,205 @@
+"""The size of each shard's expert cache, which fills what the shard's budget leaves."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...core.errors import LayershiftError
+from ...core.kv_spec import Capacity
+from ...core.layout import Layout
+from ...core.protocols import Shard
+from .budget import Budgets
+from .solver import MemoryLimit
+
+log = logging.getLogger("layershift")
+
+Slots = list[dict[int, int]]  # of each shard: the cache slots of each of its offloaded layers
+
+OF_FREE_RAM = 0.75  # the rest is for the page cache, and for snapshots
+_GOLDEN = 0.618034  # its multiples spread evenly between 0 and 1
+_LEAST_GROWTH = 0.02  # of the caches; less is not worth filling them again
+_CALM_SECONDS = 5.0  # for which room must stay free before a cache takes it
+_RETRY_SECONDS = 60.0  # after a cache could not be changed
+
+
+@dataclass(frozen=True)
+class CacheSizer:
+    """Works out the cache slots that budgets leave for each layer. It is pure."""
+
+    stacks: Mapping[int, tuple[int, int]]  # of each offloaded layer: experts, and bytes each
+    shards: frozenset[int]  # those that have a cache
+    cap: int | None = None  # --expert-cache, for all shards together
+
+    @property
+    def total_bytes(self) -> int:
+        return sum(count * size for count, size in self.stacks.values())
+
+    @property
+    def most_bytes(self) -> int:
+        """The size of all caches if memory were no limit."""
+        most = self.total_bytes * bool(self.shards)
+        return most if self.cap is None else min(most, self.cap)
+
+    def nbytes(self, slots: Mapping[int, int]) -> int:
+        return sum(count * self.stacks[layer][1] for layer, count in slots.items())
+
+    def slots(self, budgets: Budgets, capacity: Capacity, layout: Layout) -> Slots:
+        """Give every layer the same share of its experts, as far as its shard has room."""
+        return self._fill(budgets, capacity, [layout], self.most_bytes)
+
+    def slots_in_move(
+        self, budgets: Budgets, capacity: Capacity, present: Slots, start: Layout, end: Layout
+    ) -> Slots:
+        """The slots while both copies of the moving layers exist. No layer that serves gains."""
+        fitting = self._fill(budgets, capacity, [start, end], 2 * self.total_bytes)
+        rows = zip(fitting, present, self.slots(budgets, capacity, end), strict=True)
+        return [
+            {layer: min(count, (later | now).get(layer, 0)) for layer, count in own.items()}
+            for own, now, later in rows
+        ]
+
+    def _fill(
+        self, budgets: Budgets, capacity: Capacity, layouts: Sequence[Layout], most: int
+    ) -> Slots:
+        """Hand out slots in a fixed order until each limit is reached, the narrowest first."""
+        held = [
+            [layer for layer in self.stacks if any(layer in x.ranges[shard] for x in layouts)]
+            for shard in range(len(budgets.devices))
+        ]
+        shards, layers, sizes = self._order
+        is_kept = np.zeros(len(shards), bool)
+        for shard in self.shards:
+            is_kept |= (shards == shard) & np.isin(layers, held[shard])
+        rooms = sorted(budgets.rooms(capacity, *layouts), key=lambda room: len(room.shards))
+        limits = [(room.shards, room.nbytes * self._usable(budgets, room)) for room in rooms]
+        for covered, nbytes in (*limits, (self.shards, most)):
+            is_counted = is_kept & np.isin(shards, list(covered))
+            is_kept &= ~is_counted | (np.cumsum(sizes * is_counted) <= nbytes)
+        counts = np.zeros((len(held), budgets.footprint.layers), int)
+        np.add.at(counts, (shards[is_kept], layers[is_kept]), 1)
+        return [{layer: int(counts[i, layer]) for layer in own} for i, own in enumerate(held)]
+
+    @cached_property
+    def _order(self) -> NDArray[np.int64]:
+        """The shard, the layer and the bytes of every possible slot, in the order of handing out.
+
+        Since the order is fixed, a small change of room changes few layers.
+        """
+        ranked = sorted(
+            ((slot + layer * _GOLDEN % 1) / count, layer, size)
+            for layer, (count, size) in self.stacks.items()
+            for slot in range(count)
+        )
+        rows = [(shard, layer, size) for _, layer, size in ranked for shard in self.shards]
+        return np.array(rows, np.int64).reshape(-1, 3).T
+
+    def _usable(self, budgets: Budgets, limit: MemoryLimit) -> float:
+        """The share of a limit's room that caches take."""
+        device = budgets.devices[min(limit.shards)]
+        is_ram = device.kind == "cpu" or device.is_integrated
+        return OF_FREE_RAM if is_ram and self.cap is None else 1
+
+
+class ExpertCaches:
+    """Owns the present size of every shard's cache, and changes it. Hold the placement lock."""
+
+    def __init__(
+        self, shards: Sequence[Shard], sizer: CacheSizer, capacity: Capacity, timeout: float
+    ) -> None:
+        """`timeout` is the seconds that one layer's slots may take to change."""
+        self._shards, self._sizer, self._capacity, self._timeout = shards, sizer, capacity, timeout
+        self._slots: Slots = [{} for _ in shards]
+        self._grow_at: float | None = None
+        self._has_failed = False
+
+    def nbytes(self, layout: Layout) -> list[int]:
+        """The bytes that each shard caches now for the layers of this layout."""
+        return [
+            self._sizer.nbytes({layer: n for layer, n in own.items() if layer in layers})
+            for own, layers in zip(self._slots, layout.ranges, strict=True)
+        ]
+
+    async def fit(self, budgets: Budgets, layout: Layout) -> None:
+        """Fill what the budgets leave. A layer that is yet to load gets its slots as it loads."""
+        if self._sizer.stacks:
+            await self._resize(self._sizer.slots(budgets, self._capacity, layout))
+
+    async def make_room(self, budgets: Budgets, start: Layout, end: Layout) -> None:
+        """Shrink the caches as far as a move needs, and size those of the layers that arrive."""
+        if self._sizer.stacks:
+            slots = self._sizer.slots_in_move(budgets, self._capacity, self._slots, start, end)
+            await self._resize(slots)
+
+    async def follow(self, budgets: Budgets, layout: Layout, now: float) -> bool:
+        """Follow budgets that drift. Returns whether a cache changed.
+
+        A cache shrinks at once, but grows only into room that is worth it and that has lasted.
+        """
+        if not self._sizer.stacks:
+            return False
+        used, wanted = self.nbytes(layout), self._sizer.slots(budgets, self._capacity, layout)
+        sizes = list(map(self._sizer.nbytes, wanted))
+        rooms = budgets.rooms(self._capacity, layout)
+        if not any(sum(used[shard] for shard in room.shards) > room.nbytes for room in rooms):
+            if all(new - old <= _LEAST_GROWTH * new for old, new in zip(used, sizes, strict=True)):
+                self._grow_at = None
+                return False
+            if self._grow_at is None:
+                self._grow_at = now + (_RETRY_SECONDS if self._has_failed else _CALM_SECONDS)
+            if now < self._grow_at:
+                return False
+        await self._resize(wanted)
+        return True
+
+    async def _resize(self, wanted: Slots) -> None:
+        """Change one layer at a time. Those that shrink go first, as shards may share a memory.
+
+        A failure never stops serving: it leaves a cache smaller, and `follow` tries again.
+        """
+        changes = sorted(
+            (count - present[layer], shard, layer)
+            for shard, (own, present) in enumerate(zip(wanted, self._slots, strict=True))
+            for layer, count in own.items()
+            if present.get(layer, count) != count
+        )
+        self._slots = [
+            {layer: present.get(layer, count) for layer, count in own.items()}
+            for own, present in zip(wanted, self._slots, strict=True)
+        ]
+        failed: set[int] = set()
+        silent: set[int] = set()
+        for growth, shard, layer in changes:
+            if growth < 0 or shard not in failed:
+                self._slots[shard][layer] = wanted[shard][layer]
+                if not await self._send(shard, [layer], silent):
+                    self._slots[shard][layer] = 0  # the shard dropped the old slots first
+                    failed.add(shard)
+                    await self._send(shard, [layer], silent)
+        for shard, own in enumerate(self._slots):  # a node that has reconnected knows none of them
+            await self._send(shard, own, silent)
+        self._grow_at, self._has_failed = None, bool(failed)
+
+    async def _send(self, index: int, layers: Collection[int], silent: set[int]) -> bool:
+        """Tell a shard these layers' slots, unless it is lost or has been found `silent`."""
+        shard = self._shards[index]
+        if not layers or shard.problem or index in silent:
+            return False
+        try:
+            async with asyncio.timeout(self._timeout):
+                await shard.set_expert_slots({layer: self._slots[index][layer] for layer in layers})
+        except TimeoutError:
+            silent.add(index)
+            cause = f"it did not answer within {self._timeout:g} s"
+        except (LayershiftError, MemoryError) as error:
+            cause = str(error).rstrip(".")
+        else:
+            return True
+        log.warning("The expert cache of %s stays smaller for now: %s.", shard.device, cause)
+        return False
