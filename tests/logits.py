@@ -64,7 +64,8 @@ class Run:
 
 
 async def run_together(engine, prompts, generate=1, scored=True, **options):
-    """A Run for each prompt, continued greedily by `generate` tokens. They arrive at once.
+    """A Run for each prompt, continued greedily by `generate` tokens, which may be a list.
+    They arrive at once.
 
     Unless `scored`, prompts go through as they do in a chat, and the logits start at their end.
     """
@@ -72,13 +73,13 @@ async def run_together(engine, prompts, generate=1, scored=True, **options):
         Request(
             tuple(map(int, prompt)),
             Sampling(temperature=0),
-            generate,
+            int(count),
             ignore_eos=True,
             logprobs=0 if scored else None,
             echo=scored,
             **options,
         )
-        for prompt in prompts
+        for prompt, count in zip(prompts, np.broadcast_to(generate, len(prompts)), strict=True)
     ]
     # Sampling metadata holds its request's own Sampling, and only its step knows its position.
     rows = {id(request.sampling): {} for request in requests}

@@ -292,12 +292,13 @@ def _cuda_backends(
     if not devices:
         return []
     from .cuda.backend import CudaBackend
+    from .cuda.experts.host_memory import HostMemory
     from .cuda.p2p import PeerLinks
 
     links = PeerLinks([_gpu(device) for device in devices])
-    threads = _threads(Device("cpu"), [Device("cpu")], settings)
+    host = HostMemory.of(source, _threads(Device("cpu"), [Device("cpu")], settings))
     return [
-        CudaBackend(device, links, settings.kernels == "auto", threads, source, records)
+        CudaBackend(device, links, settings.kernels == "auto", source, host, records)
         for device in devices
     ]
 

@@ -17,6 +17,7 @@ from .expert_source import Counts, ExpertSource
 
 S = TypeVar("S")
 ABSENT = -1
+_UNUSED = -1e9  # the score of an expert that was never used, which still beats an empty slot
 
 
 class SlotTable(Generic[S]):
@@ -69,7 +70,7 @@ class SlotTable(Generic[S]):
     def scores(self, places: Counts) -> NDArray[np.float64]:
         """The score of the expert in each slot, or minus infinity for an empty one."""
         held = self._held[places]
-        return np.where(held == ABSENT, -np.inf, self._scores.take(held))
+        return np.where(held == ABSENT, -np.inf, np.maximum(self._scores.take(held), _UNUSED))
 
     def coldest(self, layer: int, count: int, keep: Collection[int] = ()) -> Counts:
         """The `count` usable places with the lowest scores, in order. It spares the layer's experts

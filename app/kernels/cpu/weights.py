@@ -59,6 +59,7 @@ class HostStack:
 
     experts: list[tuple[HostMatrix, ...]]  # gate, up and down, one after another in memory
     addresses: NDArray[np.uintp]  # of each expert
+    blocks: Bytes  # [expert, byte]
 
     def as_in_file(self, expert: int) -> Bytes:
         rest = out = np.empty(sum(m.weight.nbytes for m in self.experts[expert]), np.uint8)
@@ -177,7 +178,9 @@ def _load(
             tuple(_load_matrix(*each, reader, library) for each in _matrix_views(weights, block))
             for weights, block in ((parameter.expert(i), block) for i, block in enumerate(blocks))
         ]
-        return HostStack(experts, np.array([block.ctypes.data for block in blocks], np.uintp))
+        return HostStack(
+            experts, np.array([block.ctypes.data for block in blocks], np.uintp), blocks
+        )
     floats = memory[: parameter.nbytes].view(np.float32)
     floats[:] = read_vector(reader, parameter)
     return floats

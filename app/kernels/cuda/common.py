@@ -6,6 +6,7 @@ multiplication, or less.
 
 from __future__ import annotations
 
+import inspect
 from functools import cache
 from typing import Any
 
@@ -34,6 +35,12 @@ def dependent_kernel(function: Any) -> Any:
     """Like `kernel`, for one that calls `wait_for_inputs` before it touches any but weights."""
     DEPENDENT_KERNELS.add(compiled := kernel(function))
     return compiled
+
+
+def unspecialized_kernel(function: Any) -> Any:
+    """Like `kernel`, but one variant serves any sizes and addresses, so one launch warms it up."""
+    names = [name for name in inspect.signature(function).parameters if not name.isupper()]
+    return triton.jit(function, do_not_specialize=names)
 
 
 @triton.jit

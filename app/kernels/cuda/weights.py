@@ -36,11 +36,11 @@ class DeviceMatrix(Table):
 
 @dataclass(frozen=True)
 class DeviceStack:
-    """All of a layer's experts in GPU memory, or one wave of them."""
+    """All of a layer's experts in GPU memory, or those that are there now."""
 
     weights: tuple[Weight, Weight, Weight]  # the gate, up and down matrices of any one expert
     offsets: tuple[int, int, int]  # of those, from the expert's address
-    experts: Tensor | Mapping[int, Tensor]  # each one's bytes
+    experts: Tensor | Mapping[int, Tensor]  # the bytes of all, or of each by its address
     addresses: Tensor  # [expert], or 0 if absent; Triton kernels find experts only through this
     tuned: bool
     heat: Tensor | None = None  # [expert]: kernels add their assignments to it
@@ -49,8 +49,9 @@ class DeviceStack:
         return len(self.addresses)
 
     def __getitem__(self, expert: int) -> list[DeviceMatrix]:
+        key = expert if isinstance(self.experts, Tensor) else int(self.addresses[expert])
         return [
-            device_matrix(weight, self.experts[expert][offset:], self.tuned)
+            device_matrix(weight, self.experts[key][offset:], self.tuned)
             for weight, offset in zip(self.weights, self.offsets, strict=True)
         ]
 
@@ -113,7 +114,7 @@ def bind(bundle: Bundle, memory: Tensor, tuned: bool) -> dict[Parameter, Operand
 def bind_stack(
     stack: Stack, experts: Tensor | Mapping[int, Tensor], addresses: Tensor, tuned: bool
 ) -> DeviceStack:
-    return DeviceStack(*_expert_layout(stack), experts, addresses, tuned)
+    return DeviceStack(*expert_layout(stack), experts, addresses, tuned)
 
 
 def device_matrix(weight: Weight, memory: Tensor, tuned: bool) -> DeviceMatrix:
@@ -142,7 +143,7 @@ def _look_up_in_triton(weight: Weight, data: Tensor, rows: Tensor) -> Tensor:
 
 
 @lru_cache(maxsize=1024)
-def _expert_layout(stack: Stack) -> tuple[tuple[Weight, Weight, Weight], tuple[int, int, int]]:
+def expert_layout(stack: Stack) -> tuple[tuple[Weight, Weight, Weight], tuple[int, int, int]]:
     """Any one expert's matrices, and their offsets from its address."""
     gate, up, _ = weights = stack.expert(0)
     return weights, (0, _aligned_bytes(gate), _aligned_bytes(gate) + _aligned_bytes(up))
@@ -194,7 +195,7 @@ class _View(NamedTuple):
 @lru_cache(maxsize=1024)
 def _copies(stack: Stack) -> list[tuple[_View, _View]]:
     copies, start = [], 0
-    for weight, offset in zip(*_expert_layout(stack), strict=True):
+    for weight, offset in zip(*expert_layout(stack), strict=True):
         copies += list(_matrix_copies(weight, start, offset))
         start += weight.nbytes
     return copies

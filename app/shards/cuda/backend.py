@@ -10,7 +10,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -30,7 +30,8 @@ from ..backend import BufferUnits, StepMeter
 from ..expert_source import Counts, ExpertSource
 from . import memory, runtime
 from .autotune import Autotuner
-from .experts import StoredExperts
+from .experts.host_memory import HostMemory
+from .experts.stored import StoredExperts
 from .graph_check import check_graph
 from .graphs import CudaGraphs
 from .kernel_record import KernelRecord
@@ -41,9 +42,13 @@ from .runtime import Streams, capture_lock
 from .step import InFlightBatch, StepInput
 from .warm_up import WarmUp
 
+if TYPE_CHECKING:
+    from .experts.host import HostExperts
+
 log = logging.getLogger("layershift")
 
-GRAPHS = "CUDA graphs"  # in `fallbacks`
+# Entries of `fallbacks`.
+GRAPHS, CPU_EXPERTS, PINNED = "CUDA graphs", "experts on the CPU", "pinned experts"
 
 
 @dataclass(frozen=True)
@@ -63,20 +68,20 @@ class CudaBackend:
         device: Device,
         links: PeerLinks,
         tuned: bool,
-        threads: int = 1,
         source: ExpertSource | None = None,
+        host: HostMemory | None = None,
         records: Path | None = None,
     ) -> None:
-        """`threads` is the number of CPU threads for experts that cost more to upload.
+        """`host` is given if the CPU can compute the experts that this GPU misses.
 
         `records` is the folder for the self-test's results. Without one, no kernel is tested.
         """
         self.device, self.meter = device, StepMeter()
         self.kernels = "triton" if tuned else "reference"
         self.source = source
-        self._links, self._threads, self._records = links, threads, records
+        self._links, self._host, self._records = links, host, records
         self._resources: _GpuResources | None = None
-        self._offloaded: StoredExperts | None = None  # made when a layer first needs it
+        self._offloaded: StoredExperts | HostExperts | None = None  # once a layer needs it
         self._heats: dict[CudaRunner, _HeatCounter] = {}
         self._enqueue_lock = asyncio.Lock()  # FIFO; held while a batch is enqueued
 
@@ -88,7 +93,11 @@ class CudaBackend:
     def fallbacks(self) -> Collection[str]:
         if not (resources := self._resources):
             return ()
-        return resources.tuner.fallbacks | ({GRAPHS} if resources.graphs.has_failed else set())
+        failed = {
+            GRAPHS: resources.graphs.has_failed,
+            PINNED: self._host and self._host.is_pageable,
+        }
+        return resources.tuner.fallbacks | {name for name in failed if failed[name]}
 
     @property
     def progress(self) -> int:
@@ -112,32 +121,18 @@ class CudaBackend:
 
     async def load_experts(self, layer: int, slots: int) -> OffloadedStack:
         resources = await self._open()
-
-        def add() -> OffloadedStack:
-            assert self.source
-            if not self._offloaded:
-                self._offloaded = StoredExperts(
-                    self.source, resources.streams, self._tuned, resources.uploader
-                )
-            return self._offloaded.add(layer, slots)
-
-        return await resources.streams.run_job(add)
+        offloaded = await resources.streams.run_job(partial(self._open_offloaded, resources))
+        return await offloaded.add(layer, slots)
 
     async def drop_expert_slots(self, layer: int) -> None:
-        def drop() -> None:
-            assert self._offloaded
-            self._offloaded.drop_slots(layer)
-            runtime.release_cached_memory()
-
-        await (await self._open()).streams.run_job(drop)
+        assert self._offloaded
+        await self._offloaded.drop_slots(layer)
 
     async def retain_experts(self, layers: Collection[int]) -> None:
-        def retain() -> None:
-            if self._offloaded:  # checked here, since an earlier job may be creating it
-                self._offloaded.retain(layers)
-
         if self._resources and self.source and self.source.slots:
-            await self._resources.streams.run_job(retain)
+            await self._resources.streams.wait_idle()  # an earlier job may be adding a layer
+        if self._offloaded:
+            await self._offloaded.retain(layers)
 
     async def measure_upload(self, nbytes: int) -> float:
         streams = (await self._open()).streams
@@ -177,7 +172,10 @@ class CudaBackend:
                     resources.warm_up.run(bound)
             if heat:
                 heat.counts.zero_()  # only now, as the tests and the warm-up counted too
-            return CudaRunner(bound, states)
+            runner = CudaRunner(bound, states)
+            if runner.split_ops and not isinstance(self._offloaded, StoredExperts | None):
+                self._offloaded.bind(runner.split_ops, capacity, weights)
+            return runner
 
         tested = await streams.run_job(prepare)
         bound = await check_graph(streams, resources.graphs, resources.tuner, tested)
@@ -226,6 +224,27 @@ class CudaBackend:
             await self.free(list(self._heats))
             resources.streams.stop()
             self._resources = None
+
+    def _open_offloaded(self, resources: _GpuResources) -> StoredExperts | HostExperts:
+        """Share steps with the CPU where that works. Otherwise every miss is uploaded."""
+        assert self.source
+        if not self._offloaded and self._host and self._tuned:
+            from .experts.host import HostExperts  # it needs Triton
+
+            split = HostExperts(self.source, self._host, resources.streams, self._enqueue_lock)
+            try:
+                if problem := split.self_test():
+                    message = f"{problem}, so it uploads every expert that it misses"
+                    resources.tuner.fall_back(CPU_EXPERTS, message)
+                else:
+                    self._offloaded = split
+            finally:
+                if not self._offloaded:
+                    split.close()
+        self._offloaded = self._offloaded or StoredExperts(
+            self.source, resources.streams, self._tuned, resources.uploader
+        )
+        return self._offloaded
 
     def _close_offloaded(self) -> None:
         assert self._offloaded
@@ -281,10 +300,7 @@ class CudaBackend:
                 )
                 await in_flight.find_graph(resources.graphs)
                 await until_done.enter_async_context(capture_lock().shared())
-                if runner.breaks:  # an expert's upload may outlast the step
-                    until_done.push_async_callback(
-                        resources.streams.drain, resources.streams.experts
-                    )
+                until_done.push_async_callback(in_flight.wait_for_uploads)
                 await in_flight.enqueue()
             if not runner.stage.has_head:
                 _settle(awaited[0], in_flight.hidden_states())

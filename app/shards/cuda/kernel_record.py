@@ -82,5 +82,5 @@ def _triton_version() -> str:
 @cache
 def _code_digest() -> str:
     here = Path(__file__).parent
-    files = sorted([*here.glob("*.py"), *(here.parents[1] / "kernels").rglob("*.py")])
+    files = sorted([*here.rglob("*.py"), *(here.parents[1] / "kernels").rglob("*.py")])
     return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()

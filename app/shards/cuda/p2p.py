@@ -51,6 +51,8 @@ class CudaHiddenStates:
     ready: runtime.Event
     source: Streams
     sampled: CudaTokens | None = None  # of the batch's source step, since any layer may read ids
+    # After `ready`, these raise if this shard or an earlier one has failed while the step ran.
+    checks: tuple[Callable[[], None], ...] = ()
 
     def to_host(self) -> Callable[[], Floats]:
         # The caller's thread waits for a future, not for the GPU, since a capture may be running.
@@ -67,6 +69,8 @@ class CudaHiddenStates:
                         source.outbound.wait(self.ready)
                         rows = staging.download(self.tensor)
                     await source.drain(source.outbound)
+                for check in self.checks:
+                    check()
                 arrived.set_result(rows.copy())
             except Exception as error:
                 arrived.set_exception(error)

@@ -19,6 +19,7 @@ from ...kernels.cuda import launch
 from ...kernels.reference.operands import Arguments, columns_of
 from ...kernels.registry import TorchKernel
 from .autotune import Choice, KernelPlan
+from .split_experts import ExpertSplitter, split_experts
 
 SLICE_LAUNCHES = 16  # kernel launches between yields: about half a millisecond of host time
 _TORCH_LAUNCHES = 8  # of a typical operation without a tuned kernel
@@ -31,11 +32,12 @@ class OffloadedStack:
     """Stands in for the weights of a layer whose experts come from the expert store."""
 
     layer: int
+    splitter: ExpertSplitter | None = None  # without one, its operation is a graph break
 
 
 @dataclass
 class GraphBreak:
-    """An operation on offloaded experts. The host reads its routing, and then sets `result`."""
+    """An operation on experts that a store must read. The host sets `result`."""
 
     op: Op
     kernel: Callable[..., Tensor | None]
@@ -77,24 +79,27 @@ class CudaRunner:
         self.output_width = sum(op.width for op in stage.outputs)
         self._weights, self._uses_pdl = weights, plan.uses_pdl
         self._arguments: dict[Op, Arguments] = {}  # most sizes share them
+        offloaded = _offloaded(stage, weights)
+        self._split = {op: stack.splitter for op, stack in offloaded.items() if stack.splitter}
+        self.split_ops = list(self._split)  # the CPU computes some of their experts
+        # These need a thread, but CUDA graphs run between them.
+        self.breaks = [op for op in offloaded if op not in self._split]
         self._per_token = {n: self._bind(own, False) for n, own in plan.per_token.items()}
         self._per_output = {n: self._bind(own, True) for n, own in plan.per_output.items()}
         self.sampler = plan.sampler
         self.needs_host = plan.needs_host  # then it runs in a thread, and without CUDA graphs
-        # These need a thread too, but CUDA graphs run between them.
-        self.breaks = [call.op for call in self._per_token[1] + self._per_output[1] if call.breaks]
 
     def _bind(self, choices: list[Choice], per_output: bool) -> list[_BoundCall]:
         weights, bound = self._weights, []
         _, needed = self.stage.part(per_output)
-        for call, kernel in reversed(choices):
+        for call, kernel in reversed(split_experts(choices, self._split)):
             op = call.op
             if op not in self._arguments:
                 getters = weights.__getitem__, self.states.__getitem__
                 self._arguments[op] = Arguments(op, self.capacity, *getters)
             done = [source for source in set(op.inputs) - needed if source.width]
             needed.update(done)
-            breaks = any(isinstance(weights[p], OffloadedStack) for p in parameters_of(op))
+            breaks = op in self.breaks
             function, arguments = kernel or registry.gpu_fallback(op), self._arguments[op]
             if kernel and self._uses_pdl:  # a graph break calls it from elsewhere
                 function = launch.dependent_launch(True)(function)
@@ -146,6 +151,11 @@ def enqueue_segment(slices: Slices) -> GraphBreak | Tensor:
         except StopIteration as stop:
             result: Tensor = stop.value
             return result
+
+
+def _offloaded(stage: Stage, weights: Mapping[Parameter, Any]) -> dict[Op, OffloadedStack]:
+    operands = ((op, weights[p]) for op in stage.ops for p in parameters_of(op))
+    return {op: operand for op, operand in operands if isinstance(operand, OffloadedStack)}
 
 
 def _for_size(by_size: Mapping[int, list[_BoundCall]], count: int) -> list[_BoundCall]:

@@ -13,11 +13,13 @@ import os
 import re
 import traceback
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any, NoReturn, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, cuda
 
 from ...core.concurrency import Tasks, ThreadPool
@@ -52,7 +54,7 @@ class Streams:
         self.compute, self.background = Stream(gpu), Stream(gpu)
         # A copy between GPUs blocks a stream on each, so neither may be a compute stream.
         self.inbound, self.outbound = Stream(gpu), Stream(gpu)
-        self.experts = Stream(gpu)  # uploads the experts that a step misses
+        self.experts = Stream(gpu)  # uploads experts into the cache's slots
         watched = self.compute, self.outbound, self.experts
         self._watchers = {stream: EventWatcher(stream) for stream in watched}
         self.step_thread = ThreadPool(f"cuda:{gpu} steps")  # for kernels that synchronize
@@ -312,6 +314,23 @@ def claims_peer_access(gpu: int, other: int) -> bool:
 def release_cached_memory() -> None:
     """Return torch's cached memory to the driver. It blocks until those GPUs are idle."""
     cuda.empty_cache()
+
+
+def pin(memory: NDArray[Any], gpu: int) -> bool:
+    """Pin host memory where it lies, for every GPU. Returns whether the system allowed that."""
+
+    def register() -> bool:
+        select_gpu(gpu)
+        portable = 1
+        return not int(cuda.cudart().cudaHostRegister(memory.ctypes.data, memory.nbytes, portable))
+
+    # A refusal stays behind as its thread's last error, for which torch would fail the next kernel.
+    with ThreadPoolExecutor(1) as own_thread:
+        return own_thread.submit(register).result()
+
+
+def unpin(memory: NDArray[Any]) -> None:
+    cuda.cudart().cudaHostUnregister(memory.ctypes.data)
 
 
 def pinned(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

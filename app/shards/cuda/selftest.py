@@ -299,8 +299,8 @@ def _random_experts(stack: Stack, staging: Staging) -> DeviceStack:
     next(pieces((two,), 0, nbytes)).fill(weights, packed)
     loaded = bind((two,), staging.upload(packed), tuned=True)[two]
     assert isinstance(loaded, DeviceStack)
-    experts = {number: loaded.experts[number % 2] for number in range(stack.count)}
-    addresses = np.array([expert.data_ptr() for expert in experts.values()], np.int64)
+    experts = {loaded.experts[number].data_ptr(): loaded.experts[number] for number in range(2)}
+    addresses = np.resize(np.array(list(experts), np.int64), stack.count)
     return bind_stack(stack, experts, staging.upload(addresses), tuned=True)
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -16,13 +18,16 @@ from ...core.request import Token
 from ...kernels.dequantize import Floats
 from ...sampling.gpu_sampler import start_sampling
 from . import runtime
-from .experts import StoredExperts
+from .experts.stored import StoredExperts
 from .graphs import CapturedGraph, CudaGraphs
 from .memory import Staging, pad_block_tables
 from .p2p import CudaHiddenStates, CudaTokens, PeerLinks, receive
 from .padding import is_decoding, pad_decode, padded_shape
 from .runner import SLICE_LAUNCHES, CudaRunner, GraphBreak
 from .runtime import Streams
+
+if TYPE_CHECKING:
+    from .experts.host import HostExperts, HostStep
 
 # What a shard gets with a batch: the hidden states or, for the first shard, any pending tokens.
 StepInput = CudaHiddenStates | CudaTokens | Floats | None
@@ -38,18 +43,25 @@ class InFlightBatch:
         self,
         streams: Streams,
         links: PeerLinks,
-        offloaded: StoredExperts | None,
+        offloaded: StoredExperts | HostExperts | None,
         runner: CudaRunner,
         batch: Batch,
         given: StepInput,
     ) -> None:
-        self._streams, self._links, self._offloaded = streams, links, offloaded
+        self._streams, self._links = streams, links
+        self._stored = offloaded if isinstance(offloaded, StoredExperts) else None
+        self._host = None if isinstance(offloaded, StoredExperts) else offloaded
+        self._host_step: HostStep | None = None
+        self._has_breaks = bool(runner.breaks)
+        self._promotions: Future[float] | None = None
+        self._checks = given.checks if isinstance(given, CudaHiddenStates) else ()
         self._runner, self._batch = runner, batch
         self._hidden = None if isinstance(given, CudaTokens) else given
         sampled = given.sampled if isinstance(given, CudaHiddenStates) else given
         self._sampled = sampled if isinstance(sampled, CudaTokens) else None
         self._arrays = to_arrays(batch)
         self._tokens = len(self._arrays.tokens)  # without padding
+        self._is_streamed = bool(runner.split_ops and self._host and self._host.streams(batch))
         self._staging = Staging(streams.compute.device)
         self._break_staging = Staging(streams.compute.device)
         self._captured: CapturedGraph | None = None
@@ -65,7 +77,9 @@ class InFlightBatch:
 
     def hidden_states(self) -> CudaHiddenStates:
         """The result of a stage without the head, once it is enqueued."""
-        return CudaHiddenStates(self._result, self._ended, self._streams, self._sampled)
+        return CudaHiddenStates(
+            self._result, self._ended, self._streams, self._sampled, self._checks
+        )
 
     def tokens(self, arrived: asyncio.Future[list[Token]]) -> CudaTokens:
         """The result of a stage with the head, once it is enqueued."""
@@ -75,36 +89,54 @@ class InFlightBatch:
         """Enqueue the batch. On failure, wait for what is queued, which still uses its buffers."""
         streams = self._streams
         try:
-            if self._runner.needs_host or self._runner.breaks:
+            if self._runner.needs_host or self._runner.breaks or self._is_streamed:
                 await streams.step_thread.run(self._enqueue_at_once)
             else:
                 await self._enqueue_in_slices()
         except Exception:
-            with runtime.translate_errors(streams.gpu):
-                await streams.drain(streams.compute)
-            self._release()
+            try:
+                with runtime.translate_errors(streams.gpu):
+                    await streams.drain(streams.compute)
+                    await streams.drain(streams.experts)
+            finally:
+                self._release()
             del self._runner  # a thread's error may keep this object alive, in a cycle
             raise
 
     async def wait(self) -> tuple[list[Token], float]:
         """Wait for the batch. Returns its tokens, and the seconds that the GPU spent on it."""
-        await self._streams.wait_for(self._streams.compute, self._ended)
         try:
-            return self._read(), self._started.elapsed_time(self._ended) / 1000
+            await self._streams.wait_for(self._streams.compute, self._ended)
+            for check in self._checks:
+                check()
+            seconds = self._started.elapsed_time(self._ended) / 1000
+            if self._host and self._host_step:
+                self._host.record(self._host_step, seconds)
+            return self._read(), seconds
         finally:
             self._release()
+
+    async def wait_for_uploads(self) -> None:
+        """Wait for uploads of experts, which may outlast the step but must not meet a capture."""
+        if self._has_breaks:
+            await self._streams.drain(self._streams.experts)
+        if self._promotions:
+            await asyncio.gather(asyncio.wrap_future(self._promotions), return_exceptions=True)
 
     def _release(self) -> None:
         """Free the buffers under the capture lock, since freeing pinned memory is a CUDA call."""
         self._read, self._captured = list, None
+        if self._host and self._host_step:
+            self._host.end_step(self._host_step)
+            self._host_step = None
         self._staging.clear()
         self._break_staging.clear()
 
     def _enqueue_at_once(self) -> None:
         with runtime.translate_errors(self._streams.gpu), self._streams.compute.current():
             for graph_break in filter(None, self._slices()):
-                assert self._offloaded
-                graph_break.result = self._offloaded.compute(
+                assert self._stored
+                graph_break.result = self._stored.compute(
                     graph_break, self._tokens, self._break_staging
                 )
 
@@ -124,6 +156,10 @@ class InFlightBatch:
 
     def _slices(self) -> Iterator[GraphBreak | None]:
         streams, staging, captured = self._streams, self._staging, self._captured
+        if self._host and (ops := self._runner.split_ops):  # its uploads need no hidden states
+            step = self._host.begin_step(ops, self._tokens, self._is_streamed, staging)
+            self._host_step, self._promotions = step, step.promotions
+            self._checks += (step.check,)
         hidden, sampled = (
             None if sent is None else receive(sent, streams, self._links, staging)
             for sent in (self._hidden, self._sampled)
@@ -149,6 +185,8 @@ class InFlightBatch:
         elif metadata := self._batch.sampling:
             logits, kernel = result[: len(metadata)], self._runner.sampler
             result, self._read = start_sampling(logits, metadata, staging, pending, kernel)
+        if self._host and self._host_step:
+            self._host.end_enqueue(self._host_step, staging)
         self._result, self._ended = result, streams.compute.record(timed=True)
 
     def _fill_pending(self, arrays: BatchArrays[Tensor], sampled: Tensor) -> Tensor:

@@ -85,7 +85,8 @@ def dummy_runner(stream: runtime.Stream, bound: BoundStage, units: int) -> CudaR
     for stack, operand in weights.items():
         if isinstance(stack, Stack) and isinstance(operand, OffloadedStack):
             absent = torch.zeros(stack.count, dtype=torch.int64, device=stream.device)
-            waves[stack] = bind_stack(stack, {}, absent, tuned=False)  # a wave without experts
+            wave = bind_stack(stack, {}, absent, tuned=False)  # it has no experts
+            waves[stack] = replace(wave, heat=absent.clone()) if operand.splitter else wave
     return CudaRunner(bound._replace(weights={**weights, **waves}), states)
 
 

@@ -118,8 +118,8 @@ class DiskStore(ReadingStore):
 
 
 class HostStore(ReadingStore):
-    """Keeps experts in RAM, packed so that the CPU computes them in place. A CPU shard uses
-    `stacks` directly, and a GPU shard leases what it uploads."""
+    """Keeps experts in RAM, packed so that the CPU computes them in place. Shards use
+    `stacks` directly. Only a GPU without working Triton kernels leases what it uploads."""
 
     def __init__(self, model: ExpertModel, options: Mapping[str, str], tuned: bool = True) -> None:
         super().__init__(model, options)
@@ -132,6 +132,10 @@ class HostStore(ReadingStore):
 
     def read(self, key: ExpertKey) -> memoryview:
         return self.stacks[key.layer].as_in_file(key.expert).data
+
+    def count_uploads(self, experts: int, nbytes: int) -> None:
+        """Count as reads the experts that a GPU has copied from `stacks`."""
+        self._count(experts, nbytes)
 
     def close(self) -> None:
         super().close()

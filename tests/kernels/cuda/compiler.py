@@ -29,13 +29,14 @@ from layershift.core.kv_spec import PagedKV
 from layershift.core.weights import MATRIX_TYPES
 from layershift.ir.values import Stack
 from layershift.kernels import registry
-from layershift.kernels.cuda import launch
+from layershift.kernels.cuda import launch, mailbox
+from layershift.kernels.cuda.ungroup import ungroup
 from layershift.kernels.cuda.weights import bind, bundle_bytes
 from layershift.kernels.selftest import CASES, make_batches, make_graph
 from layershift.shards.cuda.autotune import SIZES
 from tests.kernels.cuda import device
 from tests.kernels.cuda.device import likeliest, raw_states, run_planned
-from tests.kernels.cuda.shapes import MODELS, OTHERS
+from tests.kernels.cuda.shapes import MODELS, OTHERS, w
 
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}  # the most for one program
 SINE_BYTES = 32  # the maths library reduces huge angles in an array on the stack: not a spill
@@ -60,6 +61,18 @@ def run(graph, lengths, cache_type, choose):
     states, stage = raw_states(graph, capacity, "cpu"), graph.stage(range(1))
     for own in [operands, operands | counting] if counting else [operands]:
         next(run_planned(stage, steps, capacity, own, states, "cpu", choose))
+
+
+def run_offload(tokens, width, used):
+    """Launch the kernels that share a layer's experts with the CPU."""
+    words, floats = torch.empty(16, dtype=torch.int64), torch.empty(tokens, width)
+    ints = torch.empty(tokens, dtype=torch.int32)
+    box = mailbox.Mailbox(words, words, floats, floats, floats, words, words, ints)
+    batch = SimpleNamespace(tokens=ints, chunks=ints, slots=ints)
+    mailbox.post(box, batch, used << 4, floats[:, used:], torch.empty(tokens, 2 * used), words)
+    mailbox.collect(box, floats, deadline=used)
+    for kind in MATRIX_TYPES:
+        ungroup(w(kind, width, 256 * used), words[used:], used)
 
 
 def every_candidate(op, candidates):
@@ -109,6 +122,7 @@ def describe(compiled, cubin, meta, model):
         "stack": int(usage["STACK"]),
         "shared": compiled.metadata.shared,
         "loops": inner_loops(cubin) if "FORMATS" in meta and model in MATRIX_TYPES else [],
+        "system_scope": sorted(set(re.findall(r"\b\w+(?:\.\w+)*\.sys(?:\.\w+)*", ptx))),
         "is_dependent": compiled.metadata.launch_pdl,
         # The first of these in the code: a dependent kernel must wait before it touches memory.
         "first": re.search(r"griddepcontrol.wait|(ld|st|atom|red)\.global|cp\.async", ptx)[0],
@@ -161,12 +175,18 @@ def main(capabilities, *models):
     launch.launcher = compile_only
     torch.mm = lambda a, b, out_dtype: torch.empty(len(a), b.shape[1], dtype=out_dtype)
     device.USES_PDL = first >= 90
-    for model in models or [*MODELS, "sampling"]:
+    for model in models or [*MODELS, "sampling", "offload"]:
         name, _, option = model.partition(":")
         if name == "sampling":
             context = {"model": name, "cache": None, "late": False}
             for vocabulary in 32_000, 151_936, 262_144:
                 registry.gpu_sampler()(torch.empty(2, vocabulary), torch.empty(2, 5).double(), 64)
+            continue
+        if name == "offload":
+            context = {"model": name, "cache": None, "late": False}
+            run_offload(3, 2048, 8)
+            context["late"] = True
+            run_offload(1, 72, 1)
             continue
         graph = make_graph(name)[0] if name in CASES else (MODELS | OTHERS)[name]
         steps = {"": SAMPLE, "all": SAMPLE, "steps": WARM_UP + LATER_STEPS}.get(option)

@@ -58,6 +58,15 @@ def test_a_dependent_kernel_waits_before_it_touches_memory(capability):
     assert any(waits) == (capability >= 90)
 
 
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_the_mailbox_orders_its_flags_for_the_host_and_has_one_variant(capability):
+    compiled = [v for v in variants(capability) if v["model"] == "offload"]
+    orders = {v["kernel"]: v["system_scope"] for v in compiled}
+    assert orders["_post"] == ["atom.global.sys.acq_rel.add.u64", "st.release.sys.global.b64"]
+    assert orders["_wait"] == ["ld.acquire.sys.global.b64", "st.release.sys.global.b64"]
+    assert "_ungroup" in orders and not [variant for variant in compiled if variant["late"]]
+
+
 def test_threads_compile_for_the_gpu_that_asks_and_not_for_the_first(tmp_path):
     script = """
 import threading, types, torch, triton

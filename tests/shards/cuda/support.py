@@ -5,17 +5,26 @@ import sys
 from collections import defaultdict
 
 import numpy as np
+import pytest
 
 from layershift import Engine
 from layershift.shards.cuda import runtime
+from layershift.shards.cuda.experts import host
+from layershift.shards.cuda.experts.costs import MissCosts
 from tests.logits import errors, logits_of
-from tests.models.fixtures import FLOAT32_LIMIT, Fixture
+from tests.models.fixtures import FIXTURES, FLOAT32_LIMIT, Fixture
 from tests.shards.cuda.simulated import api
 from tests.support import stacks_of
 
 LLAMA, MOE, HYBRID = Fixture("llama"), Fixture("qwen3moe"), Fixture("qwen35")
+GPT_OSS = Fixture("gpt-oss")  # quantized, and with biases
+MIXTURES = [fixture for fixture in FIXTURES if stacks_of(fixture.path)]
 
 _expected = {}
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def opened(fixture, devices, boundaries, **settings):
@@ -45,10 +54,21 @@ def storing(fixture, store, experts):
     return {"expert_store": store, "expert_cache": experts * size}
 
 
-def fix_misses(monkeypatch, max_tokens):
-    """Make the CPU take the misses with up to `max_tokens` tokens, whatever the timings say."""
-    split, costs = MissCosts.split, MissCosts(upload=max_tokens, first_token=1, further_token=1)
-    monkeypatch.setattr(MissCosts, "split", lambda self, counts: split(costs, counts))
+def counts(engine):
+    return engine.status()["experts"]
+
+
+def expert_uploads(engine, machine):
+    """The copies that came straight from the `host` store."""
+    stacks = engine._loaded.experts.store.stacks.values()
+    ranges = [range(int(s.addresses[0]), int(s.addresses[0]) + s.blocks.nbytes) for s in stacks]
+    return [upload for upload in machine.uploads if any(upload.source in own for own in ranges)]
+
+
+def stream_prefills(monkeypatch, on_cpu, min_tokens=4):
+    """Make steps of `min_tokens` upload experts, but for this share of a layer's misses."""
+    monkeypatch.setattr(host, "MIN_STREAMED_TOKENS", min_tokens)
+    monkeypatch.setattr(MissCosts, "for_cpu", lambda _, misses, *__: int(on_cpu * len(misses)))
 
 
 def remove_wait(monkeypatch, site):

@@ -1,42 +1,51 @@
-"""The choice between the CPU and an upload."""
+"""Which of a large step's misses go to the CPU."""
 
+import numpy as np
 import pytest
 
-from layershift.shards.cuda.experts import MissCosts
+from layershift.kernels.cpu.pool import PoolWork
+from layershift.shards.cuda.experts.costs import MissCosts
 
 SIZE = 3 << 20
+SKEWED = np.sort(np.random.default_rng(0).lognormal(0, 1.5, 128))
 
 
-def test_experts_with_few_tokens_go_to_the_cpu_and_the_others_are_uploaded():
-    assert MissCosts().split({4: 1, 9: 300, 2: 8}) == ([4, 2], [9])
-    assert MissCosts(upload=9, first_token=5, further_token=2).split({0: 3, 1: 4}) == ([0], [1])
-    assert MissCosts(upload=4, first_token=5).split({0: 1}) == ([], [0])
+def on_cpu(costs, tokens):
+    return costs.for_cpu(SKEWED * (8 * tokens / SKEWED.sum()), SIZE, tokens)
+
+
+def test_the_cpu_and_the_link_finish_together():
+    costs = MissCosts(upload=1, first_token=1, further_token=1, dense=0)
+    assert costs.for_cpu(np.array([1.0, 1, 1, 1, 9, 9, 9, 9]), 1, 10) == 4
+    costs.dense = 0.2  # for two of the link's eight seconds, the CPU has nothing to work on
+    assert costs.for_cpu(np.array([1.0, 1, 1, 1, 9, 9, 9, 9]), 1, 10) == 3
+
+
+def test_the_larger_the_step_the_fewer_go_to_the_cpu():
+    shares = [on_cpu(MissCosts(upload=1 / 25e9), tokens) for tokens in (65, 512, 4096, 16384)]
+    assert shares == sorted(set(shares), reverse=True) and shares[0] > 64 and not shares[-1]
 
 
 @pytest.mark.parametrize(
-    ("measure", "tokens"),
+    "measure",
     [
-        (lambda costs: costs.after_upload(1, SIZE, 1e-4), 1),  # a fast bus
-        (lambda costs: costs.after_cpu(1, 1, SIZE, 1e-2), 1),  # slow host memory
-        (lambda costs: costs.after_cpu(1, 200, SIZE, 0.1), 8),  # slow arithmetic
+        lambda costs: costs.record_upload(SIZE, SIZE / 50e9),  # a fast link
+        lambda costs: costs.record_cpu(PoolWork(1e-2, SIZE, 0)),  # slow host memory
+        lambda costs: costs.record_cpu(PoolWork(0.1, SIZE, 200 * SIZE)),  # slow arithmetic
+        lambda costs: costs.record_dense(512, 0.02),  # slow attention, which hides the uploads
     ],
 )
-def test_measurements_turn_a_miss_from_the_cpu_to_an_upload(measure, tokens):
-    costs = MissCosts()
-    assert costs.split({0: tokens}) == ([0], [])
+def test_measurements_move_experts_to_the_link_but_one_stall_moves_few(measure):
+    costs = MissCosts(upload=1 / 12e9)
+    before = on_cpu(costs, 512)
+    measure(costs)
+    assert on_cpu(costs, 512) > 0.85 * before
     for _ in range(200):
-        costs = measure(costs)
-    assert costs.split({0: tokens}) == ([], [0])
-    assert tokens == 1 or costs.split({0: 1}) == ([0], [])
+        measure(costs)
+    assert on_cpu(costs, 512) < 0.7 * before
 
 
-def test_one_stall_changes_no_choice():
-    assert MissCosts().after_cpu(1, 1, SIZE, 60).split({0: 1}) == ([0], [])
-    assert MissCosts().after_upload(1, SIZE, 60).split({0: 300}) == ([], [0])
-
-
-def test_a_path_that_was_slow_is_tried_again():
-    costs, breaks = MissCosts(first_token=1e-8), 0
-    while costs.split({0: 1}) == ([], [0]) and breaks < 10_000:
-        costs, breaks = costs.aged(), breaks + 1
-    assert 100 < breaks < 10_000
+def test_a_step_without_misses_teaches_nothing():
+    costs = MissCosts(upload=1e-10)
+    costs.record_cpu(PoolWork()), costs.record_upload(0, 0), costs.record_dense(0, 0)
+    assert costs == MissCosts(upload=1e-10)

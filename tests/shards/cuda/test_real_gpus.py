@@ -4,11 +4,20 @@ import numpy as np
 import pytest
 import torch
 
+from layershift.core.errors import EngineError
+from layershift.kernels.cpu.pool import ExpertPool
 from layershift.shards.cuda import p2p
 from tests.logits import errors, run_alone, run_moving
 from tests.models.test_contract import *  # noqa: F403
-from tests.shards.cuda.support import LLAMA, MOE, assert_right, fix_misses, opened, storing
-from tests.shards.cuda.test_experts import MIXTURES
+from tests.shards.cuda.support import (
+    LLAMA,
+    MIXTURES,
+    MOE,
+    assert_right,
+    opened,
+    storing,
+    stream_prefills,
+)
 
 pytestmark = [
     pytest.mark.gpu,
@@ -54,12 +63,22 @@ async def test_stored_experts_across_a_resize(devices, fixture, store, experts, 
     assert not [text for text in ("graphs fail", "Please report") if text in caplog.text]
 
 
-@pytest.mark.parametrize("max_tokens", [0, 1, 1000])
-async def test_stored_experts_between_graphs(devices, max_tokens, monkeypatch, caplog):
-    fix_misses(monkeypatch, max_tokens)
+@pytest.mark.parametrize("on_cpu", [0, 0.5, 1])
+async def test_the_cpu_computes_misses_inside_graphs(devices, on_cpu, monkeypatch, caplog):
+    stream_prefills(monkeypatch, on_cpu)
     async with opened(MOE, devices, [2], **storing(MOE, "host", 7)) as engine:
         await assert_right(MOE, await run_alone(engine, MOE.tokens[:8], generate=24))
     assert not [text for text in ("graphs fail", "Please report") if text in caplog.text]
+
+
+async def test_a_gpu_gives_up_on_a_pool_that_sleeps(devices, monkeypatch):
+    settings = storing(MOE, "host", 0) | {"expert_options": {"deadline": 1}}
+    async with opened(MOE, devices, [2], **settings) as engine:
+        with monkeypatch.context() as patch, pytest.raises(EngineError, match="within 1 second"):
+            for name in "begin_step", "end_step":
+                patch.setattr(ExpertPool, name, lambda pool: None)
+            await run_alone(engine, MOE.tokens[:8])
+        await assert_right(MOE, await run_alone(engine, MOE.tokens[:8], generate=8))
 
 
 async def test_resident_experts_are_counted(devices):

@@ -119,3 +119,26 @@ int read_experts(struct team *team, const struct stack *stack, const struct plac
 void unpanel(enum type type, const uint8_t *panels, int rows, int columns, uint8_t *rows_out);
 /* Dequantizes `count` rows of a packed matrix, given by number. */
 void unpack(const struct matrix *matrix, const int32_t *rows, int count, float *out);
+
+/* One GPU's requests to the expert pool. A request is one word: from the lowest bits up, its tokens,
+   an index into `layers`, and a sequence number. The answer is that word, or minus it on failure. */
+enum { TOKEN_BITS = 20, LAYER_BITS = 11 };
+struct pool_work { int64_t microseconds, first_token_bytes, further_token_bytes; };
+struct mailbox {
+    int64_t *request, *answer; /* these five are in pinned memory */
+    float *x, *routing, *out;
+    float *own_routing;
+    /* Each stack ends in one more expert, which has no address and stands for those of the GPU. */
+    const struct experts **layers;
+    int max_tokens;
+    int64_t served;        /* the pool writes from here on */
+    struct pool_work work; /* so far */
+    struct mailbox *next;
+};
+struct pool;
+struct pool *pool_start(int threads, kernel experts);
+/* The mailbox, and all that it points to, must outlive the pool. */
+void pool_attach(struct pool *pool, struct mailbox *mailbox);
+/* Adds to the count of steps in flight. The pool polls only while there are any. */
+void pool_expect(struct pool *pool, int steps);
+void pool_stop(struct pool *pool);

@@ -2,7 +2,6 @@
    is asleep, or shares its core with another program, costs the others nothing. */
 #include "team.h"
 
-#include <pthread.h>
 #include <sched.h>
 #include <setjmp.h>
 #include <stdatomic.h>
@@ -38,7 +37,7 @@ struct team {
     jmp_buf out_of_memory;
 };
 
-static void relax(int *spins) {
+void relax(int *spins) {
     if (*spins >= SPINS) {
         sched_yield();
         return;
@@ -51,7 +50,7 @@ static void relax(int *spins) {
 #endif
 }
 
-static int64_t microseconds(void) {
+int64_t microseconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return now.tv_sec * 1000000LL + now.tv_nsec / 1000;
@@ -140,6 +139,15 @@ int replay(struct team *team, const struct call *calls, int count, const struct 
     return 0;
 }
 
+bool start_thread(pthread_t *thread, void *(*run)(void *), void *argument) {
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    bool has_started = !pthread_create(thread, &attributes, run, argument);
+    pthread_attr_destroy(&attributes);
+    return has_started;
+}
+
 /* Workers inherit the caller's cores. If the system refuses a thread, the team is smaller. */
 struct team *team_start(int threads) {
     struct team *team = aligned_alloc(LINE, sizeof *team);
@@ -148,14 +156,8 @@ struct team *team_start(int threads) {
     pthread_mutex_init(&team->lock, NULL);
     pthread_cond_init(&team->wake, NULL);
     team->workers = calloc(threads, sizeof(pthread_t));
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, STACK_BYTES);
     int size = 1;
-    while (team->workers && size < threads
-           && !pthread_create(&team->workers[size], &attributes, worker_main, team))
-        size++;
-    pthread_attr_destroy(&attributes);
+    while (team->workers && size < threads && start_thread(&team->workers[size], worker_main, team)) size++;
     team->size = size;
     return team;
 }

@@ -1,7 +1,14 @@
-/* Parallel loops and scratch memory. Only the thread that runs `replay` may call these. */
+/* Parallel loops and scratch memory. Only the thread that runs `replay` may use them. */
 #pragma once
 
 #include "common.h"
+
+#include <pthread.h>
+
+/* Any thread may call these three. `relax` is one turn of a spin loop, which later yields the core. */
+bool start_thread(pthread_t *thread, void *(*run)(void *), void *argument);
+void relax(int *spins);
+int64_t microseconds(void);
 
 typedef void (*task)(const void *job, int begin, int end);
 

@@ -17,6 +17,7 @@ from layershift.kernels import registry
 from layershift.kernels.cuda import attention, launch
 from layershift.shards import devices
 from layershift.shards.cuda import autotune, backend, memory, runtime, selftest, warm_up
+from layershift.shards.cuda.experts.host import HostExperts
 from tests.shards.cuda.simulated.api import FakeCuda, Watchers
 from tests.shards.cuda.simulated.kernels import Kernels
 from tests.shards.cuda.simulated.machine import Gpu, Machine, ProcessEnded
@@ -66,7 +67,10 @@ def simulate(
             (warm_up, "warm_up_tokens", lambda plan, capacity: []),
             (attention, "_MAX_SPLITS", 2),
         ],
-        "dry": [(autotune, "try_triton", lambda stream: None)],
+        "dry": [
+            (autotune, "try_triton", lambda stream: None),
+            (HostExperts, "self_test", lambda self, run=HostExperts.self_test: run(self) and None),
+        ],
     }[kernels]
     if self_test:
         patches.append((selftest, "FLUSH_BYTES", 64))
@@ -77,3 +81,4 @@ def simulate(
             stack.enter_context(mock.patch.object(*patch))
         yield machine
     assert not machine.problems, machine.problems[:5]
+    assert not machine.registered

@@ -110,6 +110,24 @@ class FakeCuda:
             for gpu in self._machine.gpus:
                 gpu.cached = 0
 
+    def set_device(self, device):
+        pass
+
+    def cudart(self):
+        return SimpleNamespace(cudaHostRegister=self._register, cudaHostUnregister=self._unregister)
+
+    def _register(self, address, nbytes, flags):
+        with (machine := self._machine).call():
+            if sum(machine.registered.values()) + nbytes > machine.max_registered:
+                return 2  # cudaErrorMemoryAllocation
+            assert flags == 1 and address not in machine.registered
+            machine.registered[address] = nbytes
+            return 0
+
+    def _unregister(self, address):
+        with self._machine.call():
+            del self._machine.registered[address]
+
     def graph_pool_handle(self):
         return object()
 

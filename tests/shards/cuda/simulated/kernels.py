@@ -27,7 +27,10 @@ class Kernels:
     def launch(self, kernel, grid, *args, **meta):
         machine = self._machine
         with unobserved():
-            stream = self._stream(tensors_in((args, meta)))
+            given = tensors_in((args, meta))  # Triton's kernels may point into pinned memory
+            stream = self._stream(
+                [t for t in given if machine.gpu_of(t) is not None or not machine.block_of(t)]
+            )
             machine.launches.append((stream.gpu, _variant(kernel, args, meta), machine.on_loop))
             args, meta = self._held(args), {name: self._held(x) for name, x in meta.items()}
 
@@ -80,8 +83,8 @@ class Kernels:
                 return Activations(*map(self._held, operand))
             case tuple():
                 return tuple(map(self._held, operand))
-            case dict():
-                return {key: alias(tensor) for key, tensor in operand.items()}
+            case dict():  # experts by their addresses
+                return self._machine
             case BatchArrays():
                 return operand.map(alias)
             case Paged():

@@ -1,5 +1,6 @@
 """GPUs, their memory, and streams whose work runs late."""
 
+import math
 import random
 import threading
 import weakref
@@ -24,6 +25,7 @@ class Gpu:
 
     memory: int = 1 << 30
     speed: float = 1.0
+    link: float = math.inf  # bytes a second, from the host
     taken: int = 0  # bytes that other programs hold
     used: int = 0  # by live tensors
     cached: int = 0  # freed, but not given back to the driver
@@ -39,6 +41,13 @@ class Interval(NamedTuple):
     gpu: int
     start: float
     end: float
+
+
+class Upload(NamedTuple):
+    source: int  # its address
+    nbytes: int
+    stream: "Stream"
+    end: float  # in virtual seconds
 
 
 @dataclass(eq=False)
@@ -133,6 +142,8 @@ class Machine:
         self.counts = Counter()  # of "captures", "replays", "peer copies" and "syncs"
         self.problems = []
         self.pinned = self.peak_pinned = 0
+        self.registered, self.max_registered = {}, math.inf  # bytes pinned in place, by address
+        self.uploads = []  # of each copy to a GPU
         self.downloads = []  # the bytes of each copy to the host
         self.launches = []  # (GPU, variant, whether on the loop), unless the kernels are quick
         self.failure = None  # the next wait for an event raises it
@@ -248,6 +259,16 @@ class Machine:
 
     def block_of(self, tensor):
         return self._blocks.get(tensor.untyped_storage().data_ptr())
+
+    def is_pinned(self, tensor):
+        address, ranges = tensor.data_ptr(), list(self.registered.items())
+        is_registered = any(0 <= address - start <= n - tensor.nbytes for start, n in ranges)
+        return bool(is_registered or self.block_of(tensor))
+
+    def __getitem__(self, address):
+        """The live memory from an address on, as a kernel that has only the address finds it."""
+        (data,) = self.blocks_at([address])
+        return data[address - data.data_ptr() :]
 
     def blocks_at(self, addresses):
         """The live memory that they point into."""

@@ -6,7 +6,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from tests.shards.cuda.simulated.machine import OPERATION_SECONDS, Job, unobserved
+from tests.shards.cuda.simulated.machine import OPERATION_SECONDS, Job, Upload, unobserved
 
 aten = torch.ops.aten
 _UNFILLED = (aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided)
@@ -120,10 +120,14 @@ class Operations(TorchDispatchMode):
         job = Job(lambda: into.copy_(out_of), OPERATION_SECONDS)
         stream = machine.current(to if origin is None else origin)
         if None in (to, origin):
-            stream.enqueue(job)
+            on_link = 0 if to is None else source.nbytes / machine.gpus[to].link
+            stream.enqueue(job._replace(seconds=job.seconds + on_link))
             if to is None:
                 machine.downloads.append(source.nbytes)
-            is_pinned = machine.block_of(source if origin is None else target)
+            else:
+                upload = Upload(source.data_ptr(), source.nbytes, stream, stream.clock)
+                machine.uploads.append(upload)
+            is_pinned = machine.is_pinned(source if origin is None else target)
             if source.dim() and not (non_blocking and is_pinned):
                 machine.block_until(stream.mark())
         elif to == origin:

@@ -1,4 +1,4 @@
-"""Offloaded experts when a store fails, a GPU is full, or a wait is left out on purpose."""
+"""Experts that are read, when a store fails, a GPU is full, or a wait is left out on purpose."""
 
 import itertools
 from collections import Counter
@@ -7,19 +7,18 @@ import pytest
 import torch
 
 from layershift.core.errors import EngineError, LayershiftError
-from layershift.shards.cuda import experts
-from layershift.shards.cuda.experts import OffloadedExperts
+from layershift.shards.cuda.experts import stored
+from layershift.shards.cuda.experts.stored import StoredExperts
 from tests.logits import run_alone
 from tests.shards.cuda.simulated import Gpu, ProcessEnded, simulate
-from tests.shards.cuda.support import MOE, assert_right, fix_misses, opened, remove_wait, storing
+from tests.shards.cuda.support import MOE, assert_right, opened, remove_wait, storing
 
 PROMPT = MOE.tokens[:6]
 WAITS = [
     ("_fill_slots", 0),  # for the kernels that read the slot's last expert
     ("_reading_slots", 0),
     ("_download_routing", 0),
-    ("finish", 0),
-    ("retain", 0),
+    ("_free", 0),
 ]
 
 
@@ -48,7 +47,7 @@ async def test_a_failure_between_two_waves_ends_only_that_request(fault, monkeyp
             held = count_leases(store, monkeypatch)
             owner, name, error, said = {
                 "store": (store, "_read_at_once", OSError, "gone"),
-                "memory": (experts, "repack", torch.OutOfMemoryError, "cuda:0 is full"),
+                "memory": (stored, "repack", torch.OutOfMemoryError, "cuda:0 is full"),
             }[fault]
             monkeypatch.setattr(owner, name, failing_at(6, getattr(owner, name), error))
             with pytest.raises(EngineError, match=said):
@@ -77,18 +76,16 @@ async def serve(seed, monkeypatch):
 
     def compute_and_move(self, *arguments):
         total = compute(self, *arguments)
-        self.retain([0])
-        self.add(1, *self._fill.args)
+        stored._free(self._cache.retain([0]))
+        self._cache.add(1, 1, self._fill)
         return total
 
-    compute = OffloadedExperts.compute
+    compute = StoredExperts.compute
     with simulate(Gpu(), seed=seed, kernels="quick"):
-        async with opened(MOE, "cuda:0,cpu", [2], cpu_moe=2, **storing(MOE, "host", 1)) as engine:
-            for max_tokens in 0, 1000:
-                with monkeypatch.context() as patch:
-                    fix_misses(patch, max_tokens)
-                    patch.setattr(OffloadedExperts, "compute", compute_and_move)
-                    await assert_right(MOE, await run_alone(engine, PROMPT))
+        async with opened(MOE, "cuda:0,cpu", [2], cpu_moe=2, **storing(MOE, "disk", 1)) as engine:
+            with monkeypatch.context() as patch:
+                patch.setattr(StoredExperts, "compute", compute_and_move)
+                await assert_right(MOE, await run_alone(engine, PROMPT))
 
 
 async def test_without_a_mistake_it_passes(monkeypatch):

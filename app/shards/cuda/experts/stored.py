@@ -1,6 +1,6 @@
 """Experts from a store that must read: an expert cache on a GPU, filled at graph breaks.
 
-Everything here blocks, so none of it may run on the event loop.
+The host waits for each layer's routing, and reads the misses. So a thread drives such a step.
 """
 
 from __future__ import annotations
@@ -14,16 +14,16 @@ import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
-from ...ir.values import Stack
-from ...kernels.cpu.runner import count_assignments
-from ...kernels.cuda.weights import bind_stack, expert_room, repack
-from ...kernels.dequantize import Floats
-from ..expert_cache import ExpertCache, Wave
-from ..expert_source import ExpertSource
-from . import memory, runtime
-from .memory import Staging, Uploader
-from .runner import GraphBreak, OffloadedStack
-from .runtime import Streams
+from ....ir.values import Stack
+from ....kernels.cpu.runner import count_assignments
+from ....kernels.cuda.weights import bind_stack, expert_room, repack
+from ....kernels.dequantize import Floats
+from ...expert_cache import ExpertCache, Wave
+from ...expert_source import ExpertSource
+from .. import memory, runtime
+from ..memory import Staging, Uploader
+from ..runner import GraphBreak, OffloadedStack
+from ..runtime import Streams
 
 
 @dataclass(eq=False)
@@ -46,21 +46,18 @@ class StoredExperts:
         self._cache = ExpertCache(source, partial(_allocate_slots, streams.experts))
         self._background, self._fill = background, partial(_fill_slots, Uploader(streams.experts))
 
-    def add(self, layer: int, slots: int) -> OffloadedStack:
-        try:
-            self._cache.add(layer, slots, partial(_fill_slots, self._background))
-        finally:
-            self._background.stream.wait(self._streams.experts.record())  # it zeroes the slots
+    async def add(self, layer: int, slots: int) -> OffloadedStack:
+        await self._streams.run_job(partial(self._add, layer, slots))
         return OffloadedStack(layer)
 
-    def drop_slots(self, layer: int) -> None:
-        _free(self._cache.drop_slots(layer))
+    async def drop_slots(self, layer: int) -> None:
+        await self._streams.run_job(lambda: _free(self._cache.drop_slots(layer)))
 
-    def retain(self, layers: Collection[int]) -> None:
-        _free(self._cache.retain(layers))
+    async def retain(self, layers: Collection[int]) -> None:
+        await self._streams.run_job(lambda: _free(self._cache.retain(layers)))
 
     def close(self) -> None:
-        self.retain(())
+        _free(self._cache.retain(()))
         self._streams.experts.record().synchronize()  # it may be reading the pinned chunks
 
     def compute(self, call: GraphBreak, tokens: int, staging: Staging) -> Tensor:
@@ -81,6 +78,12 @@ class StoredExperts:
                 total += other
         return total
 
+    def _add(self, layer: int, slots: int) -> None:
+        try:
+            self._cache.add(layer, slots, partial(_fill_slots, self._background))
+        finally:
+            self._background.stream.wait(self._streams.experts.record())  # it zeroes the slots
+
     def _download_routing(self, call: GraphBreak, staging: Staging) -> Floats:
         routing = staging.download(call.arguments["routing"])
         self._streams.compute.record().synchronize()
@@ -91,9 +94,9 @@ class StoredExperts:
     def _run_wave(self, call: GraphBreak, wave: Wave[_GpuSlot], staging: Staging) -> Tensor:
         """Run one wave. It has its own address table, so none changes under a queued kernel."""
         stack = call.op.arguments["stack"]
-        experts = {expert: slot.data for expert, slot in wave.items()}
+        experts = {slot.data.data_ptr(): slot.data for slot in wave.values()}
         addresses = np.zeros(stack.count, np.int64)
-        addresses[list(experts)] = [data.data_ptr() for data in experts.values()]
+        addresses[list(wave)] = list(experts)
         operand = bind_stack(stack, experts, staging.upload(addresses), self._tuned)
         with _reading_slots(self._streams.compute, wave.values()):
             total = call.kernel(call.arrays, **call.arguments | {"stack": operand})
@@ -104,6 +107,8 @@ class StoredExperts:
 def _free(slots: list[_GpuSlot]) -> None:
     for last_use in {slot.last_use for slot in slots}:  # a step in flight may still read them
         last_use.synchronize()
+    slots.clear()
+    runtime.release_cached_memory()
 
 
 def _first_tokens(call: GraphBreak, count: int) -> GraphBreak:

@@ -1,55 +1,47 @@
-"""Experts from a store, on simulated GPUs: the same logits, wherever each was computed."""
+"""Experts from a store that must read, on simulated GPUs: the same logits, with graph breaks."""
 
 import numpy as np
 import pytest
 
 from layershift.kernels.cuda.fusion import EXPERTS
-from layershift.shards.cuda import experts, graphs, memory
+from layershift.shards.cuda import graphs, memory
 from layershift.shards.cuda.autotune import Autotuner
+from layershift.shards.cuda.experts import stored
 from tests.logits import errors, run_alone, run_moving, run_together
-from tests.models.fixtures import FIXTURES, FLOAT32_LIMIT, Fixture
+from tests.models.fixtures import FLOAT32_LIMIT
 from tests.shards.cuda.simulated import Gpu, simulate
-from tests.shards.cuda.support import MOE, assert_right, fix_misses, opened, storing
+from tests.shards.cuda.support import (
+    GPT_OSS,
+    MIXTURES,
+    MOE,
+    assert_right,
+    counts,
+    opened,
+    slow,
+    storing,
+)
 from tests.shards.cuda.test_architectures import run_step
 from tests.support import reply_ids, stacks_of
-
-MIXTURES = [fixture for fixture in FIXTURES if stacks_of(fixture.path)]
-GPT_OSS = Fixture("gpt-oss")  # quantized, and with biases
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
-def counts(engine):
-    return engine.status()["experts"]
 
 
 @pytest.mark.parametrize(
     "fixture", [f if f in (MOE, GPT_OSS) else slow(f) for f in MIXTURES], ids=str
 )
 @pytest.mark.parametrize(
-    ("devices", "store", "experts"),
+    ("devices", "experts"),
     [
-        ("cuda:0,cuda:1", "host", 7),
-        slow("cuda:0,cuda:1", "host", 0),
-        slow("cuda:0,cuda:1", "host", 100),
-        slow("cuda:0,cuda:1", "disk", 0),
-        slow("cuda:0,cuda:1", "disk", 7),
-        slow("cuda:0,cuda:1", "disk", 100),
-        slow("cuda:0,cpu", "host", 7),
-        slow("cuda:0,cpu", "disk", 7),
+        ("cuda:0,cuda:1", 7),
+        slow("cuda:0,cuda:1", 0),
+        slow("cuda:0,cuda:1", 100),
+        slow("cuda:0,cpu", 7),
     ],
 )
-async def test_every_mixture_across_a_resize(fixture, devices, store, experts, monkeypatch):
-    """The CPU rounds activations to 8 bits for quantized weights, so those have its limit."""
-    is_float = all(stack.down.type == "F32" for stack in stacks_of(fixture.path).values())
-    fix_misses(monkeypatch, 1 if is_float else 0)
-    settings = storing(fixture, store, experts) | {"step_tokens": 4}
+async def test_every_mixture_across_a_resize(fixture, devices, experts):
+    settings = storing(fixture, "disk", experts) | {"step_tokens": 4}
     with simulate(Gpu(), Gpu(), kernels="quick"):
         async with opened(fixture, devices, [2], **settings) as engine:
             run = await run_moving(engine, fixture.tokens[:9], 1, [[4]], steps_each=1)
-            assert counts(engine)["store"] == store and counts(engine)["reads"]
+            assert counts(engine)["store"] == "disk" and counts(engine)["reads"]
     found = errors(run.logits, fixture.logits[:9])
     if "cpu" in devices:
         assert np.median(found) < fixture.tuned_limit
@@ -58,12 +50,11 @@ async def test_every_mixture_across_a_resize(fixture, devices, store, experts, m
 
 
 @pytest.mark.parametrize(
-    ("devices", "store", "experts"),
-    [("cuda:0,cpu", "disk", 0), slow("cpu,cuda:0", "host", 7), slow("cuda:0,cuda:0", "disk", 24)],
+    ("devices", "experts"), [("cuda:0,cpu", 0), slow("cpu,cuda:0", 7), slow("cuda:0,cuda:0", 24)]
 )
-async def test_moved_while_decoding(devices, store, experts):
+async def test_moved_while_decoding(devices, experts):
     with simulate(gpu := Gpu(), kernels="quick"):
-        async with opened(MOE, devices, [2], **storing(MOE, store, experts)) as engine:
+        async with opened(MOE, devices, [2], **storing(MOE, "disk", experts)) as engine:
             run = await run_moving(engine, MOE.tokens[:5], 12, [[5], [0], [3]], steps_each=2)
     await assert_right(MOE, run)
     assert gpu.free == gpu.memory
@@ -73,32 +64,18 @@ async def test_moved_while_decoding(devices, store, experts):
 @pytest.mark.parametrize("fixture", [MOE, GPT_OSS], ids=str)
 async def test_interpreted_kernels_sum_waves(fixture, monkeypatch):
     """A chunk, then single tokens. Layer 0 alone is on the GPU."""
-    fix_misses(monkeypatch, 0)
     # Stored experts are never fused with their norm, and a fused norm rounds differently.
     can_fuse = Autotuner._can_fuse
     monkeypatch.setattr(
         Autotuner, "_can_fuse", lambda *given: given[-1].name != EXPERTS and can_fuse(*given)
     )
     runs = []
-    for settings in storing(fixture, "host", 18), {}:
+    for settings in storing(fixture, "disk", 18), {}:
         with simulate(Gpu()):
             async with opened(fixture, "cuda:0,cpu", [1], step_tokens=6, **settings) as engine:
                 runs.append(await run_alone(engine, fixture.tokens[:7], generate=4))
     assert errors(runs[0].logits, runs[1].logits).max() < FLOAT32_LIMIT
     assert np.median(errors(runs[0].logits[:7], fixture.logits[:7])) < fixture.tuned_limit
-
-
-async def test_the_cpu_computes_quantized_experts_with_their_biases(monkeypatch):
-    """They differ from the GPU's by the rounding of activations, and a bias is far more."""
-    fix_misses(monkeypatch, 1000)
-    runs = []
-    for devices in "cuda:0", "cpu":
-        with simulate(Gpu(), kernels="quick"):
-            async with opened(GPT_OSS, devices, None, cpu_moe=6) as engine:
-                runs.append(await run_alone(engine, GPT_OSS.tokens[:9]))
-                assert not counts(engine)["reads"]
-    on_gpu, on_cpu = (np.median(errors(run.logits, GPT_OSS.logits[:9])) for run in runs)
-    assert on_gpu < min(GPT_OSS.tuned_limit, 2 * on_cpu)
 
 
 @pytest.mark.parametrize("store", ["disk", slow("host")])
@@ -122,7 +99,7 @@ async def test_each_segment_between_breaks_is_a_graph():
 
 
 async def test_the_warm_up_launches_what_waves_do_and_reads_nothing(monkeypatch):
-    monkeypatch.setattr(experts, "count_assignments", lambda _, count: np.arange(count) % 2)
+    monkeypatch.setattr(stored, "count_assignments", lambda _, count: np.arange(count) % 2)
     with simulate(Gpu(), kernels="dry") as machine:
         settings = storing(GPT_OSS, "disk", 2) | {"cpu_moe": 1, "step_tokens": 40}
         async with opened(GPT_OSS, "cuda:0", None, **settings) as engine:
@@ -173,12 +150,8 @@ async def test_a_model_that_fits_only_the_host_gets_that_store():
             await assert_right(MOE, await run_alone(engine, MOE.tokens[:6], generate=3))
 
 
-@pytest.mark.parametrize("store", ["disk", "host"])
-async def test_the_cache_follows_a_hot_set_that_changes(store, monkeypatch):
-    """One token uses two experts of the layer, and the cache holds two; a prompt uses more.
-    With `host`, the CPU takes every miss, so only promotions fill the cache."""
-    fix_misses(monkeypatch, 1000)
-    monkeypatch.setattr(experts, "PROMOTION_INTERVAL", 1)
+async def test_the_cache_follows_a_hot_set_that_changes():
+    """One token uses two experts of the layer, and the cache holds two; a prompt uses more."""
 
     async def steps_that_miss(token):
         for step in range(60):
@@ -189,25 +162,6 @@ async def test_the_cache_follows_a_hot_set_that_changes(store, monkeypatch):
         pytest.fail("the cache did not follow")
 
     with simulate(Gpu(), kernels="quick"):
-        async with opened(MOE, "cuda:0,cpu", [1], cpu_moe=1, **storing(MOE, store, 2)) as engine:
+        async with opened(MOE, "cuda:0,cpu", [1], cpu_moe=1, **storing(MOE, "disk", 2)) as engine:
             assert all([await steps_that_miss(token) for token in (17, 230, 17)])
             await assert_right(MOE, await run_alone(engine, MOE.tokens[:12]))
-
-
-async def test_promotions_are_rationed(monkeypatch):
-    fix_misses(monkeypatch, 1000)
-    with simulate(Gpu(), kernels="quick"):
-        async with opened(MOE, "cuda:0", None, **storing(MOE, "host", 48)) as engine:
-            await reply_ids(engine, MOE.tokens[:8], 4)
-            assert 0 < counts(engine)["reads"] <= 4 * 6 / experts.PROMOTION_INTERVAL
-
-
-async def test_no_capture_begins_while_slots_are_written(monkeypatch):
-    """The CPU takes every miss, so no kernel waits for a new slot or the latest promotion."""
-    fix_misses(monkeypatch, 1000)
-    monkeypatch.setattr(experts, "PROMOTION_INTERVAL", 1)
-    with simulate(Gpu(), kernels="quick") as machine:
-        async with opened(MOE, "cuda:0", None, **storing(MOE, "host", 48)) as engine:
-            assert machine.is_surely_idle
-            await assert_right(MOE, await run_alone(engine, MOE.tokens[:3], generate=5))
-        assert machine.counts["captures"] and not machine.problems

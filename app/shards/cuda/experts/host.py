@@ -1,0 +1,209 @@
+"""Experts in host memory: the GPU computes the cached ones while the CPU computes the others.
+
+The two meet through a mailbox in pinned memory, without Python. So a decode step is one CUDA graph,
+as it is with resident experts, and a prefill step differs only in what is on the GPU meanwhile.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ....core.batch import Batch
+from ....core.kv_spec import Capacity
+from ....ir.values import Op, Parameter
+from ....kernels.cuda import mailbox
+from ....kernels.cuda.weights import DeviceStack
+from ....kernels.reference.operands import TorchBatch
+from ....kernels.registry import TorchKernel
+from ...expert_source import Counts, ExpertSource
+from .. import memory, runtime
+from ..memory import Staging
+from ..padding import is_decoding
+from ..runner import OffloadedStack
+from ..runtime import Streams
+from ..selftest import describe
+from .costs import MissCosts
+from .host_cache import HostExpertCache
+from .host_memory import HostMemory
+from .mailbox import GpuMailbox, check_hand_over, check_upload
+from .prefill import ExpertStreamer
+
+MIN_STREAMED_TOKENS = 65  # the CPU takes all misses of a smaller step, as it does in decode
+
+
+class HostExperts:
+    """Computes one backend's layers whose experts are in the `host` store.
+
+    It owns their cache and the mailbox. It is made, and `self_test` and `bind` run, in background
+    jobs. Steps call the rest while they hold `enqueue_lock`, under which the cache changes too.
+    """
+
+    def __init__(
+        self, source: ExpertSource, host: HostMemory, streams: Streams, enqueue_lock: asyncio.Lock
+    ) -> None:
+        self._source, self._host, self._streams, self._lock = source, host, streams, enqueue_lock
+        largest = max(stack.expert_bytes for stack in source.stacks.values())
+        self._costs = MissCosts(upload=1 / memory.upload_speed(streams.background, largest))
+        self._cache = HostExpertCache(source, host, streams, self._costs)
+        self._mailbox: GpuMailbox | None = None
+        self._bound: dict[Op, tuple[int, int, DeviceStack]] = {}  # layer, number for the pool, hits
+        self._leaving: list[list[Tensor]] = []  # dropped slots, which steps in flight may read
+        self._streamer: ExpertStreamer | None = None  # while a large step is being enqueued
+        self._step_seconds = 0.0  # of the latest step that was not streamed
+        self._pool = host.join()
+
+    def self_test(self) -> str | None:
+        """Try the mailbox and the upload of each form of expert, and say what is wrong."""
+        library, stream = self._host.store.library, self._streams.background
+        assert library
+        forms = {self._source.stacks[layer].form: layer for layer in self._source.slots}
+        try:
+            with runtime.translate_errors(stream.gpu):
+                problems = [check_hand_over(self._pool, library, stream)]
+                stacks = (self._source.stacks[layer] for layer in forms.values())
+                problems += [check_upload(stack, library, stream) for stack in stacks]
+        except MemoryError:
+            raise
+        except Exception as error:
+            return describe(error)
+        return next(filter(None, problems), None)
+
+    async def add(self, layer: int, slots: int) -> OffloadedStack:
+        filled = await self._streams.run_job(lambda: self._cache.fill(layer, slots))
+        async with self._lock:
+            self._cache.add(layer, *filled)
+        return OffloadedStack(layer, self)
+
+    async def drop_slots(self, layer: int) -> None:
+        await self._free(lambda: self._cache.drop_slots([layer]))
+
+    async def retain(self, layers: Collection[int]) -> None:
+        await self._free(lambda: self._cache.retain(layers))
+
+    def close(self) -> None:
+        self._cache.close()
+        self._leaving.clear()
+        self._host.leave()
+
+    def bind(self, ops: Sequence[Op], capacity: Capacity, weights: Mapping[Parameter, Any]) -> None:
+        """Tell the pool about a stage's operations on these experts."""
+        if not self._mailbox:
+            stacks = self._source.stacks.values()
+            width, count = max(s.gate.columns for s in stacks), max(s.count for s in stacks)
+            device = self._streams.background.device
+            self._mailbox = GpuMailbox(self._pool, device, capacity.step_tokens, width, 2 * count)
+        for op in (op for op in ops if op not in self._bound):
+            layer = weights[op.arguments["stack"]].layer
+            vectors = {
+                name: [v and weights[v].cpu().numpy() for v in op.arguments[name]]
+                for name in ("scales", "biases")
+            }
+            number = self._mailbox.pool_end.add(op, self._host.store.stacks[layer], vectors)
+            self._bound[op] = layer, number, self._cache.bind(layer)
+
+    # The three calls that a runner makes of each operation, with its other work between them.
+
+    def post(self, op: Op, batch: TorchBatch, x: Tensor, routing: Tensor) -> None:
+        assert self._mailbox
+        (_, number, hits), streamer = self._bound[op], self._streamer_of(op)
+        on_gpu = streamer.on_gpu(op) if streamer else hits.addresses
+        mailbox.post(self._mailbox.tensors, batch, number, x, routing, on_gpu)
+
+    def compute(self, op: Op, kernel: TorchKernel, batch: TorchBatch, **arguments: Any) -> Tensor:
+        streamer = self._streamer_of(op)
+        waves = streamer.waves(op) if streamer else [self._bound[op][2]]
+        sums = (kernel(batch, **arguments | {"stack": wave}) for wave in waves)
+        total: Tensor = next(sums)
+        for other in sums:
+            total += other
+        return total
+
+    def collect(self, op: Op, batch: TorchBatch, total: Tensor) -> Tensor:
+        assert self._mailbox
+        mailbox.collect(self._mailbox.tensors, total, self._source.deadline)
+        if streamer := self._streamer_of(op):
+            streamer.end_layer()
+        return total
+
+    def streams(self, batch: Batch) -> bool:
+        """Whether a batch is large enough to upload experts for. Then a thread must enqueue it."""
+        return batch.token_count >= MIN_STREAMED_TOKENS and not is_decoding(batch)
+
+    def begin_step(
+        self, ops: Sequence[Op], tokens: int, is_streamed: bool, staging: Staging
+    ) -> HostStep:
+        """Prepare the cache for a step with these operations, and wake the pool."""
+        assert self._mailbox
+        cache, promotions, self._streamer = self._cache, None, None
+        check = self._mailbox.watch(self._source.deadline)
+        if is_streamed and (layers := {op: self._bound[op][0] for op in ops if not op.per_output}):
+            self._streamer = ExpertStreamer(
+                cache, self._streams, self._costs, layers, tokens, staging
+            )
+        else:
+            promotions = cache.promote(self._step_seconds, staging)
+        self._pool.begin_step()
+        return HostStep(tokens, cache.addresses, self._streamer, promotions, check)
+
+    def end_enqueue(self, step: HostStep, staging: Staging) -> None:
+        """Enqueue the download of the step's routing counts, from which the cache learns."""
+        self._streamer = None  # a capture may come next
+        step.routed = staging.download(self._cache.routed)
+        self._cache.routed.zero_()
+
+    def record(self, step: HostStep, seconds: float) -> None:
+        """Learn from a step that has ended well."""
+        assert self._mailbox and step.routed is not None
+        self._costs.record_cpu(self._mailbox.pool_end.take_work())
+        if step.streamer:
+            step.streamer.record_costs()
+        else:
+            self._step_seconds = seconds
+        usage, (rows, experts) = self._source.usage, np.nonzero(step.routed > 0)
+        routed, is_hit = step.routed[rows, experts], step.addresses[rows, experts] != 0
+        usage.record_layers(np.unique(rows), rows, experts, routed, step.tokens)
+        usage.heat[rows, experts] += routed
+        np.add.at(usage.hits, rows[is_hit], 1)
+        np.add.at(usage.misses, rows[~is_hit], 1)
+
+    def end_step(self, step: HostStep) -> None:
+        """Let the pool sleep. Every step that has begun must end, however it went."""
+        self._pool.end_step()
+        if self._streamer is step.streamer:
+            self._streamer = None
+
+    def _streamer_of(self, op: Op) -> ExpertStreamer | None:
+        return None if op.per_output else self._streamer
+
+    async def _free(self, drop: Callable[[], list[Tensor]]) -> None:
+        def free() -> None:
+            for slots in leaving:
+                self._cache.forget(slots)
+            runtime.release_cached_memory()
+
+        async with self._lock:
+            leaving = self._leaving = [*filter(None, self._leaving), drop()]
+        if any(leaving):
+            await self._streams.wait_idle()
+            async with self._lock:
+                self._cache.end_promotions(wait=False)  # they refer to their slots
+            await self._streams.run_job(free)
+
+
+@dataclass
+class HostStep:
+    """What one step in flight leaves to be done when it has ended."""
+
+    tokens: int
+    addresses: Counts  # of the experts that were cached for it
+    streamer: ExpertStreamer | None
+    promotions: Future[float] | None  # that it started
+    check: Callable[[], None]  # raises if the CPU's part is missing
+    routed: Counts | None = None  # [layer, expert]
