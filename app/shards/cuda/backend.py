@@ -233,7 +233,10 @@ class CudaBackend:
 
             split = HostExperts(self.source, self._host, resources.streams, self._enqueue_lock)
             try:
-                if problem := split.self_test():
+                problem = split.self_test()
+                if record := resources.tuner.record:  # for `layershift doctor`
+                    record.note(CPU_EXPERTS, problem)
+                if problem:
                     message = f"{problem}, so it uploads every expert that it misses"
                     resources.tuner.fall_back(CPU_EXPERTS, message)
                 else:

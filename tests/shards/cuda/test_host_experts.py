@@ -126,15 +126,17 @@ async def test_moved_to_and_from_other_devices(devices):
 
 @pytest.mark.slow
 async def test_tritons_own_kernels_with_quantized_experts_and_their_biases(monkeypatch):
-    """A streamed chunk, then single tokens. The CPU's rounding costs far less than a bias would."""
+    """A few tokens, and a streamed chunk. The CPU's rounding costs far less than a bias would."""
     stream_prefills(monkeypatch, on_cpu=0.5)
     async with opened(GPT_OSS, "cpu", None) as engine:
         on_cpu = await run_alone(engine, GPT_OSS.tokens[:9])
     with simulate(Gpu()):
-        settings = storing(GPT_OSS, "host", 36) | {"step_tokens": 6}
+        settings = storing(GPT_OSS, "host", 5) | {"cpu_moe": 1, "step_tokens": 6}
         async with opened(GPT_OSS, "cuda:0,cpu", [1], **settings) as engine:
-            split = await run_alone(engine, GPT_OSS.tokens[:9])
+            few = await run_alone(engine, GPT_OSS.tokens[:3])
             assert counts(engine)["hits"] and counts(engine)["misses"]
+            split = await run_alone(engine, GPT_OSS.tokens[:9])
+    assert errors(few.logits, on_cpu.logits[:3]).max() < GPT_OSS.tuned_limit
     found, usual = (np.median(errors(run.logits, GPT_OSS.logits[:9])) for run in (split, on_cpu))
     assert found < min(GPT_OSS.tuned_limit, 2 * usual)
 
