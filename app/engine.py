@@ -10,19 +10,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .core.concurrency import Tasks
+from .core.concurrency import Tasks, run_blocking
 from .core.config import OBJECTIVES, Settings
 from .core.errors import LayershiftError, RequestError, UnavailableError
 from .core.layout import Layout
 from .core.protocols import Progress, silent
 from .core.request import Chunk, Json, Request, Sampling, check_number, make_request
-from .loader import LoadedModel, load
+from .loader import LoadedModel, load, remembered_usage
 from .planner import make_plan
 from .sampling.output import Sink
 from .scheduler.placement.migration import MoveResult
-from .scheduler.placement.profiler import Profiler
 from .shards.devices import DevicePool
-from .shards.expert_source import ExpertSource, ExpertUsage
+from .shards.expert_source import ExpertSource
 from .status import StatusReporter, describe_plan
 from .text.prompts import ChatRequest, PromptBuilder
 from .text.tokenizer import Tokenizer, well_formed
@@ -269,8 +268,9 @@ async def plan(model: str | Path | None, settings: Settings, progress: Progress 
     async with AsyncExitStack() as cleanup:
         pool = await DevicePool.open(settings, cleanup)
         found = await make_plan(model, settings, pool, progress, cleanup, download=False)
-        experts = ExpertSource(found.model.graph.stacks, ExpertUsage.of(found.model.graph))
+        usage = await run_blocking(remembered_usage, found, settings)
+        experts = ExpertSource(found.model.graph.stacks, usage)
         shards = await pool.create_shards(found.model, found.capacity, experts, cleanup)
-        profiler = Profiler(shards, found.budgets, pool.readings)
+        profiler = found.profiler(shards, pool, usage)
         layout = await found.choose_layout(profiler)
-        return describe_plan(found, layout, await profiler.costs(), settings)
+        return describe_plan(found, layout, await profiler.costs(found.budgets), settings)

@@ -83,17 +83,21 @@ async def load(
         experts = await _open_experts(plan, settings, store_cleanup)
         shards = await pool.create_shards(model, capacity, experts, cleanup)
         cleanup.push_async_exit(store_cleanup)  # it closes first, as shards may be waiting for it
-        profiler = Profiler(shards, budgets, pool.readings)
-        if pool.has_nodes or not plan.initial.given:  # once a node is lost, it cannot be probed
+        profiler = plan.profiler(shards, pool, experts.usage)
+        # Neither a lost node nor a device that its expert cache has filled can be probed later.
+        given = plan.initial.given
+        if pool.has_nodes or not given or (shards[1:] and plan.is_cache_cut_short(given)):
             await asyncio.wait([text])  # other work would disturb the probes
-            await profiler.costs()
+            await profiler.costs(budgets)
         tasks.spawn(_hash_files(model, hashed))
         indexing = loading.spawn(index_vocabulary())
         layout = await plan.choose_layout(profiler)
         caches = ExpertCaches(shards, plan.offload.caches, capacity, settings.resize_timeout)
         await caches.fit(budgets, layout)
         await _load_shards(plan, shards, layout, progress)
-        _warn_of_small_cache(plan, sum(caches.nbytes(layout)))
+        if settings.expert_cache is not None and plan.is_cache_cut_short(layout):
+            size = show_size(sum(caches.nbytes(layout)))
+            log.warning("Only %s of --expert-cache fits. Lower -c to make more room.", size)
         await indexing
         return experts, shards, caches, profiler, layout
 
@@ -177,16 +181,6 @@ async def _load_shards(
         raise SettingError(message) from None
 
 
-def _warn_of_small_cache(plan: Plan, nbytes: int) -> None:
-    caches = plan.offload.caches
-    largest = max((size for _, size in caches.stacks.values()), default=0)
-    if caches.cap is not None and nbytes + largest * len(caches.shards) < caches.most_bytes:
-        log.warning(
-            "The expert cache has %s, less than --expert-cache allows. Lower -c to give it more.",
-            show_size(nbytes),
-        )
-
-
 async def _start_proposer(
     plan: Plan, tokenizer: Tokenizer, settings: Settings, pool: DevicePool, cleanup: AsyncExitStack
 ) -> Proposer | None:
@@ -251,7 +245,6 @@ async def _open_tiers(
 async def _open_experts(plan: Plan, settings: Settings, cleanup: AsyncExitStack) -> ExpertSource:
     """Open the expert store that the plan chose, if any, with the heat of earlier runs."""
     model, offload, deadline, store = plan.model, plan.offload, _read_deadline(settings), None
-    usage = ExpertUsage.of(model.graph)
 
     def open_chosen() -> ExpertStore:
         experts = ExpertModel(model.file, model.expert_tensors(offload.layers))
@@ -259,16 +252,22 @@ async def _open_experts(plan: Plan, settings: Settings, cleanup: AsyncExitStack)
             return HostStore(experts, settings.expert_options, tuned=settings.kernels == "auto")
         return open_store(offload.store, experts, settings.expert_options)
 
-    def remember_heat() -> None:
-        if (heat := load_heat(settings.heat_path, model.fingerprint, usage.heat.shape)) is not None:
-            usage.remember(heat)
-
     if offload.layers:
         store = await run_blocking(open_chosen)
         cleanup.push_async_callback(_close_store, store)
-        await run_blocking(remember_heat)
+    usage = await run_blocking(remembered_usage, plan, settings)
     name, slots = public_name(offload.store), dict.fromkeys(offload.layers, 0)  # see `ExpertCaches`
     return ExpertSource(model.graph.stacks, usage, slots, store, name, deadline)
+
+
+def remembered_usage(plan: Plan, settings: Settings) -> ExpertUsage:
+    """The experts' usage, which starts from earlier runs' heat if a store is in use. Blocks."""
+    model, usage = plan.model, ExpertUsage.of(plan.model.graph)
+    if plan.offload.layers and model.file.has_weights:
+        heat = load_heat(settings.heat_path, model.fingerprint, usage.heat.shape)
+        if heat is not None:
+            usage.remember(heat)
+    return usage
 
 
 def _read_deadline(settings: Settings) -> float:

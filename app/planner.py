@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,11 +13,11 @@ import psutil
 
 from .core.concurrency import run_blocking
 from .core.config import Settings
-from .core.devices import Device
+from .core.devices import Device, DeviceSpeed
 from .core.errors import EngineError, ModelError, SettingError
 from .core.kv_spec import Capacity
 from .core.layout import Layout
-from .core.protocols import Progress
+from .core.protocols import Progress, Shard
 from .core.request import Json
 from .model_io.gguf_reader import GGUFFile
 from .model_io.resolve import choose_model, open_without_downloading
@@ -27,9 +27,9 @@ from .models.rotary import rope_overrides
 from .scheduler.placement.budget import Budgets, make_capacity
 from .scheduler.placement.expert_offload import LARGE_STEP, ExpertOffloadPlan, plan_expert_offload
 from .scheduler.placement.initial import InitialPlacement
-from .scheduler.placement.profiler import Profiler
-from .shards.backend import Backend
-from .shards.devices import DevicePool, MemoryGrant, make_backends
+from .scheduler.placement.miss_profiler import ExpertCounts, MissProfiler
+from .scheduler.placement.profiler import MIN_PROBE_BYTES, Profiler
+from .shards.devices import DevicePool, MemoryGrant
 from .stores.experts import registry
 from .text.tokenizer import Tokenizer
 
@@ -88,11 +88,24 @@ class Plan:
     def budgets(self) -> Budgets:
         return self.initial.budgets
 
+    def profiler(self, shards: Sequence[Shard], pool: DevicePool, counts: ExpertCounts) -> Profiler:
+        async def measure_cpu() -> DeviceSpeed:
+            async with AsyncExitStack() as cleanup:
+                cpu = await pool.create_local_shard(
+                    Device("cpu"), self.model, self.capacity, cleanup
+                )
+                return await cpu.measure(max(MIN_PROBE_BYTES, self.offload.total_bytes))
+
+        if not (self.offload.layers and self.offload.caches.shards):
+            return Profiler(shards, self.budgets, pool.readings)
+        misses = MissProfiler(self.offload, self.capacity, counts, measure_cpu)
+        return Profiler(shards, self.budgets, pool.readings, misses)
+
     async def choose_layout(self, profiler: Profiler) -> Layout:
         """The layout that the flags give, or else the fastest, for which the devices are probed."""
         if self.initial.given:
             return self.initial.given
-        costs, on_gpus = await profiler.costs(), self.offload.is_on_gpus
+        costs, on_gpus = await profiler.costs(self.budgets), self.offload.is_on_gpus
         return await run_blocking(self.initial.place, costs, self.capacity, on_gpus)
 
     def cache_bytes(self, layout: Layout, budgets: Budgets | None = None) -> list[int]:
@@ -101,6 +114,12 @@ class Plan:
         return list(
             map(caches.nbytes, caches.slots(budgets or self.budgets, self.capacity, layout))
         )
+
+    def is_cache_cut_short(self, layout: Layout) -> bool:
+        """Whether memory limits the expert caches, which then leave none of it free."""
+        caches = self.offload.caches
+        rounding = len(caches.shards) * max((size for _, size in caches.stacks.values()), default=0)
+        return sum(self.cache_bytes(layout)) + rounding < caches.most_bytes
 
     def tier_budgets(self, layout: Layout, settings: Settings) -> TierBudgets:
         """By default, snapshots get a quarter of the host memory that the model leaves free."""
@@ -151,28 +170,19 @@ async def make_plan(
         plan = await run_blocking(_fit, files, settings, await pool.grant_memory())
     for file in files:
         file.hash_folder = settings.hash_path
-    return await _suit_links(plan, settings)
+    return await _suit_links(plan, settings, pool)
 
 
-@asynccontextmanager
-async def _backend_for_probe(device: Device, settings: Settings) -> AsyncIterator[Backend]:
-    (backend,) = await run_blocking(lambda: make_backends([device], settings, self_test=False))
-    try:
-        await backend.start()
-        yield backend
-    finally:
-        await backend.close()
-
-
-async def _suit_links(plan: Plan, settings: Settings) -> Plan:
+async def _suit_links(plan: Plan, settings: Settings, pool: DevicePool) -> Plan:
     """Give the largest step's memory to the expert cache if the links do not need such steps."""
     offload, speed = plan.offload, 0.0
     if settings.step_tokens or offload.store != "host" or plan.capacity.step_tokens <= LARGE_STEP:
         return plan
     for device in dict.fromkeys(d for d in plan.budgets.devices if d.kind != "cpu" and not d.node):
         with suppress(MemoryError, EngineError):  # its shard reports that
-            async with _backend_for_probe(device, settings) as backend:
-                speed += await backend.measure_upload(_LINK_PROBE_BYTES)
+            async with AsyncExitStack() as cleanup:
+                shard = await pool.create_local_shard(device, plan.model, plan.capacity, cleanup)
+                speed += await shard.backend.measure_upload(_LINK_PROBE_BYTES)
     if offload.total_bytes > speed * _SLOW_UPLOAD_SECONDS:
         return plan
     return replace(plan, capacity=await run_blocking(offload.capacity, LARGE_STEP))

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from functools import cached_property
 from operator import itemgetter
 
+from .core.batch import BatchLoad
 from .core.config import Settings
 from .core.kv_spec import RecurrentState, StateSpec
 from .core.layout import Layout
@@ -136,11 +137,14 @@ class StatusReporter:
 def describe_plan(plan: Plan, layout: Layout, costs: CostModel, settings: Settings) -> Json:
     """What `layershift plan` prints."""
     model, budgets, cached = plan.model, plan.budgets, plan.cache_bytes(layout)
+    step = plan.capacity.step_tokens
+    prompt = BatchLoad(step * layout.depth, context=step / 2)  # a whole step for each shard
     return {
         "model": model.file.path.name,
         "architecture": model.file.architecture,
         "layers": model.graph.layers,
         "context": plan.capacity.context,
+        "step_tokens": step,
         "trained_context": model.trained_context,
         "largest_context": plan.initial.largest_context(_MAX_PLANNED_CONTEXT),
         "draft": plan.draft and plan.draft.status(),
@@ -149,6 +153,7 @@ def describe_plan(plan: Plan, layout: Layout, costs: CostModel, settings: Settin
         "boundaries": list(layout.boundaries),
         "predicted_tokens_per_second": 1 / costs.cycle(layout, ONE_STREAM),
         "predicted_throughput": MANY_STREAMS.tokens / costs.cycle(layout, MANY_STREAMS),
+        "predicted_prefill": prompt.tokens / costs.cycle(layout, prompt),
         "shards": [
             {
                 **budgets.devices[index].status(),

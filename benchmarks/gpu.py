@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import multiprocessing
 import shutil
 import tempfile
@@ -25,7 +26,15 @@ from pathlib import Path
 
 import uvloop
 
-from benchmarks.gpu_parts import Figures, Json, Load, describe_machine, time_model, write_model
+from benchmarks.gpu_parts import (
+    Figures,
+    Json,
+    Load,
+    describe_machine,
+    time_model,
+    time_offloaded,
+    write_model,
+)
 from benchmarks.llama_bench import time_llama_cpp
 from benchmarks.shapes import SHAPES
 from layershift import LayershiftError
@@ -35,7 +44,8 @@ Part = Callable[[], Figures]
 
 SECONDS = 520  # for everything; a part that runs out of time is stopped
 _MACHINE_SECONDS = 60
-_LATER_MODEL_SECONDS = 110  # kept for each; the first may take more, as it compiles most kernels
+_LATER_MODEL_SECONDS = 85  # kept for each; the first may take more, as it compiles most kernels
+_OFFLOADED_SECONDS = 120  # kept for the last model, a mixture, with its experts on the host
 _LLAMA_CPP_SHARE = 0.3  # of a model's time, kept for llama.cpp
 # Over the weights: what no start does without, and what surely holds the KV cache and scratch.
 _LEAST_HEADROOM, _HEADROOM = 1.05, 1.25
@@ -46,6 +56,10 @@ FULL = Load(
     ("llama3-8b", "qwen35-9b", "qwen3-30b-a3b"), 512, 128, 4096, (2, 4, 8, 16, 32), 3, 1 << 30
 )
 TINY = Load(("llama3-tiny", "qwen35-9b-tiny", "qwen3-moe-tiny"), 32, 8, 64, (2, 4), 1, 1 << 24)
+
+
+def offloaded_title(shape: str) -> str:
+    return f"{shape}, experts on the host"
 
 
 def choose_shards(layers: int, nbytes: int, free: dict[str, int]) -> list[tuple[str, int]]:
@@ -63,28 +77,60 @@ def choose_shards(layers: int, nbytes: int, free: dict[str, int]) -> list[tuple[
     return [(device, round(layers * total / enough)) for device, total in used if total <= enough]
 
 
-def run_model(
-    shape: str, machine: Json, load: Load, llama_bench: Path | None, seconds: float
-) -> Json:
-    deadline, model = time.monotonic() + seconds, SHAPES[shape]
-    nbytes, free = sum(tensor.nbytes for tensor in model.tensors()), machine["free_bytes"]
-    needs = f"Its weights take {show_size(nbytes)}"
-    if not (shards := choose_shards(model.layers, nbytes, free)):
-        return {"skipped": f"{needs}, and the devices have {show_size(sum(free.values()))} free."}
-    with tempfile.TemporaryDirectory() as folder:
-        if (room := shutil.disk_usage(folder).free) < nbytes * _LEAST_HEADROOM:
-            return {"skipped": f"{needs}, and TMPDIR has {show_size(room)} free."}
-        path = Path(folder, f"{shape}.gguf")
-        found = {"weight_bytes": nbytes} | run_apart(partial(write_model, shape, path), seconds)
-        if "failure" in found:
-            return found
-        ours = (deadline - time.monotonic()) * (1 - _LLAMA_CPP_SHARE * bool(llama_bench))
-        part = partial(time_model, shape, path, shards, load, machine["bytes_per_second"])
-        found |= run_apart(part, ours)
-        if llama_bench and "skipped" not in found:
-            used = [device for device, _ in shards[: 1 if shards[0][1] == model.layers else None]]
-            found |= time_llama_cpp(llama_bench, path, used, load, deadline - time.monotonic())
-    return found
+class ModelRun:
+    """The cases of one model. Its file is written in `folder` when the first of them needs it."""
+
+    def __init__(self, shape: str, folder: Path, machine: Json, llama_bench: Path | None) -> None:
+        self._shape, self._model, self._path = shape, SHAPES[shape], folder / f"{shape}.gguf"
+        self._machine, self._llama_bench = machine, llama_bench
+        self._nbytes = sum(tensor.nbytes for tensor in self._model.tensors())
+        self._needs = f"Its weights take {show_size(self._nbytes)}"
+        self._written: Json = {}
+
+    def resident(self, load: Load, deadline: float) -> Json:
+        free, layers = self._machine["free_bytes"], self._model.layers
+        if not (shards := choose_shards(layers, self._nbytes, free)):
+            total = show_size(sum(free.values()))
+            return {"skipped": f"{self._needs}, and the devices have {total} free."}
+        bandwidths = self._machine["bytes_per_second"]
+        part = partial(time_model, self._shape, self._path, shards, load, bandwidths)
+        used = [device for device, _ in shards[: 1 if shards[0][1] == layers else None]]
+        found = self._ours(part, deadline)
+        return found | self._theirs(found, used, load, deadline)
+
+    def offloaded(self, load: Load, deadline: float) -> Json:
+        """llama.cpp gets as many layers' experts on the GPU as our cache has room for."""
+        device = next(iter(self._machine["free_bytes"]))
+        load = load._replace(streams=load.streams[1:2], repeats=1)  # it is slower, so do less
+        found = self._ours(partial(time_offloaded, self._shape, self._path, device, load), deadline)
+        cpu_moe = math.ceil(self._model.layers * (1 - found.get("cached_share", 0)) - 0.1)
+        theirs = self._theirs(found, [device], load, deadline, cpu_moe)
+        return found | ({"llama_cpp_ncmoe": cpu_moe} | theirs if theirs else {})
+
+    def _ours(self, part: Part, deadline: float) -> Json:
+        if not self._written:
+            if (room := shutil.disk_usage(self._path.parent).free) < self._nbytes * _LEAST_HEADROOM:
+                return {"skipped": f"{self._needs}, and TMPDIR has {show_size(room)} free."}
+            write = partial(write_model, self._shape, self._path)
+            self._written = {"weight_bytes": self._nbytes}
+            self._written |= run_apart(write, deadline - time.monotonic())
+        if "failure" in self._written:
+            return self._written
+        share = 1 - _LLAMA_CPP_SHARE * bool(self._llama_bench)
+        return self._written | run_apart(part, (deadline - time.monotonic()) * share)
+
+    def _theirs(
+        self,
+        ours: Json,
+        devices: list[str],
+        load: Load,
+        deadline: float,
+        cpu_moe: int | None = None,
+    ) -> Json:
+        if not self._llama_bench or "skipped" in ours or "failure" in self._written:
+            return {}
+        seconds = deadline - time.monotonic()
+        return time_llama_cpp(self._llama_bench, self._path, devices, load, seconds, cpu_moe)
 
 
 def run_all(typed: str | None, load: Load, llama_bench: Path | None) -> Iterator[tuple[str, Json]]:
@@ -94,8 +140,12 @@ def run_all(typed: str | None, load: Load, llama_bench: Path | None) -> Iterator
         raise SystemExit(machine["failure"])
     yield "machine", machine
     for done, shape in enumerate(load.shapes, 1):
-        seconds = deadline - time.monotonic() - _LATER_MODEL_SECONDS * (len(load.shapes) - done)
-        yield shape, run_model(shape, machine, load, llama_bench, seconds)
+        kept = _LATER_MODEL_SECONDS * (len(load.shapes) - done) + _OFFLOADED_SECONDS
+        with tempfile.TemporaryDirectory() as folder:
+            run = ModelRun(shape, Path(folder), machine, llama_bench)
+            yield shape, run.resident(load, deadline - kept)
+            if done == len(load.shapes):
+                yield offloaded_title(shape), run.offloaded(load, deadline)
 
 
 def run_apart(part: Part, seconds: float) -> Json:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import random
 import statistics
 import time
+import zlib
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from benchmarks.random_model import write_unsynced
 from benchmarks.shapes import SHAPES
 from layershift import Engine
+from layershift.cli.bench import natural_text
 from layershift.core.devices import Device
 from layershift.core.errors import ConflictError, SettingError
 from layershift.core.request import Chunk, Usage
@@ -29,6 +30,10 @@ Figures = AsyncGenerator[Json, None]
 SHORT_PROMPT = 8
 _WARM_UP_TOKENS = 8  # kernels load and graphs are captured in a batch size's first steps
 _PROFILED_STEPS, _PROFILED_STREAMS = 16, 8
+_CACHED_SHARE = 0.5  # of Qwen3-30B-A3B's experts: what a card of 12 GB has room for
+_GREEDY: Json = {"temperature": 0}
+# A random model's greedy reply repeats a few tokens, whose experts would always be in the cache.
+_VARIED: Json = {"temperature": 2, "top_k": 100, "top_p": 1, "min_p": 0}
 
 
 class Load(NamedTuple):
@@ -124,12 +129,39 @@ async def time_model(
         yield {"skipped": str(error)}
 
 
-async def _speeds(engine: Engine, load: Load) -> AsyncGenerator[tuple[str, float], None]:
+async def time_offloaded(shape: str, path: Path, device: str, load: Load) -> Figures:
+    """A mixture on one device, with its experts in host memory and a cache of half of them."""
+    total = sum(tensor.nbytes for tensor in SHAPES[shape].tensors() if "_exps" in tensor.name)
+    settings: Json = {"context": load.context, "parallel": max(load.streams), "devices": device}
+    settings |= {"expert_store": "host", "expert_cache": int(total * _CACHED_SHARE)}
+    started = time.perf_counter()
+    try:
+        async with Engine.open(path, snapshot_ram=0, snapshot_disk=0, **settings) as engine:
+            yield {"devices": [device], "start_seconds": time.perf_counter() - started}
+            yield {key: engine.properties()[key] for key in ("kernels", "fallbacks")}
+            cached = engine.status()["experts"]["cache_bytes"]
+            yield {"cache_bytes": cached, "cached_share": cached / total}
+            speeds: dict[str, float] = {}
+            async for name, speed in _speeds(engine, load, _VARIED):
+                speeds[name] = speed
+                yield {"tokens_per_second": speeds}
+                if name == decode_name(0):  # before long prompts count too
+                    yield {"decode_hit_rate": engine.status()["experts"]["hit_rate"]}
+    except SettingError as error:
+        if not any(words in str(error) for words in ("does not fit", "of host memory")):
+            raise
+        yield {"skipped": str(error)}
+
+
+async def _speeds(
+    engine: Engine, load: Load, sampling: Json = _GREEDY
+) -> AsyncGenerator[tuple[str, float], None]:
     async def prefill(tokens: int) -> float:
         return 1000 * tokens / (await _usage(engine, _new_prompt(engine, tokens), 1)).prompt_ms
 
     async def decode(prompt: list[int]) -> float:
-        return 1000 * load.reply / (await _usage(engine, prompt, 1 + load.reply)).completion_ms
+        usage = await _usage(engine, prompt, 1 + load.reply, sampling)
+        return 1000 * load.reply / usage.completion_ms
 
     async def median(measure: Callable[[], Awaitable[float]]) -> float:
         await measure()
@@ -143,26 +175,33 @@ async def _speeds(engine: Engine, load: Load) -> AsyncGenerator[tuple[str, float
     for count in load.streams:
         await _together(engine, count, SHORT_PROMPT, _WARM_UP_TOKENS)
         started = time.perf_counter()
-        await _together(engine, count, SHORT_PROMPT, load.reply)
+        await _together(engine, count, SHORT_PROMPT, load.reply, sampling)
         yield streams_name(count), count * load.reply / (time.perf_counter() - started)
 
 
 def _new_prompt(engine: Engine, tokens: int) -> list[int]:
-    return random.choices(range(engine.properties()["vocabulary"]), k=tokens)
+    """A token for each word of natural text, so that tokens recur as they do in real prompts."""
+    vocabulary = engine.properties()["vocabulary"]
+    return [zlib.crc32(word.encode()) % vocabulary for word in natural_text(tokens).split()]
 
 
-def _stream(engine: Engine, prompt: list[int], tokens: int) -> AsyncGenerator[Chunk, None]:
-    return engine.complete(prompt, max_tokens=tokens, temperature=0, ignore_eos=True)
+def _stream(
+    engine: Engine, prompt: list[int], tokens: int, sampling: Json = _GREEDY
+) -> AsyncGenerator[Chunk, None]:
+    return engine.complete(prompt, max_tokens=tokens, ignore_eos=True, **sampling)
 
 
-async def _usage(engine: Engine, prompt: list[int], tokens: int) -> Usage:
-    (usage,) = [chunk.usage async for chunk in _stream(engine, prompt, tokens) if chunk.usage]
+async def _usage(engine: Engine, prompt: list[int], tokens: int, sampling: Json = _GREEDY) -> Usage:
+    chunks = _stream(engine, prompt, tokens, sampling)
+    (usage,) = [chunk.usage async for chunk in chunks if chunk.usage]
     return usage
 
 
-async def _together(engine: Engine, count: int, prompt: int, reply: int) -> None:
+async def _together(
+    engine: Engine, count: int, prompt: int, reply: int, sampling: Json = _GREEDY
+) -> None:
     await asyncio.gather(
-        *(_usage(engine, _new_prompt(engine, prompt), reply) for _ in range(count))
+        *(_usage(engine, _new_prompt(engine, prompt), reply, sampling) for _ in range(count))
     )
 
 

@@ -12,12 +12,22 @@ from benchmarks.gpu_parts import SHORT_PROMPT, Json, Load, decode_name, prefill_
 
 
 def time_llama_cpp(
-    llama_bench: Path, model: Path, devices: Sequence[str], load: Load, seconds: float
+    llama_bench: Path,
+    model: Path,
+    devices: Sequence[str],
+    load: Load,
+    seconds: float,
+    cpu_moe: int | None = None,
 ) -> Json:
-    """Run llama-bench, and llama-batched-bench if it lies beside it, on the same GPUs."""
+    """Run llama-bench, and llama-batched-bench if it lies beside it, on the same GPUs.
+
+    With `cpu_moe`, that many layers keep their experts on the host, and steps are as large as ours.
+    """
     deadline, speeds = time.monotonic() + seconds, {}
     gpus = [device.replace("cuda:", "CUDA") for device in devices if device.startswith("cuda")]
     common = ["-m", model, "-ngl", 999 if gpus else 0, "-fa", 1]
+    if cpu_moe is not None:
+        common += ["-ncmoe", cpu_moe, "-b", load.depth, "-ub", load.depth]
 
     flags = ["-p", f"{load.prompt},{load.depth}", "-n", load.reply, "-d", f"0,{load.depth}"]
     flags += ["-r", load.repeats, "-dev", "/".join(gpus) or "none", "-o", "jsonl"]

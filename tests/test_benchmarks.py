@@ -108,6 +108,7 @@ def test_the_gpu_benchmark_runs_every_part_on_the_cpu(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     results = json.loads(output.read_text())
     assert results.pop("machine")["devices"] == ["cpu"]
+    offloaded = results.pop(gpu.offloaded_title(gpu.TINY.shapes[-1]))
     assert tuple(results) == gpu.TINY.shapes
     theirs = {
         "prefill of 32": 100,
@@ -115,6 +116,10 @@ def test_the_gpu_benchmark_runs_every_part_on_the_cpu(tmp_path):
         "decode at depth 64": 10,
         "2 streams": 32,
     }
+    assert offloaded["llama_cpp_tokens_per_second"] == theirs and offloaded["llama_cpp_ncmoe"]
+    assert {"prefill of 64", "decode at depth 0", "4 streams"} < offloaded[
+        "tokens_per_second"
+    ].keys()
     for found in results.values():
         assert found["llama_cpp_tokens_per_second"] == theirs
         assert found["tokens_per_second"].keys() == {*theirs, "prefill of 64", "4 streams"}
@@ -127,10 +132,11 @@ def test_the_gpu_benchmark_runs_every_part_on_the_cpu(tmp_path):
 def test_a_llama_bench_that_fails_keeps_what_it_measured(tmp_path):
     script = printing(llama_bench_row(32, 0, 0, 100.0)) + '\necho "no room for $*" >&2; exit 3'
     peer = write_program(tmp_path / "llama-bench", script)
-    found = time_llama_cpp(peer, Path("m.gguf"), ["cuda:0", "cuda:2"], gpu.TINY, 600)
+    found = time_llama_cpp(peer, Path("m.gguf"), ["cuda:0", "cuda:2"], gpu.TINY, 600, cpu_moe=3)
     assert found["llama_cpp_tokens_per_second"] == {"prefill of 32": 100}
     assert "status 3: no room" in found["llama_cpp_failure"]
     assert "-dev CUDA0/CUDA2" in found["llama_cpp_failure"]
+    assert "-ncmoe 3" in found["llama_cpp_failure"]
 
 
 @pytest.mark.parametrize(
@@ -145,8 +151,10 @@ def test_a_model_takes_as_few_devices_as_hold_it(free, shards):
     assert gpu.choose_shards(30, 100, free) == shards
 
 
-def test_a_model_that_does_not_fit_is_skipped_before_it_is_written():
-    found = gpu.run_model("qwen3-30b-a3b", {"free_bytes": {"cuda:0": 8 << 30}}, gpu.FULL, None, 0)
+def test_a_model_that_does_not_fit_is_skipped_before_it_is_written(tmp_path):
+    model = gpu.ModelRun("qwen3-30b-a3b", tmp_path, {"free_bytes": {"cuda:0": 8 << 30}}, None)
+    found = model.resident(gpu.FULL, 0)
+    assert not any(tmp_path.iterdir())
     assert found["skipped"].endswith("17,691.3 MiB, and the devices have 8,192.0 MiB free.")
 
 

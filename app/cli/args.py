@@ -167,7 +167,7 @@ class EngineFlags(msgspec.Struct):
         "--step-tokens --ubatch-size -ub",
         "N",
         _PLACEMENT,
-        "The most tokens in one step. Default: 256, or up to 4096 on GPUs.",
+        "The most tokens in one step. Default: 256, or more on GPUs or with an expert store.",
     )
     cache_type: str = _flag(
         "--cache-type",
@@ -219,7 +219,10 @@ class EngineFlags(msgspec.Struct):
         Settings.expert_store,
     )
     expert_cache: str | None = _flag(
-        "--expert-cache", "SIZE", _EXPERTS, "Memory for a store's experts. Default: what fits."
+        "--expert-cache",
+        "SIZE",
+        _EXPERTS,
+        "The most memory for a store's experts. Default: what fits.",
     )
     expert_options: list[str] | None = _EXPERT_OPTION_FLAG
     cpu_moe: int | None = _flag(

@@ -3,10 +3,13 @@
 import asyncio
 import json
 import random
+import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import cache
+from pydoc_data.topics import topics
 from statistics import median
 from typing import Any
 
@@ -15,12 +18,8 @@ import aiohttp
 from ..core.errors import LayershiftError
 from .args import BenchFlags, parse_key, parse_url
 
-_WORDS = (
-    *("the", "of", "and", "to", "in", "is", "that", "for", "it", "as", "was", "with", "be", "by"),
-    *("on", "not", "he", "this", "are", "or", "his", "from", "at", "which", "but", "have", "an"),
-)
 _SHORT_PROMPT = 8
-_SAMPLE_WORDS = 32
+_SAMPLE_WORDS = 128
 
 
 def run(flags: BenchFlags) -> None:
@@ -52,6 +51,24 @@ def run(flags: BenchFlags) -> None:
             print(f"{label:<32}   unknown: the reply came in one piece")
 
 
+@cache
+def _prose() -> list[str]:
+    """The words of Python's language reference, which every install has, without code or tables."""
+    paragraphs = dict.fromkeys(part for text in topics.values() for part in text.split("\n\n"))
+    sentences = (part for part in paragraphs if re.fullmatch(r"[A-Z][^|]{150,}\.", part))
+    return re.sub(r'["*“”]', "", " ".join(sentences)).split()
+
+
+def natural_text(words: int) -> str:
+    """Prose from a random place, so that no prefix cache has it.
+
+    Random words would use fewer of a mixture's experts, and so overstate its prefill.
+    """
+    prose = _prose()
+    start = random.randrange(len(prose))
+    return " ".join(prose[(start + index) % len(prose)] for index in range(words))
+
+
 @dataclass(frozen=True)
 class ReplyTiming:
     prompt_tokens: int
@@ -70,7 +87,7 @@ class ReplyTiming:
 
 
 class Benchmark:
-    """Times streamed completions of random prompts, with the prefix cache off."""
+    """Times streamed completions of natural text, with the prefix cache off."""
 
     def __init__(self, http: aiohttp.ClientSession, url: str, model: str) -> None:
         self._http, self._url, self._model = http, url, model
@@ -101,10 +118,10 @@ class Benchmark:
         return sum(reply.tokens for reply in replies) / (time.perf_counter() - started)
 
     async def complete(self, prompt_tokens: int, tokens: int) -> ReplyTiming:
-        words = random.choices(_WORDS, k=max(1, round((prompt_tokens - 1) / self._tokens_per_word)))
+        words = max(1, round((prompt_tokens - 1) / self._tokens_per_word))
         body = {
             "model": self._model,
-            "prompt": " ".join(words),
+            "prompt": natural_text(words),
             "max_tokens": tokens,
             "stream": True,
         }
@@ -126,7 +143,7 @@ class Benchmark:
             raise LayershiftError(f"{response.url} streamed no tokens. Is it OpenAI-compatible?")
         # Without usage, a word and an event each count as a token.
         counts = (
-            usage.get("prompt_tokens", len(words)),
+            usage.get("prompt_tokens", words),
             usage.get("completion_tokens", len(arrivals)),
         )
         return ReplyTiming(*counts, arrivals[0], arrivals[-1])

@@ -49,7 +49,8 @@ def _show(found: dict[str, Any], settings: Settings) -> None:
         f"Context: {found['context']} tokens (trained for {found['trained_context']}). "
         f"The largest context that fits is -c {found['largest_context']}.\n"
         f"Predicted: about {found['predicted_tokens_per_second']:.0f} tokens/s for one stream, "
-        f"{found['predicted_throughput']:.0f} for many."
+        f"{found['predicted_throughput']:.0f} for many, and {found['predicted_prefill']:.0f} "
+        f"for a long prompt, in steps of {found['step_tokens']}."
     )
 
 

@@ -107,6 +107,12 @@ class DeviceSpeed:
     products_per_second: float
     op_seconds: float  # the fixed cost of one operation
     hop_seconds: float  # the host's cost of submitting a batch and getting its result
+    upload_bytes_per_second: float = 0  # of a GPU's link, from pinned memory. Only for mixtures
+
+    def seconds(self, nbytes: Any, products: Any) -> Any:
+        """The time to read and to multiply, which overlap, but not perfectly. It takes arrays."""
+        reading, multiplying = nbytes / self.bytes_per_second, products / self.products_per_second
+        return (reading**2 + multiplying**2) ** 0.5
 
 
 class LinkCost(NamedTuple):

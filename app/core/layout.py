@@ -22,6 +22,7 @@ class LayerWork(NamedTuple):
     output_products: float = 0
     expert_bytes: float = 0
     expert_share: float = 0  # the share of those that one token uses
+    expert_products: float = 0  # the part of `token_products` that is theirs
     slot_bytes: float = 0  # for each sequence
     kv_bytes: float = 0  # for each sequence and each position that it attends to
     kv_products: float = 0  # for each token and each position that it attends to

@@ -209,7 +209,9 @@ def work_of(ops: Iterable[Op]) -> LayerWork:
                 used = op.arguments["routing"].width // 2
                 sums["expert_bytes"] += leaf.nbytes
                 sums["expert_share"] = used / leaf.count
-                sums["token_products"] += used * sum(weight.size for weight in leaf.expert(0))
+                products = used * sum(weight.size for weight in leaf.expert(0))
+                sums["token_products"] += products
+                sums["expert_products"] += products
             elif isinstance(leaf, RecurrentState) and not leaf.is_log:
                 sums["slot_bytes"] += 2 * 4 * leaf.size  # read and written
                 sums["token_products"] += 3 * _FLOAT_COST * leaf.size

@@ -38,11 +38,13 @@ async def measure(backend: Backend, type: str, max_bytes: int) -> DeviceSpeed:
     (overhead,) = await _time(backend, small, [1])
     one, many = await _time(backend, product[:64], [1, tokens])
     work, op_seconds = work_of([product.op]), overhead.seconds / _SMALL_OPS
+    has_experts = backend.source and backend.source.stacks
     return DeviceSpeed(
         bytes_per_second=work.step_bytes / one.seconds,
         products_per_second=tokens * work.token_products / many.seconds,
         op_seconds=op_seconds,
         hop_seconds=overhead.waited,
+        upload_bytes_per_second=await backend.measure_upload(max_bytes) if has_experts else 0,
     )
 
 

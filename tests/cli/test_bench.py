@@ -3,7 +3,7 @@ import json
 import random
 import socket
 
-from layershift.cli.bench import ReplyTiming, connect
+from layershift.cli.bench import ReplyTiming, connect, natural_text
 from tests.cli.harness import failure, run
 from tests.web.harness import run_server
 
@@ -11,6 +11,14 @@ from tests.web.harness import run_server
 def test_the_first_token_counts_as_the_prompts():
     timed = ReplyTiming(prompt_tokens=100, tokens=11, first=0.5, last=2.5)
     assert (timed.prefill, timed.decode) == (200, 5)
+
+
+def test_prompts_are_prose_and_differ_from_their_start(monkeypatch):
+    monkeypatch.setattr("layershift.cli.bench.random", random.Random(0))
+    prompts = [natural_text(2000).split() for _ in range(10)]
+    assert len({tuple(words[:4]) for words in prompts}) == 10
+    for words in prompts:
+        assert len(words) == 2000 and len(set(words)) > 400 and words.count("the") > 50
 
 
 async def test_a_prompt_has_about_the_length_asked_for(monkeypatch):

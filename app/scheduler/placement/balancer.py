@@ -189,7 +189,8 @@ class Balancer:
         slowness = np.log(costs.slowness)
         sizes = np.log([traffic.tokens, 1 + traffic.outputs, 256 + traffic.context])
         links = np.log([costs.link_seconds(shard, traffic).max() for shard in costs.links])
-        basis = np.concatenate([slowness - slowness.mean(), sizes / 4, links / 4])
+        miss_rates = costs.misses.used(1)[1].mean(axis=1) if costs.misses else []
+        basis = np.concatenate([slowness - slowness.mean(), sizes / 4, links / 4, miss_rates])
         last, exact = self._placed, (memory.limits, costs.speeds)
         if not last or last[1] != exact or np.abs(basis - last[0]).max() > _DRIFT:
             last = self._placed = basis, exact, place(costs, memory, traffic)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ...core.batch import BatchLoad
 from ...core.devices import DeviceSpeed, LinkCost
 from ...core.layout import LayerWork, Layout
+from .miss_costs import MissCosts
 
 Table = NDArray[np.float64]
 
@@ -28,13 +29,14 @@ class CostModel:
     slowness: Sequence[float]  # of each shard, as a factor on its probed time
     links: Mapping[int, LinkCost] = field(default_factory=dict)  # of the shards on other machines
     hidden_bytes: Sequence[int] = ()
+    misses: MissCosts | None = None  # if experts come from a store
 
     @cached_property
     def _columns(self) -> LayerWork:
         return LayerWork(*np.array(self.work, np.float64).T)
 
     def layer_seconds(self, shard: int, load: BatchLoad) -> Table:
-        """Each layer's seconds on a shard, for a batch of this size."""
+        """Each layer's seconds on a shard, for a batch of this size that misses no expert."""
         w, speed = self._columns, self.speeds[shard]
         seen = np.minimum(load.context, w.window)
         experts = 1 - (1 - w.expert_share) ** load.tokens
@@ -46,8 +48,7 @@ class CostModel:
         )
         products = load.tokens * (w.token_products + seen * w.kv_products)
         products += load.outputs * w.output_products
-        # Reading and multiplying overlap, but not perfectly.
-        both = np.hypot(read / speed.bytes_per_second, products / speed.products_per_second)
+        both = speed.seconds(read, products)
         return np.asarray(self.slowness[shard] * (both + w.ops * speed.op_seconds))
 
     def link_seconds(self, shard: int, load: BatchLoad) -> Table:
@@ -62,12 +63,12 @@ class CostModel:
     def table(self, load: BatchLoad) -> Table:
         """[shard, start, end]: a batch's seconds there, with the link but without the host's
         hop."""
-        layers = np.stack([self.layer_seconds(shard, load) for shard in range(len(self.speeds))])
-        before = np.pad(layers.cumsum(axis=1), ((0, 0), (1, 0)))
-        links = np.stack([self.link_seconds(shard, load) for shard in range(len(self.speeds))])
-        return np.asarray(before[:, None, :] - before[:, :, None] + links)
+        shards = range(len(self.speeds))
+        return np.stack([self._all_stages(i, load) + self.link_seconds(i, load) for i in shards])
 
     def stage_seconds(self, shard: int, layers: range, load: BatchLoad) -> float:
+        if self.misses:
+            return self.misses.of_stage(shard, layers, self._with_misses(shard, load)[0])
         return float(self.layer_seconds(shard, load)[layers.start : layers.stop].sum())
 
     def stages(self, layout: Layout, traffic: BatchLoad, hops: bool = True) -> list[float]:
@@ -86,9 +87,26 @@ class CostModel:
 
         For one stream that is the sum of the stages, and for many the slowest stage decides. But
         each batch in flight reads the weights again, so one more shard is not always faster.
+        The CPU computes the misses of all shards, so their sum is a bound too.
         """
         stages = self.stages(layout, traffic, hops)
-        return float(max(sum(stages), steps_in_flight(layout.depth, traffic) * max(stages)))
+        batches, on_cpu = steps_in_flight(layout.depth, traffic), 0.0
+        if self.misses:
+            for shard, layers in enumerate(layout.ranges):
+                _, seconds = self._with_misses(shard, traffic.shared(batches))
+                on_cpu += self.misses.of_stage(shard, layers, seconds)
+        return float(max(sum(stages), batches * max(*stages, on_cpu)))
+
+    def _all_stages(self, shard: int, load: BatchLoad) -> Table:
+        if self.misses:
+            return self.misses.of_all_stages(shard, self._with_misses(shard, load)[0])
+        before = np.pad(self.layer_seconds(shard, load).cumsum(), (1, 0))
+        return np.asarray(before[None, :] - before[:, None])
+
+    def _with_misses(self, shard: int, load: BatchLoad) -> tuple[Table, Table]:
+        assert self.misses
+        resident, speed = self.layer_seconds(shard, load), self.speeds[shard]
+        return self.misses.layer_seconds(resident, self._columns, speed, self.slowness[shard], load)
 
 
 def steps_in_flight(depth: int, traffic: BatchLoad) -> float:

@@ -16,6 +16,7 @@ from ...core.kv_spec import Capacity
 from ...core.layout import Layout
 from ...core.protocols import Shard
 from .budget import Budgets
+from .cost_model import Table
 from .solver import MemoryLimit
 
 log = logging.getLogger("layershift")
@@ -64,6 +65,24 @@ class CacheSizer:
             {layer: min(count, (later | now).get(layer, 0)) for layer, count in own.items()}
             for own, now, later in rows
         ]
+
+    def shares(self, budgets: Budgets, sizes: Table) -> Table:
+        """[shard, start, end]: about the share of those layers' experts that a shard would cache.
+
+        `sizes` is as in `MemoryLimits`. Shards with one limit are taken to hold the whole model.
+        """
+        of_layers = np.zeros(len(sizes))
+        for layer, (count, size) in self.stacks.items():
+            of_layers[layer + 1] = count * size
+        stored = np.maximum(1, of_layers.cumsum()[None, :] - of_layers.cumsum()[:, None])
+        shares = np.full((len(budgets.devices), *sizes.shape), self.most_bytes / self.total_bytes)
+        for limit in budgets.limits():
+            need, experts = (
+                (sizes, stored) if len(limit.shards) == 1 else (sizes[0, -1], stored[0, -1])
+            )
+            fitting = np.maximum(0, limit.nbytes - need) * self._usable(budgets, limit) / experts
+            shares[list(limit.shards)] = np.minimum(shares[list(limit.shards)], fitting)
+        return shares
 
     def _fill(
         self, budgets: Budgets, capacity: Capacity, layouts: Sequence[Layout], most: int

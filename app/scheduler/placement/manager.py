@@ -109,7 +109,7 @@ class PlacementManager:
 
     async def predict(self, layout: Layout) -> float:
         """The tokens a second that a layout would give under the recent load."""
-        traffic, costs = self._balancer.traffic(), await self._profiler.costs()
+        traffic, costs = self._balancer.traffic(), await self._profiler.costs(self.budgets)
         return traffic.tokens / self._balancer.adjusted(costs).cycle(layout, traffic)
 
     async def resize(self, target: Layout, expected_version: int | None) -> MoveResult:
@@ -208,7 +208,7 @@ class PlacementManager:
                 return
             if found := await profiler.probe_an_empty_shard(self.layout, self.budgets):
                 balancer.estimates.probed(*found)
-            costs = await profiler.costs()
+            costs = await profiler.costs(self.budgets)
             limits = await run_blocking(self.budgets.memory_limits, self._capacity)
             decision = await run_blocking(
                 balancer.decide, time.monotonic(), self.layout, costs, limits
@@ -234,7 +234,7 @@ class PlacementManager:
             self._moved_at = time.monotonic()
 
     async def _propose(self, target: Layout, reason: str) -> Decision:
-        costs = await self._profiler.costs()
+        costs = await self._profiler.costs(self.budgets)
         return self._balancer.propose(time.monotonic(), self.layout, target, costs, reason)
 
     async def _apply(
@@ -291,10 +291,11 @@ class PlacementManager:
             self._balancer.moved()
             pause = max(total.pause_seconds, result.pause_seconds)
             total = MoveResult(start.moved_layers(target), total.nbytes + result.nbytes, pause)
+        if layouts:
+            await self._fit_caches(budgets)
         total = replace(total, seconds=time.perf_counter() - began)
         if layouts:
             self._latest = total
-            await self._fit_caches(budgets)
         if total.seconds > TICK_SECONDS:
             self._balancer.move_bytes_per_second = total.nbytes / total.seconds
         self._profiler.samples(self.layout, bool(self._loop.load()))  # discard the disturbed ones

@@ -15,6 +15,7 @@ from ...core.layout import Layout
 from ...core.protocols import Shard, StepTiming
 from .budget import Budgets
 from .cost_model import CostModel
+from .miss_profiler import MissProfiler
 
 _MEMORY_SAMPLES = 240  # that a shard's usual ratio averages over, so that noise moves nothing
 _PROBE_SAMPLES = 12  # what the probe counts for, so that one short request decides nothing
@@ -26,7 +27,7 @@ _QUIET = 0.15  # utilization below this counts as no external load
 _PROBE_SECONDS = 60.0
 _BLAME_SAMPLES = 8  # external load that shows this soon after a shard's last step has slowed it
 _MIN_PATIENCE, _MAX_PATIENCE = 4, 600  # calm samples before an emptied shard is tried again
-_MIN_PROBE_BYTES = 4 << 20  # bytes; a smaller one would time only Python
+MIN_PROBE_BYTES = 4 << 20  # bytes; a smaller one would time only Python
 _READING_SECONDS = 1.5  # a reading may show our own steps for this long: NVML's second, and a poll
 _ALIKE = 2.0  # probes of the same hardware that are this close differ by noise
 
@@ -217,16 +218,18 @@ class Profiler:
         shards: Sequence[Shard],
         budgets: Budgets,
         readings: Callable[[], Sequence[DeviceReading]],
+        misses: MissProfiler | None = None,
     ) -> None:
         self.readings = readings
-        self._shards, self._budgets = shards, budgets
+        self._shards, self._budgets, self._misses = shards, budgets, misses
         self._costs: CostModel | None = None
         self._probing = asyncio.Lock()
         self._busy_at = [0.0] * len(shards)
         self._probed_at = [time.monotonic()] * len(shards)
 
-    async def costs(self) -> CostModel:
-        """The cost model, with the links as they are now. The first call probes every shard."""
+    async def costs(self, budgets: Budgets) -> CostModel:
+        """The cost model, with the links and hit rates as they are now, and the expert caches that
+        these budgets allow. The first call probes every shard."""
         async with self._probing:
             if not self._costs:
                 found = [await self._probe(index) for index in range(len(self._shards))]
@@ -236,8 +239,12 @@ class Profiler:
                 speeds = [speed or slowest for speed in found]
                 pairs = zip(self._budgets.devices, self.readings(), strict=True)
                 kinds = [(d.kind, len(d.numbers), reading.name) for d, reading in pairs]
-                work = self._budgets.footprint.work
-                self._costs = CostModel(work, _even_out(speeds, kinds), [1.0] * len(speeds))
+                speeds, work = _even_out(speeds, kinds), self._budgets.footprint.work
+                if self._misses:
+                    await self._misses.probe(self._budgets.devices, speeds)
+                self._costs = CostModel(work, speeds, [1.0] * len(speeds))
+        if self._misses:
+            self._costs = replace(self._costs, misses=self._misses.costs(budgets))
         links = {index: shard.link for index, shard in enumerate(self._shards) if shard.link}
         return replace(self._costs, links=links, hidden_bytes=self._budgets.footprint.hidden_bytes)
 
@@ -251,16 +258,21 @@ class Profiler:
         busy = [
             d for d, at in zip(devices, self._busy_at, strict=True) if now < at + _READING_SECONDS
         ]
+        if self._misses and costs and costs.misses:
+            self._misses.observe(costs.misses, timings)
         samples = []
         for index, reading in enumerate(self.readings()):
             seconds = own = predicted = 0.0
-            if costs:
+            is_gpu, layers = devices[index].kind != "cpu", layout.ranges[index]
+            # A GPU's steps include its waits for missed experts, and then say little about it.
+            if costs and not (is_gpu and self._misses and self._misses.has_misses(layers)):
+                model = replace(costs, misses=None) if is_gpu else costs
                 for timing in _some(timings[index]):
                     seconds, own = seconds + timing.seconds, own + max(timing.own_seconds, 1e-9)
-                    predicted += costs.stage_seconds(index, timing.layers, timing.load)
+                    predicted += model.stage_seconds(index, timing.layers, timing.load)
             is_idle = not any(_overlap(devices[index], other) for other in busy)
             external_load = reading.utilization if is_idle else None
-            throttled, is_empty = reading.throttled or (), not layout.ranges[index]
+            throttled, is_empty = reading.throttled or (), not layers
             samples.append(ShardSample(seconds, own, predicted, external_load, throttled, is_empty))
         return samples
 
@@ -269,7 +281,7 @@ class Profiler:
     ) -> tuple[int, float] | None:
         """Probe an empty shard if one is due. Returns it, and its slowdown since its first
         probe."""
-        now, first = time.monotonic(), (costs := await self.costs()).speeds
+        now, first = time.monotonic(), (costs := await self.costs(budgets)).speeds
         for index, layers in enumerate(layout.ranges):
             if layers:
                 self._probed_at[index] = now
@@ -289,10 +301,10 @@ class Profiler:
         """Measure a shard's speed. Returns None if its device is full or unavailable."""
         # A model that fits a processor's cache runs from there, and so should its probe.
         footprint = self._budgets.footprint
-        model_bytes = max(_MIN_PROBE_BYTES, footprint.weight_bytes(range(footprint.layers)))
+        model_bytes = max(MIN_PROBE_BYTES, footprint.weight_bytes(range(footprint.layers)))
         room = self._budgets.of_shard(index) // 4
         if self._budgets.devices[index].kind == "cpu":
-            room = max(room, _MIN_PROBE_BYTES)  # whatever its budget, the host has that much
+            room = max(room, MIN_PROBE_BYTES)  # whatever its budget, the host has that much
         with suppress(MemoryError, EngineError):
             return await self._shards[index].measure(min(model_bytes, room))
         return None
@@ -310,7 +322,10 @@ def _overlap(a: Device, b: Device) -> bool:
 
 
 def _even_out(speeds: list[DeviceSpeed], kinds: Sequence[object]) -> list[DeviceSpeed]:
-    """Give identical devices their mean speed, so that noise does not split layers unevenly."""
+    """Give identical devices their mean speed, so that noise does not split layers unevenly.
+
+    Each keeps its link, since equal GPUs often sit in unequal slots.
+    """
     evened = []
     for speed, kind in zip(speeds, kinds, strict=True):
         same = [other for other, its in zip(speeds, kinds, strict=True) if its == kind]
@@ -319,9 +334,7 @@ def _even_out(speeds: list[DeviceSpeed], kinds: Sequence[object]) -> list[Device
             for s in same
             if 1 / _ALIKE < s.products_per_second / speed.products_per_second < _ALIKE
         )
-        evened.append(
-            DeviceSpeed(
-                *(geometric_mean(max(x, 1e-12) for x in xs) for xs in zip(*alike, strict=True))
-            )
-        )
+        means = (geometric_mean(max(x, 1e-12) for x in xs) for xs in zip(*alike, strict=True))
+        link = speed.upload_bytes_per_second
+        evened.append(replace(DeviceSpeed(*means), upload_bytes_per_second=link))
     return evened
