@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -106,7 +106,9 @@ class CostModel:
     def _with_misses(self, shard: int, load: BatchLoad) -> tuple[Table, Table]:
         assert self.misses
         resident, speed = self.layer_seconds(shard, load), self.speeds[shard]
-        return self.misses.layer_seconds(resident, self._columns, speed, self.slowness[shard], load)
+        # A node cannot reach this machine's CPU and memory, so it reads its misses.
+        misses = replace(self.misses, cpu=None) if shard in self.links else self.misses
+        return misses.layer_seconds(resident, self._columns, speed, self.slowness[shard], load)
 
 
 def steps_in_flight(depth: int, traffic: BatchLoad) -> float:

@@ -51,7 +51,7 @@ class ExpertOffloadPlan:
         The default context grows past 8,192 tokens only in memory that the cache has no use for.
         """
         initial, settings, on_gpus = self.initial, self.initial.settings, self.is_on_gpus
-        if not self.layers or (self.store == "host" and not initial.gpus):
+        if not (self.layers and self.caches.shards):
             return initial.capacity()
         context, kept = _DEFAULT_CONTEXT, 0
         wanted = self.caches.most_bytes
@@ -140,8 +140,9 @@ def _with_store(initial: InitialPlacement, store: str, layers: list[int]) -> Exp
             f"{show_size(room)}. Use --expert-store disk."
         )
     stacks = {layer: budgets.footprint.stacks[layer] for layer in layers}
-    # A CPU computes the `host` store's experts in place.
-    caching = initial.gpus if store == "host" else range(len(budgets.devices))
+    # This machine's CPU computes the `host` store's experts in place. A node reads them from disk.
+    devices = enumerate(budgets.devices)
+    caching = (i for i, device in devices if store != "host" or device.kind != "cpu" or device.node)
     caches = CacheSizer(stacks, frozenset(caching), None if cap is None else int(cap))
     left = replace(budgets.less("cpu", host_bytes), footprint=budgets.footprint.storing(layers))
     return ExpertOffloadPlan(store, caches, host_bytes, replace(initial, budgets=left))

@@ -65,7 +65,7 @@ class MissProfiler:
                 1, work[layer].expert_share * count * heat / heat.sum()
             )
             sizes[layer] = size
-        speed = _DISK_SPEED if self._offload.store == "disk" else _OTHER_SPEED
+        speed = _DISK_SPEED if self._offload.store in ("disk", "host") else _OTHER_SPEED
         shares = caches.shares(budgets, self._sizes)
         return MissCosts(odds, sizes, shares, speed, self._cpu, self._locality)
 
