@@ -105,8 +105,8 @@ class Plan:
         """The layout that the flags give, or else the fastest, for which the devices are probed."""
         if self.initial.given:
             return self.initial.given
-        costs, on_gpus = await profiler.costs(self.budgets), self.offload.is_on_gpus
-        return await run_blocking(self.initial.place, costs, self.capacity, on_gpus)
+        costs = await profiler.costs(self.budgets)
+        return await run_blocking(self.offload.place, costs, self.capacity)
 
     def cache_bytes(self, layout: Layout, budgets: Budgets | None = None) -> list[int]:
         """The size that each shard's expert cache would have."""

@@ -9,9 +9,11 @@ from itertools import accumulate
 from ...core.config import show_size
 from ...core.errors import SettingError
 from ...core.kv_spec import Capacity
+from ...core.layout import Layout
 from .budget import STEP_TOKENS
+from .cost_model import CostModel
 from .expert_caches import OF_FREE_RAM, CacheSizer
-from .initial import InitialPlacement
+from .initial import LONG_CONTEXT, InitialPlacement
 
 LARGE_STEP, LARGEST_STEP = 4096, 8192  # default steps on GPUs; the largest is for slow links
 _CPU_STEP, _SMALLER_STEPS = 2048, (2048, 1024, 512)
@@ -64,17 +66,37 @@ class ExpertOffloadPlan:
             if self._beside(max(kept, min(cache, wanted)), step).has_room(on_gpus, context)
         )
         step = settings.step_tokens or next(fitting, None) or STEP_TOKENS
-        spare = self._beside(wanted, step).largest_context(initial.most_context, on_gpus=on_gpus)
-        chosen = replace(self._beside(0, step), most_context=max(context, spare)).capacity()
-        return replace(chosen, large_chunk=min(chosen.step_tokens, LARGE_STEP))
+        longer = self._beside(wanted, step).largest_context(LONG_CONTEXT, on_gpus=on_gpus)
+        context = settings.context or min(max(context, longer), initial.trained)
+        chosen = self._beside(0, step)
+        if chosen.has_room(on_gpus, context):  # a move needs no spare room, as the cache lends it
+            chosen = replace(chosen, settings=replace(chosen.settings, context=context))
+        capacity = chosen.capacity()
+        return replace(capacity, large_chunk=min(capacity.step_tokens, LARGE_STEP))
+
+    def place(self, costs: CostModel, capacity: Capacity) -> Layout:
+        """The fastest layout. If it can, it leaves each GPU a cache of two layers' experts."""
+        if not self.is_on_gpus:
+            return self.initial.place(costs, capacity)
+        initial = self._beside(0, capacity.step_tokens)
+        budgets, gpus = initial.budgets, initial.gpus
+        nbytes = min(self._buffer_bytes, self.caches.most_bytes // len(gpus))
+        for gpu in gpus:
+            budgets = budgets.less(budgets.devices[gpu].memory, nbytes, gpu)
+        if (roomy := replace(initial, budgets=budgets)).has_room(True, capacity.context):
+            initial = roomy
+        return initial.place(costs, capacity, on_gpus=True)
+
+    @property
+    def _buffer_bytes(self) -> int:
+        return _BUFFER_LAYERS * max(count * size for count, size in self.caches.stacks.values())
 
     def _steps(self, most: int) -> Iterator[tuple[int, int]]:
         """Yield each default step, the largest first, with the cache that it must leave."""
-        token_bytes = self.initial.budgets.footprint.token_bytes
+        gpus = max(1, len(self.initial.gpus))
+        token_bytes = gpus * self.initial.budgets.footprint.token_bytes
         if most >= LARGEST_STEP:
-            layer = max(count * size for count, size in self.caches.stacks.values())
-            buffers = _BUFFER_LAYERS * layer * len(self.initial.gpus)
-            yield LARGEST_STEP, max(buffers, 2 * LARGEST_STEP * token_bytes)
+            yield LARGEST_STEP, max(gpus * self._buffer_bytes, 2 * LARGEST_STEP * token_bytes)
         steps = (step for step in (LARGE_STEP, *_SMALLER_STEPS) if step <= most)
         yield from ((step, step * token_bytes // 2) for step in steps)
 

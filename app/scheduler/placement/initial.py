@@ -18,7 +18,7 @@ from .budget import Budgets, make_capacity
 from .cost_model import CostModel, Table
 from .solver import MANY_STREAMS, ONE_STREAM, least_sum, place
 
-_LONG_CONTEXT, _MODEST_CONTEXT, _SHORT_CONTEXT = 32_768, 4096, 512  # default contexts
+LONG_CONTEXT, _MODEST_CONTEXT, _SHORT_CONTEXT = 32_768, 4096, 512  # default contexts
 _GPU_STEP_TOKENS = (4096, 2048, 1024, 512)  # default steps, where GPUs have the room
 
 
@@ -29,7 +29,6 @@ class InitialPlacement:
     budgets: Budgets
     settings: Settings
     trained: int  # the longest sequence that the model takes
-    most_context: int = _LONG_CONTEXT  # by default
 
     @cached_property
     def given(self) -> Layout | None:
@@ -63,7 +62,7 @@ class InitialPlacement:
         else:
             context = min(self.trained, _SHORT_CONTEXT)
             for least, most, spare, on_gpus in self._preferences():
-                least, most = (min(n, self.trained, self.most_context) for n in (least, most))
+                least, most = min(least, self.trained), min(most, self.trained)
                 if self._fits(least, spare, on_gpus):
                     return self._with_large_steps(self.largest_context(most, spare, on_gpus))
         needs = self.budgets.describe(self._sized(context), *filter(None, [self.given]))
@@ -117,11 +116,11 @@ class InitialPlacement:
     def _preferences(self) -> Iterator[tuple[int, int, int, bool]]:
         """Yield (least context, most context, spare layers, only on GPUs), the best first."""
         if len(self.gpus) > 1:
-            yield from ((_MODEST_CONTEXT, _LONG_CONTEXT, spare, True) for spare in (3, 2, 1))
+            yield from ((_MODEST_CONTEXT, LONG_CONTEXT, spare, True) for spare in (3, 2, 1))
             yield _MODEST_CONTEXT // 4, _MODEST_CONTEXT, 1, True
         if self.gpus:
-            yield _MODEST_CONTEXT, _LONG_CONTEXT, 0, True
-        most = 2 * _MODEST_CONTEXT if self.gpus else _LONG_CONTEXT
+            yield _MODEST_CONTEXT, LONG_CONTEXT, 0, True
+        most = 2 * _MODEST_CONTEXT if self.gpus else LONG_CONTEXT
         if len(self.budgets.devices) > 1:
             yield from (
                 (least, most, spare, False)

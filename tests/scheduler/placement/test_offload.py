@@ -94,6 +94,14 @@ def test_a_small_gpu_gets_a_large_step_and_two_layers_of_cache(flags):
     assert machine.cached(Layout((24,)))[0] >= 2 * 64 * EXPERT
 
 
+@pytest.mark.parametrize("sizes", [(1.75, 8), (2.5, 2.5), (8, 1.75)], ids=str)
+async def test_each_of_two_gpus_starts_with_two_layers_of_cache(sizes):
+    machine = Machine(*sizes)
+    layout = machine.plan.place(await machine.profiler.costs(machine.budgets), machine.capacity)
+    assert (machine.capacity.step_tokens, machine.capacity.context) == (4096, 8192)
+    assert min(machine.cached(layout)) >= 2 * 64 * EXPERT
+
+
 def test_each_cache_fills_its_card_and_a_given_size_caps_their_sum():
     machine = Machine(2, 6)
     rooms = machine.budgets.rooms(machine.capacity, HALVES)
