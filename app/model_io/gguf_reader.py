@@ -147,6 +147,9 @@ class Part:
         self._require_open()
         return self._file.fileno()
 
+    def is_untouched(self) -> bool:
+        return self.stamp() == self._opened_as
+
     def is_unchanged(self, ranges: Iterable[tuple[int, int]]) -> bool:
         """Whether each (offset, length) is known to be unchanged, without hashing anything."""
         stamp = self.stamp()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Awaitable, Collection, Generator, Mapping, Sequence
+from collections.abc import Awaitable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,6 @@ from ..core.batch import Batch, copies, to_arrays
 from ..core.concurrency import ThreadPool
 from ..core.devices import Device
 from ..core.kv_spec import Capacity, StateSpec
-from ..core.protocols import ExpertKey
 from ..core.request import Token
 from ..core.weights import WeightReader
 from ..ir.graph import Bundle, Stage
@@ -24,20 +24,20 @@ from ..kernels.cpu.library import Library, allocate
 from ..kernels.cpu.runner import CpuRunner, Operands, ThreadTeam
 from ..kernels.cpu.weights import (
     CachedStack,
-    ExpertSlot,
     HostStack,
     Loaded,
+    Waves,
     allocate_slots,
     fill_slots,
     load_bundle,
-    read_slots,
 )
 from ..kernels.dequantize import Bytes, Floats
 from ..sampling.sampler import sample
 from ..stores.experts.local import DiskStore, HostStore
 from .backend import BufferUnits, DeviceHiddenStates, StepMeter
-from .expert_cache import ExpertCache, Wave
+from .expert_cache import ExpertCache
 from .expert_source import Counts, ExpertSource
+from .expert_streamer import ExpertStreamer
 
 
 class CpuBackend:
@@ -122,7 +122,9 @@ class CpuBackend:
             started, own, stage = time.perf_counter(), time.thread_time(), runner.stage
             for buffer, source, target in copies(batch, runner.states):
                 buffer[target] = buffer[source]
-            rows = runner.replay(to_arrays(batch), received)
+            arrays = to_arrays(batch)
+            with self._expert_step(len(arrays.tokens)):
+                rows = runner.replay(arrays, received)
             result = list(map(sample, rows, batch.sampling)) if stage.has_head else rows
             seconds, own_seconds = time.perf_counter() - started, time.thread_time() - own
             self.meter.add(batch, stage.layers, seconds, own_seconds)
@@ -155,11 +157,21 @@ class CpuBackend:
         self._background.shutdown()
         await stopped
 
+    def _expert_step(self, tokens: int) -> AbstractContextManager[None]:
+        if self._experts and self._experts.streamer and self._team:
+            return self._experts.streamer.step(tokens, self._team.handle)
+        return nullcontext()
+
 
 class _CpuExperts:
+    """Owns a CPU shard's expert cache, and makes the operands that use it."""
+
     def __init__(self, source: ExpertSource, library: Library | None) -> None:
         self.cache = ExpertCache(source, allocate_slots)
         self._source, self._library = source, library
+        self.streamer: ExpertStreamer | None = None
+        if library and isinstance(source.store, DiskStore):
+            self.streamer = ExpertStreamer(self.cache, source.store, library)
 
     def load(self, layer: int, slots: int) -> HostStack | CachedStack:
         """Make a layer's operand, which blocks. The `host` store's experts need no cache."""
@@ -167,17 +179,9 @@ class _CpuExperts:
         if isinstance(source.store, HostStore):
             return source.store.stacks[layer]
 
-        def waves(
-            counts: Counts, tokens: int, team: Any
-        ) -> Generator[tuple[Wave[ExpertSlot], bool], None, None]:
-            def fetch(keys: list[ExpertKey], slots: list[ExpertSlot]) -> bool:
-                read = partial(read_slots, self._library, team, stack, slots)
-                assert isinstance(source.store, DiskStore)
-                return source.store.read_with(keys, read)
-
-            direct = fetch if team and isinstance(source.store, DiskStore) else None
-            return self.cache.waves(layer, counts, tokens, partial(fill, team), direct)
+        def waves(counts: Counts, tokens: int, team: Any) -> Waves:
+            return self.cache.waves(layer, counts, tokens, partial(fill, team))
 
         self.cache.add(layer, slots, partial(fill, None))
-        stack = source.stacks[layer]
-        return CachedStack(stack, self._library, np.zeros(stack.count, np.uintp), waves)
+        stack, streamed = source.stacks[layer], self.streamer and self.streamer.operand(layer)
+        return CachedStack(stack, self._library, np.zeros(stack.count, np.uintp), waves, streamed)

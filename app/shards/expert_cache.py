@@ -17,7 +17,6 @@ from .expert_source import Counts, ExpertSource
 S = TypeVar("S")
 Wave = dict[int, S]  # experts to compute together, and their slots: valid until the next wave
 Fill = Callable[[Stack, Sequence[tuple[S, memoryview]]], None]
-Fetch = Callable[[list[ExpertKey], list[S]], bool]  # fills slots without a lease, if it can
 
 
 class ExpertCache(Generic[S]):
@@ -25,7 +24,8 @@ class ExpertCache(Generic[S]):
 
     def __init__(self, source: ExpertSource, allocate: Callable[[Stack, int], list[S]]) -> None:
         self.source, self._allocate = source, allocate
-        self._table = SlotTable[S](source)
+        self.table = SlotTable[S](source)
+        self.resizes = self.loads = 0  # how often the slots, or only their experts, have changed
         self._layers: set[int] = set()
         self.lock = threading.RLock()  # keeps slots from coming or going during a step's waves
 
@@ -39,55 +39,49 @@ class ExpertCache(Generic[S]):
                 data = [self.source.bytes_of(layer, read) for read in reads]
                 fill(stack, [(targets[e], part) for e, part in zip(experts, data, strict=True)])
         with self.lock:
+            self.resizes += 1
             self._layers.add(layer)
-            self._table.drop_experts([layer])
-            self._table.put(self._table.add(layer, slots)[: len(hottest)], layer, hottest)
+            self.table.drop_experts([layer])
+            self.table.put(self.table.add(layer, slots)[: len(hottest)], layer, hottest)
 
     def retain(self, layers: Collection[int]) -> list[S]:
         """Drop the experts and slots of other layers. Returns those slots."""
         with self.lock:
+            self.resizes += 1
             leaving = self._layers.difference(layers)
             self._layers -= leaving
-            self._table.drop_experts(leaving)
-            return self._table.drop_slots(leaving)
+            self.table.drop_experts(leaving)
+            return self.table.drop_slots(leaving)
 
     def drop_slots(self, layer: int) -> list[S]:
         """Drop the slots of a layer that stays, and return them."""
         with self.lock:
-            return self._table.drop_slots([layer])
+            self.resizes += 1
+            return self.table.drop_slots([layer])
 
     def waves(
-        self, layer: int, routed: Counts, tokens: int, fill: Fill[S], fetch: Fetch[S] | None = None
+        self, layer: int, routed: Counts, tokens: int, fill: Fill[S]
     ) -> Generator[tuple[Wave[S], bool], None, None]:
         """Yield each wanted expert once, in waves, with whether a wave is the last. The next wave
         is read while one is computed. Close the generator when done."""
         with self.lock:
             hits, misses = self._look_up(layer, routed, tokens)
-            if tokens > 1 and 2 * np.count_nonzero(routed) > len(routed):
-                self._prefetch_after(layer)  # it will want most of the next layer's too
-            if misses and not (fetch and self._fetch(layer, hits, misses, fetch)):
-                yield from self._load_misses(layer, hits, misses, fill)
+            if self.wants_most(routed, tokens):
+                self.prefetch_after(layer)
+            if misses:
+                yield from self.load_misses(layer, hits, misses, fill)
             else:
                 yield hits, True
 
-    def _look_up(self, layer: int, routed: Counts, tokens: int) -> tuple[Wave[S], list[int]]:
-        """Record a step's token count for each expert. Returns the hits and the misses."""
-        usage, table = self.source.usage, self._table
-        (wanted,) = routed.nonzero()
-        usage.record(layer, wanted, routed[wanted], tokens)
-        places = dict(zip(wanted.tolist(), table.places[layer, wanted].tolist(), strict=True))
-        hits = {expert: table.slots[at] for expert, at in places.items() if at != ABSENT}
-        misses = [expert for expert in places if expert not in hits]
-        usage.hits[layer] += len(hits)
-        usage.misses[layer] += len(misses)
-        return hits, misses
-
-    def _load_misses(
+    def load_misses(
         self, layer: int, wave: Wave[S], misses: list[int], fill: Fill[S]
     ) -> Generator[tuple[Wave[S], bool], None, None]:
-        stack, table = self.source.stacks[layer], self._table
+        """Read experts into the coldest slots, and yield them in waves, of which the first
+        includes `wave`. The caller holds the lock."""
+        stack, table = self.source.stacks[layer], self.table
         if not len(table.usable(layer)):  # even a cache of size 0 holds one expert of each form
             table.add(layer, self._allocate(stack, 1))
+            self.resizes += 1
         room = len(table.usable(layer))
         # The hottest come last, so that they are the ones to stay if there is room for few.
         misses = sorted(misses, key=self.source.usage.scores[layer].__getitem__)
@@ -98,6 +92,7 @@ class ExpertCache(Generic[S]):
                     yield wave, False
                     wave = {}
                 data = [self.source.bytes_of(layer, read) for read in reads]
+                self.loads += 1
                 table.evict(places := table.coldest(layer, len(experts), keep=wave))
                 slots = [table.slots[at] for at in places.tolist()]
                 fill(stack, list(zip(slots, data, strict=True)))
@@ -108,22 +103,27 @@ class ExpertCache(Generic[S]):
                     wave = {}
         yield wave, True
 
-    def _fetch(self, layer: int, wave: Wave[S], misses: list[int], fetch: Fetch[S]) -> bool:
-        """Read all the misses straight into slots and add them to `wave`, or else add none."""
-        table = self._table
-        if len(wave) + len(misses) > len(table.usable(layer)):
-            return False
-        table.evict(places := table.coldest(layer, len(misses), keep=wave))
-        slots = [table.slots[at] for at in places.tolist()]
-        if not fetch([ExpertKey(layer, expert) for expert in misses], slots):
-            return False
-        table.put(places, layer, misses)
-        wave.update(zip(misses, slots, strict=True))
-        return True
+    @staticmethod
+    def wants_most(routed: Counts, tokens: int) -> bool:
+        """Whether a step uses most of a layer's experts, and so is likely to in the next layer."""
+        return tokens > 1 and 2 * int(np.count_nonzero(routed)) > len(routed)
 
-    def _prefetch_after(self, layer: int) -> None:
+    def prefetch_after(self, layer: int) -> None:
+        """Tell the store that the next layer's absent experts will be wanted."""
         assert self.source.store
         if following := min((other for other in self._layers if other > layer), default=0):
-            places = self._table.places[following, : self.source.stacks[following].count]
+            places = self.table.places[following, : self.source.stacks[following].count]
             absent = np.flatnonzero(places == ABSENT).tolist()
             self.source.store.prefetch([ExpertKey(following, expert) for expert in absent])
+
+    def _look_up(self, layer: int, routed: Counts, tokens: int) -> tuple[Wave[S], list[int]]:
+        """Record a step's token count for each expert. Returns the hits and the misses."""
+        usage, table = self.source.usage, self.table
+        (wanted,) = routed.nonzero()
+        usage.record(layer, wanted, routed[wanted], tokens)
+        places = dict(zip(wanted.tolist(), table.places[layer, wanted].tolist(), strict=True))
+        hits = {expert: table.slots[at] for expert, at in places.items() if at != ABSENT}
+        misses = [expert for expert in places if expert not in hits]
+        usage.hits[layer] += len(hits)
+        usage.misses[layer] += len(misses)
+        return hits, misses

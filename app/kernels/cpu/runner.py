@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
+from functools import partial
 from itertools import groupby
 from typing import Any, Protocol
 
@@ -193,24 +194,38 @@ class _Calls:
 class _Waves:
     """The segment of an `experts` operation whose experts are cached.
 
-    It computes them in waves, and sums them at the end as if all had been resident.
+    It computes them in waves, and sums them at the end as if all had been resident. If misses can
+    be streamed from the file, the first wave has them too, and is usually the only one.
     """
 
     def __init__(self, op: Op, operands: Operands, team: ThreadTeam, results: Floats) -> None:
-        self._stack = operands.weights[op.arguments["stack"]]
-        self._per_output, self._team = op.per_output, team
+        stack = operands.weights[op.arguments["stack"]]
+        assert isinstance(stack, CachedStack)
+        self._stack, self._per_output, self._team = stack, op.per_output, team
         self._routing = operands.columns(op.arguments["routing"])
         self._calls, self._results = _Calls([op], operands, team), results
         (self._struct,) = self._calls.structs
         self._struct.results = pointer(team.library, "float", results)
+        if streamed := stack.streamed:
+            self._streamed = _Calls([op], operands, team)
+            (first,) = self._streamed.structs
+            first.results, first.streaming = self._struct.results, streamed.streaming
+            first.stack = expert_struct(
+                stack.stack, team.library, streamed.addresses, streamed.routed
+            )
+            self._struct.stack.heat = team.library.ffi.NULL  # the first wave has counted
 
     def run(self, batch: BatchArrays[Ints]) -> None:
         stack, tokens = self._stack, len(batch.outputs if self._per_output else batch.tokens)
-        assert isinstance(stack, CachedStack)
         if not tokens:
             return
-        assignments = count_assignments(self._routing[:tokens], len(stack.addresses))
-        with closing(stack.waves(assignments, tokens, self._team.handle)) as waves:
+        if stack.streamed:
+            stream = partial(self._streamed.run, batch)
+            waves = stack.streamed.waves(stream, tokens, self._team.handle)
+        else:
+            assignments = count_assignments(self._routing[:tokens], len(stack.addresses))
+            waves = stack.waves(assignments, tokens, self._team.handle)
+        with closing(waves):
             for wave, is_last in waves:
                 stack.addresses.fill(0)
                 for expert, slot in wave.items():

@@ -74,6 +74,21 @@ class ExpertSlot(NamedTuple):
     address: int
 
 
+Waves = Generator[tuple[dict[int, ExpertSlot], bool], None, None]  # slots by expert; is it the last
+
+
+@dataclass(frozen=True)
+class StreamedStack:
+    """What the kernel needs to stream a layer's misses from the file."""
+
+    streaming: Any  # the kernel's `struct streaming`
+    places: NDArray[np.int64]  # which that struct points to
+    addresses: NDArray[np.uintp]  # of the cached experts; 0 for the others
+    routed: NDArray[np.int64]  # where the kernel counts each expert's tokens
+    # (a call that runs the kernel, tokens, team) -> the waves of experts that it could not read
+    waves: Callable[[Callable[[], None], int, Any], Waves]
+
+
 @dataclass(frozen=True)
 class CachedStack:
     """A layer's experts, which the expert cache loads into slots as batches need them."""
@@ -81,8 +96,8 @@ class CachedStack:
     stack: Stack
     library: Library | None
     addresses: NDArray[np.uintp]  # of the experts in the current wave; 0 for the others
-    # (assignments per expert, tokens, team) -> each wave's slots by expert, and whether it is last
-    waves: Callable[[Any, int, Any], Generator[tuple[dict[int, ExpertSlot], bool], None, None]]
+    waves: Callable[[Any, int, Any], Waves]  # given the assignments per expert, tokens and team
+    streamed: StreamedStack | None = None  # the C kernel prefers this to `waves`
 
     def matrices(self, slot: ExpertSlot) -> list[HostMatrix]:
         return [
@@ -139,22 +154,6 @@ def fill_slots(
         rest = np.frombuffer(data, np.uint8)
         for weight, memory in _matrix_views(stack.expert(0), slot.memory):
             memory[: weight.nbytes], rest = rest[: weight.nbytes], rest[weight.nbytes :]
-
-
-def read_slots(
-    library: Library | None,
-    team: Any,
-    stack: Stack,
-    slots: Sequence[ExpertSlot],
-    locations: Sequence[tuple[int, int]],
-    may_wait: bool,
-) -> bool:
-    """Read and pack experts from the (descriptor, offset) of each matrix. False on failure."""
-    if not (library and team):
-        return False
-    struct = _packed_stack(stack, library)
-    targets = [library.ffi.cast("uint8_t *", slot.address) for slot in slots]
-    return bool(library.c.read_experts(team, struct, locations, targets, len(slots), may_wait))
 
 
 def _panel_bytes(weight: Weight) -> int:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from time import perf_counter
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...core.concurrency import ThreadPool
 from ...core.errors import ExpertStoreError, ModelError
@@ -31,7 +32,8 @@ class DiskStore(ReadingStore):
     def __init__(self, model: ExpertModel, options: Mapping[str, str]) -> None:
         super().__init__(model, options)
         self._parts = model.file.parts
-        self._largest = max((model.nbytes(ExpertKey(n, 0)) for n in model.tensors), default=1)
+        self._expert_bytes = {layer: model.nbytes(ExpertKey(layer, 0)) for layer in model.tensors}
+        self._largest = max(self._expert_bytes.values(), default=1)
         # Faulting in a new buffer takes longer than filling it.
         self._spare: deque[memoryview] = deque(maxlen=max(4, _SPARE_BYTES // self._largest))
         self._was_quick = True
@@ -41,31 +43,35 @@ class DiskStore(ReadingStore):
     def read(self, key: ExpertKey) -> memoryview:
         out, start = self._buffer(key), perf_counter()
         self.model.read_into(key, out)
-        self._note_speed(start, len(out))
+        self._note_speed(perf_counter() - start, len(out))
         return out
 
-    def read_with(
-        self, keys: Sequence[ExpertKey], read: Callable[[list[tuple[int, int]], bool], bool]
-    ) -> bool:
-        """Let a shard read each matrix from its (descriptor, offset), twice as fast as a lease.
+    def places(self, layer: int) -> NDArray[np.int64]:
+        """The descriptor and offset of each [expert, matrix], for a shard that reads by itself."""
+        experts = range(self.model.tensors[layer][2].shape[0])
+        ranges = [self.model.ranges(ExpertKey(layer, expert)) for expert in experts]
+        places = [[(self._parts[r.part].fileno(), r.offset) for r in three] for three in ranges]
+        return np.array(places, np.int64)
 
-        `read` may block only where the system cannot tell what is cached. If this returns False,
-        the caller must lease the experts instead.
-        """
-        ranges = [each for key in keys for each in self.model.ranges(key)]
-        parts = {self._parts[each.part] for each in ranges}
-        may_wait, start = not all(part.supports_nowait for part in parts), perf_counter()
-        if may_wait and not self._was_quick:
-            return False
-        places = [(self._parts[part].fileno(), offset) for part, offset, _ in ranges]
-        if not read(places, may_wait):
-            return False
-        for part in parts:
-            if not part.is_unchanged(each[1:] for each in ranges if self._parts[each.part] is part):
-                return False
-        self._note_speed(start, nbytes := sum(each.nbytes for each in ranges))
-        self._count(len(keys), nbytes)
-        return True
+    def may_wait(self) -> bool:
+        """Whether a shard's own reads may block: only where the system cannot tell what is cached,
+        and the last read was quick."""
+        return self._was_quick and not all(part.supports_nowait for part in self._parts)
+
+    def confirm(self, reads: Mapping[int, int], seconds: float | None) -> bool:
+        """Count the experts of each layer that a shard has read by itself, in `seconds` if it could
+        block. Returns whether the file is untouched; if not, ask `is_unchanged` about each."""
+        if not (count := sum(reads.values())):
+            return True
+        nbytes = sum(own * self._expert_bytes[layer] for layer, own in reads.items())
+        if seconds is not None:
+            self._note_speed(seconds, nbytes)
+        self._count(count, nbytes)
+        return all(part.is_untouched() for part in self._parts)
+
+    def is_unchanged(self, key: ExpertKey) -> bool:
+        """Whether an expert is known to be as it was. If not, a lease finds out."""
+        return all(self._parts[r.part].is_unchanged([r[1:]]) for r in self.model.ranges(key))
 
     def prefetch(self, keys: Sequence[ExpertKey]) -> None:
         self._hints.append(keys)
@@ -94,8 +100,8 @@ class DiskStore(ReadingStore):
             raise ExpertStoreError(str(error)) from error
         return out
 
-    def _note_speed(self, start: float, nbytes: int) -> None:
-        self._was_quick = perf_counter() - start < _QUICK_SECONDS + nbytes / _QUICK_BYTES_PER_SECOND
+    def _note_speed(self, seconds: float, nbytes: int) -> None:
+        self._was_quick = seconds < _QUICK_SECONDS + nbytes / _QUICK_BYTES_PER_SECOND
 
     def _buffer(self, key: ExpertKey) -> memoryview:
         nbytes = self.model.nbytes(key)

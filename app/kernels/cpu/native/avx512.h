@@ -49,6 +49,7 @@ INLINE ints dot(const words *codes, const int8_t *x, int count, int bits, int32_
     return count > 4 ? (ints)totals[0] + (ints)totals[1] : (ints)totals[0];
 }
 
+#include "fetch.h"
 #include "formats.h"
 #include "team.h"
 

@@ -1,73 +1,87 @@
-/* Reads and packs experts into the slots of the expert cache, on all of a shard's threads. */
+/* Brings experts that are not resident to the kernels: from files, or into the cache's slots. */
 #define _GNU_SOURCE
-#include "formats.h"
-#include "team.h"
+#include "fetch.h"
 
-#include <stdatomic.h>
 #include <sys/uio.h>
+#include <time.h>
 #include <unistd.h>
 
-enum { PIECE_BYTES = 160 << 10 };
+struct stream *open_streams(struct team *team, struct streaming *streaming, const struct stack *stack,
+                            const int *starts, int tile) {
+    size_t bytes = 0;
+    for (int i = 0; i < 3; i++) {
+        struct matrix m = i == 0 ? stack->gate : i == 1 ? stack->up : stack->down;
+        size_t own = (2 + piece_panels(m)) * panel_bytes(m.type, m.columns);
+        if (own > bytes) bytes = (own + 63) / 64 * 64;
+    }
+    uint8_t *buffers = scratch(team, team_size(team) * bytes);
+    struct stream *streams = scratch(team, stack->count * sizeof *streams);
+    memset(streaming->is_unread, 0, stack->count);
+    streaming->nanoseconds = 0;
+    for (int e = 0; e < stack->count; e++) {
+        int tiles = stack->addresses[e] ? 0 : ceil_div(starts[e + 1] - starts[e], tile);
+        streams[e] = (struct stream){streaming, streaming->is_unread + e, tiles, buffers, bytes};
+    }
+    return streams;
+}
+
+static int64_t nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000LL + now.tv_nsec;
+}
+
+bool read_piece(const struct stream *stream, struct place place, size_t at, uint8_t *into, size_t bytes) {
+    if (__atomic_load_n(stream->is_unread, __ATOMIC_RELAXED)) return false;
+    ssize_t count = -1;
+    if (stream->streaming->may_wait) {
+        int64_t start = nanoseconds();
+        count = pread(place.file, into, bytes, place.offset + at);
+        __atomic_fetch_add(&stream->streaming->nanoseconds, nanoseconds() - start, __ATOMIC_RELAXED);
+    }
+#ifdef RWF_NOWAIT
+    else count = preadv2(place.file, &(struct iovec){into, bytes}, 1, place.offset + at, RWF_NOWAIT);
+#endif
+    if (count != (ssize_t)bytes) __atomic_store_n(stream->is_unread, 1, __ATOMIC_RELAXED);
+    return count == (ssize_t)bytes;
+}
+
+bool close_streams(struct streaming *streaming, int count) {
+    streaming->unread = 0;
+    for (int e = 0; e < count; e++) streaming->unread += streaming->is_unread[e];
+    return !streaming->unread;
+}
 
 struct packing {
     struct matrix matrices[3];
     int pieces[3]; /* of each matrix */
     const uint8_t **sources;
-    const struct place *places;
     uint8_t **targets;
-    bool may_wait;
-    atomic_bool failed;
 };
-
-/* Rows that are read and packed at a time, so that they are still in this core's cache. */
-INLINE int piece_rows(struct matrix m) { return imax(1, PIECE_BYTES / panel_bytes(m.type, m.columns)) * PANEL; }
-
-static bool read_piece(struct place place, size_t at, struct iovec into, bool may_wait) {
-    if (may_wait) return pread(place.file, into.iov_base, into.iov_len, place.offset + at) == (ssize_t)into.iov_len;
-#ifdef RWF_NOWAIT
-    return preadv2(place.file, &into, 1, place.offset + at, RWF_NOWAIT) == (ssize_t)into.iov_len;
-#else
-    return false;
-#endif
-}
 
 /* A unit is one piece of one expert. */
 static void pack_task(const void *argument, int begin, int end) {
-    struct packing *job = (struct packing *)argument;
-    _Alignas(64) uint8_t buffer[PIECE_BYTES];
-    for (int unit = begin, each = job->pieces[0] + job->pieces[1] + job->pieces[2]; unit < end && !job->failed; unit++) {
-        int expert = unit / each, piece = unit % each, which = 0;
-        size_t before = 0, packed_before = 0;
+    const struct packing *job = argument;
+    for (int unit = begin, each = job->pieces[0] + job->pieces[1] + job->pieces[2]; unit < end; unit++) {
+        int piece = unit % each, which = 0;
+        const uint8_t *source = job->sources[unit / each];
+        uint8_t *target = job->targets[unit / each];
         for (; piece >= job->pieces[which]; piece -= job->pieces[which++]) {
             struct matrix m = job->matrices[which];
-            before += m.rows * (panel_bytes(m.type, m.columns) / PANEL), packed_before += matrix_bytes(m);
+            source += m.rows * (panel_bytes(m.type, m.columns) / PANEL), target += matrix_bytes(m);
         }
         struct matrix m = job->matrices[which];
-        int first = piece * piece_rows(m), rows = imin(piece_rows(m), m.rows - first);
-        size_t row_bytes = panel_bytes(m.type, m.columns) / PANEL, at = first * row_bytes;
-        struct iovec into = {buffer, rows * row_bytes};
-        if (job->places && (into.iov_len > PIECE_BYTES || !read_piece(job->places[3 * expert + which], at, into, job->may_wait)))
-            job->failed = true;
-        else
-            pack(m.type, job->places ? buffer : job->sources[expert] + before + at, rows, m.columns,
-                 job->targets[expert] + packed_before + at);
+        int first = piece * piece_panels(m), rows = imin(piece_panels(m) * PANEL, m.rows - first * PANEL);
+        size_t at = first * panel_bytes(m.type, m.columns);
+        pack(m.type, source + at, rows, m.columns, target + at);
     }
 }
 
-static bool run_packing(struct team *team, const struct stack *stack, struct packing *job, int count) {
-    job->matrices[0] = stack->gate, job->matrices[1] = stack->up, job->matrices[2] = stack->down;
+void pack_experts(struct team *team, const struct stack *stack, const uint8_t **sources, uint8_t **targets, int count) {
+    struct packing job = {{stack->gate, stack->up, stack->down}, .sources = sources, .targets = targets};
     int units = 0;
     for (int i = 0; i < 3; i++)
-        units += count * (job->pieces[i] = ceil_div(job->matrices[i].rows, piece_rows(job->matrices[i])));
-    if (team) parallel_for(team, units, 1, pack_task, job);
-    else pack_task(job, 0, units);
-    return !job->failed;
-}
-
-void pack_experts(struct team *team, const struct stack *stack, const uint8_t **sources, uint8_t **targets, int count) {
-    run_packing(team, stack, &(struct packing){.sources = sources, .targets = targets}, count);
-}
-
-int read_experts(struct team *team, const struct stack *stack, const struct place *places, uint8_t **targets, int count, int may_wait) {
-    return run_packing(team, stack, &(struct packing){.places = places, .targets = targets, .may_wait = may_wait}, count);
+        units += count * (job.pieces[i] = ceil_div(job.matrices[i].rows, piece_panels(job.matrices[i]) * PANEL));
+    if (team) parallel_for(team, units, 1, pack_task, &job);
+    else pack_task(&job, 0, units);
 }

@@ -74,6 +74,9 @@ INLINE size_t panel_bytes(enum type type, int columns) {
     return (size_t)(columns / FORMATS[type].columns) * FORMATS[type].bytes * PANEL;
 }
 
+/* Does what `pack` does, with the instruction set whose vectors have this many lanes. */
+void pack_with(int lanes, enum type type, const uint8_t *source, int rows, int columns, uint8_t *panels);
+
 INLINE size_t matrix_bytes(struct matrix matrix) {
     return ceil_div(matrix.rows, PANEL) * panel_bytes(matrix.type, matrix.columns);
 }

@@ -21,6 +21,17 @@ struct slot { float *data; size_t size; };
 /* A layer's experts. Each is one block of memory: its gate, up and down matrices. An expert with a
    null address is skipped. `heat`, if given, counts the tokens routed to each. */
 struct stack { const uint8_t **addresses; int count; struct matrix gate, up, down; int64_t *heat; };
+/* Where a matrix lies, in the file's layout: a descriptor and a byte offset. */
+struct place { int64_t file, offset; };
+/* Lets the `experts` kernel stream each expert that has no address from its file. */
+struct streaming {
+    const struct place *places; /* [expert][3] */
+    int may_wait;               /* or else it reads only what the operating system has cached */
+    /* The kernel writes the rest. If any expert is unread, it sums nothing. */
+    uint8_t *is_unread;  /* [expert] */
+    int unread;          /* how many */
+    int64_t nanoseconds; /* that all threads spent in reads which may wait */
+};
 
 /* A batch. Nothing else differs between two runs of a compiled stage. */
 struct batch {
@@ -73,6 +84,7 @@ struct experts {
     /* For experts computed in waves: [assignment][width + PANEL], summed after the last wave. */
     float *results;
     int more_to_come;
+    struct streaming *streaming; /* optional; it needs `results` */
 };
 struct keep { struct value x; struct slot log; };
 struct recall { struct value out; struct slot log; };
@@ -111,10 +123,6 @@ void set_codebook(enum type type, const int8_t *values);
 void pack(enum type type, const uint8_t *source, int rows, int columns, uint8_t *panels);
 /* Packs whole experts, each from one block of memory to another. The team may be null. */
 void pack_experts(struct team *team, const struct stack *stack, const uint8_t **sources, uint8_t **targets, int count);
-/* Packs experts straight from files, given three places for each. Returns whether all was read.
-   Unless `may_wait` is set, it reads only what the operating system has cached. */
-struct place { int64_t file, offset; };
-int read_experts(struct team *team, const struct stack *stack, const struct place *places, uint8_t **targets, int count, int may_wait);
 /* Rearranges panels back into rows in the file's layout. */
 void unpanel(enum type type, const uint8_t *panels, int rows, int columns, uint8_t *rows_out);
 /* Dequantizes `count` rows of a packed matrix, given by number. */

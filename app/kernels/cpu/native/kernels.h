@@ -1,5 +1,6 @@
 /* Every kernel, compiled once for each instruction set that includes this file.
    Each part builds on those before it. */
+#include "fetch.h"
 #include "formats.h"
 #include "team.h"
 

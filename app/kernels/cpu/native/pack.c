@@ -1,6 +1,10 @@
 /* Packs the file's rows into panels (see formats.h), and unpacks them again. */
 #include "formats.h"
 
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
 struct codebook codebooks[IQ3_S - IQ1_S + 1];
 
 void set_codebook(enum type type, const int8_t *values) {
@@ -90,17 +94,53 @@ INLINE int field_bytes(struct format format, int at) {
 #define PICK(a, b, ...) __builtin_shuffle(a, b, (words){__VA_ARGS__})
 #endif
 
-/* Transposes four words of each of four rows. */
+/* Transposes four words of each of a panel's rows. */
+typedef void (*transposer)(const uint8_t *in, size_t stride, uint8_t *out);
+
 INLINE void transpose(const uint8_t *in, size_t stride, uint8_t *out) {
-    words a = *(words *)in, b = *(words *)(in + stride);
-    words c = *(words *)(in + 2 * stride), d = *(words *)(in + 3 * stride);
-    words ab[2] = {PICK(a, b, 0, 4, 1, 5), PICK(a, b, 2, 6, 3, 7)};
-    words cd[2] = {PICK(c, d, 0, 4, 1, 5), PICK(c, d, 2, 6, 3, 7)};
-    UNROLL for (int i = 0; i < 2; i++) {
-        *(words *)(out + 8 * PANEL * i) = PICK(ab[i], cd[i], 0, 1, 4, 5);
-        *(words *)(out + 8 * PANEL * i + 4 * PANEL) = PICK(ab[i], cd[i], 2, 3, 6, 7);
+    UNROLL for (int row = 0; row < PANEL; row += 4, in += 4 * stride, out += 16) {
+        words a = *(words *)in, b = *(words *)(in + stride);
+        words c = *(words *)(in + 2 * stride), d = *(words *)(in + 3 * stride);
+        words ab[2] = {PICK(a, b, 0, 4, 1, 5), PICK(a, b, 2, 6, 3, 7)};
+        words cd[2] = {PICK(c, d, 0, 4, 1, 5), PICK(c, d, 2, 6, 3, 7)};
+        UNROLL for (int i = 0; i < 2; i++) {
+            *(words *)(out + 8 * PANEL * i) = PICK(ab[i], cd[i], 0, 1, 4, 5);
+            *(words *)(out + 8 * PANEL * i + 4 * PANEL) = PICK(ab[i], cd[i], 2, 3, 6, 7);
+        }
     }
 }
+
+#if defined(__x86_64__)
+#define AVX2 __attribute__((target("avx2")))
+#define AVX512 __attribute__((target("avx512f")))
+
+/* Each 16 bytes of a wide vector take the same steps, on four rows of their own. */
+#define TRANSPOSE_LANES(BITS, rows, out) \
+    __m##BITS##i ab[2] = {_mm##BITS##_unpacklo_epi32(rows[0], rows[1]), _mm##BITS##_unpackhi_epi32(rows[0], rows[1])}; \
+    __m##BITS##i cd[2] = {_mm##BITS##_unpacklo_epi32(rows[2], rows[3]), _mm##BITS##_unpackhi_epi32(rows[2], rows[3])}; \
+    UNROLL for (int i = 0; i < 2; i++) { \
+        _mm##BITS##_storeu_si##BITS((void *)(out + 8 * PANEL * i), _mm##BITS##_unpacklo_epi64(ab[i], cd[i])); \
+        _mm##BITS##_storeu_si##BITS((void *)(out + 8 * PANEL * i + 4 * PANEL), _mm##BITS##_unpackhi_epi64(ab[i], cd[i])); \
+    }
+#define ROW(number) _mm_loadu_si128((const void *)(in + (number) * stride))
+
+AVX2 INLINE void transpose_avx2(const uint8_t *in, size_t stride, uint8_t *out) {
+    UNROLL for (int row = 0; row < PANEL; row += 8, out += 32) {
+        __m256i rows[4];
+        UNROLL for (int r = 0; r < 4; r++) rows[r] = _mm256_set_m128i(ROW(row + r + 4), ROW(row + r));
+        TRANSPOSE_LANES(256, rows, out)
+    }
+}
+
+AVX512 INLINE void transpose_avx512(const uint8_t *in, size_t stride, uint8_t *out) {
+    __m512i rows[4];
+    UNROLL for (int r = 0; r < 4; r++) {
+        rows[r] = _mm512_inserti32x4(_mm512_castsi128_si512(ROW(r)), ROW(r + 4), 1);
+        rows[r] = _mm512_inserti32x4(_mm512_inserti32x4(rows[r], ROW(r + 8), 2), ROW(r + 12), 3);
+    }
+    TRANSPOSE_LANES(512, rows, out)
+}
+#endif
 
 /* Copies the field at byte `at` of each row into the panel. */
 INLINE void gather(const uint8_t *in, size_t stride, int rows, int at, int size, uint8_t *out) {
@@ -108,32 +148,46 @@ INLINE void gather(const uint8_t *in, size_t stride, int rows, int at, int size,
 }
 
 /* Packs one block of each of `rows` rows. */
-INLINE void pack_blocks(enum type type, const uint8_t *in, size_t stride, int rows, uint8_t *out) {
+INLINE void pack_blocks(enum type type, const uint8_t *in, size_t stride, int rows, uint8_t *out, transposer words_of) {
     struct format format = FORMATS[type];
     int at = 0, small = field_bytes(format, 0), end = format.bytes - format.tail;
     if (rows < PANEL) memset(out, 0, format.bytes * PANEL);
     for (; at < format.head; at += small) gather(in, stride, rows, at, small, out);
     /* The last four words may overlap those before them. */
     for (; rows == PANEL && end - format.head >= 16 && at < end; at = imin(at + 16, end))
-        UNROLL for (int row = 0, from = imin(at, end - 16); row < PANEL; row += 4)
-            transpose(in + row * stride + from, stride, out + from * PANEL + 4 * row);
+        words_of(in + imin(at, end - 16), stride, out + imin(at, end - 16) * PANEL);
     for (; at < end; at += 4) gather(in, stride, rows, at, 4, out);
     for (; at < format.bytes; at += 2) gather(in, stride, rows, at, 2, out);
     regroup(type, out, false);
 }
 
-INLINE void pack_as(enum type type, const uint8_t *source, int rows, int columns, uint8_t *out) {
+INLINE void pack_as(enum type type, const uint8_t *source, int rows, int columns, uint8_t *out, transposer words_of) {
     size_t bytes = FORMATS[type].bytes, stride = columns / FORMATS[type].columns * bytes;
     for (int first = 0; first < rows; first += PANEL, source += PANEL * stride)
         for (size_t at = 0; at < stride; at += bytes, out += bytes * PANEL)
-            if (rows - first >= PANEL) pack_blocks(type, source + at, stride, PANEL, out);
-            else pack_blocks(type, source + at, stride, rows - first, out);
+            if (rows - first >= PANEL) pack_blocks(type, source + at, stride, PANEL, out, words_of);
+            else pack_blocks(type, source + at, stride, rows - first, out, words_of);
 }
 
-void pack(enum type type, const uint8_t *source, int rows, int columns, uint8_t *panels) {
-#define CASE(T) case T: pack_as(T, source, rows, columns, panels); break;
-    switch (type) { FLOAT_TYPES(CASE) QUANTIZED_TYPES(CASE) }
+#define PACKER(NAME, TRANSPOSE) \
+    void NAME(enum type type, const uint8_t *source, int rows, int columns, uint8_t *panels) { \
+        const transposer words_of = TRANSPOSE; \
+        switch (type) { FLOAT_TYPES(CASE) QUANTIZED_TYPES(CASE) } \
+    }
+#define CASE(T) case T: pack_as(T, source, rows, columns, panels, words_of); break;
+PACKER(pack, transpose)
+#if defined(__x86_64__)
+AVX2 static PACKER(pack_avx2, transpose_avx2)
+AVX512 static PACKER(pack_avx512, transpose_avx512)
+#endif
 #undef CASE
+
+void pack_with(int lanes, enum type type, const uint8_t *source, int rows, int columns, uint8_t *panels) {
+#if defined(__x86_64__)
+    (lanes == 16 ? pack_avx512 : lanes == 8 ? pack_avx2 : pack)(type, source, rows, columns, panels);
+#else
+    pack(type, source, rows, columns, panels);
+#endif
 }
 
 INLINE void unpanel_as(enum type type, const uint8_t *panels, int rows, int columns, uint8_t *out) {

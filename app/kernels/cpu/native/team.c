@@ -28,6 +28,7 @@ struct team {
 
     _Alignas(LINE) atomic_int sleepers;
     atomic_bool stopping;
+    atomic_int started; /* workers */
     int size;
     pthread_t *workers;
     pthread_mutex_t lock;
@@ -70,12 +71,17 @@ static void claim_and_run(struct team *team) {
     if (done) atomic_fetch_sub(&team->unfinished, done);
 }
 
+static _Thread_local int member;
+
+int team_member(void) { return member; }
+
 static bool is_idle(struct team *team) {
     return atomic_load(&team->unclaimed) == 0 && !atomic_load(&team->stopping);
 }
 
 static void *worker_main(void *argument) {
     struct team *team = argument;
+    member = 1 + atomic_fetch_add(&team->started, 1);
     while (!atomic_load(&team->stopping)) {
         claim_and_run(team);
         int64_t sleep_at = microseconds() + IDLE_MICROSECONDS;

@@ -17,6 +17,8 @@ typedef void (*task)(const void *job, int begin, int end);
 void parallel_for(struct team *team, int units, int grain, task run, const void *job);
 
 int team_size(const struct team *team);
+/* The number of the thread that runs a task, below `team_size`. Any of them may ask. */
+int team_member(void);
 
 /* Allocates memory that lasts until the operation ends. If there is none, `replay` returns 1. */
 void *scratch(struct team *team, size_t bytes);

@@ -49,10 +49,13 @@ static void round_task(const void *job, int begin, int end) {
     }
 }
 
-static void round_tiles(struct team *team, struct tile *tiles, int count) {
+static struct rounded *rounded_scratch(struct team *team, int tokens, int columns) {
+    return scratch(team, sizeof(struct rounded) * tokens * (columns / 32));
+}
+
+static void round_tiles(struct team *team, struct tile *tiles, int count, struct rounded *memory) {
     int parts = tiles->columns / 32, tokens = 0;
     for (int i = 0; i < count; i++) tokens += tiles[i].tokens;
-    struct rounded *memory = scratch(team, sizeof *memory * tokens * parts);
     for (int i = 0; i < count; memory += tiles[i++].tokens * parts) tiles[i].rounded = memory;
     parallel_for(team, count * parts, ceil_div(256 * count, tokens), round_task, tiles);
 }
