@@ -1,12 +1,14 @@
 """What the `disk` expert store saves in memory, and costs in speed. Over HTTP; Linux only.
 
-    python -m benchmarks.experts [MODEL] [--cache 175M] [--tokens 48] [--rounds 2]
+    python -m benchmarks.experts [MODEL] [--only decode|prefill] [--shares 0.25 0.5 1] [--rounds 2]
 
 Each run has a server and a folder of its own, so it remembers no heat. One reply that is not
 measured fills its cache. Speeds and hit rates are those of decoding, over the other replies.
 
 Warm: the whole file is read just before. Cold: the file is dropped from the page cache every
 20 ms, or it would be warm after a few tokens. The last column shows whether that worked.
+
+Prefill: one prompt of English prose, with the file dropped from the page cache just before.
 """
 
 import argparse
@@ -16,10 +18,11 @@ import os
 import tempfile
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from pydoc_data.topics import topics
 from statistics import median
 
 import aiohttp
@@ -35,7 +38,7 @@ PROMPTS = (
     "Why did the Western Roman Empire fall? Give the three causes that matter most.",
     "Erkläre einem Kind, warum der Himmel blau ist und der Sonnenuntergang rot.",
 )
-SHARES = (0.25, 0.5, 1.0)
+PROSE = "\n".join(topics[name] for name in ("execmodel", "objects", "types", "specialnames"))
 DROP_SECONDS = 0.02
 
 
@@ -53,6 +56,16 @@ class Run:
     @property
     def hit_rate(self) -> float:
         return self.counts["hits"] / max(1, self.counts["hits"] + self.counts["misses"])
+
+
+@dataclass(frozen=True)
+class Prefill:
+    logprobs: dict
+    speed: float
+    reads: float  # of each expert, on average
+    disk_reads: float  # the bytes that came from the disk, over those of all experts
+    peak_mib: float
+    expert_bytes: int
 
 
 @contextmanager
@@ -108,25 +121,85 @@ async def ask(
     return text, counts | {"tokens": tokens - 1, "seconds": timings["predicted_ms"] / 1000}
 
 
-async def run(model: Path, tokens: int, cache: object = None, is_cold: bool = False) -> Run:
+@asynccontextmanager
+async def serving(
+    model: Path, cache: object
+) -> AsyncIterator[tuple[aiohttp.ClientSession, psutil.Process]]:
+    """A server with the `disk` store and this cache, or with resident experts if it is None."""
     store = ["resident"] if cache is None else ["disk", "--expert-cache", cache]
     with tempfile.TemporaryDirectory() as folder:
         async with (
             start(*OURS, model, "--cache-dir", folder, "--expert-store", *store) as server,
             aiohttp.ClientSession(server.url, raise_for_status=True) as http,
         ):
-            total, texts, counts = (await read_status(http))["total_bytes"], [], Counter()
-            await ask(http, server.process, WARM_UP, tokens // 2)
-            with page_cache(model, is_cold):
-                for prompt in PROMPTS:
-                    text, own = await ask(http, server.process, prompt, tokens)
-                    texts.append(text)
-                    counts.update(own)
-            peak = peak_mb([server.process, *server.process.children()]) * 1e6 / 2**20
-            return Run(texts, counts, peak, total)
+            await ask(http, server.process, WARM_UP, 24)
+            yield http, server.process
 
 
-async def measure(model: Path, cache: str, tokens: int, rounds: int) -> None:
+def peak_mib(process: psutil.Process) -> float:
+    return peak_mb([process, *process.children()]) * 1e6 / 2**20
+
+
+async def run(model: Path, tokens: int, cache: object = None, is_cold: bool = False) -> Run:
+    async with serving(model, cache) as (http, process):
+        total, texts, counts = (await read_status(http))["total_bytes"], [], Counter()
+        with page_cache(model, is_cold):
+            for prompt in PROMPTS:
+                text, own = await ask(http, process, prompt, tokens)
+                texts.append(text)
+                counts.update(own)
+        return Run(texts, counts, peak_mib(process), total)
+
+
+def drop_from_page_cache(model: Path) -> None:
+    with model.open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+async def prefill(model: Path, tokens: int, cache: object = None) -> Prefill:
+    async with serving(model, cache) as (http, process):
+        async with http.post("/tokenize", json={"content": PROSE}) as response:
+            prompt = (await response.json())["tokens"][:tokens]
+        body = {"prompt": prompt, "max_tokens": 1, "temperature": 0, "logprobs": 5}
+        drop_from_page_cache(model)
+        before, disk = await read_status(http), process.io_counters().read_bytes
+        async with http.post("/v1/completions", json=body | {"cache_prompt": False}) as response:
+            reply = await response.json()
+        read, total = (await read_status(http))["bytes_read"], before["total_bytes"]
+        return Prefill(
+            reply["choices"][0]["logprobs"],
+            len(prompt) / reply["timings"]["prompt_ms"] * 1000,
+            (read - before["bytes_read"]) / total,
+            (process.io_counters().read_bytes - disk) / total,
+            peak_mib(process),
+            total,
+        )
+
+
+async def measure_prefill(model: Path, shares: list[float], tokens: int, rounds: int) -> None:
+    rows: dict[float, list[tuple[Prefill, Prefill]]] = defaultdict(list)
+    for _ in range(rounds):
+        for share in shares:
+            resident = await prefill(model, tokens)
+            own = await prefill(model, tokens, int(share * resident.expert_bytes))
+            rows[share].append((own, resident))
+            if own.logprobs != resident.logprobs:
+                raise SystemExit("The logprobs differ from those of resident experts.")
+    print("| Cache | Prefill tokens/s | Of resident | Rounds | Reads | From disk | Peak MiB |")
+    print("|---|---:|---:|---|---:|---:|---:|")
+    for share, pairs in rows.items():
+        runs, ratios = [own for own, _ in pairs], [own.speed / other.speed for own, other in pairs]
+        print(
+            f"| {share:.0%} | {median(own.speed for own in runs):.0f} | {median(ratios):.2f} | "
+            f"{min(ratios):.2f} to {max(ratios):.2f} | {max(own.reads for own in runs):.2f} | "
+            f"{max(own.disk_reads for own in runs):.2f} | {max(o.peak_mib for o in runs):,.0f} |"
+        )
+    print("\nReads are for each expert. All logprobs were those of resident experts.\n", flush=True)
+
+
+async def measure_decode(
+    model: Path, cache: str, shares: list[float], tokens: int, rounds: int
+) -> None:
     first, small = await run(model, tokens), await run(model, tokens, cache)
     print(
         f"Peak resident size: {first.peak_mib:,.0f} MiB resident, {small.peak_mib:,.0f} MiB with "
@@ -135,7 +208,7 @@ async def measure(model: Path, cache: str, tokens: int, rounds: int) -> None:
     )
     rows: dict[str, list[tuple[Run, Run]]] = defaultdict(list)
     for _ in range(rounds):
-        for share in SHARES:  # the machine's speed drifts, so each has a resident run beside it
+        for share in shares:  # the machine's speed drifts, so each has a resident run beside it
             size = int(share * first.expert_bytes)
             warm = await run(model, tokens, size)
             resident = await run(model, tokens)
@@ -164,10 +237,16 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="granite-1b-a400m:Q4_K_M")
     parser.add_argument("--cache", default="175M", help="for the comparison of peak memory")
     parser.add_argument("--tokens", type=int, default=48, help="in each reply")
+    parser.add_argument("--prompt-tokens", type=int, default=2048, help="for prefill")
+    parser.add_argument("--only", choices=("decode", "prefill"))
+    parser.add_argument("--shares", type=float, nargs="+", default=[0.25, 0.5, 1.0], help="cached")
     parser.add_argument("--rounds", type=int, default=2)
     given = parser.parse_args()
     model = model_file(given.model, None if given.model.endswith(".gguf") else build_peer())
-    asyncio.run(measure(model, given.cache, given.tokens, given.rounds))
+    if given.only != "decode":
+        asyncio.run(measure_prefill(model, given.shares, given.prompt_tokens, given.rounds))
+    if given.only != "prefill":
+        asyncio.run(measure_decode(model, given.cache, given.shares, given.tokens, given.rounds))
 
 
 if __name__ == "__main__":
