@@ -183,5 +183,6 @@ class _CpuExperts:
             return self.cache.waves(layer, counts, tokens, partial(fill, team))
 
         self.cache.add(layer, slots, partial(fill, None))
-        stack, streamed = source.stacks[layer], self.streamer and self.streamer.operand(layer)
+        stack = source.stacks[layer]
+        streamed = self.streamer.operand(layer) if self.streamer else None
         return CachedStack(stack, self._library, np.zeros(stack.count, np.uintp), waves, streamed)

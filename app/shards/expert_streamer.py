@@ -20,7 +20,7 @@ from .expert_source import Counts
 
 # Filling a slot costs more than a hit saves, so a miss must be clearly hotter than what it evicts.
 _MARGIN = 0.6  # in scores, which are logarithms: 1.5 times the uses
-_ADMISSION_TOKENS = 4  # between two looks for such misses
+_ADMISSION_TOKENS = 4  # between two looks for such misses, once the cache is full
 _ADMITTED_BYTES = 128 << 20  # at a time, so that an empty cache delays no token for long
 _FEW_TOKENS = 8  # a step of more can afford to settle at every layer
 
@@ -46,7 +46,7 @@ class ExpertStreamer:
         self._nanoseconds = 0
         # Since the last admission.
         self._has_missed, self._waiting_tokens = np.zeros(shape, bool), 0
-        self._may_wait = self._reads_ahead = False
+        self._has_room = self._may_wait = self._reads_ahead = False
 
     def operand(self, layer: int) -> StreamedStack:
         places, streaming = self._store.places(layer), self._library.ffi.new("struct streaming *")
@@ -64,7 +64,7 @@ class ExpertStreamer:
         finally:
             self._settle()
         self._waiting_tokens += tokens
-        if self._waiting_tokens >= _ADMISSION_TOKENS:
+        if self._has_room or self._waiting_tokens >= _ADMISSION_TOKENS:
             self._admit(team)
 
     def _waves(
@@ -91,6 +91,7 @@ class ExpertStreamer:
         if self._seen[0] != cache.resizes:  # the last address serves the place ABSENT
             self._slot_addresses = np.array([*(s.address for s in cache.table.slots), 0], np.uintp)
         self._addresses[:] = self._slot_addresses[cache.table.places]
+        self._has_room = int(np.count_nonzero(self._addresses)) < len(cache.table.slots)
         self._seen = cache.resizes, cache.loads
 
     def _load_unread(self, layer: int, tokens: int, team: Any) -> Waves:
@@ -121,7 +122,7 @@ class ExpertStreamer:
         usage, routed = self._usage, self._routed[layers]
         self._routed[layers] = 0
         is_wanted = routed > 0
-        is_miss = is_wanted & (self._addresses[layers] == 0)
+        is_miss: NDArray[np.bool_] = is_wanted & (self._addresses[layers] == 0)
         usage.heat[layers] += routed
         usage.hits[layers] += (is_wanted ^ is_miss).sum(axis=1)
         usage.misses[layers] += is_miss.sum(axis=1)

@@ -13,6 +13,7 @@ from layershift.engine import plan
 from layershift.kernels.cpu import library
 from tests.logits import assert_same_bits, run_alone, run_moving, run_together, watching
 from tests.models.fixtures import FIXTURES
+from tests.stores.experts.support import refuse_streaming
 from tests.support import DATA, reply_ids, stacks_of
 
 pytestmark = pytest.mark.usefixtures("lazy_templates")
@@ -53,6 +54,7 @@ async def test_the_same_logits_under_each_store_and_cache_size_across_a_resize(f
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
 async def test_a_step_reads_each_expert_once_through_a_cache_of_one(kernels, monkeypatch):
+    refuse_streaming(monkeypatch)
     async with Engine.open(GRANITE, expert_store="disk", expert_cache=0, kernels=kernels) as engine:
         store, leased, steps = engine._loaded.experts.store, Counter(), []
         monkeypatch.setattr(store, "lease", lambda k, real=store.lease: leased.update(k) or real(k))
@@ -100,12 +102,12 @@ async def test_a_store_that_fails_or_lies_ends_only_that_request(monkeypatch):
     async with Engine.open(GRANITE, expert_store="host") as engine:
         expected = await run_alone(engine, range(10, 50), 5)
     size = expert_bytes(GRANITE) // 4
+    refuse_streaming(monkeypatch)
     async with Engine.open(GRANITE, expert_store="disk", expert_cache=size) as engine:
         store = engine._loaded.experts.store
         for said, read in ("ZeroDivision", lambda key: 1 / 0), ("gave 3 bytes", lambda key: b"abc"):
             with monkeypatch.context() as patch, pytest.raises(EngineError, match=said):
                 patch.setattr(store, "_read_at_once", read)
-                patch.setattr(store, "read_with", lambda keys, read: False)
                 patch.setattr(store, "_recycle", lambda data: None)
                 await reply_ids(engine, range(10, 50))
         runs = await run_together(engine, [range(10, 50), range(99, 120)], 5)

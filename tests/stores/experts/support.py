@@ -9,8 +9,11 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
+import numpy as np
+
 from layershift.model_io.gguf_reader import GGUFFile
 from layershift.stores.experts.conformance import _all_experts
+from layershift.stores.experts.local import DiskStore
 from tests.support import DATA
 
 GRANITE = DATA / "granitemoe.gguf"
@@ -28,6 +31,18 @@ def fetch(store, key):
         return bytes(read.result())
     finally:
         store.release([key])
+
+
+def refuse_streaming(monkeypatch, matrices=np.s_[:, :]):
+    """Make the kernel's reads of these [expert, matrix] fail, as if they were only on the disk."""
+    real = DiskStore.places
+
+    def places(store, layer):
+        found = real(store, layer)
+        found[..., 0][matrices] = -1
+        return found
+
+    monkeypatch.setattr(DiskStore, "places", places)
 
 
 def faults_in(verdicts):

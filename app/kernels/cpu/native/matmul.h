@@ -37,6 +37,12 @@ INLINE struct value offset_by(struct value value, int row, int column) {
 /* Multiplies the panel at `data`, and also the one `apart` panels later unless `apart` is 0. */
 INLINE void run_pair(const struct product *p, const uint8_t *data, int panel, int apart) {
     panel_sums sums[2][TILE];
+    /* Each token's row is a cache miss of its own, and stores would wait for them one by one. */
+    for (int t = 0; t < p->tile->tokens; t++)
+        UNROLL for (int at = panel, i = 0; i < 2; i++, at += apart) {
+            __builtin_prefetch(row_of(p->out, t) + at * PANEL, 1, 2);
+            if (p->residual.data) __builtin_prefetch(row_of(p->residual, t) + at * PANEL, 0, 2);
+        }
     PANEL_KERNELS[p->matrix.type](data, apart * panel_bytes(p->matrix.type, p->matrix.columns), p->tile, sums);
     finish_panel(p, panel, sums[0]);
     if (apart) finish_panel(p, panel + apart, sums[1]);

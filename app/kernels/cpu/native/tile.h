@@ -43,8 +43,11 @@ static void round_task(const void *job, int begin, int end) {
     int parts = tiles->columns / 32, part = begin % parts;
     const struct tile *tile = tiles + begin / parts;
     for (int unit = begin; unit < end; unit++) {
-        for (int t = 0; t < tile->tokens; t++)
-            round_32(tile->rows[t] + 32 * part, &tile->rounded[part * tile->tokens + t]);
+        for (int t = 0; t < tile->tokens; t++) {
+            const float *x = tile->rows[t] + 32 * part;
+            __builtin_prefetch(x + 32, 0, 2), __builtin_prefetch(x + 48, 0, 2); /* the next unit's */
+            round_32(x, &tile->rounded[part * tile->tokens + t]);
+        }
         if (++part == parts) part = 0, tile++;
     }
 }
