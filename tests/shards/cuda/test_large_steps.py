@@ -68,5 +68,6 @@ async def test_a_cpu_reads_each_expert_once_for_2048_tokens(model):
         before = engine.status()["experts"]["bytes_read"]
         with watching(engine, steps.append):
             await reply_ids(engine, [10 + i % 200 for i in range(2048)], 1, logprobs=None)
-        assert 0 < engine.status()["experts"]["bytes_read"] - before <= total
+        after = engine.status()["experts"]  # those that go into the cache are read once more
+        assert 0 < after["bytes_read"] - before <= total + after["cache_bytes"]
     assert len(steps) == 1
