@@ -118,7 +118,7 @@ def main() -> None:
         (devices, "make_backends", lambda *_: [backend]),
         (launch, "launcher", stand_in_launch),
         (runtime, "cuda", cuda),
-        (runtime, "Stream", lambda gpu: StandInStream(queue)),
+        (runtime, "Stream", lambda gpu, **_: StandInStream(queue)),
         (runtime, "pinned", lambda shape, dtype: torch.empty(shape, dtype=dtype)),
     ]
     if mode == "wait":

@@ -50,8 +50,8 @@ class Backend(Protocol):
     async def load_experts(self, layer: int, slots: int) -> Any:
         """Add a layer's slots to the expert cache. Returns what stands in for its experts."""
 
-    async def drop_expert_slots(self, layer: int) -> None:
-        """Free the slots of a layer that serves on. `load_experts` may give it new ones."""
+    async def drop_expert_slots(self, layers: Collection[int]) -> None:
+        """Free the slots of layers that serve on. `load_experts` may give them new ones."""
 
     async def retain_experts(self, layers: range) -> None:
         """Drop the cached experts of all other layers."""

@@ -82,9 +82,9 @@ class CpuBackend:
         assert self._experts
         return await self._background.run(self._experts.load, layer, slots)
 
-    async def drop_expert_slots(self, layer: int) -> None:
+    async def drop_expert_slots(self, layers: Collection[int]) -> None:
         if experts := self._experts:
-            await self._background.run(lambda: experts.cache.drop_slots(layer).clear())
+            await self._background.run(lambda: experts.cache.drop_slots(layers).clear())
 
     async def retain_experts(self, layers: range) -> None:
         if experts := self._experts:

@@ -53,11 +53,11 @@ class ExpertCache(Generic[S]):
             self.table.drop_experts(leaving)
             return self.table.drop_slots(leaving)
 
-    def drop_slots(self, layer: int) -> list[S]:
-        """Drop the slots of a layer that stays, and return them."""
+    def drop_slots(self, layers: Collection[int]) -> list[S]:
+        """Drop the slots of layers that stay, and return them."""
         with self.lock:
             self.resizes += 1
-            return self.table.drop_slots([layer])
+            return self.table.drop_slots(layers)
 
     def waves(
         self, layer: int, routed: Counts, tokens: int, fill: Fill[S]

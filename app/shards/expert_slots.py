@@ -43,9 +43,9 @@ class SlotTable(Generic[S]):
         self._group_by_form()
         return np.arange(first, len(self.slots))
 
-    def count(self, layer: int) -> int:
-        """The slots that a layer has brought."""
-        return int(np.count_nonzero(self._owners == layer))
+    def brought_by(self, layer: int) -> Counts:
+        """The places of the slots that a layer has brought, in the order in which it did."""
+        return np.flatnonzero(self._owners == layer)
 
     def drop_slots(self, layers: Collection[int]) -> list[S]:
         """Remove the slots that these layers brought, and return them."""

@@ -16,7 +16,7 @@ from ..core.request import Json
 from ..ir.graph import Graph
 from ..ir.values import Stack
 
-_HALF_LIFE = 32.0  # tokens after which a use counts half
+_MIN_HALF_LIFE = 32  # tokens
 _MAX_STEP_TOKENS = 8  # a prefill chunk counts as this many, or it would flush the cache
 _READ_BYTES = 8 << 20
 _GRACE_SECONDS = 1
@@ -103,6 +103,9 @@ class ExpertUsage:
         self.scores = np.full((layers, experts), -np.inf)
         self.remote_reads = StoreStatistics(0, 0)  # by the stores of other machines
         self._clock = np.zeros(layers)
+        # The tokens after which a use counts half. The more experts, the rarer each one's uses, and
+        # a cache that judged by one or two would follow noise.
+        self._half_life = max(_MIN_HALF_LIFE, experts)
 
     @classmethod
     def of(cls, graph: Graph) -> ExpertUsage:
@@ -112,7 +115,9 @@ class ExpertUsage:
         """Start from an earlier run's counts, as if they were spread over one half-life."""
         self.heat[:] = heat
         with np.errstate(divide="ignore"):
-            self.scores[:] = np.log2(heat * _HALF_LIFE / np.maximum(1, heat.max(1, keepdims=True)))
+            self.scores[:] = np.log2(
+                heat * self._half_life / np.maximum(1, heat.max(1, keepdims=True))
+            )
 
     def record(self, layer: int, experts: Counts, routed: Counts, tokens: int) -> None:
         """Record a step of one layer, in which `routed` tokens went to each of these experts."""
@@ -123,7 +128,7 @@ class ExpertUsage:
     ) -> None:
         """Record a step of several layers at once. `rows` has the layer of each of `experts`."""
         counted = min(tokens, _MAX_STEP_TOKENS)
-        self._clock[layers] += counted / _HALF_LIFE
+        self._clock[layers] += counted / self._half_life
         uses = np.log2(routed * (counted / tokens)) + self._clock[rows]
         self.scores[rows, experts] = np.logaddexp2(self.scores[rows, experts], uses)
 

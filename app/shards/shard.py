@@ -92,11 +92,13 @@ class LocalShard:
     async def set_expert_slots(self, slots: Mapping[int, int]) -> None:
         self._expert_slots |= slots
         changed = [layer for layer, n in self._cached.items() if n != self._expert_slots[layer]]
-        # Those that shrink go first. One layer at a time, so that most of the cache keeps serving.
-        for layer in sorted(changed, key=lambda at: self._expert_slots[at] - self._cached[at]):
-            await self.backend.drop_expert_slots(layer)
-            self._cached[layer] = 0
-            await self._load_experts(layer)
+        # Those that shrink go first. Half of the layers at a time, so that the rest keeps serving.
+        changed.sort(key=lambda layer: self._expert_slots[layer] - self._cached[layer])
+        for half in filter(None, (changed[: len(changed) // 2], changed[len(changed) // 2 :])):
+            self._cached |= dict.fromkeys(half, 0)
+            await self.backend.drop_expert_slots(half)
+            for layer in half:
+                await self._load_experts(layer)
 
     def execute(self, layers: range, batch: Batch, hidden: Any) -> Awaitable[Any]:
         if batch.rollback and (layers, ROLLBACK) in self._runners:

@@ -6,6 +6,7 @@ needs the host, so both are captured with the rest of a step. mailbox.c is the C
 
 from __future__ import annotations
 
+import math
 import time
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ STATE_WORDS = 4
 _ARRIVALS, _SEQUENCE, _PENDING, _GAVE_UP = map(tl.constexpr, range(STATE_WORDS))
 _TOKEN_BITS = tl.constexpr(20)  # as in interface.h
 _TOKENS, _COLUMNS, _RANKS = tl.constexpr(32), tl.constexpr(128), tl.constexpr(16)
+
+_WAIT_SECONDS = 3  # of one launch. On a GPU that drives a display, a watchdog may end a longer one
 
 nanoseconds = time.monotonic_ns if INTERPRETED else globaltimer
 
@@ -46,7 +49,7 @@ def post(
 ) -> None:
     """Ask the CPU for each assignment whose expert has no address. With none, ask nothing."""
     (tokens, width), used = x.shape, routing.shape[1] // 2
-    may_pad = int(tokens == len(batch.tokens))  # or else the rows are those that want logits
+    may_pad = int(tokens == len(batch.tokens))  # rows for logits alone do not match `chunks`
     launch(
         _post, _grid(x), box.request, box.x, box.routing, box.state, box.has_misses, x, x.stride(0),
         routing, routing.stride(0), addresses, len(addresses), batch.chunks, batch.slots, may_pad,
@@ -60,7 +63,10 @@ def collect(box: Mailbox, total: Tensor, deadline: float) -> None:
     After `deadline` seconds it adds nothing, sets `failure` and goes on. Later posts ask nothing,
     until `resume`.
     """
-    launch(_wait, (1,), box.answer, box.failure, box.state, int(1000 * deadline), num_warps=1)
+    waits = math.ceil(deadline / _WAIT_SECONDS)
+    for left in reversed(range(waits)):
+        given = box.answer, box.failure, box.state, math.ceil(1000 * deadline / waits), left
+        launch(_wait, (1,), *given, num_warps=1)
     launch(_add, _grid(total), total, box.out, box.state, box.has_misses, *total.shape)
 
 
@@ -74,11 +80,16 @@ def _grid(rows: Tensor) -> tuple[int, int]:
 
 @triton.jit
 def _release(flag: tl.tensor, value: tl.tensor) -> None:
-    """Store after all that this thread has seen, as the host sees it. PCIe may have no atomics."""
+    """Store a flag that the host sees only after the earlier writes. PCIe may have no atomics."""
     if INTERPRETED:
         tl.store(flag, value)
     else:
-        assembly: tl.constexpr = "st.release.sys.global.b64 [$1], $2; mov.b32 $0, 0;"
+        assembly: tl.constexpr = """{
+            .reg .pred is_first;
+            mov.u32 $0, %tid.x;
+            setp.eq.u32 is_first, $0, 0;
+            @is_first st.release.sys.global.b64 [$1], $2;
+        }"""
         tl.inline_asm_elementwise(assembly, "=r,l,l", [flag, value], tl.int32, False, 1)
 
 
@@ -152,15 +163,21 @@ def _post(
 
 
 @unspecialized_kernel
-def _wait(answer: tl.tensor, failure: tl.tensor, state: tl.tensor, milliseconds: tl.tensor) -> None:
+def _wait(
+    answer: tl.tensor,
+    failure: tl.tensor,
+    state: tl.tensor,
+    milliseconds: tl.tensor,
+    later_waits: tl.tensor,
+) -> None:
     pending = tl.load(state + _PENDING)
     if pending != 0:
         deadline = milliseconds.to(tl.int64) * 1_000_000 + nanoseconds()
-        found = _acquire(answer)
-        while (tl.abs(found) != pending) & (deadline > nanoseconds()):
+        found, has_time = _acquire(answer), deadline > 0
+        while (tl.abs(found) != pending) & has_time:
+            has_time = deadline > nanoseconds()  # first, since this kernel may be preempted
             found = _acquire(answer)
-        found = _acquire(answer)  # this kernel may have been preempted for all of its time
-        if found != pending:
+        if (found != pending) & (later_waits == 0):
             tl.store(state + _PENDING, 0)
             tl.store(state + _GAVE_UP, 1)
             _release(failure, tl.where(found == -pending, found, pending))

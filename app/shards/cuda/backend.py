@@ -124,9 +124,9 @@ class CudaBackend:
         offloaded = await resources.streams.run_job(partial(self._open_offloaded, resources))
         return await offloaded.add(layer, slots)
 
-    async def drop_expert_slots(self, layer: int) -> None:
+    async def drop_expert_slots(self, layers: Collection[int]) -> None:
         assert self._offloaded
-        await self._offloaded.drop_slots(layer)
+        await self._offloaded.drop_slots(layers)
 
     async def retain_experts(self, layers: Collection[int]) -> None:
         if self._resources and self.source and self.source.slots:

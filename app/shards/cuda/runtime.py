@@ -54,7 +54,8 @@ class Streams:
         self.compute, self.background = Stream(gpu), Stream(gpu)
         # A copy between GPUs blocks a stream on each, so neither may be a compute stream.
         self.inbound, self.outbound = Stream(gpu), Stream(gpu)
-        self.experts = Stream(gpu)  # uploads experts into the cache's slots
+        # It uploads experts. Its small kernels go first, or the link would idle behind them.
+        self.experts = Stream(gpu, is_urgent=True)
         watched = self.compute, self.outbound, self.experts
         self._watchers = {stream: EventWatcher(stream) for stream in watched}
         self.step_thread = ThreadPool(f"cuda:{gpu} steps")  # for kernels that synchronize
@@ -107,9 +108,9 @@ class Streams:
 
 
 class Stream:
-    def __init__(self, gpu: int) -> None:
+    def __init__(self, gpu: int, is_urgent: bool = False) -> None:
         self.gpu, self.device = gpu, torch.device("cuda", gpu)
-        self._stream = cuda.Stream(self.device)
+        self._stream = cuda.Stream(self.device, priority=-is_urgent)
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:

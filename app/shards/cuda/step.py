@@ -156,10 +156,10 @@ class InFlightBatch:
 
     def _slices(self) -> Iterator[GraphBreak | None]:
         streams, staging, captured = self._streams, self._staging, self._captured
-        if self._host and (ops := self._runner.split_ops):  # its uploads need no hidden states
-            step = self._host.begin_step(ops, self._tokens, self._is_streamed, staging)
-            self._host_step, self._promotions = step, step.promotions
-            self._checks += (step.check,)
+        # It comes first, so that uploads of experts do not wait for the shard before.
+        if self._host and (ops := self._runner.split_ops):
+            self._host_step = self._host.begin_step(ops, self._batch, staging)
+            self._checks += (self._host_step.check,)
         hidden, sampled = (
             None if sent is None else receive(sent, streams, self._links, staging)
             for sent in (self._hidden, self._sampled)
@@ -177,6 +177,8 @@ class InFlightBatch:
         pending = None if sampled is None else self._fill_pending(arrays, sampled)
         if hidden is not None:
             hidden = self._pad_hidden(hidden)
+        if self._host and self._host_step:
+            self._host.start_uploads(self._host_step)
         result = yield from captured.replay() if captured else self._runner.slices(arrays, hidden)
         if not self._runner.stage.has_head:
             result = result[: self._tokens]
@@ -186,7 +188,7 @@ class InFlightBatch:
             logits, kernel = result[: len(metadata)], self._runner.sampler
             result, self._read = start_sampling(logits, metadata, staging, pending, kernel)
         if self._host and self._host_step:
-            self._host.end_enqueue(self._host_step, staging)
+            self._promotions = self._host.end_enqueue(self._host_step, staging)
         self._result, self._ended = result, streams.compute.record(timed=True)
 
     def _fill_pending(self, arrays: BatchArrays[Tensor], sampled: Tensor) -> Tensor:

@@ -85,6 +85,15 @@ def test_a_torn_request_does_no_harm(pool):
     np.testing.assert_allclose(client.memory.out[:5], client.expected()[:5], atol=1e-4)
 
 
+def test_a_row_without_misses_is_left_alone(pool):
+    client = Client(pool, 0)
+    client.memory.routing[:3, :USED], client.memory.out[:] = [[COUNT], [0], [COUNT]], 7
+    pool.begin_step()
+    client.ask(3)
+    assert client.succeeds()
+    assert (client.memory.out[:3] == 7).all(1).tolist() == [True, False, True]
+
+
 def test_its_threads_sleep_without_a_step_and_wake_for_one():
     def wait_until_asleep():
         deadline = time.monotonic() + 60

@@ -4,16 +4,19 @@ import asyncio
 import threading
 from collections import Counter
 from itertools import cycle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from layershift.kernels.cuda import mailbox
 from layershift.shards.cuda import graphs
+from layershift.shards.cuda.experts.costs import MissCosts
 from layershift.shards.cuda.experts.host import HostExperts
 from layershift.shards.cuda.experts.host_cache import HostExpertCache
 from tests.drafts import Scripted, always_draft, ids, reply
 from tests.logits import errors, run_alone, run_moving, run_together, watching
+from tests.models.edits import ModelCopy
 from tests.models.fixtures import FLOAT32_LIMIT, Fixture
 from tests.shards.cuda.simulated import Gpu, simulate
 from tests.shards.cuda.support import (
@@ -30,6 +33,7 @@ from tests.shards.cuda.support import (
     stream_prefills,
 )
 from tests.shards.cuda.test_architectures import run_step
+from tests.shards.cuda.test_overlap import without_overlap
 from tests.support import reply_ids, stacks_of
 
 
@@ -305,3 +309,46 @@ async def test_where_nothing_can_be_pinned_it_says_so_and_works(monkeypatch, cap
             await assert_right(MOE, await run_alone(engine, MOE.tokens[:6], generate=5))
             assert engine.properties()["fallbacks"] == ["pinned experts"]
     assert caplog.text.count("pins the experts of only 2 of 6 layers") == 1
+
+
+async def test_only_the_same_prompt_predicts_a_large_steps_routing(monkeypatch):
+    """Old heat may be of another language, so a first step expects the same of every expert."""
+
+    def for_cpu(costs, expected, *_):
+        spreads.add((len(steps), bool(np.ptp(expected))))
+        return 0
+
+    stream_prefills(monkeypatch, on_cpu=0)
+    monkeypatch.setattr(MissCosts, "for_cpu", for_cpu)
+    spreads, steps = set(), []
+    with simulate(Gpu(), kernels="quick"):
+        settings = storing(MOE, "host", 1) | {"cpu_moe": 1, "step_tokens": 6}
+        async with opened(MOE, "cuda:0", None, **settings) as engine:
+            with watching(engine, steps.append), without_overlap(engine):
+                for prompt in MOE.tokens[:12], MOE.tokens[20:26]:
+                    await run_alone(engine, prompt)
+    assert spreads == {(0, False), (1, True), (2, False)}
+
+
+async def test_a_layer_of_a_rare_form_streams_through_the_other_layers_slots(tmp_path, monkeypatch):
+    """As in files that mix types. Its own form has no slot at all here, and it takes one wave."""
+    model = ModelCopy.of(MOE.name)
+    for name in (name for name in model.tensors if "_exps" in name and "blk.1." not in name):
+        model.tensors[name] = model.tensors[name].astype(np.float16)
+    mixed = SimpleNamespace(path=model.write(tmp_path / "mixed.gguf"))
+    stream_prefills(monkeypatch, on_cpu=0)
+    with simulate(Gpu(), kernels="quick") as machine:
+        async with opened(mixed, "cuda:0", None, expert_store="host") as engine:
+            async with engine._loaded.placement.lock:
+                await engine._loaded.shards[0].set_expert_slots({1: 0})
+                machine.uploads.clear()
+                before = len(machine.timeline)
+                run = await run_alone(engine, MOE.tokens[:12])
+            sizes = Counter(upload.nbytes for upload in expert_uploads(engine, machine))
+            launches = len(machine.timeline) - before
+            await run_alone(engine, MOE.tokens[20:23])  # not streamed
+            assert len(machine.timeline) - before - launches == launches - 6 * 19  # the waits
+    assert sizes[stacks_of(mixed.path)[1].expert_bytes // 3] == 3 * 8
+    async with opened(mixed, "cpu", None, kernels="reference") as engine:
+        resident = await run_alone(engine, MOE.tokens[:12])
+    assert errors(run.logits, resident.logits).max() < FLOAT32_LIMIT

@@ -29,7 +29,7 @@ from tests.shards.cuda.support import (
 from tests.support import pages_in_use
 
 PROMPT = MOE.tokens[:3]
-WAITS = [("waves", 0), ("_upload_ahead", 0), ("_run_promotions", 0)]
+WAITS = [("waves", 0), ("upload_ahead", 0), ("_run_promotions", 0)]
 
 
 def count_steps(monkeypatch):
@@ -51,7 +51,7 @@ async def test_a_pool_that_never_answers_fails_the_step_and_the_next_request_wor
     The GPU's clock ticks a second whenever it is read, so no real time decides anything.
     """
     ticks = []
-    settings = storing(MOE, "host", 0) | {"cpu_moe": 3, "expert_options": {"deadline": 30}}
+    settings = storing(MOE, "host", 0) | {"cpu_moe": 3, "expert_options": {"deadline": 120}}
     with simulate(Gpu(), Gpu(), kernels="quick"):
         async with opened(MOE, devices, boundaries, **settings) as engine:
             await run_alone(engine, PROMPT, generate=5)  # the graphs exist
@@ -59,10 +59,11 @@ async def test_a_pool_that_never_answers_fails_the_step_and_the_next_request_wor
                 patch.setattr(mailbox, "nanoseconds", lambda: ticks.append(1) or len(ticks) * 10**9)
                 patch.setattr(mailbox, "_acquire", lambda flag: mailbox.tl.load(flag) * 0)
                 await run_alone(engine, MOE.tokens[7:8], generate=5)
-            assert len(ticks) == 1 + 30  # one deadline for all layers, and for the step behind
+            # Two launches of three seconds, once for all layers and for the step behind.
+            assert len(ticks) == 2 * (1 + 3)
             await assert_right(MOE, await run_alone(engine, MOE.tokens[7:8], generate=5))
             assert not (engine.problem or pages_in_use(engine))
-    assert "did not compute its experts within 30 seconds" in str(failure.value)
+    assert "did not compute its experts within 6 seconds" in str(failure.value)
 
 
 async def test_a_pool_that_is_not_woken_gives_an_error_within_a_real_deadline(monkeypatch):
@@ -73,7 +74,7 @@ async def test_a_pool_that_is_not_woken_gives_an_error_within_a_real_deadline(mo
                 monkeypatch.context() as patch,
                 pytest.raises(EngineError, match="did not compute"),
             ):
-                patch.setattr(experts, "_source", replace(experts._source, deadline=0.05))
+                patch.setattr(experts, "_source", replace(experts._source, deadline=1))
                 patch.setattr(experts, "_pool", idle := ExpertPool(experts._pool._library, 1))
                 await run_alone(engine, PROMPT)
             idle.stop()
@@ -144,8 +145,8 @@ async def serve(seed):
 @pytest.mark.parametrize("site", WAITS, ids=str)
 async def test_removing_a_wait(site, monkeypatch):
     def promote_at_once(*given, really=host_cache.HostExpertCache.promote):
-        if uploading := really(*given):
-            uploading.exception()  # so that the seed decides the order, and not the thread's speed
+        uploading = really(*given)
+        uploading.exception()  # so that the seed decides the order, and not the thread's speed
         return uploading
 
     stream_prefills(monkeypatch, on_cpu=0)

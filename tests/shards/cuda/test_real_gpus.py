@@ -72,7 +72,7 @@ async def test_the_cpu_computes_misses_inside_graphs(devices, on_cpu, monkeypatc
 
 
 async def test_a_gpu_gives_up_on_a_pool_that_sleeps(devices, monkeypatch):
-    settings = storing(MOE, "host", 0) | {"expert_options": {"deadline": 1}}
+    settings = storing(MOE, "host", 0) | {"expert_options": {"deadline": 20}}
     async with opened(MOE, devices, [2], **settings) as engine:
         with monkeypatch.context() as patch, pytest.raises(EngineError, match="within 1 second"):
             for name in "begin_step", "end_step":

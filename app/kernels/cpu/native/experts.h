@@ -66,10 +66,11 @@ static void activate_task(const void *argument, int begin, int end) {
 static void combine_task(const void *argument, int begin, int end) {
     const struct experts_job *job = argument;
     for (int row = begin, width = job->op->out.width; row < end; row++) {
-        float *out = memset(row_of(job->op->out, row), 0, width * sizeof(float));
+        float *out = NULL; /* a row whose experts are all on a GPU stays as it is */
         for (int i = 0; i < job->used; i++) {
             int expert = row_of(job->op->routing, row)[i];
-            if (!job->op->results && !job->op->stack.addresses[expert]) continue; /* a GPU has it */
+            if (!job->op->results && !job->op->stack.addresses[expert]) continue;
+            if (!out) out = memset(row_of(job->op->out, row), 0, width * sizeof(float));
             const float *result = row_of(job->results, job->assignments[row * job->used + i]);
             float weight = row_of(job->op->routing, row)[job->used + i];
             for (int at = 0; at < width; at++) out[at] += weight * result[at];

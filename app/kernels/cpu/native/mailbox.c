@@ -8,7 +8,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-enum { SLICE_MISSES = 8192 }; /* that are computed together, which bounds the scratch memory */
+enum { SLICE_ROWS = 2048 }; /* that are computed together, which bounds the scratch memory */
 
 struct pool {
     struct team *team;
@@ -21,12 +21,12 @@ struct pool {
     pthread_cond_t wake;
 };
 
-/* Copies routing rows until they hold SLICE_MISSES misses, and returns where it stopped. A GPU that
-   has given up on this request may be writing its next one, so no number is trusted. */
-static int copy_slice(struct mailbox *box, const struct experts *op, int row, int tokens) {
+/* Copies routing rows, and counts their work. A GPU that has given up on this request may be
+   writing its next one, so no number is trusted. */
+static void copy_routing(struct mailbox *box, const struct experts *op, int row, int end) {
     int used = op->routing.width / 2, not_mine = op->stack.count - 1, misses = 0, distinct = 0;
     bool is_seen[MAX_EXPERTS] = {0};
-    for (; row < tokens && misses < SLICE_MISSES; row++) {
+    for (; row < end; row++) {
         size_t at = (size_t)row * 2 * used;
         float *chosen = memcpy(box->own_routing + at, box->routing + at, 2 * used * sizeof(float));
         for (int i = 0; i < used; i++) {
@@ -39,7 +39,6 @@ static int copy_slice(struct mailbox *box, const struct experts *op, int row, in
     int64_t bytes = matrix_bytes(op->stack.gate) + matrix_bytes(op->stack.up) + matrix_bytes(op->stack.down);
     box->work.first_token_bytes += bytes * distinct;
     box->work.further_token_bytes += bytes * (misses - distinct);
-    return row;
 }
 
 static bool serve(struct pool *pool, struct mailbox *box, int64_t request) {
@@ -47,7 +46,7 @@ static bool serve(struct pool *pool, struct mailbox *box, int64_t request) {
     if (!box->layers[layer] || tokens > box->max_tokens) return false;
     struct experts op = *box->layers[layer];
     for (int row = 0, end; row < tokens; row = end) {
-        end = copy_slice(box, &op, row, tokens);
+        copy_routing(box, &op, row, end = imin(tokens, row + SLICE_ROWS));
         op.x.data = box->x + row * op.x.stride, op.out.data = box->out + row * op.out.stride;
         op.routing.data = box->own_routing + row * op.routing.stride;
         struct batch batch = {.token_count = end - row};

@@ -7,10 +7,11 @@ as it is with resident experts, and a prefill step differs only in what is on th
 from __future__ import annotations
 
 import asyncio
+from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -18,6 +19,7 @@ from torch import Tensor
 from ....core.batch import Batch
 from ....core.kv_spec import Capacity
 from ....ir.values import Op, Parameter
+from ....kernels.cpu.weights import HostStack
 from ....kernels.cuda import mailbox
 from ....kernels.cuda.weights import DeviceStack
 from ....kernels.reference.operands import TorchBatch
@@ -30,12 +32,20 @@ from ..runner import OffloadedStack
 from ..runtime import Streams
 from ..selftest import describe
 from .costs import MissCosts
-from .host_cache import HostExpertCache
+from .host_cache import HostExpertCache, Upload
 from .host_memory import HostMemory
 from .mailbox import GpuMailbox, check_hand_over, check_upload
 from .prefill import ExpertStreamer
 
 MIN_STREAMED_TOKENS = 65  # the CPU takes all misses of a smaller step, as it does in decode
+# Of the store's deadline, for a layer of such a step. A longer wait would take more launches.
+_SMALL_STEP_SHARE = 1 / 20
+
+
+class _BoundOp(NamedTuple):
+    layer: int
+    number: int  # by which a request names it to the pool
+    cached: DeviceStack
 
 
 class HostExperts:
@@ -53,10 +63,13 @@ class HostExperts:
         self._costs = MissCosts(upload=1 / memory.upload_speed(streams.background, largest))
         self._cache = HostExpertCache(source, host, streams, self._costs)
         self._mailbox: GpuMailbox | None = None
-        self._bound: dict[Op, tuple[int, int, DeviceStack]] = {}  # layer, number for the pool, hits
+        self._bound: dict[Op, _BoundOp] = {}
+        self._arriving: deque[tuple[int, HostStack, list[Upload]]] = deque()  # filled slots
         self._leaving: list[list[Tensor]] = []  # dropped slots, which steps in flight may read
         self._streamer: ExpertStreamer | None = None  # while a large step is being enqueued
         self._step_seconds = 0.0  # of the latest step that was not streamed
+        # The latest streamed step's sequences, and its routing counts.
+        self._last_routed: tuple[set[int], Counts] | None = None
         self._pool = host.join()
 
     def self_test(self) -> str | None:
@@ -76,19 +89,20 @@ class HostExperts:
         return next(filter(None, problems), None)
 
     async def add(self, layer: int, slots: int) -> OffloadedStack:
+        """Fill a layer's slots. The next step takes them in, so this waits for none."""
         filled = await self._streams.run_job(lambda: self._cache.fill(layer, slots))
-        async with self._lock:
-            self._cache.add(layer, *filled)
+        self._arriving.append((layer, *filled))
         return OffloadedStack(layer, self)
 
-    async def drop_slots(self, layer: int) -> None:
-        await self._free(lambda: self._cache.drop_slots([layer]))
+    async def drop_slots(self, layers: Collection[int]) -> None:
+        await self._free(lambda: self._cache.drop_slots(layers))
 
     async def retain(self, layers: Collection[int]) -> None:
         await self._free(lambda: self._cache.retain(layers))
 
     def close(self) -> None:
         self._cache.close()
+        self._arriving.clear()
         self._leaving.clear()
         self._host.leave()
 
@@ -106,19 +120,19 @@ class HostExperts:
                 for name in ("scales", "biases")
             }
             number = self._mailbox.pool_end.add(op, self._host.store.stacks[layer], vectors)
-            self._bound[op] = layer, number, self._cache.bind(layer)
+            self._bound[op] = _BoundOp(layer, number, self._cache.bind(layer))
 
     # The three calls that a runner makes of each operation, with its other work between them.
 
     def post(self, op: Op, batch: TorchBatch, x: Tensor, routing: Tensor) -> None:
         assert self._mailbox
-        (_, number, hits), streamer = self._bound[op], self._streamer_of(op)
-        on_gpu = streamer.on_gpu(op) if streamer else hits.addresses
+        (_, number, cached), streamer = self._bound[op], self._streamer_of(op)
+        on_gpu = streamer.on_gpu(op) if streamer else cached.addresses
         mailbox.post(self._mailbox.tensors, batch, number, x, routing, on_gpu)
 
     def compute(self, op: Op, kernel: TorchKernel, batch: TorchBatch, **arguments: Any) -> Tensor:
-        streamer = self._streamer_of(op)
-        waves = streamer.waves(op) if streamer else [self._bound[op][2]]
+        cached, streamer = self._bound[op].cached, self._streamer_of(op)
+        waves = streamer.waves(op, cached) if streamer else [cached]
         sums = (kernel(batch, **arguments | {"stack": wave}) for wave in waves)
         total: Tensor = next(sums)
         for other in sums:
@@ -127,7 +141,7 @@ class HostExperts:
 
     def collect(self, op: Op, batch: TorchBatch, total: Tensor) -> Tensor:
         assert self._mailbox
-        mailbox.collect(self._mailbox.tensors, total, self._source.deadline)
+        mailbox.collect(self._mailbox.tensors, total, self._deadline(len(batch.tokens)))
         if streamer := self._streamer_of(op):
             streamer.end_layer()
         return total
@@ -136,27 +150,42 @@ class HostExperts:
         """Whether a batch is large enough to upload experts for. Then a thread must enqueue it."""
         return batch.token_count >= MIN_STREAMED_TOKENS and not is_decoding(batch)
 
-    def begin_step(
-        self, ops: Sequence[Op], tokens: int, is_streamed: bool, staging: Staging
-    ) -> HostStep:
+    def begin_step(self, ops: Sequence[Op], batch: Batch, staging: Staging) -> HostStep:
         """Prepare the cache for a step with these operations, and wake the pool."""
         assert self._mailbox
-        cache, promotions, self._streamer = self._cache, None, None
-        check = self._mailbox.watch(self._source.deadline)
-        if is_streamed and (layers := {op: self._bound[op][0] for op in ops if not op.per_output}):
+        cache, tokens, self._streamer = self._cache, batch.token_count, None
+        sequences, promotions = {chunk.sequence for chunk in batch.chunks}, []
+        check = self._mailbox.watch(self._deadline(tokens))
+        self._take_arrivals()
+        layers = self.streams(batch) and {o: self._bound[o].layer for o in ops if not o.per_output}
+        if layers:
+            last = self._last_routed
+            routed = last[1] if last and last[0] & sequences else None
             self._streamer = ExpertStreamer(
-                cache, self._streams, self._costs, layers, tokens, staging
+                cache, self._streams, self._costs, layers, tokens, routed, staging
             )
         else:
-            promotions = cache.promote(self._step_seconds, staging)
+            promotions = cache.evict_for_promotions(self._step_seconds)
+            cache.publish(staging)
         self._pool.begin_step()
-        return HostStep(tokens, cache.addresses, self._streamer, promotions, check)
+        return HostStep(tokens, sequences, cache.addresses, self._streamer, promotions, check)
 
-    def end_enqueue(self, step: HostStep, staging: Staging) -> None:
-        """Enqueue the download of the step's routing counts, from which the cache learns."""
+    def start_uploads(self, step: HostStep) -> None:
+        """Let experts follow the step's own inputs over the link, which takes copies in turn."""
+        if step.streamer:
+            step.streamer.upload_ahead()
+        elif step.promotions:  # by then, no earlier step reads the evicted experts either
+            step.inputs_arrived = self._streams.compute.record()
+
+    def end_enqueue(self, step: HostStep, staging: Staging) -> Future[float] | None:
+        """Enqueue the download of the routing counts, from which the cache learns. Start the
+        promotions only now, since their thread would compete for the GIL, and return them."""
         self._streamer = None  # a capture may come next
         step.routed = staging.download(self._cache.routed)
         self._cache.routed.zero_()
+        if not step.inputs_arrived:
+            return None
+        return self._cache.promote(step.promotions, step.inputs_arrived)
 
     def record(self, step: HostStep, seconds: float) -> None:
         """Learn from a step that has ended well."""
@@ -164,6 +193,7 @@ class HostExperts:
         self._costs.record_cpu(self._mailbox.pool_end.take_work())
         if step.streamer:
             step.streamer.record_costs()
+            self._last_routed = step.sequences, step.routed.copy()
         else:
             self._step_seconds = seconds
         usage, (rows, experts) = self._source.usage, np.nonzero(step.routed > 0)
@@ -179,6 +209,13 @@ class HostExperts:
         if self._streamer is step.streamer:
             self._streamer = None
 
+    def _deadline(self, tokens: int) -> float:
+        return self._source.deadline * (1 if tokens >= MIN_STREAMED_TOKENS else _SMALL_STEP_SHARE)
+
+    def _take_arrivals(self) -> None:
+        while self._arriving:
+            self._cache.add(*self._arriving.popleft())
+
     def _streamer_of(self, op: Op) -> ExpertStreamer | None:
         return None if op.per_output else self._streamer
 
@@ -189,11 +226,12 @@ class HostExperts:
             runtime.release_cached_memory()
 
         async with self._lock:
+            self._take_arrivals()
             leaving = self._leaving = [*filter(None, self._leaving), drop()]
         if any(leaving):
             await self._streams.wait_idle()
-            async with self._lock:
-                self._cache.end_promotions(wait=False)  # they refer to their slots
+            async with self._lock:  # finished promotions would keep the dropped slots alive
+                self._cache.end_promotions(wait=False)
             await self._streams.run_job(free)
 
 
@@ -202,8 +240,10 @@ class HostStep:
     """What one step in flight leaves to be done when it has ended."""
 
     tokens: int
+    sequences: set[int]
     addresses: Counts  # of the experts that were cached for it
     streamer: ExpertStreamer | None
-    promotions: Future[float] | None  # that it started
+    promotions: list[Upload]
     check: Callable[[], None]  # raises if the CPU's part is missing
+    inputs_arrived: runtime.Event | None = None
     routed: Counts | None = None  # [layer, expert]

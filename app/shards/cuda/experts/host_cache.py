@@ -7,7 +7,7 @@ written, and enters it only once its upload has ended, so the compute stream nev
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from itertools import groupby
@@ -61,9 +61,9 @@ class HostExpertCache:
             torch.zeros(self.addresses.shape, dtype=torch.int64, device=streams.compute.device)
             for _ in range(2)
         )
-        self._uncounted = torch.zeros_like(self.routed[0])  # None would be another kernel variant
         self._is_stale = False  # the table has changed since `addresses` were published
         self._slot_addresses: Counts = np.zeros(1, np.int64)  # by place, then 0 for ABSENT
+        self._places: dict[int, int] = {}  # by address
         self._by_address: dict[int, Tensor] = {}
         self._promoting: tuple[list[Upload], Future[float]] | None = None
         self._thread = ThreadPool(f"cuda:{streams.gpu} promotions")
@@ -109,11 +109,24 @@ class HostExpertCache:
         while slots:
             del self._by_address[slots.pop().data_ptr()]
 
-    def borrow(self, layer: int, count: int) -> list[Tensor]:
-        """Evict the coldest experts that have this layer's form, and lend their slots to a step."""
-        self.table.evict(places := self.table.coldest(layer, count))
-        self._is_stale = True
-        return [self.table.slots[at] for at in places.tolist()]
+    def lend(self) -> Iterator[Tensor]:
+        """Yield slots for a step to use as it likes, and evict each one's expert as it is taken.
+
+        Neighbours in memory follow each other, so that experts of any size fit their sum. The
+        emptiest allocations come first.
+        """
+        table = self.table
+        runs = [places for layer in self._stacks if len(places := table.brought_by(layer))]
+        for places in sorted(runs, key=lambda own: np.isfinite(table.scores(own)).mean()):
+            for at in places[:, None]:
+                table.evict(at)
+                self._is_stale = True
+                yield table.slots[at[0]]
+
+    @property
+    def room(self) -> int:
+        """The bytes of all slots."""
+        return sum(slot.nbytes for slot in self.table.slots)
 
     def publish(self, staging: Staging) -> None:
         """Bring the GPU's table up to date, for the steps that are enqueued from now on."""
@@ -124,12 +137,12 @@ class HostExpertCache:
             staging.upload(self.addresses, into=self._device_addresses)
             self._is_stale = False
 
-    def bind(self, layer: int, addresses: Tensor | None = None, counts: bool = True) -> DeviceStack:
-        """Make a kernel's operand of the layer's cached experts, or of those at `addresses`."""
+    def bind(self, layer: int) -> DeviceStack:
+        """Make a kernel's operand of whichever of the layer's experts are cached when it runs."""
         stack = self.source.stacks[layer]
-        row = self._device_addresses[layer] if addresses is None else addresses
-        bound = bind_stack(stack, self._by_address, row[: stack.count], tuned=True)
-        return replace(bound, heat=self.routed[layer] if counts else self._uncounted)
+        addresses = self._device_addresses[layer, : stack.count]
+        bound = bind_stack(stack, self._by_address, addresses, tuned=True)
+        return replace(bound, heat=self.routed[layer])
 
     def upload(self, uploads: Sequence[Upload], staging: Staging) -> None:
         """Enqueue uploads on the current stream."""
@@ -142,18 +155,14 @@ class HostExpertCache:
     def nbytes(self, uploads: Sequence[Upload]) -> int:
         return sum(self.source.stacks[upload.layer].expert_bytes for upload in uploads)
 
-    def promote(self, step_seconds: float, staging: Staging) -> Future[float] | None:
-        """Start to upload experts that are hotter than cached ones, unless some are on their way.
-
-        It publishes the table. The uploads may outlast the step that is being enqueued.
-        """
+    def evict_for_promotions(self, step_seconds: float) -> list[Upload]:
+        """Choose experts that are hotter than cached ones, unless some are on their way."""
         self.end_promotions(wait=False)
         budget = LINK_SHARE * step_seconds / self._costs.upload
-        uploads = [] if self._promoting else self._choose_promotions(budget)
-        self.publish(staging)
-        if not uploads:
-            return None
-        unread = self._streams.compute.record()  # earlier steps may read the evicted experts
+        return [] if self._promoting else self._choose_promotions(budget)
+
+    def promote(self, uploads: list[Upload], unread: runtime.Event) -> Future[float]:
+        """Start the uploads, which begin after `unread` and may outlast the step in hand."""
         self._promoting = uploads, self._thread.submit(self._run_promotions, uploads, unread)
         return self._promoting[1]
 
@@ -166,10 +175,11 @@ class HostExpertCache:
             log.warning("cuda:%d could not cache some experts: %s.", self._streams.gpu, error)
             return
         self._costs.record_upload(self.nbytes(uploads), done.result())
+        table = self.table
         for layer, expert, slot in uploads:
-            places = np.flatnonzero(self._slot_addresses == slot.data_ptr())
-            if len(places) and layer in self._stacks and self.table.places[layer, expert] == ABSENT:
-                self.table.put(places, layer, [expert])
+            at = self._places.get(slot.data_ptr())  # its slot or its layer may have left
+            if at is not None and layer in self._stacks and table.places[layer, expert] == ABSENT:
+                table.put(np.array([at]), layer, [expert])
         self._is_stale = True
 
     def close(self) -> None:
@@ -214,6 +224,7 @@ class HostExpertCache:
     def _index_slots(self) -> None:
         addresses = [slot.data_ptr() for slot in self.table.slots]
         self._slot_addresses = np.array([*addresses, 0], np.int64)
+        self._places = {address: at for at, address in enumerate(addresses)}
         self._by_address.update(zip(addresses, self.table.slots, strict=True))
         self._is_stale = True
 

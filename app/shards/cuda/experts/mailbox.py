@@ -47,7 +47,8 @@ class GpuMailbox:
     def watch(self, deadline: float) -> Callable[[], None]:
         """Begin a step on the current stream. After it, the callable raises if it failed.
 
-        So it does if the step before it failed, since the GPU then asks the pool nothing more.
+        It also raises if a step that was still in flight has failed since this call, because the
+        GPU has then asked the pool nothing more.
         """
         if (before := int(self._failure[0])) != self._known_failure:
             self._known_failure = before
@@ -61,7 +62,7 @@ class GpuMailbox:
                 raise MemoryError("the CPU has no scratch space for its experts")
             raise ExpertStoreError(
                 f"The CPU did not compute its experts within {deadline:g} seconds. The machine may "
-                "be swapping or overloaded: check it, or raise --expert-option deadline=SECONDS."
+                "be swapping or overloaded: check it, or raise --expert-option deadline."
             )
 
         return check
@@ -114,11 +115,14 @@ def check_upload(stack: Stack, library: Library, stream: runtime.Stream) -> str 
     one = Stack(*(weights.of_type(w.type, 1, *w.shape) for w in stack.expert(0)))
     host = _on_host(one, weights, library)
     slot: Tensor = torch.zeros(expert_room(one), dtype=torch.uint8, device=stream.device)
+    is_pinned = runtime.pin(host.blocks, stream.gpu)
     try:
         upload_experts(one, host, [0], [slot], staging)
         found = staging.download(slot)
     finally:
         stream.record().synchronize()
+        if is_pinned:
+            runtime.unpin(host.blocks)
     for weight, offset in zip(*expert_layout(one), strict=True):
         wanted = pack(read_bytes(weights, weight), weight.type)
         if not np.array_equal(found[offset : offset + len(wanted)], wanted):

@@ -50,8 +50,8 @@ class StoredExperts:
         await self._streams.run_job(partial(self._add, layer, slots))
         return OffloadedStack(layer)
 
-    async def drop_slots(self, layer: int) -> None:
-        await self._streams.run_job(lambda: _free(self._cache.drop_slots(layer)))
+    async def drop_slots(self, layers: Collection[int]) -> None:
+        await self._streams.run_job(lambda: _free(self._cache.drop_slots(layers)))
 
     async def retain(self, layers: Collection[int]) -> None:
         await self._streams.run_job(lambda: _free(self._cache.retain(layers)))

@@ -131,7 +131,7 @@ class FakeCuda:
     def graph_pool_handle(self):
         return object()
 
-    def Stream(self, device):
+    def Stream(self, device, priority=0):
         return self._machine.new_stream(device.index)
 
     def device(self, device):

@@ -1,5 +1,6 @@
 """Tuned kernels on simulated streams."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
@@ -83,7 +84,7 @@ class Kernels:
                 return Activations(*map(self._held, operand))
             case tuple():
                 return tuple(map(self._held, operand))
-            case dict():  # experts by their addresses
+            case Mapping():  # experts by their addresses
                 return self._machine
             case BatchArrays():
                 return operand.map(alias)
