@@ -34,6 +34,9 @@ class PendingToken:
 # Everything else uses the length alone, so another kind of input is added here and there.
 ChunkInput = Sequence[int] | PendingToken
 
+# A step of up to this many tokens leaves all of a GPU's missed `host` experts to the CPU.
+MAX_SMALL_STEP = 64
+
 # The stages of a graph that a batch can name.
 MAIN, ROLLBACK, DRAFT = "main", "rollback", "draft"
 

@@ -105,7 +105,7 @@ class ExpertUsage:
         self._clock = np.zeros(layers)
         # The tokens after which a use counts half. The more experts, the rarer each one's uses, and
         # a cache that judged by one or two would follow noise.
-        self._half_life = max(_MIN_HALF_LIFE, experts)
+        self._half_life = max(_MIN_HALF_LIFE, experts / 3)
 
     @classmethod
     def of(cls, graph: Graph) -> ExpertUsage:

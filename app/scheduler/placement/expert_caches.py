@@ -7,6 +7,7 @@ import logging
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
@@ -132,7 +133,7 @@ class ExpertCaches:
     def __init__(
         self, shards: Sequence[Shard], sizer: CacheSizer, capacity: Capacity, timeout: float
     ) -> None:
-        """`timeout` is the seconds that one layer's slots may take to change."""
+        """`timeout` is the seconds that one shard's slots may take to change."""
         self._shards, self._sizer, self._capacity, self._timeout = shards, sizer, capacity, timeout
         self._slots: Slots = [{} for _ in shards]
         self._grow_at: float | None = None
@@ -178,29 +179,25 @@ class ExpertCaches:
         return True
 
     async def _resize(self, wanted: Slots) -> None:
-        """Change one layer at a time. Those that shrink go first, as shards may share a memory.
+        """Shrink caches and then grow them, as shards may share a memory.
 
         A failure never stops serving: it leaves a cache smaller, and `follow` tries again.
         """
-        changes = sorted(
-            (count - present[layer], shard, layer)
-            for shard, (own, present) in enumerate(zip(wanted, self._slots, strict=True))
-            for layer, count in own.items()
-            if present.get(layer, count) != count
-        )
         self._slots = [
             {layer: present.get(layer, count) for layer, count in own.items()}
             for own, present in zip(wanted, self._slots, strict=True)
         ]
         failed: set[int] = set()
         silent: set[int] = set()
-        for growth, shard, layer in changes:
-            if growth < 0 or shard not in failed:
-                self._slots[shard][layer] = wanted[shard][layer]
-                if not await self._send(shard, [layer], silent):
-                    self._slots[shard][layer] = 0  # the shard dropped the old slots first
+        for direction, (shard, own) in product((-1, 1), enumerate(self._slots)):
+            changes = {at: n for at, n in wanted[shard].items() if direction * (n - own[at]) > 0}
+            if changes and shard not in failed:
+                smaller = {layer: own[layer] * (direction > 0) for layer in changes}
+                own |= changes
+                if not await self._send(shard, changes, silent):
+                    own |= smaller
                     failed.add(shard)
-                    await self._send(shard, [layer], silent)
+                    await self._send(shard, changes, silent)
         for shard, own in enumerate(self._slots):  # a node that has reconnected knows none of them
             await self._send(shard, own, silent)
         self._grow_at, self._has_failed = None, bool(failed)

@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from ...core.batch import BatchLoad
+from ...core.batch import MAX_SMALL_STEP, BatchLoad
 from ...core.devices import DeviceSpeed
 from ...core.layout import LayerWork
 
@@ -17,7 +17,6 @@ Table = NDArray[np.float64]  # as in `cost_model`, which imports this
 
 SHARES = np.linspace(0, 1, 33)  # of a layer's experts in the cache. Costs have a row for each
 _HANDOVER_SECONDS = 20e-6  # from a GPU to the CPU's threads and back, in each layer
-_MOST_CPU_TOKENS = 64  # a longer step uploads its misses
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +72,7 @@ class MissCosts:
         on_gpu = slowness * speed.seconds(used * self.expert_bytes, products)
         seconds = resident - on_gpu + np.maximum(on_gpu * (1 - rates), on_cpu)
         seconds += _HANDOVER_SECONDS * (used > 0)
-        if load.tokens > _MOST_CPU_TOKENS:
+        if load.tokens > MAX_SMALL_STEP:
             # The link and the CPU share the misses, a layer ahead. That needs slots as buffers.
             on_cpu[1:] *= uploads[1:] / np.maximum(uploads[1:] + on_cpu[1:], 1e-12)
             seconds[1:] = np.maximum(resident, on_cpu[1:])

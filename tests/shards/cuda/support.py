@@ -10,7 +10,7 @@ import pytest
 from layershift import Engine
 from layershift.shards.cuda import runtime
 from layershift.shards.cuda.experts import host
-from layershift.shards.cuda.experts.costs import MissCosts
+from layershift.shards.cuda.experts.costs import SplitCosts
 from tests.logits import errors, logits_of
 from tests.models.fixtures import FIXTURES, FLOAT32_LIMIT, Fixture
 from tests.shards.cuda.simulated import api
@@ -67,8 +67,8 @@ def expert_uploads(engine, machine):
 
 def stream_prefills(monkeypatch, on_cpu, min_tokens=4):
     """Make steps of `min_tokens` upload experts, but for this share of a layer's misses."""
-    monkeypatch.setattr(host, "MIN_STREAMED_TOKENS", min_tokens)
-    monkeypatch.setattr(MissCosts, "for_cpu", lambda _, misses, *__: int(on_cpu * len(misses)))
+    monkeypatch.setattr(host, "MAX_SMALL_STEP", min_tokens - 1)
+    monkeypatch.setattr(SplitCosts, "for_cpu", lambda _, misses, *__: int(on_cpu * len(misses)))
 
 
 def remove_wait(monkeypatch, site):

@@ -11,7 +11,7 @@ import pytest
 
 from layershift.kernels.cuda import mailbox
 from layershift.shards.cuda import graphs
-from layershift.shards.cuda.experts.costs import MissCosts
+from layershift.shards.cuda.experts.costs import SplitCosts
 from layershift.shards.cuda.experts.host import HostExperts
 from layershift.shards.cuda.experts.host_cache import HostExpertCache
 from tests.drafts import Scripted, always_draft, ids, reply
@@ -319,7 +319,7 @@ async def test_only_the_same_prompt_predicts_a_large_steps_routing(monkeypatch):
         return 0
 
     stream_prefills(monkeypatch, on_cpu=0)
-    monkeypatch.setattr(MissCosts, "for_cpu", for_cpu)
+    monkeypatch.setattr(SplitCosts, "for_cpu", for_cpu)
     spreads, steps = set(), []
     with simulate(Gpu(), kernels="quick"):
         settings = storing(MOE, "host", 1) | {"cpu_moe": 1, "step_tokens": 6}

@@ -1,11 +1,13 @@
 """Prefill steps for experts in a store: each step fetches nearly all of them, so steps are few."""
 
+from collections import Counter
 from contextlib import AsyncExitStack
 
 import pytest
 
 from layershift import Engine
 from layershift.core.config import Settings
+from layershift.core.errors import EngineError
 from layershift.core.protocols import silent
 from layershift.planner import make_plan
 from layershift.shards.cuda import memory
@@ -13,6 +15,7 @@ from layershift.shards.devices import DevicePool
 from tests.logits import watching
 from tests.models.edits import ModelCopy
 from tests.shards.cuda.simulated import Gpu, simulate
+from tests.shards.cuda.support import expert_uploads, slow
 from tests.support import reply_ids, stacks_of
 
 BOTH = "cuda:0,cuda:1"
@@ -71,3 +74,25 @@ async def test_a_cpu_reads_each_expert_once_for_2048_tokens(model):
         after = engine.status()["experts"]  # those that go into the cache are read once more
         assert 0 < after["bytes_read"] - before <= total + after["cache_bytes"]
     assert len(steps) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "devices"), [("qwen3moe", "cuda:0"), slow("qwen3moe", BOTH), slow("qwen35moe", BOTH)]
+)
+async def test_8192_tokens_upload_each_expert_at_most_twice(name, devices, tmp_path):
+    """No kernel runs, so the reply is no token. The uploads do not depend on that."""
+    copy = ModelCopy.of(name)
+    copy.keys["context_length"] = 32_768
+    path = copy.write(tmp_path / "long.gguf")
+    total = sum(stack.nbytes for stack in stacks_of(path).values())
+    settings = {"expert_store": "host", "expert_cache": total * 3 // 4, "snapshot_disk": 0}
+    settings |= {"devices": devices, "boundaries": [3] if devices == BOTH else None}
+    with simulate(Gpu(link=1e10), Gpu(link=1e10), kernels="dry") as machine:
+        async with Engine.open(path, **settings) as engine:
+            machine.uploads.clear()
+            with watching(engine, (steps := []).append), pytest.raises(EngineError, match="NaN"):
+                await reply_ids(engine, [10 + i % 200 for i in range(8192)], 1, logprobs=None)
+            uploads = expert_uploads(engine, machine)
+    assert sum(step.token_count for step in steps) == 8192
+    assert max(Counter(upload.source for upload in uploads).values()) == 2
+    assert total / 2 < sum(upload.nbytes for upload in uploads) <= 2 * total

@@ -14,7 +14,7 @@ _MAX_RATIO = 4.0  # one stall must not look like a slow device
 
 
 @dataclass
-class MissCosts:
+class SplitCosts:
     """Seconds for a byte of expert. They start from a desktop's, and follow measurements."""
 
     upload: float

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ....core.batch import Batch
+from ....core.batch import MAX_SMALL_STEP, Batch
 from ....core.kv_spec import Capacity
 from ....ir.values import Op, Parameter
 from ....kernels.cpu.weights import HostStack
@@ -31,14 +31,13 @@ from ..padding import is_decoding
 from ..runner import OffloadedStack
 from ..runtime import Streams
 from ..selftest import describe
-from .costs import MissCosts
+from .costs import SplitCosts
 from .host_cache import HostExpertCache, Upload
 from .host_memory import HostMemory
 from .mailbox import GpuMailbox, check_hand_over, check_upload
-from .prefill import ExpertStreamer
+from .prefill import PrefillStreamer
 
-MIN_STREAMED_TOKENS = 65  # the CPU takes all misses of a smaller step, as it does in decode
-# Of the store's deadline, for a layer of such a step. A longer wait would take more launches.
+# Of the store's deadline, for a layer of a small step. A longer wait would take more launches.
 _SMALL_STEP_SHARE = 1 / 20
 
 
@@ -60,14 +59,14 @@ class HostExperts:
     ) -> None:
         self._source, self._host, self._streams, self._lock = source, host, streams, enqueue_lock
         largest = max(stack.expert_bytes for stack in source.stacks.values())
-        self._costs = MissCosts(upload=1 / memory.upload_speed(streams.background, largest))
+        self._costs = SplitCosts(upload=1 / memory.upload_speed(streams.background, largest))
         self._cache = HostExpertCache(source, host, streams, self._costs)
         self._mailbox: GpuMailbox | None = None
         self._bound: dict[Op, _BoundOp] = {}
         self._arriving: deque[tuple[int, HostStack, list[Upload]]] = deque()  # filled slots
         self._leaving: list[list[Tensor]] = []  # dropped slots, which steps in flight may read
-        self._streamer: ExpertStreamer | None = None  # while a large step is being enqueued
-        self._step_seconds = 0.0  # of the latest step that was not streamed
+        self._streamer: PrefillStreamer | None = None  # while a large step is being enqueued
+        self._step_seconds = 0.0  # of the latest small step, or 0 after a streamed one
         # The latest streamed step's sequences, and its routing counts.
         self._last_routed: tuple[set[int], Counts] | None = None
         self._pool = host.join()
@@ -148,7 +147,7 @@ class HostExperts:
 
     def streams(self, batch: Batch) -> bool:
         """Whether a batch is large enough to upload experts for. Then a thread must enqueue it."""
-        return batch.token_count >= MIN_STREAMED_TOKENS and not is_decoding(batch)
+        return batch.token_count > MAX_SMALL_STEP and not is_decoding(batch)
 
     def begin_step(self, ops: Sequence[Op], batch: Batch, staging: Staging) -> HostStep:
         """Prepare the cache for a step with these operations, and wake the pool."""
@@ -159,9 +158,10 @@ class HostExperts:
         self._take_arrivals()
         layers = self.streams(batch) and {o: self._bound[o].layer for o in ops if not o.per_output}
         if layers:
+            self._step_seconds = 0  # so the prompt's tail does not wait behind the cache's refill
             last = self._last_routed
             routed = last[1] if last and last[0] & sequences else None
-            self._streamer = ExpertStreamer(
+            self._streamer = PrefillStreamer(
                 cache, self._streams, self._costs, layers, tokens, routed, staging
             )
         else:
@@ -210,13 +210,13 @@ class HostExperts:
             self._streamer = None
 
     def _deadline(self, tokens: int) -> float:
-        return self._source.deadline * (1 if tokens >= MIN_STREAMED_TOKENS else _SMALL_STEP_SHARE)
+        return self._source.deadline * (1 if tokens > MAX_SMALL_STEP else _SMALL_STEP_SHARE)
 
     def _take_arrivals(self) -> None:
         while self._arriving:
             self._cache.add(*self._arriving.popleft())
 
-    def _streamer_of(self, op: Op) -> ExpertStreamer | None:
+    def _streamer_of(self, op: Op) -> PrefillStreamer | None:
         return None if op.per_output else self._streamer
 
     async def _free(self, drop: Callable[[], list[Tensor]]) -> None:
@@ -242,7 +242,7 @@ class HostStep:
     tokens: int
     sequences: set[int]
     addresses: Counts  # of the experts that were cached for it
-    streamer: ExpertStreamer | None
+    streamer: PrefillStreamer | None
     promotions: list[Upload]
     check: Callable[[], None]  # raises if the CPU's part is missing
     inputs_arrived: runtime.Event | None = None

@@ -25,7 +25,7 @@ from ...expert_source import Counts, ExpertSource
 from .. import memory, runtime
 from ..memory import Staging
 from ..runtime import Streams
-from .costs import MissCosts
+from .costs import SplitCosts
 from .host_memory import HostMemory, upload_experts
 
 log = logging.getLogger("layershift")
@@ -49,7 +49,7 @@ class HostExpertCache:
     """
 
     def __init__(
-        self, source: ExpertSource, host: HostMemory, streams: Streams, costs: MissCosts
+        self, source: ExpertSource, host: HostMemory, streams: Streams, costs: SplitCosts
     ) -> None:
         self.source, self._host, self._streams, self._costs = source, host, streams, costs
         self.table = SlotTable[Tensor](source)
@@ -159,7 +159,7 @@ class HostExpertCache:
         """Choose experts that are hotter than cached ones, unless some are on their way."""
         self.end_promotions(wait=False)
         budget = LINK_SHARE * step_seconds / self._costs.upload
-        return [] if self._promoting else self._choose_promotions(budget)
+        return self._choose_promotions(budget) if budget and not self._promoting else []
 
     def promote(self, uploads: list[Upload], unread: runtime.Event) -> Future[float]:
         """Start the uploads, which begin after `unread` and may outlast the step in hand."""

@@ -22,7 +22,7 @@ from ...expert_source import Counts
 from .. import runtime
 from ..memory import Staging
 from ..runtime import Streams
-from .costs import MissCosts
+from .costs import SplitCosts
 from .host_cache import HostExpertCache, Upload
 
 _TRUST = 0.75  # the share of a step's routing that is taken to repeat that of the step before
@@ -61,7 +61,7 @@ class _Wave:
     copy: _Interval | None = None  # once its uploads are enqueued
 
 
-class ExpertStreamer:
+class PrefillStreamer:
     """Streams one step's uncached experts through two buffers. Its calls may block.
 
     A layer takes one wave if the cache can lend that much, and else several.
@@ -71,7 +71,7 @@ class ExpertStreamer:
         self,
         cache: HostExpertCache,
         streams: Streams,
-        costs: MissCosts,
+        costs: SplitCosts,
         layers: Mapping[Op, int],
         tokens: int,
         last_routed: Counts | None,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from layershift.kernels.cpu.pool import PoolWork
-from layershift.shards.cuda.experts.costs import MissCosts
+from layershift.shards.cuda.experts.costs import SplitCosts
 
 SIZE = 3 << 20
 SKEWED = np.sort(np.random.default_rng(0).lognormal(0, 1.5, 128))
@@ -15,14 +15,14 @@ def on_cpu(costs, tokens):
 
 
 def test_the_cpu_and_the_link_finish_together():
-    costs = MissCosts(upload=1, first_token=1, further_token=1, dense=0)
+    costs = SplitCosts(upload=1, first_token=1, further_token=1, dense=0)
     assert costs.for_cpu(np.array([1.0, 1, 1, 1, 9, 9, 9, 9]), 1, 10) == 4
     costs.dense = 0.2  # for two of the link's eight seconds, the CPU has nothing to work on
     assert costs.for_cpu(np.array([1.0, 1, 1, 1, 9, 9, 9, 9]), 1, 10) == 3
 
 
 def test_the_larger_the_step_the_fewer_go_to_the_cpu():
-    shares = [on_cpu(MissCosts(upload=1 / 25e9), tokens) for tokens in (65, 512, 4096, 16384)]
+    shares = [on_cpu(SplitCosts(upload=1 / 25e9), tokens) for tokens in (65, 512, 4096, 16384)]
     assert shares == sorted(set(shares), reverse=True) and shares[0] > 64 and not shares[-1]
 
 
@@ -36,7 +36,7 @@ def test_the_larger_the_step_the_fewer_go_to_the_cpu():
     ],
 )
 def test_measurements_move_experts_to_the_link_but_one_stall_moves_few(measure):
-    costs = MissCosts(upload=1 / 12e9)
+    costs = SplitCosts(upload=1 / 12e9)
     before = on_cpu(costs, 512)
     measure(costs)
     assert on_cpu(costs, 512) > 0.85 * before
@@ -46,6 +46,6 @@ def test_measurements_move_experts_to_the_link_but_one_stall_moves_few(measure):
 
 
 def test_a_step_without_misses_teaches_nothing():
-    costs = MissCosts(upload=1e-10)
+    costs = SplitCosts(upload=1e-10)
     costs.record_cpu(PoolWork()), costs.record_upload(0, 0), costs.record_dense(0, 0)
-    assert costs == MissCosts(upload=1e-10)
+    assert costs == SplitCosts(upload=1e-10)
