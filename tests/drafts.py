@@ -1,5 +1,9 @@
 """Drafters for tests, and the means to make an engine use them."""
 
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
 import numpy as np
 
 from layershift import Engine
@@ -28,7 +32,10 @@ class Scripted:
         self.texts, self.turn = texts, 0
         engine._loaded.speculation.proposer = self
 
-    async def propose(self, sequence, count, run_stage):
+    async def propose(self, wanted, run_stage):
+        return {sequence: self._draft(sequence, count) for sequence, count in wanted.items()}
+
+    def _draft(self, sequence, count):
         known = len(sequence.tokens)
         text = next(text for text in self.texts if text[:known] == sequence.tokens)
         drafts, self.turn = text[known : known + count], self.turn + 1
@@ -38,6 +45,52 @@ class Scripted:
 
     def remove(self, sequence):
         pass
+
+
+class Chained:
+    """Drafts with passes of an engine's draft stage, a token each.
+
+    With `checks`, it also runs them one by one through the host, and keeps both results.
+    """
+
+    max_tokens = 15
+
+    def __init__(self, engine, checks=False, advance=1):
+        self._advance = advance
+        self.pairs, self._checks, self._loop = [], checks, engine._loaded.loop
+        engine._loaded.speculation.proposer = self
+
+    async def propose(self, wanted, run_stage):
+        inputs, passes = {s: s.tokens[-1:] for s in wanted}, max(wanted.values())
+        drafts = await run_stage(inputs, passes=passes, advance=self._advance)
+        for sequence in drafts if self._checks else ():
+            own = {sequence: inputs[sequence]}
+            (batch,) = self._loop.scheduler.schedule_drafts(own, 1, passes, self._advance)
+            (chunk,), tokens = batch.chunks, list(own[sequence])
+            for done in range(passes):
+                one = (replace(chunk, start=chunk.start + done * self._advance, input=tokens[-1:]),)
+                single = replace(batch, chunks=one, passes=1)
+                (output,) = await self._loop.executor.execute_side_stage([single])
+                tokens += ids(output.tokens[0])
+            self.pairs.append((drafts[sequence], tokens[1:]))
+        return drafts
+
+    def remove(self, sequence):
+        pass
+
+
+@contextmanager
+def watching_drafts(engine):
+    """Yields a list that gets each batch of the draft stage."""
+    executor, seen = engine._loaded.loop.executor, []
+    execute = executor.execute_side_stage
+
+    def watched(batches):
+        seen.extend(batches)
+        return execute(batches)
+
+    with mock.patch.object(executor, "execute_side_stage", watched):
+        yield seen
 
 
 async def reply(engine, prompt, count, **options):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from itertools import islice
 from typing import Generic, NamedTuple, TypeVar
 
@@ -95,6 +95,10 @@ class Batch:
     # A chunk whose pending token is one of these must leave its recurrent state alone.
     stop_ids: tuple[int, ...] = ()
     keeps_tokens: bool = False  # the last shard answers with `DeviceTokens`, without waiting
+    # A draft stage may run several times, if each chunk is one token. Each pass takes the tokens
+    # that the one before it sampled, without a word from the scheduler.
+    passes: int = 1
+    advance: int = 1  # what each further pass adds to the positions
 
     @property
     def token_count(self) -> int:
@@ -140,8 +144,11 @@ class BatchOutput:
 
     @classmethod
     def of(cls, batch: Batch, rows: Iterable[Token]) -> BatchOutput:
-        """Split the last shard's result, which has a token for each row of logits."""
+        """Split the last shard's result, which has a token for each row of logits of each pass."""
         left = iter(rows)
+        if batch.passes > 1:
+            tokens, width = list(left), len(batch.chunks)
+            return cls([tokens[index::width] for index in range(width)])
         return cls([list(islice(left, len(chunk.sampling))) for chunk in batch.chunks])
 
 
@@ -215,6 +222,14 @@ def to_arrays(batch: Batch) -> BatchArrays[Ints]:
     slots = [chunk.slot for chunk in batch.chunks]
     arrays = (np.array(a, np.int32) for a in (tokens, positions, chunks, starts, slots, outputs))
     return BatchArrays(*arrays, tables)  # type: ignore[call-arg]
+
+
+def next_pass(
+    arrays: BatchArrays[Ints], sampled: Sequence[Token], advance: int
+) -> BatchArrays[Ints]:
+    """The arrays of a draft stage's next pass. Logits that were NaN give token 0."""
+    tokens = np.array([max(0, token.id) for token in sampled], np.int32)
+    return replace(arrays, tokens=tokens, positions=arrays.positions + np.int32(advance))
 
 
 def copies(batch: Batch, buffers: Mapping[StateSpec, A]) -> Iterator[tuple[A, int, int]]:

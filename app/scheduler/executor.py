@@ -64,10 +64,16 @@ class Executor:
                 self._mark_writes(batch)
         return BatchOutput.of(batch, result)
 
-    async def execute_side_stage(self, batch: Batch) -> BatchOutput:
-        """Run a batch whose stage lives with the last layer, such as a draft's."""
+    async def execute_side_stage(self, batches: Sequence[Batch]) -> list[BatchOutput]:
+        """Run batches whose stage lives with the last layer, such as a draft's.
+
+        All are queued at once, while their pages are still their sequences', and all end before
+        this returns or raises.
+        """
         shard, layers = self.stages[-1]
-        return BatchOutput.of(batch, await shard.execute(layers, batch, None))
+        queued = [asyncio.ensure_future(shard.execute(layers, batch, None)) for batch in batches]
+        await asyncio.gather(*queued, return_exceptions=True)
+        return [BatchOutput.of(b, done.result()) for b, done in zip(batches, queued, strict=True)]
 
     def pieces(self, states: Iterable[int], pages: PagesByPool) -> Iterator[list[Units]]:
         """Cut some pages of some states into pieces of about `PIECE_BYTES`, in order."""

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
 
-from ..core.batch import Batch, BatchLoad, BatchOutput, SamplingMetadata
+from ..core.batch import Batch, BatchLoad, BatchOutput
 from ..core.concurrency import Tasks
 from ..core.errors import EngineError, LayershiftError, ShardLostError, UnavailableError
 from ..core.kv_spec import PagesByPool
@@ -315,10 +315,26 @@ class EngineLoop:
             self._fail(sequence, error)
 
     async def _run_draft_stage(
-        self, sequence: Sequence, tokens: list[int], sampling: tuple[SamplingMetadata, ...]
-    ) -> list[Token]:
-        batch = self.scheduler.schedule_draft(sequence, tokens, sampling)
-        return (await self.executor.execute_side_stage(batch)).tokens[0] if batch else []
+        self,
+        inputs: Mapping[Sequence, list[int]],
+        outputs: int = 1,
+        passes: int = 1,
+        advance: int = 1,
+    ) -> dict[Sequence, list[int]]:
+        """Implements `DraftStage`."""
+        batches = self.scheduler.schedule_drafts(inputs, outputs, passes, advance)
+        by_id = {sequence.id: sequence for sequence in inputs}
+        try:
+            results = await self.executor.execute_side_stage(batches)
+        except ShardLostError:  # the next batch finds that out too
+            return {}
+        except Exception as error:
+            raise EngineError(str(error)) from error
+        return {
+            by_id[chunk.sequence]: [max(0, token.id) for token in tokens]
+            for batch, output in zip(batches, results, strict=True)
+            for chunk, tokens in zip(batch.chunks, output.tokens, strict=True)
+        }
 
     def _start_save(
         self, job: SaveJob, name: str | None = None

@@ -21,7 +21,7 @@ from ..core.batch import (
     ScheduledChunk,
 )
 from ..core.kv_spec import SLOTS, Capacity, KVPool
-from ..core.request import NO_TOKEN, Json, Token
+from ..core.request import NO_TOKEN, Json, Sampling, Token
 from ..core.sequence import Sequence, SequenceStatus
 from .admission import Admission
 from .chunking import ChunkSizer
@@ -31,6 +31,7 @@ from .kv.transfer import LoadJob, SaveJob
 from .overlap import PendingTokens
 
 _LISTED_REQUESTS = 32
+_GREEDY = SamplingMetadata(Sampling(temperature=0))
 
 
 class DraftTokens(NamedTuple):
@@ -144,22 +145,28 @@ class Scheduler:
             self._next_step += 1
         return output
 
-    def schedule_draft(
-        self, sequence: Sequence, tokens: list[int], sampling: tuple[SamplingMetadata, ...]
-    ) -> Batch | None:
-        """Build a batch for the graph's draft stage, or return None if there is no room.
+    def schedule_drafts(
+        self, inputs: Mapping[Sequence, list[int]], outputs: int, passes: int, advance: int
+    ) -> list[Batch]:
+        """Build as few batches for the graph's draft stage as hold these inputs, each of which
+        starts at its sequence's last token. A sequence that has no room is left out.
 
-        It may overtake other batches, since it writes only the draft's own KV.
+        They may overtake other batches, since they write only the draft's own KV.
         """
-        end, capacity = sequence.scheduled + len(tokens), self.capacity
-        if sequence.status is not SequenceStatus.RUNNING or sequence.unscheduled != 1:
-            return None
-        if self.blocks.shares_tail(sequence) or len(tokens) > capacity.step_outputs:
-            return None
-        if end > capacity.sequence_tokens or not self._has_spare_pages(sequence, end):
-            return None
-        self.blocks.allocate(sequence, end)
-        return Batch((self._chunk(sequence, sequence.scheduled, tokens, sampling),), stage=DRAFT)
+        capacity, chunks = self.capacity, []
+        for sequence, tokens in inputs.items():
+            start = sequence.scheduled
+            end = start + len(tokens) + (passes - 1) * advance
+            if sequence.status is not SequenceStatus.RUNNING or sequence.unscheduled != 1:
+                continue
+            if self.blocks.shares_tail(sequence) or end > capacity.sequence_tokens:
+                continue
+            if len(tokens) <= capacity.step_outputs and self._has_spare_pages(sequence, end):
+                self.blocks.allocate(sequence, end)
+                chunks.append(self._chunk(sequence, start, tokens, (_GREEDY,) * outputs))
+        size = capacity.step_outputs // max((len(chunk.input) for chunk in chunks), default=1)
+        parts = (tuple(chunks[at : at + size]) for at in range(0, len(chunks), size))
+        return [Batch(part, stage=DRAFT, passes=passes, advance=advance) for part in parts]
 
     def offer_tokens(self, batch: Batch) -> None:
         """Let later batches take the tokens that this one samples, before `update` gets them."""

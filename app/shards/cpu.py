@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.batch import Batch, copies, to_arrays
+from ..core.batch import Batch, copies, next_pass, to_arrays
 from ..core.concurrency import ThreadPool
 from ..core.devices import Device
 from ..core.kv_spec import Capacity, StateSpec
@@ -122,13 +122,17 @@ class CpuBackend:
             started, own, stage = time.perf_counter(), time.thread_time(), runner.stage
             for buffer, source, target in copies(batch, runner.states):
                 buffer[target] = buffer[source]
-            arrays = to_arrays(batch)
-            with self._expert_step(len(arrays.tokens)):
-                rows = runner.replay(arrays, received)
-            result = list(map(sample, rows, batch.sampling)) if stage.has_head else rows
+            arrays, tokens = to_arrays(batch), list[Token]()
+            for done in range(batch.passes):
+                if done:
+                    arrays = next_pass(arrays, tokens[-len(batch.chunks) :], batch.advance)
+                with self._expert_step(len(arrays.tokens)):
+                    rows = runner.replay(arrays, received)
+                if stage.has_head:
+                    tokens += map(sample, rows, batch.sampling)
             seconds, own_seconds = time.perf_counter() - started, time.thread_time() - own
             self.meter.add(batch, stage.layers, seconds, own_seconds)
-            return result
+            return tokens if stage.has_head else rows
 
         return self._steps.run(run)
 

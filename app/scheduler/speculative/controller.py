@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import asyncio
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable, Container, Iterable
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Protocol
 
-from ...core.batch import Batch, SamplingMetadata
+from ...core.batch import Batch
 from ...core.errors import LayershiftError
-from ...core.request import Json, Token
+from ...core.request import Json
 from ...core.sequence import Sequence, SequenceStatus
 from ..grammar_masks import GrammarMasks
 from ..scheduler import DraftTokens
@@ -25,8 +24,21 @@ _DECAY = 0.93  # of earlier acceptance counts, at each verification
 _MAX_PROBE_INTERVAL = 32  # tokens between two probes of a proposer that does not pay
 _MAX_IDLE_STEPS = 512  # after which a cost that rules out even probes is measured again
 
-# Runs the graph's draft stage on these tokens, after a sequence's own. Empty if there is no room.
-DraftStage = Callable[[Sequence, list[int], tuple[SamplingMetadata, ...]], Awaitable[list[Token]]]
+
+class DraftStage(Protocol):
+    async def __call__(
+        self,
+        inputs: Mapping[Sequence, list[int]],
+        outputs: int = 1,
+        passes: int = 1,
+        advance: int = 1,
+    ) -> dict[Sequence, list[int]]:
+        """Run the graph's draft stage for all these sequences together, and return its greedy
+        tokens. A sequence that has no room gets none.
+
+        Each input starts at its sequence's last token, and its last `outputs` positions are
+        sampled. `passes` and `advance` are as in `Batch`.
+        """
 
 
 class Proposer(Protocol):
@@ -34,8 +46,13 @@ class Proposer(Protocol):
 
     max_tokens: int  # in one draft
 
-    async def propose(self, sequence: Sequence, count: int, run_stage: DraftStage) -> list[int]:
-        """Return up to `count` tokens. Meanwhile the sequence is idle, and no move commits."""
+    async def propose(
+        self, wanted: Mapping[Sequence, int], run_stage: DraftStage
+    ) -> Mapping[Sequence, list[int]]:
+        """Draft about so many tokens for each sequence, or leave it out.
+
+        Meanwhile the sequences are idle, and no move commits.
+        """
 
     def remove(self, sequence: Sequence) -> None:
         """Forget a sequence that has ended."""
@@ -195,10 +212,10 @@ class SpeculativeController:
                 self._draft_cost = CostCurve(slope=0.7)
             return {}
         self._idle_steps, started = 0, time.perf_counter()
-        found = await asyncio.gather(*(self._ask(s, lengths[s] or 1, run_stage) for s in asked))
-        if total := sum(map(len, found)):
+        found = await self._ask({s: lengths[s] or 1 for s in asked}, run_stage)
+        if total := sum(map(len, found.values())):
             self._draft_cost.add(total, time.perf_counter() - started)
-        return dict(zip(asked, found, strict=True))
+        return found
 
     def _is_probe_due(self, sequence: Sequence) -> bool:
         state = self._states[sequence]
@@ -216,13 +233,14 @@ class SpeculativeController:
             best_draft_length(0.9, self.proposer.max_tokens, len(self._states), *costs)
         )
 
-    async def _ask(self, sequence: Sequence, count: int, run_stage: DraftStage) -> list[int]:
-        if sequence not in self._states:  # it has just ended, and the proposer has been told
-            return []
+    async def _ask(
+        self, wanted: Mapping[Sequence, int], run_stage: DraftStage
+    ) -> dict[Sequence, list[int]]:
         try:
-            return (await self.proposer.propose(sequence, count, run_stage))[:count]
+            found = await self.proposer.propose(wanted, run_stage)
+            return {sequence: tokens[: wanted[sequence]] for sequence, tokens in found.items()}
         except (LayershiftError, MemoryError) as error:
             if not self._has_warned:
                 log.warning("The draft failed, so tokens come one at a time: %s", error)
             self._has_warned = True
-            return []
+            return {}

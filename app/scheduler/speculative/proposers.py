@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import math
+from collections.abc import Mapping
 from contextlib import aclosing, suppress
 
-from ...core.batch import SamplingMetadata
 from ...core.concurrency import Tasks
-from ...core.errors import EngineError, LayershiftError, ShardLostError
+from ...core.errors import LayershiftError
 from ...core.kv_spec import PAGE_ROWS
 from ...core.request import Request, Sampling
-from ...core.sequence import Sequence
+from ...core.sequence import Sequence, SequenceStatus
 from ..loop import EngineLoop
 from .controller import DraftStage
 
@@ -27,7 +27,12 @@ class NgramProposer:
     def __init__(self, max_tokens: int) -> None:
         self.max_tokens = max_tokens
 
-    async def propose(self, sequence: Sequence, count: int, run_stage: DraftStage) -> list[int]:
+    async def propose(
+        self, wanted: Mapping[Sequence, int], run_stage: DraftStage
+    ) -> Mapping[Sequence, list[int]]:
+        return {sequence: self._look_up(sequence, count) for sequence, count in wanted.items()}
+
+    def _look_up(self, sequence: Sequence, count: int) -> list[int]:
         packed = sequence.cache_key.tokens
         for length, earned in _NGRAMS:
             tail, at = packed[-4 * length :], len(packed) - 4
@@ -56,8 +61,14 @@ class DraftModelProposer:
         self._catching_up: dict[Sequence, asyncio.Task[None]] = {}
         self._tasks = Tasks()
 
-    async def propose(self, sequence: Sequence, count: int, run_stage: DraftStage) -> list[int]:
-        if sequence in self._catching_up:
+    async def propose(
+        self, wanted: Mapping[Sequence, int], run_stage: DraftStage
+    ) -> Mapping[Sequence, list[int]]:
+        drafts = await asyncio.gather(*(self._draft(s, count) for s, count in wanted.items()))
+        return dict(zip(wanted, drafts, strict=True))
+
+    async def _draft(self, sequence: Sequence, count: int) -> list[int]:
+        if sequence in self._catching_up or sequence.status is SequenceStatus.FINISHED:
             return []
         # Of a sequence that outgrows its context it sees a suffix, which advances in long jumps.
         end, jump = len(sequence.tokens), self._loop.scheduler.capacity.sequence_tokens // 2
@@ -117,15 +128,11 @@ class DFlashProposer:
         self.max_tokens = min(max_tokens, block_size - 1)
         self._masks = [mask_token] * (block_size - 1)
 
-    async def propose(self, sequence: Sequence, count: int, run_stage: DraftStage) -> list[int]:
-        sampling = (SamplingMetadata(_GREEDY),) * len(self._masks)
-        try:
-            tokens = await run_stage(sequence, [sequence.tokens[-1], *self._masks], sampling)
-        except ShardLostError:  # the next batch finds that out too
-            return []
-        except Exception as error:
-            raise EngineError(str(error)) from error
-        return [max(0, token.id) for token in tokens[:count]]
+    async def propose(
+        self, wanted: Mapping[Sequence, int], run_stage: DraftStage
+    ) -> Mapping[Sequence, list[int]]:
+        blocks = {sequence: [sequence.tokens[-1], *self._masks] for sequence in wanted}
+        return await run_stage(blocks, outputs=len(self._masks))
 
     def remove(self, sequence: Sequence) -> None:
         pass

@@ -23,7 +23,7 @@ from .graphs import CapturedGraph, CudaGraphs
 from .memory import Staging, pad_block_tables
 from .p2p import CudaHiddenStates, CudaTokens, PeerLinks, receive
 from .padding import is_decoding, pad_decode, padded_shape
-from .runner import SLICE_LAUNCHES, CudaRunner, GraphBreak
+from .runner import SLICE_LAUNCHES, CudaRunner, GraphBreak, Slices
 from .runtime import Streams
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class InFlightBatch:
         self._staging = Staging(streams.compute.device)
         self._break_staging = Staging(streams.compute.device)
         self._captured: CapturedGraph | None = None
-        self._read: Callable[[], list[Token]] = list
+        self._reads: list[Callable[[], list[Token]]] = []  # of each pass
 
     async def find_graph(self, graphs: CudaGraphs) -> None:
         """Pad the arrays, and find their graph. The eager steps before a capture are padded too, so
@@ -112,7 +112,7 @@ class InFlightBatch:
             seconds = self._started.elapsed_time(self._ended) / 1000
             if self._host and self._host_step:
                 self._host.record(self._host_step, seconds)
-            return self._read(), seconds
+            return [token for read in self._reads for token in read()], seconds
         finally:
             self._release()
 
@@ -125,7 +125,7 @@ class InFlightBatch:
 
     def _release(self) -> None:
         """Free the buffers under the capture lock, since freeing pinned memory is a CUDA call."""
-        self._read, self._captured = list, None
+        self._reads, self._captured = [], None
         if self._host and self._host_step:
             self._host.end_step(self._host_step)
             self._host_step = None
@@ -179,17 +179,31 @@ class InFlightBatch:
             hidden = self._pad_hidden(hidden)
         if self._host and self._host_step:
             self._host.start_uploads(self._host_step)
-        result = yield from captured.replay() if captured else self._runner.slices(arrays, hidden)
-        if not self._runner.stage.has_head:
+        result = yield from self._run_pass(arrays, hidden, pending)
+        for _ in range(1, self._batch.passes):
+            arrays.tokens[: self._tokens].copy_(result)
+            arrays.positions[: self._tokens].add_(self._batch.advance)
+            yield None
+            result = yield from self._run_pass(arrays, None, None)
+        if self._host and self._host_step:
+            self._promotions = self._host.end_enqueue(self._host_step, staging)
+        self._result, self._ended = result, streams.compute.record(timed=True)
+
+    def _run_pass(
+        self, arrays: BatchArrays[Tensor], hidden: Tensor | None, pending: Tensor | None
+    ) -> Slices:
+        """Enqueue the stage once. Returns its hidden states, or the ids that it samples."""
+        runner, captured = self._runner, self._captured
+        result = yield from captured.replay() if captured else runner.slices(arrays, hidden)
+        if not runner.stage.has_head:
             result = result[: self._tokens]
             if captured:
                 result = result.clone()  # the next replay may come before the next shard reads it
         elif metadata := self._batch.sampling:
-            logits, kernel = result[: len(metadata)], self._runner.sampler
-            result, self._read = start_sampling(logits, metadata, staging, pending, kernel)
-        if self._host and self._host_step:
-            self._promotions = self._host.end_enqueue(self._host_step, staging)
-        self._result, self._ended = result, streams.compute.record(timed=True)
+            logits = result[: len(metadata)]
+            result, read = start_sampling(logits, metadata, self._staging, pending, runner.sampler)
+            self._reads.append(read)
+        return result
 
     def _fill_pending(self, arrays: BatchArrays[Tensor], sampled: Tensor) -> Tensor:
         """Put the pending tokens in their places, and return them."""

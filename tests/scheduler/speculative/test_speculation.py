@@ -21,7 +21,18 @@ from layershift.scheduler.speculative.controller import (
     best_draft_length,
 )
 from layershift.scheduler.speculative.proposers import NgramProposer
-from tests.drafts import DFLASH, QWEN3, Scripted, always_draft, dflash_for, first_block, ids, reply
+from tests.drafts import (
+    DFLASH,
+    QWEN3,
+    Chained,
+    Scripted,
+    always_draft,
+    dflash_for,
+    first_block,
+    ids,
+    reply,
+    watching_drafts,
+)
 from tests.logits import watching, watching_loop
 from tests.models.edits import ModelCopy
 from tests.models.fixtures import FIXTURES, FLOAT32_LIMIT, Fixture
@@ -171,6 +182,35 @@ async def test_a_dflash_step_gives_the_expected_logits_under_any_layout(kernels,
         assert found.max() < FLOAT32_LIMIT
 
 
+async def test_one_run_of_the_draft_stage_serves_all_sequences(monkeypatch):
+    always_draft(monkeypatch, 7)
+    prompts = [QWEN3.tokens[i : 12 + 3 * i] for i in range(4)]
+
+    async def drafts_of(group):
+        steps = []
+        async with Engine.open(QWEN3.path, devices="cpu", draft=DFLASH) as engine:
+            with watching(engine, steps.append), watching_drafts(engine) as batches:
+                await asyncio.gather(*(reply(engine, prompt, 12) for prompt in group))
+        chunks = [chunk for step in steps for chunk in step.chunks if chunk.draft]
+        return sorted((chunk.start, chunk.input) for chunk in chunks), batches
+
+    alone = [await drafts_of([prompt]) for prompt in prompts]
+    together, batches = await drafts_of(prompts)
+    assert together == sorted(draft for drafts, _ in alone for draft in drafts)
+    assert max(len(batch.chunks) for batch in batches) == 4
+    assert 3 * len(batches) < sum(len(own) for _, own in alone)
+
+
+@pytest.mark.parametrize("advance", [0, 1])
+async def test_passes_of_a_draft_stage_take_each_others_tokens(advance, monkeypatch):
+    always_draft(monkeypatch, 4)
+    async with opened(QWEN3, draft=DFLASH) as engine:
+        chained = Chained(engine, checks=True, advance=advance)
+        await asyncio.gather(*(reply(engine, QWEN3.tokens[i : 14 + i], 9) for i in range(3)))
+    assert any(len(set(draft)) > 1 for draft, _ in chained.pairs)
+    assert all(draft == one_by_one for draft, one_by_one in chained.pairs)
+
+
 def as_checkpoint(folder, **more):
     """The fixture, under its authors' names."""
     names = {"blk.": "layers.", "enc.output_norm": "hidden_norm", "output_norm": "norm"}
@@ -282,7 +322,8 @@ async def test_a_small_model_follows_a_sequence_that_outgrows_its_context(monkey
     ],
 )
 async def test_ngram(tokens, drafts):
-    assert await NgramProposer(15).propose(Sequence(Request(tuple(tokens)), 9), 6, None) == drafts
+    sequence = Sequence(Request(tuple(tokens)), 9)
+    assert await NgramProposer(15).propose({sequence: 6}, None) == {sequence: drafts}
 
 
 def test_the_count_follows_acceptance_cost_and_load():
@@ -337,6 +378,6 @@ async def test_sequences_that_overfill_a_small_model_are_not_read_again_and_agai
         drafter, steps = engine._loaded.speculation.proposer, []
         sequences = [Sequence(Request((token,) * 60), 9) for token in range(10, 14)]
         with watching_loop(drafter._loop, steps.append):
-            drafts = [await drafter.propose(sequence, 1, None) for sequence in sequences * 5]
+            drafts = [(await drafter.propose({s: 1}, None))[s] for s in sequences * 5]
     assert any(drafts)
     assert sum(step.token_count for step in steps) <= 4 * (60 + 4)
