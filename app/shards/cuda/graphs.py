@@ -1,4 +1,4 @@
-"""CUDA graph capture and replay. A padded decode shape is captured once it has recurred."""
+"""CUDA graph capture and replay. A stage's padded shape is captured once it has recurred."""
 
 from __future__ import annotations
 
@@ -48,13 +48,13 @@ class CudaGraphs:
         )
 
     def can_capture(self, runner: CudaRunner) -> bool:
-        """Whether the runner's decode steps may get graphs. If not, they need no padding."""
+        """Whether the runner's small steps may get graphs. If not, they need no padding."""
         return not (self.has_failed or runner.needs_host)
 
     async def find(self, runner: CudaRunner, arrays: BatchArrays[Ints]) -> CapturedGraph | None:
         """Find a padded step's graph, or capture it: in the step, never in a move's pause."""
         shape = _shape_of(arrays)
-        if captured := self._current(runner).get(shape):
+        if captured := self._current(runner, shape):
             return captured
         steps = self._eager_steps.setdefault(runner, Counter())
         steps[shape] += 1
@@ -63,20 +63,19 @@ class CudaGraphs:
         async with capture_lock().exclusive():
             # The warm-up gave that thread a cuBLAS handle. None can be created during a capture.
             await self._streams.background_thread.run(lambda: self._try_capture(runner, arrays))
-        return self._current(runner).get(shape)
+        return self._current(runner, shape)
 
     def forget(self, objects: list[object]) -> None:
-        """Destroy the graphs if their runner is among these objects."""
-        if self._graph_set and any(each is self._graph_set.runner for each in objects):
+        """Destroy all graphs if the runner of any is among these objects."""
+        runners = [runner for runner, _ in self._graph_set.graphs] if self._graph_set else []
+        if any(each is runner for each in objects for runner in runners):
             self.clear()
 
     def clear(self) -> None:
         self._graph_set = None
 
-    def _current(self, runner: CudaRunner) -> dict[BatchShape, CapturedGraph]:
-        """This runner's graphs. Another's would run other layers, or point at freed memory."""
-        graph_set = self._graph_set
-        return graph_set.by_shape if graph_set and graph_set.runner is runner else {}
+    def _current(self, runner: CudaRunner, shape: BatchShape) -> CapturedGraph | None:
+        return self._graph_set.graphs.get((runner, shape)) if self._graph_set else None
 
     def _try_capture(self, runner: CudaRunner, arrays: BatchArrays[Ints]) -> None:
         streams = self._streams
@@ -93,12 +92,12 @@ class CudaGraphs:
             self.disable(runtime.first_line(error))
 
     def _capture(self, runner: CudaRunner, arrays: BatchArrays[Ints]) -> None:
-        if not self._graph_set or self._graph_set.runner is not runner:
+        if not self._graph_set or self._graph_set.layers != runner.stage.layers:
             self.clear()
             sizes = [shape.tokens for shape in PADDED_SHAPES]
             rows = next((n for n in sizes if n >= runner.capacity.step_outputs), sizes[-1])
-            self._graph_set = GraphSet(self._streams.compute, runner, rows)
-        self._graph_set.capture(arrays)
+            self._graph_set = GraphSet(self._streams.compute, runner.stage.layers, rows)
+        self._graph_set.capture(runner, arrays)
 
 
 def capture(stream: runtime.Stream, runner: CudaRunner, arrays: BatchArrays[Ints]) -> CapturedGraph:
@@ -106,7 +105,7 @@ def capture(stream: runtime.Stream, runner: CudaRunner, arrays: BatchArrays[Ints
 
     `stream` must be current, no other CUDA work may run, and the runner must outlive the result.
     """
-    return GraphSet(stream, runner, len(arrays.tokens)).capture(arrays)
+    return GraphSet(stream, runner.stage.layers, len(arrays.tokens)).capture(runner, arrays)
 
 
 @dataclass(frozen=True)
@@ -146,34 +145,38 @@ class CapturedGraph:
 
 
 class GraphSet:
-    """All CUDA graphs of one runner, which they keep alive. They share a memory pool, and
-    destroying one can free the others' cuBLAS workspace, so they are destroyed together."""
+    """The CUDA graphs of all stages of some layers. It keeps their runners alive.
 
-    def __init__(self, stream: runtime.Stream, runner: CudaRunner, rows: int) -> None:
-        """`rows` is the most tokens of any shape. All shapes and breaks share the same buffers."""
-        self.runner, self._stream = runner, stream
-        self.by_shape: dict[BatchShape, CapturedGraph] = {}
-        kinds = {kind for op in runner.breaks for kind in _break_values(op)}
-        self._break_buffers = {(name, width): self._floats(rows, width) for name, width in kinds}
-        self._results = self._floats(rows, runner.output_width)
+    They share a memory pool, and destroying one can free the others' cuBLAS workspace, so they are
+    destroyed together.
+    """
 
-    def capture(self, arrays: BatchArrays[Ints]) -> CapturedGraph:
-        runner, stream, size = self.runner, self._stream, len(arrays.tokens)
+    def __init__(self, stream: runtime.Stream, layers: range, rows: int) -> None:
+        """`rows` is the most tokens of any shape. All graphs and breaks share the same buffers."""
+        self.layers, self._stream, self._rows = layers, stream, rows
+        self.graphs: dict[tuple[CudaRunner, BatchShape], CapturedGraph] = {}
+        self._buffers: dict[tuple[str, int], Tensor] = {}  # by purpose and width
+
+    def capture(self, runner: CudaRunner, arrays: BatchArrays[Ints]) -> CapturedGraph:
+        stream, size, output = self._stream, len(arrays.tokens), ("output", runner.output_width)
+        for kind in (output, *(kind for op in runner.breaks for kind in _break_values(op))):
+            if kind not in self._buffers:
+                self._buffers[kind] = self._floats(self._rows, kind[1])
         runtime.release_cached_memory()  # a graph's pool can neither use nor free torch's cache
         longest = (pool.pages(runner.capacity.sequence_tokens) for pool in runner.capacity.pools)
         arrays = pad_block_tables(arrays, max(longest, default=0))
         packed = torch.empty(len(pack(arrays)), dtype=torch.int32, device=stream.device)
         hidden = self._floats(size, runner.input_width) if runner.input_width else None
         captured = CapturedGraph(
-            [], [], packed, unpack(packed, arrays), hidden, self._results[:size]
+            [], [], packed, unpack(packed, arrays), hidden, self._buffers[output][:size]
         )
         segments = self._segments(captured, runner.slices(captured.arrays, hidden))
-        sibling = next((other.graphs[0] for other in self.by_shape.values()), None)
+        sibling = next((other.graphs[0] for other in self.graphs.values()), None)
         for _ in range(len(runner.breaks) + 1):
             sibling = stream.capture(lambda: next(segments, None), sibling)
             captured.graphs.append(sibling)
         packed.zero_()  # only now, since no work may be queued when a capture begins
-        self.by_shape[_shape_of(arrays)] = captured
+        self.graphs[runner, _shape_of(arrays)] = captured
         return captured
 
     def _floats(self, rows: int, width: int) -> Tensor:
@@ -181,7 +184,7 @@ class GraphSet:
 
     def _segments(self, captured: CapturedGraph, slices: Slices) -> Iterator[None]:
         """Enqueue one segment for each `next`."""
-        size, buffers = len(captured.result), self._break_buffers
+        size, buffers = len(captured.result), self._buffers
         while isinstance(end := enqueue_segment(slices), GraphBreak):
             x, routing, result = (buffers[kind][:size] for kind in _break_values(end.op))
             x.copy_(end.arguments["x"])

@@ -1,4 +1,4 @@
-"""Padding decode batches to a few shapes, so that a few CUDA graphs serve any load."""
+"""Padding small batches to a few shapes, so that a few CUDA graphs serve any load."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ...core.kv_spec import NO_PAGE, NO_SLOT
 
 
 class BatchShape(NamedTuple):
-    """The sizes of a decode batch's arrays. Every token has a row of logits."""
+    """The sizes of a padded batch's arrays. Every token has a row of logits."""
 
     tokens: int
     chunks: int
@@ -32,22 +32,28 @@ def is_decoding(batch: Batch) -> bool:
     )
 
 
+def shape_for(batch: Batch, most_tokens: int) -> BatchShape | None:
+    """The shape in which a batch is captured, if it decodes, drafts or rolls back, and is small."""
+    tokens, recurs = batch.token_count, batch.stage != MAIN or is_decoding(batch)
+    return padded_shape(tokens, len(batch.chunks)) if recurs and tokens <= most_tokens else None
+
+
 def padded_shape(tokens: int, chunks: int) -> BatchShape | None:
-    """The smallest shape for a decode batch, if any. Padding tokens need a chunk of their own."""
+    """The smallest shape for such a batch, if any. Padding tokens need a chunk of their own."""
     for shape in PADDED_SHAPES:
         if shape.tokens >= tokens and shape.chunks >= chunks + (shape.tokens > tokens):
             return shape
     return None
 
 
-def pad_decode(arrays: BatchArrays[Ints], shape: BatchShape) -> BatchArrays[Ints]:
-    """Pad a decode batch to a shape.
+def pad_batch(arrays: BatchArrays[Ints], shape: BatchShape) -> BatchArrays[Ints]:
+    """Pad a batch to a shape. The rows of logits that it wants come first.
 
     Each padding token is token 0 in a chunk of its own, as far as there are chunks. They are then
     all alike, so a mixture routes them to the same experts.
     """
     (pools, chunks, width), tokens = arrays.tables.shape, len(arrays.tokens)
-    if (tokens, chunks) == shape:
+    if (tokens, chunks) == shape and len(arrays.outputs) == tokens:
         return arrays
     tables = np.full((pools, shape.chunks, width), NO_PAGE, np.int32)
     tables[:, :chunks, :width] = arrays.tables
@@ -64,6 +70,6 @@ def pad_decode(arrays: BatchArrays[Ints], shape: BatchShape) -> BatchArrays[Ints
         chunks=extended(arrays.chunks, [chunks + min(at, last) for at in extra]),
         starts=extended(arrays.starts, ends),
         slots=extended(arrays.slots, [NO_SLOT] * len(spare)),
-        outputs=extended(arrays.outputs, [tokens + at for at in extra]),
+        outputs=extended(arrays.outputs, list(range(len(arrays.outputs), shape.tokens))),
         tables=tables,
     )

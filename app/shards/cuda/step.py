@@ -22,7 +22,7 @@ from .experts.stored import StoredExperts
 from .graphs import CapturedGraph, CudaGraphs
 from .memory import Staging, pad_block_tables
 from .p2p import CudaHiddenStates, CudaTokens, PeerLinks, receive
-from .padding import is_decoding, pad_decode, padded_shape
+from .padding import pad_batch, shape_for
 from .runner import SLICE_LAUNCHES, CudaRunner, GraphBreak, Slices
 from .runtime import Streams
 
@@ -70,9 +70,9 @@ class InFlightBatch:
     async def find_graph(self, graphs: CudaGraphs) -> None:
         """Pad the arrays, and find their graph. The eager steps before a capture are padded too, so
         that they load the kernels that it needs."""
-        runner, shape = self._runner, padded_shape(self._tokens, len(self._batch.chunks))
-        if shape and graphs.can_capture(runner) and is_decoding(self._batch):
-            self._arrays = pad_decode(self._arrays, shape)
+        runner, shape = self._runner, shape_for(self._batch, self._runner.capacity.step_outputs)
+        if shape and graphs.can_capture(runner):
+            self._arrays = pad_batch(self._arrays, shape)
             self._captured = await graphs.find(runner, self._arrays)
 
     def hidden_states(self) -> CudaHiddenStates:

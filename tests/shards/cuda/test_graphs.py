@@ -11,7 +11,7 @@ from layershift.core.batch import Batch, SamplingMetadata, ScheduledChunk, to_ar
 from layershift.core.kv_spec import NO_PAGE, NO_SLOT
 from layershift.core.request import Sampling
 from layershift.shards.cuda import graphs, memory
-from layershift.shards.cuda.padding import PADDED_SHAPES, pad_decode, padded_shape
+from layershift.shards.cuda.padding import PADDED_SHAPES, pad_batch, padded_shape
 from tests.drafts import reply
 from tests.logits import loop_of, run_alone, run_moving, run_together, watching
 from tests.models.fixtures import Fixture
@@ -53,7 +53,7 @@ def test_padding_belongs_to_chunks_without_state(lengths):
         ScheduledChunk(i, i, 20, [7] * n, ([5, 6],), (GREEDY,) * n) for i, n in enumerate(lengths)
     ]
     real, shape = to_arrays(Batch(tuple(chunks))), padded_shape(sum(lengths), len(lengths))
-    padded = pad_decode(real, shape)
+    padded = pad_batch(real, shape)
     for name in ("tokens", "positions", "chunks", "starts", "slots", "outputs"):
         assert getattr(padded, name).dtype == np.int32
         assert list(getattr(padded, name)[: len(getattr(real, name))]) == list(getattr(real, name))
@@ -140,11 +140,11 @@ async def test_after_a_failed_capture_steps_stay_eager(monkeypatch, caplog):
 async def test_a_capture_that_finds_the_gpu_full_is_tried_again(monkeypatch, caplog):
     capture, attempts = graphs.GraphSet.capture, []
 
-    def full_at_first(self, arrays):
+    def full_at_first(self, runner, arrays):
         attempts.append(arrays)
         if len(attempts) == 1:
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        return capture(self, arrays)
+        return capture(self, runner, arrays)
 
     monkeypatch.setattr(graphs, "_STEPS_AFTER_FULL", 2)
     monkeypatch.setattr(graphs.GraphSet, "capture", full_at_first)

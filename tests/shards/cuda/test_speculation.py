@@ -1,13 +1,21 @@
 """Speculative decoding on simulated GPUs."""
 
 import asyncio
+from collections import defaultdict
+from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 
-from tests.drafts import DFLASH, Scripted, always_draft, first_block, ids, reply
+from layershift.core.batch import DRAFT, MAIN, ROLLBACK
+from layershift.shards.cuda import graphs
+from layershift.shards.cuda.graphs import CapturedGraph
+from layershift.shards.cuda.step import InFlightBatch
+from tests.drafts import DFLASH, QWEN3, Chained, Scripted, always_draft, first_block, ids, reply
+from tests.logits import watching
 from tests.models.fixtures import FLOAT32_LIMIT, Fixture
 from tests.shards.cuda.simulated import Gpu, simulate
-from tests.shards.cuda.support import HYBRID, LLAMA, opened
+from tests.shards.cuda.support import HYBRID, LLAMA, opened, slow
 from tests.support import held_at
 
 INTERPRETED = pytest.param("interpreted", marks=pytest.mark.slow)
@@ -45,6 +53,65 @@ async def test_rejected_drafts_are_rolled_back_across_a_resize(fixture, count, m
     assert_close(tokens, plain)
     assert chunk.usage.drafted_tokens > chunk.usage.accepted_tokens > 0
     assert machine.counts["captures"] or count < 30  # steps with drafts are captured too
+
+
+@contextmanager
+def replays_by_stage():
+    """Yields, for each stage, the graphs that each of its batches launched, in order."""
+    found, enqueue, replay = defaultdict(list), InFlightBatch.enqueue, CapturedGraph.replay
+    current = {}  # by the graph
+
+    async def counted_enqueue(self):
+        current[id(self._captured)] = launches = found[self._batch.stage]
+        launches.append(0)
+        await enqueue(self)
+
+    def counted_replay(self):
+        current[id(self)][-1] += 1
+        return replay(self)
+
+    with (
+        mock.patch.object(InFlightBatch, "enqueue", counted_enqueue),
+        mock.patch.object(CapturedGraph, "replay", counted_replay),
+    ):
+        yield found
+
+
+async def test_verification_and_rollback_are_one_graph_each(monkeypatch):
+    always_draft(monkeypatch, 3)
+    monkeypatch.setattr(graphs, "EAGER_STEPS", 0)
+    prompt, plain = HYBRID.tokens[:10], await plain_reply(HYBRID, 20)
+    with simulate(Gpu(), kernels="quick") as machine, replays_by_stage() as replays:
+        async with opened(HYBRID, "cuda:0", None, draft="ngram") as engine:
+            Scripted(engine, [prompt + ids(plain)])
+            tokens, _ = await reply(engine, prompt, 20, cache_prompt=False)
+    assert_close(tokens, plain)
+    assert replays[MAIN][0] == 0 and set(replays[MAIN][1:]) == set(replays[ROLLBACK]) == {1}
+    # Rollbacks of one to three tokens, and steps of up to four. No stage evicts the other's graphs.
+    assert machine.counts["captures"] <= 6 < len(replays[MAIN])
+
+
+async def drafts_on(devices, count, chain=None):
+    """The draft tokens that three sequences get from DFlash, or from a chain of its passes."""
+    steps = []
+    async with opened(QWEN3, devices, None, draft=DFLASH) as engine:
+        if chain is not None:
+            Chained(engine, advance=chain)
+        with watching(engine, steps.append):
+            await asyncio.gather(*(reply(engine, QWEN3.tokens[i:6], count) for i in range(3)))
+    return sorted((c.start, c.input) for step in steps for c in step.chunks if c.draft)
+
+
+@pytest.mark.parametrize(("chain", "launches"), [(None, [1, 1]), (1, [2, 1]), slow(0, [2, 1])])
+async def test_a_draft_for_all_sequences_is_one_graph_a_pass(chain, launches, monkeypatch):
+    always_draft(monkeypatch, 3)
+    monkeypatch.setattr(graphs, "EAGER_STEPS", 1)
+    expected = await drafts_on("cpu", 5, chain)
+    with simulate(Gpu(), kernels="quick") as machine, replays_by_stage() as replays:
+        assert await drafts_on("cuda:0", 5, chain) == expected
+    # The host waits once for each entry. Drafts get shorter as the replies near their end.
+    assert replays[DRAFT] == [0, *launches]
+    assert machine.counts["replays"] == sum(replays[DRAFT] + replays[MAIN])
 
 
 async def test_a_small_model_runs_on_a_gpu_beside_a_shard(monkeypatch):
