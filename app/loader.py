@@ -11,7 +11,7 @@ from pathlib import Path
 
 from .core.concurrency import Tasks, run_blocking
 from .core.config import Settings, show_size
-from .core.errors import LayershiftError, SettingError
+from .core.errors import ConflictError, LayershiftError, SettingError
 from .core.layout import Layout
 from .core.protocols import READ_DEADLINE, ExpertStore, Progress
 from .core.request import Sampling
@@ -33,7 +33,7 @@ from .scheduler.placement.profiler import Profiler
 from .scheduler.placement.recovery import Recovery
 from .scheduler.scheduler import Scheduler
 from .scheduler.speculative.controller import Proposer, SpeculativeController
-from .scheduler.speculative.proposers import DFlashProposer, DraftModelProposer, NgramProposer
+from .scheduler.speculative.proposers import DFlashProposer, DraftModelProposer
 from .shards.devices import AnyShard, DevicePool
 from .shards.expert_source import ExpertSource, ExpertUsage
 from .shards.shard import LocalShard, count_heat
@@ -54,6 +54,7 @@ _HASH_SECONDS = 2  # that a start waits for the model's hash, before it serves w
 _LAST_STEP_SECONDS = 5  # that closing waits for batches in flight, to save what they compute
 _STORE_CLOSE_SECONDS = 5
 _HEAT_SECONDS, _HEAT_COUNTS_PER_SAVE = 1.0, 300
+_EXPERT_COST_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,10 @@ async def load(
         if pool.has_nodes or not given or (shards[1:] and plan.is_cache_cut_short(given)):
             await asyncio.wait([text])  # other work would disturb the probes
             await profiler.costs(budgets)
+        elif plan.draft and experts.stacks:  # the draft length depends on what experts cost
+            await asyncio.wait([text])
+            with suppress(ConflictError):
+                await profiler.costs(budgets)
         tasks.spawn(_hash_files(model, hashed))
         indexing = loading.spawn(index_vocabulary())
         layout = await plan.choose_layout(profiler)
@@ -119,7 +124,9 @@ async def load(
         )
 
     proposer = await _start_proposer(plan, tokenizer, settings, pool, cleanup)
-    speculation = SpeculativeController(proposer, tokenizer.stop_ids) if proposer else None
+    speculation = None
+    if plan.draft:
+        speculation = SpeculativeController(proposer, settings.draft_max, tokenizer.stop_ids)
     tiers = plan.tier_budgets(layout, settings)
     store = await _open_tiers(plan, shards, tiers, hashed, settings, tasks)
     executor = Executor(shards, layout, budgets.footprint, capacity)
@@ -144,6 +151,8 @@ async def load(
     background.spawn(snapshots.recompute_stale_pins())
     if experts.stacks:
         background.spawn(_follow_heat(model, experts, shards, settings))
+    if experts.stacks and speculation:
+        background.spawn(_follow_expert_costs(placement, speculation))
     if pool.has_nodes:
         background.spawn(Recovery(loop, placement).run())
     sampling = default_sampling(model.file.metadata, settings.sampling)
@@ -189,7 +198,7 @@ async def _start_proposer(
     if dflash := plan.model.dflash:
         return DFlashProposer(dflash.block_size, dflash.mask_token, settings.draft_max)
     if not (draft.model and draft.capacity and draft.device):
-        return NgramProposer(settings.draft_max)
+        return None  # n-gram lookup needs none
     graph = draft.model.graph
     shard = await pool.create_local_shard(draft.device, draft.model, draft.capacity, cleanup)
     await load_layers([shard], layout := Layout((graph.layers,)))
@@ -291,6 +300,16 @@ async def _follow_heat(
             await asyncio.sleep(_HEAT_SECONDS)
             await count_heat(shard for shard in shards if isinstance(shard, LocalShard))
         await _save_heat(model, experts, shards, settings)
+
+
+async def _follow_expert_costs(
+    placement: PlacementManager, speculation: SpeculativeController
+) -> None:
+    """Keep the draft length aware of the experts that draft tokens touch, and of their misses."""
+    while True:
+        with suppress(LayershiftError):  # until a device can be probed, timings alone decide
+            speculation.expect_step_growth(await placement.step_growth())
+        await asyncio.sleep(_EXPERT_COST_SECONDS)
 
 
 async def _save_heat(

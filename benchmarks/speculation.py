@@ -15,7 +15,6 @@ from benchmarks.models import model_file
 from layershift import Engine
 from layershift.core.request import Usage
 from layershift.scheduler.speculative.controller import SpeculativeController
-from layershift.scheduler.speculative.proposers import NgramProposer
 
 CODE = """def summarize(orders):
     total = 0
@@ -47,9 +46,7 @@ async def measure(given: argparse.Namespace) -> None:
     model, draft = map(model_file, (given.model, given.draft))
     async with Engine.open(model, draft=draft, **settings) as engine:
         loop = engine._loaded.loop
-        ngram = SpeculativeController(
-            NgramProposer(engine.settings.draft_max), engine.tokenizer.stop_ids
-        )
+        ngram = SpeculativeController(None, engine.settings.draft_max, engine.tokenizer.stop_ids)
         ways = {PLAIN: None, given.draft: loop._speculation, "ngram": ngram}
         print("| Task | Draft | Tokens/s | Of plain | Rounds | Accepted of drafted |")
         print("|---|---|---:|---:|---|---:|")

@@ -19,8 +19,13 @@ DFLASH, QWEN3 = DATA / "dflash.gguf", Fixture("qwen3")
 
 
 def always_draft(monkeypatch, count=5):
-    """Whether it pays or not, which on a tiny model is the clock's whim."""
-    monkeypatch.setattr(controller, "best_draft_length", lambda chance, most, *_: min(most, count))
+    """Whether it pays or not, which on a tiny model is the clock's whim. A proposer goes before
+    n-gram lookup."""
+
+    def first(offers):
+        return 0, min(count, len(offers[0].seconds) - 1) if offers else 0
+
+    monkeypatch.setattr(controller, "best_draft", first)
 
 
 class Scripted:

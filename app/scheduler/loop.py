@@ -270,17 +270,15 @@ class EngineLoop:
         """Give the sampled tokens to their sequences and replies. Returns those sequences."""
         self.scheduler.record_time(batch, seconds)
         drafted = {chunk.sequence: len(chunk.draft) for chunk in batch.chunks}
-        received: dict[Sequence, int] = {}
+        received: dict[Sequence, None] = {}  # an ordered set
         for sequence, token in self.scheduler.update(batch, output):
-            if count := drafted[sequence.id]:
-                self._replies[sequence].processor.count_draft(
-                    count, is_first=sequence not in received
-                )
-            received[sequence] = received.get(sequence, 0) + 1
+            if self._speculation and (count := drafted[sequence.id]):
+                is_first = sequence not in received
+                self._replies[sequence].processor.count_draft(count, is_first)
+                self._speculation.count_draft(sequence, count, is_first)
+            received[sequence] = None
             self._emit(sequence, token)
-        for sequence, count in received.items():
-            if self._speculation and drafted[sequence.id]:
-                self._speculation.record_acceptance(sequence, count - 1, drafted[sequence.id])
+        for sequence in received:
             if sequence.request.grammar and sequence.generated and sequence in self._replies:
                 self._update_mask(sequence)
         if self._speculation:

@@ -16,6 +16,8 @@ from .miss_costs import MissCosts
 
 Table = NDArray[np.float64]
 
+_DRAFTED_STEPS = 1, 2, 4, 8, 16, 32, 64  # tokens
+
 
 @dataclass(frozen=True)
 class CostModel:
@@ -96,6 +98,15 @@ class CostModel:
                 _, seconds = self._with_misses(shard, traffic.shared(batches))
                 on_cpu += self.misses.of_stage(shard, layers, seconds)
         return float(max(sum(stages), batches * max(*stages, on_cpu)))
+
+    def growth(self, layout: Layout, context: float) -> dict[int, float]:
+        """For some counts of one sequence's tokens: their step's time, as a multiple of one
+        token's. It includes the further experts that they read, and those that a cache misses."""
+        shards, seconds = [pair for pair in enumerate(layout.ranges) if pair[1]], {}
+        for tokens in _DRAFTED_STEPS:
+            load = BatchLoad(tokens, 1, tokens, context)
+            seconds[tokens] = sum(self.stage_seconds(i, layers, load) for i, layers in shards)
+        return {tokens: own / seconds[1] for tokens, own in seconds.items()}
 
     def _all_stages(self, shard: int, load: BatchLoad) -> Table:
         if self.misses:

@@ -112,6 +112,11 @@ class PlacementManager:
         traffic, costs = self._balancer.traffic(), await self._profiler.costs(self.budgets)
         return traffic.tokens / self._balancer.adjusted(costs).cycle(layout, traffic)
 
+    async def step_growth(self) -> dict[int, float]:
+        """`CostModel.growth` under the present layout, budgets and hit rates."""
+        costs = self._balancer.adjusted(await self._profiler.costs(self.budgets))
+        return await run_blocking(costs.growth, self.layout, self._balancer.traffic().context)
+
     async def resize(self, target: Layout, expected_version: int | None) -> MoveResult:
         """Move to a layout that a user chose. That turns the balancer off."""
         async with self.lock:

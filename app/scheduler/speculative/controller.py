@@ -1,14 +1,13 @@
-"""Speculative decoding: how many tokens to draft, from measured acceptance and cost."""
+"""Speculative decoding: who drafts for each sequence, and how many tokens."""
 
 from __future__ import annotations
 
 import logging
-import math
 import time
-from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable, Mapping
+from dataclasses import asdict, dataclass, field
 from itertools import takewhile
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ...core.batch import Batch
 from ...core.errors import LayershiftError
@@ -16,13 +15,17 @@ from ...core.request import Json
 from ...core.sequence import Sequence, SequenceStatus
 from ..grammar_masks import GrammarMasks
 from ..scheduler import DraftTokens
+from .estimates import Acceptance, CostCurve, Offer, best_draft
+from .lookup import NGRAMS, Match, NgramKind, look_up
 
 log = logging.getLogger("layershift")
 
-_MIN_GAIN = 1.05  # the speed-up that drafting must promise
-_DECAY = 0.93  # of earlier acceptance counts, at each verification
-_MAX_PROBE_INTERVAL = 32  # tokens between two probes of a proposer that does not pay
-_MAX_IDLE_STEPS = 512  # after which a cost that rules out even probes is measured again
+_VERY_GOOD = 0.9  # a chance. If even such drafts would not pay, none is made or probed
+_PROBE_SHARE = 0.005  # of the steps' time that probes may take
+_MAX_PROBE_CREDIT = 1.5  # in steps. It lets a proposer recover from a run of bad luck
+_MIN_PROBE_PRICE = 0.1  # in steps, since even the quickest probe interrupts overlap scheduling
+_UNTIMED_DRAFT = 0.2  # in steps: a draft token's time, until that has been measured
+_STEPS_BEFORE_OVERLAP = 4  # after an accepted draft, since a broken match often resumes
 
 
 class DraftStage(Protocol):
@@ -58,112 +61,97 @@ class Proposer(Protocol):
         """Forget a sequence that has ended."""
 
 
-class CostCurve:
-    """Seconds for n tokens, modelled as level * (1 + slope * (n - 1)).
+class _Guess(NamedTuple):
+    """Proposed tokens, which are compared with the model's whether a step verified them or not."""
 
-    The level follows a machine's drift quickly. The slope learns only from changes of n, which
-    drift does not imitate, and slowly returns to its initial value so that it is tried again.
-    """
-
-    def __init__(self, slope: float) -> None:
-        self.level, self.slope, self._first_slope = 0.0, slope, slope
-        self._usual_share = 0.0
-
-    def at(self, n: float) -> float:
-        return self.level * (1 + self.slope * (n - 1)) if n else 0.0
-
-    def add(self, n: int, seconds: float) -> None:
-        growth = 1 + self.slope * (n - 1)
-        share, seconds = 1 - 1 / growth, max(seconds, 1e-9)
-        if not self.level:
-            self.level, self._usual_share = seconds / growth, share
-        error = max(-0.5, min(0.5, math.log(seconds / self.at(n))))
-        self.level *= math.exp(0.3 * error)
-        self.slope *= math.exp(2 * error * (share - self._usual_share))
-        self.slope = min(2, self.slope * (self._first_slope / self.slope) ** 0.002)
-        self._usual_share += 0.3 * (share - self._usual_share)
-
-
-@dataclass
-class Acceptance:
-    """The chance that a draft token is accepted, given that those before it were."""
-
-    accepted: float = 1.4
-    verified: float = 2.0
-
-    @property
-    def chance(self) -> float:
-        return self.accepted / self.verified
-
-    def add(self, accepted: int, drafted: int) -> None:
-        self.accepted = _DECAY * self.accepted + accepted
-        self.verified = _DECAY * self.verified + min(accepted + 1, drafted)
-
-    def as_prior(self) -> Acceptance:
-        """A weak estimate for a new sequence, which may be another kind of text."""
-        return Acceptance(0.7 + self.chance, 2.0)
-
-
-def best_draft_length(
-    chance: float, limit: int, streams: int, step: CostCurve, draft: CostCurve
-) -> int:
-    """The draft length that gives most tokens a second, if every stream of a batch uses it."""
-    if not step.level:
-        return 0
-    best, fastest, expected = 0, _MIN_GAIN / step.at(streams), 1.0
-    for count in range(1, limit + 1):
-        expected += chance**count
-        speed = expected / (step.at(streams * (count + 1)) + draft.at(streams * count))
-        if speed > fastest:
-            best, fastest = count, speed
-    return best
+    acceptance: Acceptance
+    after: int  # the sequence's length
+    tokens: list[int]
 
 
 @dataclass
 class _DraftState:
-    """While drafting does not pay, a *probe* keeps the acceptance up to date: one draft token that
-    is not verified in a batch, but compared with the token that the model then samples."""
+    """What is known of one sequence's drafts."""
 
-    acceptance: Acceptance
-    probe: int | None = None
-    probe_interval: int = 1
-    since_probe: int = 0
+    # The proposer's under None, and lookup's for each kind of match.
+    acceptance: dict[NgramKind | None, Acceptance]
+    guesses: list[_Guess] = field(default_factory=list)
+    is_from_lookup: bool = False  # its latest draft
+    needs_host: bool = True  # its next token, for a draft or a probe
+    since_accepted: int = _STEPS_BEFORE_OVERLAP
+
+    def score(self, tokens: list[int]) -> bool:
+        """Learn from the tokens that have come since the guesses. True if the proposer's began
+        right."""
+        is_right = False
+        self.since_accepted += 1
+        for acceptance in self.acceptance.values():
+            acceptance.fade()
+        for acceptance, after, guessed in self.guesses:
+            same = [ours == theirs for ours, theirs in zip(guessed, tokens[after:], strict=False)]
+            right = len(list(takewhile(bool, same)))
+            acceptance.add(right, min(right + 1, len(same)))
+            is_right |= bool(right) and acceptance is self.acceptance[None]
+        self.guesses.clear()
+        return is_right
+
+
+@dataclass
+class _Totals:
+    guessed: int = 0
+    accepted: int = 0
 
 
 class SpeculativeController:
     """Owns every sequence's draft tokens, and adapts the draft length so that it never slows one.
 
+    At each step a sequence takes its draft from n-gram lookup or from the proposer, whichever
+    promises more tokens a second. Lookup is free, so its acceptance is always known. A proposer
+    that does not pay gets *probes* on a small budget of time: one draft token that no step
+    verifies, but that is compared with the token that the model then samples.
+
     The engine loop calls `propose` after each batch, and passes `drafts` to the scheduler.
     """
 
-    def __init__(self, proposer: Proposer, stop_ids: Container[int]) -> None:
-        self.proposer, self._stop_ids = proposer, stop_ids
+    def __init__(
+        self, proposer: Proposer | None, max_tokens: int, stop_ids: Container[int]
+    ) -> None:
+        self.proposer, self._max_tokens, self._stop_ids = proposer, max_tokens, stop_ids
+        self.lookup: Callable[[Sequence], Match | None] | None = look_up
         self.drafts: dict[Sequence, DraftTokens | None] = {}  # None while the proposer works
-        self.is_drafting = True  # if not, steps may overlap, since no draft would pay
-        self._drafted = self._accepted = 0
-        self._step_cost, self._draft_cost = CostCurve(slope=0.08), CostCurve(slope=0.7)
-        self._overall = Acceptance()
+        self.is_drafting = True  # if not, steps may overlap, since no draft or probe is due
+        self._totals, self._lookup_totals = _Totals(), _Totals()
+        self._step_cost = CostCurve(slope=0.08)
+        self._draft_cost = CostCurve(slope=0.7)  # for one sequence, by the draft's length
+        self._overall = {k: Acceptance(k.chance if k else 0.7) for k in (None, *NGRAMS)}
         self._states: dict[Sequence, _DraftState] = {}
-        self._idle_steps, self._has_warned = 0, False
+        self._probe_credit, self._has_warned = _MAX_PROBE_CREDIT, False
 
     def status(self) -> Json:
-        return {"guessed": self._drafted, "accepted": self._accepted}
+        return asdict(self._totals) | {"ngram": asdict(self._lookup_totals)}
+
+    def expect_step_growth(self, growth: Mapping[int, float]) -> None:
+        """Take the cost model's word for what more tokens cost, as in `CostCurve.expect`."""
+        self._step_cost.expect(growth)
 
     def record_time(self, batch: Batch, seconds: float) -> None:
         if batch.token_count == len(batch.sampling):  # it has no prefill
             self._step_cost.add(batch.token_count, seconds)
 
-    def record_acceptance(self, sequence: Sequence, accepted: int, drafted: int) -> None:
-        self._drafted += drafted
-        self._accepted += accepted
-        self._overall.add(accepted, drafted)
-        if state := self._states.get(sequence):
-            state.acceptance.add(accepted, drafted)
+    def count_draft(self, sequence: Sequence, length: int, is_first: bool) -> None:
+        """Count one token of a step that verified a draft, as the reply's usage does."""
+        state = self._states[sequence]
+        for totals in (self._totals, self._lookup_totals)[: 1 + state.is_from_lookup]:
+            totals.guessed += length * is_first
+            totals.accepted += not is_first
+        if not is_first:
+            state.since_accepted = 0
 
     def remove(self, sequence: Sequence) -> None:
         self._states.pop(sequence, None)
         self.drafts.pop(sequence, None)
-        self.proposer.remove(sequence)
+        if self.proposer:
+            self.proposer.remove(sequence)
 
     async def propose(
         self, updated: Iterable[Sequence], masks: GrammarMasks, run_stage: DraftStage
@@ -171,76 +159,125 @@ class SpeculativeController:
         """Draft for the sequences of one batch together, so that they share the next batch too."""
         sequences = [s for s in updated if s.status is SequenceStatus.RUNNING and s.is_decoding]
         # A grammar that is at work in a thread cannot be asked about draft tokens.
-        lengths = {s: self._length(s, len(sequences)) for s in sequences if masks.is_ready(s)}
-        if lengths:
-            self.is_drafting = any(lengths.values()) or self._could_pay()
+        if not (ready := [s for s in sequences if masks.is_ready(s) and _room(s)]):
+            return
+        found, wanted, probed = self._plan(ready, streams=len(sequences))
         idle = [s for s in sequences if s.unscheduled]  # the others have their next step already
         self.drafts |= dict.fromkeys(idle)
         try:
-            found = await self._collect(lengths, run_stage)
+            if wanted or probed:
+                found |= await self._run_proposer(wanted, probed, run_stage)
         finally:
             for sequence in idle:
                 self.drafts.pop(sequence, None)
+        self.is_drafting = any(state.needs_host for state in self._states.values())
         for sequence, tokens in found.items():
-            if not (tokens and (state := self._states.get(sequence))):
-                continue
-            if lengths[sequence]:
+            if sequence in self._states:  # it may have ended meanwhile
                 going_on = list(takewhile(lambda token: token not in self._stop_ids, tokens))
                 allowed = masks.check_draft(sequence, going_on)
                 self.drafts[sequence] = DraftTokens(len(sequence.tokens), *allowed)
-            else:
-                state.probe = tokens[0]
 
-    def _length(self, sequence: Sequence, streams: int) -> int:
-        state = self._states.setdefault(sequence, _DraftState(self._overall.as_prior()))
-        if state.probe is not None:
-            state.acceptance.add(is_right := state.probe == sequence.tokens[-1], 1)
-            backed_off = min(2 * state.probe_interval, _MAX_PROBE_INTERVAL)
-            state.probe, state.probe_interval = None, 1 if is_right else backed_off
-        limit = min(self.proposer.max_tokens, sequence.max_tokens - sequence.generated - 1)
-        chance = state.acceptance.chance
-        return best_draft_length(chance, limit, streams, self._step_cost, self._draft_cost)
+    def _plan(
+        self, sequences: list[Sequence], streams: int
+    ) -> tuple[dict[Sequence, list[int]], dict[Sequence, int], list[Sequence]]:
+        """Return the drafts that lookup gives, the lengths that the proposer is to draft, and the
+        sequences to probe. Each length is chosen as if every stream of the batch used it."""
+        verifying, drafting = self._seconds(streams)
+        lookup = self.lookup if _could_pay(verifying) else None
+        self._probe_credit = min(_MAX_PROBE_CREDIT, self._probe_credit + _PROBE_SHARE)
+        for overall in self._overall.values():
+            overall.fade()
+        is_probe_due, found, wanted, undrafted = self._probe_credit >= 0, {}, {}, []
+        for sequence in sequences:
+            state, most = self._state(sequence), _room(sequence)
+            # A probe that was right earns the next at once, on credit.
+            is_probe_due |= state.score(sequence.tokens) and self._probe_credit > -1
+            match, after = lookup(sequence) if lookup else None, len(sequence.tokens)
+            offers: dict[NgramKind | None, list[float]] = {}
+            if self.proposer:
+                offers[None] = drafting[: 1 + most]
+            if match:
+                offers[match.kind] = verifying[: 1 + min(most, len(match.tokens))]
+                state.guesses.append(_Guess(state.acceptance[match.kind], after, match.tokens))
+            index, length = best_draft(
+                [Offer(state.acceptance[kind].chance, own) for kind, own in offers.items()]
+            )
+            state.needs_host = bool(length) or state.since_accepted < _STEPS_BEFORE_OVERLAP
+            if not length:
+                undrafted.append(sequence)
+            elif sequence.unscheduled:
+                state.is_from_lookup = list(offers)[index] is not None
+                if match and state.is_from_lookup:
+                    found[sequence] = match.tokens[:length]
+                else:
+                    wanted[sequence] = length
+        # Probes cost little in a run that drafts for others.
+        if not (wanted or (is_probe_due and self._is_worth_probing(verifying, drafting))):
+            return found, wanted, []
+        for sequence in undrafted:  # one that is ahead must first let the host catch up
+            self._states[sequence].needs_host |= not sequence.unscheduled
+        return found, wanted, [sequence for sequence in undrafted if sequence.unscheduled]
 
-    async def _collect(
-        self, lengths: dict[Sequence, int], run_stage: DraftStage
+    def _state(self, sequence: Sequence) -> _DraftState:
+        if sequence not in self._states:
+            own = {kind: Acceptance(overall) for kind, overall in self._overall.items()}
+            self._states[sequence] = _DraftState(own)
+        return self._states[sequence]
+
+    def _seconds(self, streams: int) -> tuple[list[float], list[float]]:
+        """A step's seconds by the length of its drafts: without the proposer's time, and with."""
+        steps = [self._step_cost.at(streams * (1 + n)) for n in range(1 + self._max_tokens)]
+        most, together = self.proposer.max_tokens if self.proposer else 0, self._together(streams)
+        first = together * (self._draft_cost.level or _UNTIMED_DRAFT * self._step_cost.level)
+        drafts = [0, *(first * self._draft_cost.growth(n) for n in range(1, 1 + most))]
+        return steps, [step + draft for step, draft in zip(steps, drafts, strict=False)]
+
+    def _together(self, sequences: int) -> float:
+        """The time of a draft for so many sequences, as a multiple of that for one."""
+        return self._step_cost.growth(sequences)
+
+    def _is_worth_probing(self, verifying: list[float], drafting: list[float]) -> bool:
+        """Whether good drafts would pay. With credit to spare, the proposer's measured time does
+        not count, since it may be out of date."""
+        has_spare = self._probe_credit >= _MAX_PROBE_CREDIT
+        return bool(self.proposer) and _could_pay(verifying if has_spare else drafting)
+
+    async def _run_proposer(
+        self, wanted: Mapping[Sequence, int], probed: list[Sequence], run_stage: DraftStage
     ) -> dict[Sequence, list[int]]:
-        """Ask the proposer for each draft and each probe that is due, and time it."""
-        asked = [s for s, n in lengths.items() if s.unscheduled and (n or self._is_probe_due(s))]
-        if not asked:
-            self._idle_steps += bool(lengths)
-            if self._idle_steps > _MAX_IDLE_STEPS:  # the measurement may have been a warm-up
-                self._draft_cost = CostCurve(slope=0.7)
-            return {}
-        self._idle_steps, started = 0, time.perf_counter()
-        found = await self._ask({s: lengths[s] or 1 for s in asked}, run_stage)
-        if total := sum(map(len, found.values())):
-            self._draft_cost.add(total, time.perf_counter() - started)
-        return found
-
-    def _is_probe_due(self, sequence: Sequence) -> bool:
-        state = self._states[sequence]
-        state.since_probe += 1
-        is_free = self._draft_cost.at(1) < 0.01 * self._step_cost.at(1)
-        if not (is_free or state.since_probe >= state.probe_interval):
-            return False
-        state.since_probe = 0
-        return bool(self._step_cost.level) and self._could_pay()
-
-    def _could_pay(self) -> bool:
-        """Whether very good drafts would pay. Under heavy load they do not, and nothing probes."""
-        costs = self._step_cost, self._draft_cost
-        return not self._step_cost.level or bool(
-            best_draft_length(0.9, self.proposer.max_tokens, len(self._states), *costs)
-        )
+        """Run the proposer once for all drafts and probes, and time it. Returns the drafts."""
+        asked, started = {**dict.fromkeys(probed, 1), **wanted}, time.perf_counter()
+        proposed = await self._ask(asked, run_stage)
+        seconds = time.perf_counter() - started
+        found = {s: tokens[: asked[s]] for s, tokens in proposed.items() if tokens}
+        if found:
+            longest = max(map(len, found.values()))
+            self._draft_cost.add(longest, seconds / self._together(len(found)))
+        if not wanted:
+            price = self._draft_cost.level / self._step_cost.level if found else 0
+            self._probe_credit -= min(max(price, _MIN_PROBE_PRICE), _MAX_PROBE_CREDIT)
+        for sequence, tokens in found.items():
+            if state := self._states.get(sequence):
+                state.guesses.append(_Guess(state.acceptance[None], len(sequence.tokens), tokens))
+        return {sequence: tokens for sequence, tokens in found.items() if sequence in wanted}
 
     async def _ask(
         self, wanted: Mapping[Sequence, int], run_stage: DraftStage
-    ) -> dict[Sequence, list[int]]:
+    ) -> Mapping[Sequence, list[int]]:
+        assert self.proposer
         try:
-            found = await self.proposer.propose(wanted, run_stage)
-            return {sequence: tokens[: wanted[sequence]] for sequence, tokens in found.items()}
+            return await self.proposer.propose(wanted, run_stage)
         except (LayershiftError, MemoryError) as error:
             if not self._has_warned:
                 log.warning("The draft failed, so tokens come one at a time: %s", error)
             self._has_warned = True
             return {}
+
+
+def _room(sequence: Sequence) -> int:
+    """The most draft tokens that can still become part of the reply."""
+    return max(0, sequence.max_tokens - sequence.generated - 1)
+
+
+def _could_pay(seconds: list[float]) -> bool:
+    return bool(best_draft([Offer(_VERY_GOOD, seconds)])[1])

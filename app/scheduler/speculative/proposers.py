@@ -1,4 +1,4 @@
-"""The proposers of draft tokens: n-gram lookup, a small draft model, and DFlash."""
+"""The proposers of draft tokens: a small draft model, and DFlash."""
 
 from __future__ import annotations
 
@@ -16,35 +16,8 @@ from ..loop import EngineLoop
 from .controller import DraftStage
 
 _GREEDY = Sampling(temperature=0)
-_NGRAMS = ((8, 15), (4, 8), (3, 4), (2, 2))  # a match's length, and the draft tokens that it earns
 _MAX_CATCH_UP = 64  # tokens that a draft model may prefill while the target waits for it
 _UNSURE = math.log(0.4)  # a draft ends with a token this unlikely
-
-
-class NgramProposer:
-    """Prompt lookup: proposes what followed the latest tokens where they last occurred."""
-
-    def __init__(self, max_tokens: int) -> None:
-        self.max_tokens = max_tokens
-
-    async def propose(
-        self, wanted: Mapping[Sequence, int], run_stage: DraftStage
-    ) -> Mapping[Sequence, list[int]]:
-        return {sequence: self._look_up(sequence, count) for sequence, count in wanted.items()}
-
-    def _look_up(self, sequence: Sequence, count: int) -> list[int]:
-        packed = sequence.cache_key.tokens
-        for length, earned in _NGRAMS:
-            tail, at = packed[-4 * length :], len(packed) - 4
-            while (at := packed.rfind(tail, 0, at)) > 0 and at % 4:
-                at += len(tail) - 1  # the match straddles tokens, so look further back
-            if at >= 0:
-                following = sequence.tokens[at // 4 + length :][: min(count, earned)]
-                return (following * count)[: min(count, earned)]  # a short cycle repeats
-        return []
-
-    def remove(self, sequence: Sequence) -> None:
-        pass
 
 
 class DraftModelProposer:

@@ -12,15 +12,8 @@ from layershift import Engine
 from layershift.core.config import Settings
 from layershift.core.errors import ModelError, SettingError
 from layershift.core.request import Request
-from layershift.core.sequence import Sequence, SequenceStatus
+from layershift.core.sequence import Sequence
 from layershift.engine import plan
-from layershift.scheduler.grammar_masks import GrammarMasks
-from layershift.scheduler.speculative.controller import (
-    CostCurve,
-    SpeculativeController,
-    best_draft_length,
-)
-from layershift.scheduler.speculative.proposers import NgramProposer
 from tests.drafts import (
     DFLASH,
     QWEN3,
@@ -308,57 +301,6 @@ async def test_a_small_model_follows_a_sequence_that_outgrows_its_context(monkey
         with watching(engine, steps.append):
             assert (await reply(engine, LLAMA.tokens, 400))[0] == plain
     assert any(len(chunk.draft) for step in steps for chunk in step.chunks if chunk.start > 300)
-
-
-@pytest.mark.parametrize(
-    ("tokens", "drafts"),
-    [
-        ([1, 2, 3, 4, 5, 6, 9, 1, 2, 3], [4, 5, 6, 9]),
-        ([1, 2, 7, 1, 2, 8, 5, 1, 2], [8, 5]),
-        ([4, 4, 4], [4, 4]),
-        ([1, 2, 3], []),
-        ([7], []),
-        ([0, 256, 512, 0, 9, 1, 2], []),  # the same bytes, but not on a token's edge
-    ],
-)
-async def test_ngram(tokens, drafts):
-    sequence = Sequence(Request(tuple(tokens)), 9)
-    assert await NgramProposer(15).propose({sequence: 6}, None) == {sequence: drafts}
-
-
-def test_the_count_follows_acceptance_cost_and_load():
-    def curve(level, slope):
-        learnt, random = CostCurve(slope=0.1), np.random.default_rng(0)
-        for drift in np.repeat(random.uniform(0.7, 1.4, 20), 15):
-            n = random.integers(1, 9)
-            learnt.add(n, level * drift * (1 + slope * (n - 1)) * random.lognormal(0, 0.05))
-        return learnt
-
-    flat, steep, free, dear = curve(1, 0.03), curve(1, 0.9), CostCurve(1), curve(0.6, 1)
-    counts = [best_draft_length(chance, 15, 1, flat, free) for chance in (0.03, 0.4, 0.7, 0.97)]
-    assert counts[0] == 0 < counts[1] < counts[2] < counts[3]
-    assert (
-        best_draft_length(0.7, 15, 1, steep, free) == best_draft_length(0.5, 15, 1, flat, dear) == 0
-    )
-    assert (
-        best_draft_length(0.5, 15, 64, flat, free) == 0 < best_draft_length(0.5, 15, 2, flat, free)
-    )
-
-
-async def test_one_slow_guess_does_not_end_guessing_for_good():
-    speculation, sequence = (
-        SpeculativeController(NgramProposer(5), ()),
-        Sequence(Request((1, 2, 3) * 9), 99),
-    )
-    sequence.accept(1)
-    sequence.status, sequence.scheduled = SequenceStatus.RUNNING, 27
-    speculation._step_cost.add(1, 100)
-    speculation._draft_cost.add(1, 10_000)
-    await speculation.propose([sequence], GrammarMasks(), None)
-    assert not speculation.drafts
-    for _ in range(600):
-        await speculation.propose([sequence], GrammarMasks(), None)
-    assert speculation.drafts[sequence].tokens
 
 
 async def test_a_small_model_keeps_nothing_of_a_reply_that_was_left(monkeypatch):

@@ -1,8 +1,11 @@
 """Overlap scheduling, on simulated GPUs."""
 
 import asyncio
+import itertools
 import math
 from contextlib import aclosing
+from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -11,8 +14,9 @@ from layershift.core.batch import PendingToken
 from layershift.core.errors import EngineError
 from layershift.core.request import Request, Sampling
 from layershift.scheduler import grammar_masks
+from layershift.scheduler.speculative import controller
 from layershift.shards.cuda import step
-from tests.drafts import ids, reply
+from tests.drafts import Scripted, always_draft, ids, reply
 from tests.logits import loop_of, run_alone, run_moving, run_together, watching
 from tests.models.fixtures import Fixture
 from tests.shards.cuda.simulated import Gpu, simulate
@@ -171,16 +175,41 @@ async def test_only_a_grammar_waits_and_grammars_alone_share_their_steps(
 
 @pytest.mark.parametrize("pays", [True, False])
 async def test_steps_overlap_only_while_drafts_would_not_pay(pays, monkeypatch):
-    monkeypatch.setattr(
-        "layershift.scheduler.speculative.controller.best_draft_length", lambda *_: int(pays)
-    )
+    always_draft(monkeypatch, int(pays))
     steps = []
     with simulate(Gpu(), kernels="quick"):
         async with opened(LLAMA, "cuda:0", None, draft="ngram") as engine:
+            Scripted(engine, [])._draft = lambda sequence, count: [7]
             with watching(engine, steps.append):
                 run = await run_alone(engine, PROMPT, generate=8)
     assert bool(overlapped(steps)) != pays
     await assert_right(LLAMA, run)
+
+
+async def test_a_useless_head_interrupts_overlap_only_for_rare_probes(monkeypatch):
+    def record_time(self, batch, seconds, really=controller.SpeculativeController.record_time):
+        really(self, batch, 0.92 + 0.08 * batch.token_count)
+
+    def wrong(sequence, count):
+        asked.append(sequence.generated)
+        return [plain[sequence.generated].id ^ 1] * count
+
+    # Each call of the proposer takes a quarter of a step.
+    clock = SimpleNamespace(perf_counter=partial(next, itertools.count(0, 0.25)))
+    monkeypatch.setattr(controller, "time", clock)
+    monkeypatch.setattr(controller.SpeculativeController, "record_time", record_time)
+    steps, asked = [], []
+    with simulate(Gpu(), kernels="quick"):
+        async with opened(LLAMA, "cpu", None) as engine:
+            plain, _ = await reply(engine, PROMPT, 100)
+        async with opened(LLAMA, "cuda:0", None, draft="ngram") as engine:
+            Scripted(engine, [])._draft, engine._loaded.speculation.lookup = wrong, None
+            with watching(engine, steps.append):
+                tokens, _ = await reply(engine, PROMPT, 100)
+    assert ids(tokens) == ids(plain)
+    late_probes = [at for at in asked if at >= 30]
+    assert 1 <= len(late_probes) <= 2
+    assert len(overlapped(steps[31:])) == len(steps[31:]) - len(late_probes)
 
 
 async def test_a_step_that_fails_behind_another_fails_only_its_own_sequences(monkeypatch):
