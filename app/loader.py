@@ -126,7 +126,9 @@ async def load(
     proposer = await _start_proposer(plan, tokenizer, settings, pool, cleanup)
     speculation = None
     if plan.draft:
-        speculation = SpeculativeController(proposer, settings.draft_max, tokenizer.stop_ids)
+        speculation = SpeculativeController(
+            proposer, settings.draft_max, capacity.step_outputs, tokenizer.stop_ids
+        )
     tiers = plan.tier_budgets(layout, settings)
     store = await _open_tiers(plan, shards, tiers, hashed, settings, tasks)
     executor = Executor(shards, layout, budgets.footprint, capacity)

@@ -46,7 +46,9 @@ async def measure(given: argparse.Namespace) -> None:
     model, draft = map(model_file, (given.model, given.draft))
     async with Engine.open(model, draft=draft, **settings) as engine:
         loop = engine._loaded.loop
-        ngram = SpeculativeController(None, engine.settings.draft_max, engine.tokenizer.stop_ids)
+        ngram = SpeculativeController(
+            None, engine.settings.draft_max, 64, engine.tokenizer.stop_ids
+        )
         ways = {PLAIN: None, given.draft: loop._speculation, "ngram": ngram}
         print("| Task | Draft | Tokens/s | Of plain | Rounds | Accepted of drafted |")
         print("|---|---|---:|---:|---|---:|")

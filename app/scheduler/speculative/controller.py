@@ -114,8 +114,14 @@ class SpeculativeController:
     """
 
     def __init__(
-        self, proposer: Proposer | None, max_tokens: int, stop_ids: Container[int]
+        self,
+        proposer: Proposer | None,
+        max_tokens: int,
+        step_outputs: int,
+        stop_ids: Container[int],
     ) -> None:
+        """A draft has up to `max_tokens`, and a step up to `step_outputs` rows of logits."""
+        self._step_outputs = step_outputs
         self.proposer, self._max_tokens, self._stop_ids = proposer, max_tokens, stop_ids
         self.lookup: Callable[[Sequence], Match | None] | None = look_up
         self.drafts: dict[Sequence, DraftTokens | None] = {}  # None while the proposer works
@@ -125,7 +131,8 @@ class SpeculativeController:
         self._draft_cost = CostCurve(slope=0.7)  # for one sequence, by the draft's length
         self._overall = {k: Acceptance(k.chance if k else 0.7) for k in (None, *NGRAMS)}
         self._states: dict[Sequence, _DraftState] = {}
-        self._probe_credit, self._has_warned = _MAX_PROBE_CREDIT, False
+        self._probe_credit, self._is_probe_earned = _MAX_PROBE_CREDIT, False
+        self._has_warned = False
 
     def status(self) -> Json:
         return asdict(self._totals) | {"ngram": asdict(self._lookup_totals)}
@@ -170,7 +177,7 @@ class SpeculativeController:
         finally:
             for sequence in idle:
                 self.drafts.pop(sequence, None)
-        self.is_drafting = any(state.needs_host for state in self._states.values())
+        self.is_drafting = any(own.needs_host and s.scheduled for s, own in self._states.items())
         for sequence, tokens in found.items():
             if sequence in self._states:  # it may have ended meanwhile
                 going_on = list(takewhile(lambda token: token not in self._stop_ids, tokens))
@@ -187,11 +194,11 @@ class SpeculativeController:
         self._probe_credit = min(_MAX_PROBE_CREDIT, self._probe_credit + _PROBE_SHARE)
         for overall in self._overall.values():
             overall.fade()
-        is_probe_due, found, wanted, undrafted = self._probe_credit >= 0, {}, {}, []
+        found, wanted, undrafted = {}, {}, []
         for sequence in sequences:
             state, most = self._state(sequence), _room(sequence)
             # A probe that was right earns the next at once, on credit.
-            is_probe_due |= state.score(sequence.tokens) and self._probe_credit > -1
+            self._is_probe_earned |= state.score(sequence.tokens) and self._probe_credit > -1
             match, after = lookup(sequence) if lookup else None, len(sequence.tokens)
             offers: dict[NgramKind | None, list[float]] = {}
             if self.proposer:
@@ -212,7 +219,7 @@ class SpeculativeController:
                 else:
                     wanted[sequence] = length
         # Probes cost little in a run that drafts for others.
-        if not (wanted or (is_probe_due and self._is_worth_probing(verifying, drafting))):
+        if not (wanted or self._is_probe_due(verifying, drafting)):
             return found, wanted, []
         for sequence in undrafted:  # one that is ahead must first let the host catch up
             self._states[sequence].needs_host |= not sequence.unscheduled
@@ -226,7 +233,8 @@ class SpeculativeController:
 
     def _seconds(self, streams: int) -> tuple[list[float], list[float]]:
         """A step's seconds by the length of its drafts: without the proposer's time, and with."""
-        steps = [self._step_cost.at(streams * (1 + n)) for n in range(1 + self._max_tokens)]
+        fitting = min(1 + self._max_tokens, -(-self._step_outputs // streams))
+        steps = [self._step_cost.at(streams * (1 + n)) for n in range(fitting)]
         most, together = self.proposer.max_tokens if self.proposer else 0, self._together(streams)
         first = together * (self._draft_cost.level or _UNTIMED_DRAFT * self._step_cost.level)
         drafts = [0, *(first * self._draft_cost.growth(n) for n in range(1, 1 + most))]
@@ -236,11 +244,12 @@ class SpeculativeController:
         """The time of a draft for so many sequences, as a multiple of that for one."""
         return self._step_cost.growth(sequences)
 
-    def _is_worth_probing(self, verifying: list[float], drafting: list[float]) -> bool:
-        """Whether good drafts would pay. With credit to spare, the proposer's measured time does
-        not count, since it may be out of date."""
-        has_spare = self._probe_credit >= _MAX_PROBE_CREDIT
-        return bool(self.proposer) and _could_pay(verifying if has_spare else drafting)
+    def _is_probe_due(self, verifying: list[float], drafting: list[float]) -> bool:
+        """Whether there is credit for one, and very good drafts would pay. With credit to spare,
+        the proposer's measured time does not count, since it may be out of date."""
+        if not (self.proposer and (self._is_probe_earned or self._probe_credit >= 0)):
+            return False
+        return _could_pay(verifying if self._probe_credit >= _MAX_PROBE_CREDIT else drafting)
 
     async def _run_proposer(
         self, wanted: Mapping[Sequence, int], probed: list[Sequence], run_stage: DraftStage
@@ -253,6 +262,7 @@ class SpeculativeController:
         if found:
             longest = max(map(len, found.values()))
             self._draft_cost.add(longest, seconds / self._together(len(found)))
+        self._is_probe_earned = False
         if not wanted:
             price = self._draft_cost.level / self._step_cost.level if found else 0
             self._probe_credit -= min(max(price, _MIN_PROBE_PRICE), _MAX_PROBE_CREDIT)

@@ -2,10 +2,13 @@
 
 import random
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 
+from layershift import Engine
+from layershift.core.devices import DeviceSpeed
 from layershift.core.layout import LayerWork, Layout
 from layershift.core.request import Request
 from layershift.core.sequence import Sequence, SequenceStatus
@@ -15,7 +18,9 @@ from layershift.scheduler.placement.miss_costs import MissCosts
 from layershift.scheduler.speculative import controller
 from layershift.scheduler.speculative.estimates import CostCurve, Offer, best_draft
 from layershift.scheduler.speculative.lookup import NGRAMS, look_up
-from tests.scheduler.placement.machines import make_costs, make_footprint
+from layershift.shards.shard import LocalShard
+from tests.models.fixtures import Fixture
+from tests.support import until
 
 FRESH = list(range(1000, 3000))  # no n-gram repeats in it
 
@@ -29,7 +34,7 @@ class Rig:
         self.chance, self.pass_seconds, self._step = chance, pass_seconds, step
         self.now, self.runs, self.lengths, self.overlapped = 0.0, [], [], 0
         self._random, self._texts = random.Random(0), {}
-        self.controller = controller.SpeculativeController(self, 15, ())
+        self.controller = controller.SpeculativeController(self, 15, 256, ())
         monkeypatch.setattr(controller, "time", SimpleNamespace(perf_counter=lambda: self.now))
 
     async def propose(self, wanted, run_stage):
@@ -134,17 +139,22 @@ async def test_one_run_drafts_and_probes_for_all_sequences(monkeypatch):
     assert good > 2 * bad
 
 
+async def test_no_more_is_drafted_than_a_step_can_verify(monkeypatch):
+    rig = Rig(monkeypatch, chance=1, pass_seconds=0.001, step=lambda n: 1 + n / 1000)
+    await rig.speed_up(*[FRESH[:200]] * 32)
+    assert max(max(run.values()) for run in rig.runs) == 256 // 32 - 1
+
+
 async def test_under_heavy_load_nothing_is_drafted_or_probed(monkeypatch):
     rig = Rig(monkeypatch, chance=0.9)
-    await rig.speed_up(*[[1, 2, 3] * 10] * 128)
+    await rig.speed_up(*[[1, 2, 3] * 10] * 100)
     assert not rig.runs and not any(rig.lengths)
 
 
 def mixture(cached):
     """Eight of 128 experts a token, read from a slow store unless they are all cached."""
     work = LayerWork(step_bytes=2e7, token_products=6e7, expert_bytes=64e7, expert_share=1 / 16)
-    (speed,) = make_costs(make_footprint([1]), [1]).speeds
-    speed = type(speed)(speed.bytes_per_second, 30 * speed.bytes_per_second, 0, 0)
+    speed = DeviceSpeed(1e11, 3e12, 0, 0)
     odds, shares = np.full((1, 128), 1 / 16), np.full((1, 2, 2), cached)
     misses = MissCosts(odds, np.array([5e6]), shares, read_speed=2e9)
     return CostModel([work], [speed], [1], misses=misses).growth(Layout((1,)), context=0)
@@ -175,6 +185,20 @@ async def test_a_mixture_drafts_less_from_its_first_step(cached, monkeypatch):
 
     (told, longest), (untold, untold_longest) = await served(True), await served(False)
     assert told > untold and longest < untold_longest
+
+
+@pytest.mark.usefixtures("lazy_templates")
+async def test_an_engine_tells_the_controller_what_a_mixture_costs(monkeypatch):
+    told, fixture = [], Fixture("qwen3moe")
+    monkeypatch.setattr(CostCurve, "expect", lambda _, growth: told.append(growth))
+    speed = DeviceSpeed(1e10, 1e13, 0, 0)  # only reading takes time
+    monkeypatch.setattr(LocalShard, "measure", mock.AsyncMock(return_value=speed))
+    for count, settings in enumerate([{}, {"expert_store": "disk", "expert_cache": 0}], 1):
+        async with Engine.open(fixture.path, devices="cpu", draft="ngram", **settings):
+            await until(lambda count=count: len(told) >= count)
+        del told[count:]
+    resident, offloaded = told
+    assert resident[1] == offloaded[1] == 1 < resident[4] < offloaded[4] < 4
 
 
 def test_the_length_follows_acceptance_and_the_measured_cost():
