@@ -1,5 +1,6 @@
 """The `host` store when the pool stalls, a GPU fails, or a wait is left out on purpose."""
 
+import asyncio
 from dataclasses import replace
 
 import pytest
@@ -15,6 +16,7 @@ from layershift.kernels.selftest import RandomWeights, block_columns
 from layershift.shards.cuda import runtime
 from layershift.shards.cuda.experts import host_cache, host_memory
 from layershift.shards.cuda.experts.mailbox import check_upload
+from layershift.shards.cuda.memory import Staging
 from tests.logits import run_alone, run_together
 from tests.shards.cuda.simulated import Gpu, ProcessEnded, simulate
 from tests.shards.cuda.support import (
@@ -29,7 +31,7 @@ from tests.shards.cuda.support import (
 from tests.support import pages_in_use
 
 PROMPT = MOE.tokens[:3]
-WAITS = [("waves", 0), ("upload_ahead", 0), ("_run_promotions", 0)]
+WAITS = [("waves", 0), ("upload_ahead", 0)]
 
 
 def count_steps(monkeypatch):
@@ -144,13 +146,7 @@ async def serve(seed):
 @pytest.mark.slow
 @pytest.mark.parametrize("site", WAITS, ids=str)
 async def test_removing_a_wait(site, monkeypatch):
-    def promote_at_once(*given, really=host_cache.HostExpertCache.promote):
-        uploading = really(*given)
-        uploading.exception()  # so that the seed decides the order, and not the thread's speed
-        return uploading
-
     stream_prefills(monkeypatch, on_cpu=0)
-    monkeypatch.setattr(host_cache.HostExpertCache, "promote", promote_at_once)
     monkeypatch.setattr(host_cache, "_PROMOTION_MARGIN", -100)  # every step evicts
     await serve(0)
     skipped = remove_wait(monkeypatch, site)
@@ -158,6 +154,29 @@ async def test_removing_a_wait(site, monkeypatch):
         for seed in range(300):
             await serve(seed)
     assert skipped
+
+
+@pytest.mark.parametrize("waits", [True, False])
+async def test_a_promotion_waits_for_the_steps_that_read_its_slot(waits, monkeypatch):
+    def reads_the_old_expert(cache, expert):
+        compute, slot = cache._streams.compute, cache.table.slots[0]
+        with compute.current():
+            slot.zero_()
+            compute.record().synchronize()
+            read = slot.clone()  # as a step in flight does
+            cache.promote([host_cache.Upload(0, expert, slot)], compute.record()).result()
+            on_host = Staging(compute.device).download(read)
+            compute.record().synchronize()
+        return not on_host.any()
+
+    with simulate(Gpu(), kernels="quick"):
+        async with opened(MOE, "cuda:0", None, **storing(MOE, "host", 6)) as engine:
+            await run_alone(engine, PROMPT)
+            cache = backends_of(engine)[0]._offloaded._cache
+            if not waits:
+                remove_wait(monkeypatch, ("_run_promotions", 0))
+            reads = [await asyncio.to_thread(reads_the_old_expert, cache, 1) for _ in range(40)]
+    assert all(reads) == waits
 
 
 @pytest.mark.parametrize("kind", MATRIX_TYPES)
