@@ -33,7 +33,7 @@ from .scheduler.placement.profiler import Profiler
 from .scheduler.placement.recovery import Recovery
 from .scheduler.scheduler import Scheduler
 from .scheduler.speculative.controller import Proposer, SpeculativeController
-from .scheduler.speculative.proposers import DFlashProposer, DraftModelProposer
+from .scheduler.speculative.proposers import DFlashProposer, DraftModelProposer, MTPProposer
 from .shards.devices import AnyShard, DevicePool
 from .shards.expert_source import ExpertSource, ExpertUsage
 from .shards.shard import LocalShard, count_heat
@@ -197,6 +197,8 @@ async def _start_proposer(
 ) -> Proposer | None:
     if not (draft := plan.draft):
         return None
+    if head := plan.model.mtp:
+        return MTPProposer(head.advance, settings.draft_max)
     if dflash := plan.model.dflash:
         return DFlashProposer(dflash.block_size, dflash.mask_token, settings.draft_max)
     if not (draft.model and draft.capacity and draft.device):
@@ -215,8 +217,8 @@ async def _hash_files(model: Model, hashed: asyncio.Future[str | None]) -> None:
     weights = None
     try:
         found = await run_blocking(content_hash, model.file)
-        if model.dflash:  # a file that has been hashed survives a `touch`
-            await run_blocking(content_hash, model.dflash.file)
+        if model.side_file:  # a file that has been hashed survives a `touch`
+            await run_blocking(content_hash, model.side_file)
         weights = found
     except LayershiftError as error:
         log.warning("The model cannot be hashed, so no snapshot on disk is used: %s", error)

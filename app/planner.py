@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import AsyncExitStack, suppress
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Literal, NamedTuple
 import psutil
 
 from .core.concurrency import run_blocking
-from .core.config import Settings
+from .core.config import Settings, parse_draft
 from .core.devices import Device, DeviceSpeed
 from .core.errors import EngineError, ModelError, SettingError
 from .core.kv_spec import Capacity
@@ -20,9 +21,9 @@ from .core.layout import Layout
 from .core.protocols import Progress, Shard
 from .core.request import Json
 from .model_io.gguf_reader import GGUFFile
-from .model_io.resolve import choose_model, open_without_downloading
+from .model_io.resolve import ResolvedModel, choose_model, open_without_downloading
 from .models.config import Config
-from .models.loader import Model, trace_model
+from .models.loader import Model, has_mtp_head, is_mtp_side_file, trace_model
 from .models.rotary import rope_overrides
 from .scheduler.placement.budget import Budgets, make_capacity
 from .scheduler.placement.expert_offload import LARGE_STEP, ExpertOffloadPlan, plan_expert_offload
@@ -33,6 +34,8 @@ from .shards.devices import DevicePool, MemoryGrant
 from .stores.experts import registry
 from .text.tokenizer import Tokenizer
 
+log = logging.getLogger("layershift")
+
 _DRAFT_CONTEXT, _DRAFT_SEQUENCES = 8192, 4  # of a draft model
 _MAX_EXTRA_TOKENS = 128  # by which two vocabularies of one family may differ
 _MAX_SNAPSHOT_RAM, _SNAPSHOT_DISK = 8 << 30, 10 << 30  # the defaults
@@ -42,9 +45,9 @@ _LINK_PROBE_BYTES = 16 << 20
 
 @dataclass(frozen=True)
 class DraftPlan:
-    """What `--draft` names. Only a draft model has the last three fields."""
+    """What drafts tokens. Only a draft model has the last three fields."""
 
-    kind: Literal["ngram", "model", "dflash"]
+    kind: Literal["ngram", "model", "dflash", "mtp"]
     name: str
     model: Model | None = None
     capacity: Capacity | None = None
@@ -152,20 +155,31 @@ async def make_plan(
     """
     await run_blocking(registry.lookup, settings.expert_store)  # refuse it before a download
     choose = partial(choose_model, cache_dir=settings.cache_path, progress=progress)
+    kind, draft_name = parse_draft(settings.draft)
     choices = [await run_blocking(choose, name)]
-    if settings.draft and str(settings.draft).strip().lower() != "ngram":
-        choices.append(await run_blocking(choose, settings.draft, as_draft=True))
-    files = [
-        cleanup.enter_context(await run_blocking(open_without_downloading, c)) for c in choices
-    ]
+    if draft_name:
+        choices.append(await run_blocking(choose, draft_name, as_draft=True))
+
+    async def open_header(choice: ResolvedModel) -> GGUFFile:
+        return cleanup.enter_context(await run_blocking(open_without_downloading, choice))
+
+    files = [await open_header(choice) for choice in choices]
+    if kind in ("auto", "mtp") and not has_mtp_head(files[-1]):
+        with _unless_head_fails(settings):
+            if head := await run_blocking(choices[-1].find_head, kind == "mtp"):
+                files[1:], choices[1:] = [await open_header(head)], [head]
     plan = await run_blocking(_fit, files, settings, await pool.grant_memory())
+    if not plan.draft:  # a head that was left out is not downloaded
+        files, choices, settings = files[:1], choices[:1], replace(settings, draft="off")
     is_preview = not all(file.has_weights for file in files)
     if is_preview or not download:
         await run_blocking(Tokenizer, files[0].metadata)  # only to refuse one that fails
     if is_preview and download:
         for file in files:
             file.close()
-        paths = [await run_blocking(choice.fetch) for choice in choices]
+        paths = [await run_blocking(choices[0].fetch)]
+        with _unless_head_fails(settings):
+            paths += [await run_blocking(choice.fetch) for choice in choices[1:]]
         files = [cleanup.enter_context(await run_blocking(GGUFFile.open, path)) for path in paths]
         plan = await run_blocking(_fit, files, settings, await pool.grant_memory())
     for file in files:
@@ -188,8 +202,43 @@ async def _suit_links(plan: Plan, settings: Settings, pool: DevicePool) -> Plan:
     return replace(plan, capacity=await run_blocking(offload.capacity, LARGE_STEP))
 
 
+@contextmanager
+def _unless_head_fails(settings: Settings) -> Iterator[None]:
+    """Go on without an MTP head that cannot be used, if nobody has asked for a draft."""
+    try:
+        yield
+    except ModelError as error:
+        if parse_draft(settings.draft)[0] != "auto":
+            raise
+        log.warning("The MTP head is left out. %s", error)
+
+
 def _fit(files: list[GGUFFile], settings: Settings, grant: MemoryGrant) -> Plan:
-    """Trace the model, whose file the draft's may follow, and find room for both. Blocks."""
+    """Plan the model, whose file a draft's may follow. By default, its MTP head is used unless
+    that would push weights to slower memory. Blocks."""
+    if parse_draft(settings.draft)[0] != "auto":
+        return _fit_draft(files, settings, grant)
+    plain = _fit_draft(files[:1], replace(settings, draft="off"), grant)
+    if not any(map(has_mtp_head, files)):
+        return plain
+
+    def placement(plan: Plan) -> tuple[object, ...]:
+        return plan.offload.store, plan.initial.has_room(on_gpus=True), plan.initial.has_room()
+
+    with _unless_head_fails(settings):
+        with suppress(SettingError):
+            drafting = _fit_draft(files, replace(settings, draft="mtp"), grant)
+            if placement(drafting) == placement(plain):
+                return drafting
+        log.warning(
+            "The MTP head is left out, since it does not fit beside the model. "
+            "Lower -c, -np or --draft-max to make room, or insist with --draft mtp."
+        )
+    return plain
+
+
+def _fit_draft(files: list[GGUFFile], settings: Settings, grant: MemoryGrant) -> Plan:
+    """Trace the model and the draft that the settings name, and find room for both."""
     model, draft = _trace(files[0], files[1] if files[1:] else None, settings)
     footprint = model.graph.footprint()
     budgets = Budgets.from_settings(footprint, grant.devices, grant.free, settings, grant.overhead)
@@ -211,8 +260,18 @@ def _trace(
 ) -> tuple[Model, DraftPlan | None]:
     overrides = rope_overrides(Config(file.metadata, file.architecture), settings)
     trace = partial(trace_model, file, overrides=overrides)
-    if not settings.draft:
+    kind, _ = parse_draft(settings.draft)
+    if kind == "off":
         return trace(), None
+    if kind == "mtp" or (draft_file and is_mtp_side_file(draft_file)):
+        if not has_mtp_head(head := draft_file or file):
+            raise ModelError(
+                f"{head.path} has no MTP head, and no mtp- file was found for it. Get a GGUF that "
+                "keeps its nextn tensors, name the head's file with --draft, or use --draft ngram."
+            )
+        if head is not file and "tokenizer.ggml.tokens" in head.metadata:
+            _check_vocabulary(head, file)
+        return trace(settings.draft_max, head), DraftPlan("mtp", head.path.stem)
     if not draft_file:
         return trace(settings.draft_max), DraftPlan("ngram", "ngram")
     _check_vocabulary(draft_file, file)

@@ -5,6 +5,7 @@ import nothing heavy.
 """
 
 import csv
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -21,6 +22,7 @@ from ..core.config import (
     OBJECTIVES,
     ROPE_SCALINGS,
     Settings,
+    parse_draft,
     split_list,
 )
 from ..core.errors import LayershiftError, SettingError
@@ -52,6 +54,20 @@ _IGNORED: dict[str, tuple[str, ...]] = {
     "-sm": ("layer",),
     "--split-mode": ("layer",),
 }
+# llama.cpp's flags that tune drafts, each with a value. Here measurements and placement decide.
+_DRAFT_TUNING = re.compile(
+    r"--(spec-)?draft-(n-min|p-min|p-split)|--draft-min|--spec-ngram-[a-z0-9-]+"
+    r"|--spec-draft-(ngl|type-[kv]|sampling)|--(n-)?gpu-layers-draft|--cache-type-[kv]-draft"
+    r"|-ngld|-ct[kv]d"
+)
+# llama.cpp's other names for our flags, which would crowd `--help`.
+_ALIASES = {
+    **dict.fromkeys(("--spec-draft-model", "--spec-draft-hf", "--hf-repo-draft"), "--draft"),
+    **dict.fromkeys(("-hfd", "-hfrd"), "--draft"),
+    **dict.fromkeys(("--spec-draft-n-max", "--draft-n"), "--draft-max"),
+}
+_NGRAM_TYPES = ("ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache")
+_SPEC_TYPES = ("none", "draft-mtp", "draft-simple", "draft-dflash", *_NGRAM_TYPES)
 
 
 class UsageError(typer.TyperException):
@@ -117,9 +133,13 @@ class EngineFlags(msgspec.Struct):
     cache_dir: str | None = _CACHE_DIR_FLAG
     draft: str | None = _flag(
         "--draft --model-draft -md",
-        "MODEL|ngram",
+        "off|mtp|ngram|MODEL",
         _MODEL,
-        "Speculative decoding with a DFlash draft, a small model of the same vocabulary, or ngram.",
+        "What drafts tokens. MODEL is an MTP head, a DFlash draft or a small model of the same "
+        "vocabulary. Default: the model's own MTP head, if it has one that fits.",
+    )
+    spec_types: list[str] | None = _flag(
+        "--spec-type", "LIST", _MODEL, "llama.cpp's way to choose a draft, such as draft-mtp."
     )
     draft_max: int = _flag(
         "--draft-max", "N", _MODEL, "The most draft tokens in a step.", Settings.draft_max
@@ -253,6 +273,7 @@ class EngineFlags(msgspec.Struct):
         given = msgspec.structs.asdict(self)
         try:
             given["devices"] = ",".join(self.devices or ()) or None
+            given["draft"] = draft_for_spec_types(split_list(self.spec_types or ()), self.draft)
             given["gpu_layers"] = _parse_gpu_layers(self.gpu_layers)
             given["balance"] = _parse_switch("--balance", self.balance or "auto")
             given["expert_options"] = parse_expert_options(self.expert_options)
@@ -422,7 +443,12 @@ def drop_ignored(words: list[str], takes_value: Mapping[str, bool]) -> list[str]
     while rest and rest[0] != "--":
         word = rest.pop(0)
         name, equals, value = word.partition("=")
-        if name in _IGNORED:
+        if _ALIASES.get(name) in takes_value:
+            name, word = _ALIASES[name], _ALIASES[name] + equals + value
+        if _DRAFT_TUNING.fullmatch(name):
+            if not (equals or (rest and rest.pop(0))):
+                raise UsageError(f"{name} needs a value.")
+        elif name in _IGNORED:
             choices = _IGNORED[name]
             optional = choices is _ON_OFF  # older llama.cpp takes a bare -fa
             if choices and rest and not equals and (rest[0].lower() in choices or not optional):
@@ -438,6 +464,29 @@ def drop_ignored(words: list[str], takes_value: Mapping[str, bool]) -> list[str]
             if takes_value.get(word) and rest:
                 kept.append(rest.pop(0))
     return kept + rest
+
+
+def draft_for_spec_types(types: list[str], draft: str | None) -> str | None:
+    """Turn llama.cpp's `--spec-type` and a draft's name into the value of `--draft`."""
+    given = {{"mtp": "draft-mtp"}.get(kind.lower(), kind.lower()) for kind in types}
+    if unknown := sorted(given - set(_SPEC_TYPES)):
+        raise UsageError(f"--spec-type takes {', '.join(_SPEC_TYPES)}; got {unknown[0]!r:.60}.")
+    kind, name = parse_draft(draft)
+    if not given:
+        return draft
+    if "draft-mtp" in given:
+        wanted = "mtp"
+    elif needy := sorted(given & {"draft-simple", "draft-dflash"}):
+        if kind != "file":
+            raise UsageError(f"--spec-type {needy[0]} needs a draft. Name one with -md.")
+        return draft
+    else:
+        wanted = "off" if given == {"none"} else "ngram"
+    if name:  # as in llama.cpp, a draft that is named is used
+        return f"mtp:{name}" if wanted == "mtp" else draft
+    if kind not in ("auto", wanted):
+        raise UsageError(f"--draft {draft} and --spec-type disagree. Leave one out.")
+    return wanted
 
 
 def parse_key(flag: str, typed: str | None) -> str | None:

@@ -12,7 +12,7 @@ from ..core.config import Settings, show_size
 from ..core.layout import describe_layers
 from ..core.protocols import silent
 from ..engine import plan
-from .terminal import Terminal, describe_tiers
+from .terminal import Terminal, describe_draft, describe_tiers
 
 
 def run(model: str | None, settings: Settings, as_json: bool) -> None:
@@ -38,9 +38,8 @@ def _show(found: dict[str, Any], settings: Settings) -> None:
     console.print(table)
     for label in dict.fromkeys(s["label"] for s in found["shards"] if s["label"] != s["device"]):
         console.print(label)
-    if (draft := found["draft"]) and draft["kind"] != "ngram":
-        beside = f"{show_size(draft['bytes'])} on {draft['device']}, out of its budget"
-        console.print(f"Draft: {draft['name']}, {beside if draft['device'] else 'with the head'}.")
+    if found["draft"]:
+        console.print(describe_draft(found["draft"]), soft_wrap=True)
     if found["experts"]:
         console.print(_describe_experts(found["experts"], found["shards"]), soft_wrap=True)
     console.print(describe_tiers(settings, **found["snapshots"]), soft_wrap=True)

@@ -14,7 +14,7 @@ from ..web.app import serving
 from ..web.auth import Access, Keys
 from ..web.limits import access_log
 from .args import ServerConfig
-from .terminal import Terminal, describe_tiers
+from .terminal import Terminal, describe_draft, describe_tiers
 
 
 async def run(
@@ -53,6 +53,8 @@ async def run(
             for shard in status["shards"]:
                 layers = describe_layers(shard["start"], shard["end"])
                 terminal.say(f"  {shard['label']}: {layers}")
+            if status["draft"]:
+                terminal.say(describe_draft(status["draft"]))
             budgets = (status["snapshots"][tier]["budget_bytes"] for tier in ("memory", "disk"))
             terminal.say(describe_tiers(settings, *budgets))
             terminal.say(f"Serving {engine.name} at {_url(listener)}")

@@ -6,8 +6,9 @@ All of it goes to standard output. Standard error is left to warnings, and to a 
 import logging
 import sys
 import threading
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Self
+from typing import Any, Self
 
 from rich import progress as bars
 from rich.console import Console
@@ -80,6 +81,16 @@ class _WarningHandler(logging.Handler):
         # `sys.stderr` is looked up late: while bars show, rich replaces it to print above them.
         with suppress(OSError):  # the terminal has closed, and the server is saving
             print(f"{record.levelname.lower()}: {self.format(record)}", file=sys.stderr)
+
+
+def describe_draft(draft: Mapping[str, Any]) -> str:
+    """Say what drafts tokens and where, from the `draft` of a plan or a status."""
+    if draft["kind"] == "ngram":
+        return "Draft: n-gram lookup."
+    if draft["kind"] == "mtp":
+        return f"Draft: the MTP head in {draft['name']}, with the last layer."
+    beside = f"{show_size(draft['bytes'])} on {draft['device']}, out of its budget"
+    return f"Draft: {draft['name']}, {beside if draft['device'] else 'with the head'}."
 
 
 def describe_tiers(settings: Settings, memory_bytes: int, disk_bytes: int) -> str:

@@ -15,6 +15,7 @@ from .errors import LayoutError, SettingError
 _SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]*)?|\.[0-9]+)\s*(?:([kmgt])i?)?(b?)")
 _MIN_WITHOUT_UNIT = 100_000  # a smaller bare number surely means MiB or GiB
 CACHE_TYPES = ("f16", "f32", "q8_0")
+_DRAFT_WORDS = ("auto", "off", "ngram", "mtp")
 KERNELS = ("auto", "reference")
 OBJECTIVES = ("auto", "latency", "throughput")
 ROPE_SCALINGS = ("none", "linear", "yarn")
@@ -75,7 +76,7 @@ class Settings:
     expert_cache: int | str | None = None  # bytes, or a size such as "2G"
     expert_options: Mapping[str, str] = field(default_factory=dict, repr=False)  # for the store
     cpu_moe: int | None = None  # this many leading layers keep their experts on the host
-    draft: str | Path | None = None  # a model, or "ngram"
+    draft: str | Path | None = None  # as `parse_draft` takes it. None: the MTP head, if any
     draft_max: int = 15  # tokens in one draft
     chat_template_file: str | Path | None = None
     rope_scaling: str | None = None  # these four override the file's keys
@@ -151,6 +152,14 @@ class Settings:
     @property
     def snapshot_path(self) -> Path:
         return self.cache_path / "snapshots"
+
+
+def parse_draft(typed: str | Path | None) -> tuple[str, str | Path | None]:
+    """Parse --draft into a kind (auto, off, ngram, mtp or file) and the file that it names."""
+    text = str(typed or "").strip()
+    if (word := {"": "auto", "none": "off"}.get(text.lower(), text.lower())) in _DRAFT_WORDS:
+        return word, None
+    return ("mtp", text[4:]) if word.startswith("mtp:") and text[4:] else ("file", typed)
 
 
 def split_list(typed: str | Iterable[str]) -> list[str]:

@@ -69,14 +69,15 @@ class Graph:
         results: Sequence[object],
         draft_tokens: int = 0,
         outputs: Mapping[str, Sequence[Value]] | None = None,
-        side_stages: Mapping[str, Value] | None = None,
+        side_stages: Mapping[str, Sequence[Value]] | None = None,
     ) -> None:
         """`results` are the hidden states out of each layer, except that the last is the logits.
         The embedding thereby belongs to the first layer, and the head to the last.
 
         With `draft_tokens`, recurrent state can be rolled back by that many tokens. `outputs` are
         what each step computes besides the logits, such as a draft's KV. A side stage runs only
-        for a batch that names it, and ends in logits. Both belong to the last layer.
+        for a batch that names it. Its results are any writes to state, and then logits, and it may
+        read the KV caches that the main stage writes. Both belong to the last layer.
         """
         self.layers = len(results)
         fuse = Rewriter(fuse_matmul_epilogue).rewrite
@@ -88,19 +89,22 @@ class Graph:
         self._order: dict[Op, int] = {}
         self._layers: list[list[Op]] = []
         self._rollbacks: dict[Op, list[Op]] = {}
-        for own in (_toposort(layer, self._order) for layer in roots):
+        for own in (toposort(layer, self._order) for layer in roots):
             if draft_tokens:
-                own += _toposort(self._logs(own, 1 + draft_tokens), self._order)
+                own += toposort(self._logs(own, 1 + draft_tokens), self._order)
             # A layer that reads an earlier layer's KV also writes it, unless that layer is on the
             # same shard. Repeating that write makes every boundary legal.
             mirrored = [source for op in own for source in op.inputs if not source.width]
             self._layers.append([*mirrored, *own])
         self.ops = tuple(self._order)
+        writes = {op: at for op, at in self._order.items() if not op.width}
         self._side_stages = {
-            name: tuple(_toposort([fuse(result.op)], {}))
-            for name, result in (side_stages or {}).items()
+            name: tuple(toposort([fuse(value.op) for value in own], dict(writes)))
+            for name, own in (side_stages or {}).items()
         }
         self.side_ops = tuple(op for ops in self._side_stages.values() for op in ops)
+        read = {source: None for op in self.side_ops for source in op.inputs if source in writes}
+        self._layers[-1] += (op for op in read if op not in self._layers[-1])  # mirrored, as above
         self.states = self._users(states_of)
         self.bundles: dict[frozenset[int], Bundle] = {}
         for parameter, users in self._users(parameters_of).items():
@@ -108,9 +112,10 @@ class Graph:
 
     @cached_property
     def stacks(self) -> dict[int, Stack]:
-        """One stack of experts for each layer. A layer's other stacks, if any, stay resident."""
+        """One stack of experts for each layer. Other stacks, such as a draft's, stay resident."""
+        main = {p for op in self.ops for p in parameters_of(op) if isinstance(p, Stack)}
         own = ((users, p) for users, bundle in self.bundles.items() for p in bundle)
-        found = {min(users): p for users, p in own if isinstance(p, Stack) and len(users) == 1}
+        found = {min(u): p for u, p in own if isinstance(p, Stack) and p in main and len(u) == 1}
         return dict(sorted(found.items()))
 
     @cached_property
@@ -162,7 +167,7 @@ class Graph:
                 kept = {name: keep(x, tokens) for name, x in given}
                 recalled = {name: recall for name, (_, recall) in kept.items()}
                 repeated = replace(op, arguments={**op.arguments, **recalled})
-                self._rollbacks[op] = _toposort([repeated], {})
+                self._rollbacks[op] = toposort([repeated], {})
                 logs += [log.op for log, _ in kept.values()]
         return logs
 
@@ -215,7 +220,7 @@ def work_of(ops: Iterable[Op]) -> LayerWork:
             elif isinstance(leaf, RecurrentState) and not leaf.is_log:
                 sums["slot_bytes"] += 2 * 4 * leaf.size  # read and written
                 sums["token_products"] += 3 * _FLOAT_COST * leaf.size
-            elif isinstance(leaf, Value) and not leaf.width:  # a KV cache
+            elif isinstance(leaf, Value) and not leaf.width and op.name != "previous":  # a KV cache
                 rows = leaf.op.arguments["rows"]
                 sums["kv_bytes"] += 2 * rows.width / rows.pool.stride
                 sums["kv_products"] += 2 * _FLOAT_COST * op.width / rows.pool.stride
@@ -223,11 +228,11 @@ def work_of(ops: Iterable[Op]) -> LayerWork:
     return LayerWork(**sums, window=window)
 
 
-def _toposort(roots: Iterable[Op], order: dict[Op, int]) -> list[Op]:
+def toposort(roots: Iterable[Op], order: dict[Op, int]) -> list[Op]:
     """Add the operations behind `roots` to `order`, inputs first, and return the new ones."""
     new: list[Op] = []
     for op in roots:
         if op not in order:
-            new += [*_toposort(op.inputs, order), op]
+            new += [*toposort(op.inputs, order), op]
             order[op] = len(order)
     return new

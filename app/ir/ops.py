@@ -122,7 +122,8 @@ def attention(
     q: Value, history: Value, factor: float, sinks: Weight | None = None, ahead: int = 0
 ) -> Value:
     """Attend to the KV cache that `store` returned, in this layer or an earlier one. The mask is
-    causal, except that a token also sees the next `ahead` tokens of its chunk."""
+    causal, except that a token also sees the next `ahead` tokens of its chunk. With -1, it sees
+    only the tokens before itself."""
     size, keys = history.op.arguments["size"], history.op.arguments["k"].width
     require(q.width % keys == 0, f"{q.width} query values are no multiple of {keys} key values")
     per_head = vector(sinks, q.width // size)
@@ -239,6 +240,18 @@ def custom(function: Callable[..., Any], width: int, /, **arguments: Any) -> Val
 def append(x: Value, pool: KVPool, exact: bool = False) -> Value:
     """Declare a KV cache of plain rows, and write x to it at each token that ends a stride."""
     return trace_op("append", 0, x=x, rows=PagedKV(x.width, pool, exact))
+
+
+def previous(history: Value) -> Value:
+    """Read the row that `append` wrote at the position before each token's, or zeros at 0."""
+    return trace_op("previous", history.op.arguments["x"].width, history=history)
+
+
+def overwrite(history: Value, x: Value, shift: int = 0) -> Value:
+    """Write x to the cache that `append` declared, at each token's position plus `shift`."""
+    width = history.op.arguments["x"].width
+    require(x.width == width, f"cannot write {x.width} values to rows of {width}")
+    return history.with_arguments(x=x, shift=shift)
 
 
 def compress(values_and_gates: Value, bias: Weight, size: int) -> Value:

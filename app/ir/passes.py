@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -15,9 +15,10 @@ Rule = Callable[[Op], Op]
 class Rewriter:
     """Applies a rule bottom-up. Each operation is rewritten once, so shared inputs stay shared."""
 
-    def __init__(self, rule: Rule) -> None:
+    def __init__(self, rule: Rule, fixed: Iterable[Op] = ()) -> None:
+        """The `fixed` operations stay as they are."""
         self._rule = rule
-        self._done: dict[Op, Op] = {}
+        self._done = {op: op for op in fixed}
 
     def rewrite(self, op: Op) -> Op:
         if op not in self._done:

@@ -84,7 +84,7 @@ _OPERATIONS = {
         lambda op: op.arguments["size"] <= _MAX_GPU_HEAD,
         needs_host=True,
     ),
-    "append": _Entry("attention", "sparse"),
+    **dict.fromkeys(("append", "previous"), _Entry("attention", "sparse")),
     "compress": _Entry("attention", "sparse", gathers_kv=True),
     "select": _SPARSE,
     "sparse_attention": _SPARSE,

@@ -173,6 +173,11 @@ def compress(w: RandomWeights, ratio: int, overlap: bool) -> Value:
     return rows(w, 20) * 0.1 + compressed(w, 20, ratio, overlap)
 
 
+def previous(w: RandomWeights) -> Value:
+    """Adds an offset to the result, since a row of zeros has no relative error."""
+    return rows(w, 141) * 0.1 + ops.previous(ops.append(rows(w, 141), KVPool(window=2)))
+
+
 def chosen_rows(w: RandomWeights, count: int, heads: int = 5, size: int = 20) -> Value:
     keys = ops.append(compressed(w, size, 2, overlap=True), KVPool(stride=2))
     return ops.select(rows(w, heads * size), rows(w, heads), keys, count)
@@ -224,6 +229,7 @@ CASES: dict[str, Callable[[RandomWeights], Value]] = {
     "experts Q4_K": partial(experts, kind="Q4_K"),
     "experts MXFP4": partial(experts, kind="MXFP4", joined=True, activation="swiglu_oai"),
     "experts with scales": scaled_experts,
+    "previous": previous,
     "compress": partial(compress, ratio=3, overlap=False),
     "compress with overlap": partial(compress, ratio=2, overlap=True),
     "select": lambda w: ops.concat(rows(w, 1), chosen_rows(w, 1), chosen_rows(w, 7, heads=37)),

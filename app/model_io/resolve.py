@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import NamedTuple, TypeVar
@@ -43,10 +44,12 @@ T = TypeVar("T")
 
 
 class ResolvedModel(NamedTuple):
-    """A model that has been chosen but perhaps not downloaded. Both functions block."""
+    """A model that has been chosen but perhaps not downloaded. All three functions block."""
 
     fetch: Callable[[], Path]  # downloads and converts as needed, and returns the first part
     preview: Callable[[Path], Path] | None = None  # writes its headers to a folder; None if local
+    # Finds its `mtp-` side file. With True, it asks the hub even for a model that is in the cache.
+    find_head: Callable[[bool], ResolvedModel | None] = lambda asks_hub: None
 
 
 def choose_model(
@@ -58,20 +61,38 @@ def choose_model(
 
     def resolve(source: Source) -> ResolvedModel:
         if names := _pick_gguf(source, reference, as_draft):
-            return _resolved_gguf(source, names, progress)
+            head = find_head(source, names[0])
+            return _resolved_gguf(source, names, progress)._replace(find_head=lambda _: head)
         return _resolved_conversion(source, reference.tag, cache, progress)
 
+    def find_head(source: Source, model: str) -> ResolvedModel | None:
+        if not (names := _pick_head(source.files, model, isinstance(reference, HubReference))):
+            return None
+        head = _resolved_gguf(source, names, progress)
+        return _pinning(head, head_pin) if isinstance(reference, HubReference) else head
+
     if isinstance(reference, LocalReference):
-        path = reference.path
-        return _with_source(reference, resolve) if path.is_dir() else ResolvedModel(lambda: path)
+        if (path := reference.path).is_dir():
+            return _with_source(reference, resolve)
+        return ResolvedModel(lambda: path, find_head=lambda _: _head_beside(path))
 
     # A hub name is pinned to the file that it first gave, so later starts need no network.
     pin = cache / "pins" / _pin_name(reference)
-    pinned = _read_pin(pin)
-    if pinned and (pinned.is_relative_to(cache) or _is_eligible(pinned.name, reference, as_draft)):
-        return ResolvedModel(lambda: pinned)
-    chosen = _with_source(reference, resolve)
+    pinned, head_pin = _read_pin(pin), pin.with_name(f"{pin.name}-mtp")
 
+    def find_pinned_head(model: Path, asks_hub: bool) -> ResolvedModel | None:
+        if head := _read_pin(head_pin):
+            return ResolvedModel(lambda: head)
+        if (beside := _head_beside(model)) or not asks_hub:
+            return beside
+        return _with_source(reference, lambda source: find_head(source, model.name))
+
+    if pinned and (pinned.is_relative_to(cache) or _is_eligible(pinned.name, reference, as_draft)):
+        return ResolvedModel(lambda: pinned, find_head=partial(find_pinned_head, pinned))
+    return _pinning(_with_source(reference, resolve), pin)
+
+
+def _pinning(chosen: ResolvedModel, pin: Path) -> ResolvedModel:
     def fetch_and_pin() -> Path:
         path = chosen.fetch()
         with suppress(ModelError), atomically(pin) as temp:  # the cache may be read-only
@@ -160,6 +181,8 @@ def _pick_gguf(source: Source, reference: Reference, as_draft: bool) -> list[str
     if inside and not files:
         raise ModelError(f"{source.name} has no {inside}. Check the address.")
     models = [name for name in _ggufs_among(files) if _is_eligible(name, reference, as_draft)]
+    if as_draft and not models:  # a repository of heads
+        models = _heads_among(files)
     convertible = not models or (tag and tag.lower() in TYPES and not _tagged(models, tag))
     if convertible and is_checkpoint(files):
         return []
@@ -174,6 +197,47 @@ def _pick_gguf(source: Source, reference: Reference, as_draft: bool) -> list[str
     if missing := [name for name in names if name not in source.files]:
         raise ModelError(f"{source.name} lacks the part {missing[0]}. Get all parts of the model.")
     return names
+
+
+def _pick_head(files: list[str], model: str, is_repository: bool) -> list[str]:
+    """Name all parts of the `mtp-` file for a model, in the type that is nearest to the model's.
+
+    A folder may hold many models, so there the names must agree. A repository's need not.
+    """
+    heads = _heads_among(files)
+    named = [head for head in heads if _title(head) == _title(model)]
+
+    def distance(head: str) -> tuple[bool, int]:
+        return _label(head).lower() != _label(model).lower(), abs(_bits(head) - _bits(model))
+
+    best = min(named or (heads if is_repository else []), key=distance, default=None)
+    return part_names(best) if best else []
+
+
+def _head_beside(model: Path) -> ResolvedModel | None:
+    """Look in the model's folder, or in the one above if that is named after a quantization."""
+    model, found = model.absolute(), list[Path]()
+    for folder in model.parents[: 1 + bool(_QUANT.fullmatch(model.parent.name))]:
+        with suppress(OSError):
+            found += [*folder.glob("*mtp-*"), *folder.glob("[Mm][Tt][Pp]/*mtp-*")]
+    names = _pick_head(sorted(map(str, found)), model.name, is_repository=False)
+    return ResolvedModel(lambda: Path(names[0])) if names else None
+
+
+def _heads_among(files: Iterable[str]) -> list[str]:
+    return [name for name in _ggufs_among(files) if "mtp-" in PurePosixPath(name).name]
+
+
+def _title(name: str) -> str:
+    """What a model's name and its head's have in common: no type, no mark of MTP, no dashes."""
+    untyped = _QUANT.sub("", _stem(PurePosixPath(name).name))
+    return re.sub(r"mtp|[\W_]", "", untyped.lower())
+
+
+def _bits(name: str) -> int:
+    """The bits of a weight, by the type in the name. Heads that name none are usually Q8_0."""
+    types = _QUANT.findall(_stem(name))
+    return int(re.findall(r"\d+", types[-1])[0]) if types else 8
 
 
 def choose(ggufs: list[str], tag: str | None, where: str, first_wins: bool = False) -> str:

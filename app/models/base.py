@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 
+from ..core.errors import ModelError
 from ..ir import ops
 from ..ir.values import Value, require
 from . import rotary
@@ -15,6 +16,7 @@ from .config import Config, Weights
 
 Hidden = TypeVar("Hidden")  # the hidden states: a Value, or tuples and dicts of them
 BUILT_IN: dict[str, type[Architecture[Any]]] = {}  # by `general.architecture`
+SHARED_TENSORS = re.compile(r"(token_embd|output)\.")  # an MTP side file repeats these
 
 
 class Architecture(ABC, Generic[Hidden]):
@@ -22,6 +24,7 @@ class Architecture(ABC, Generic[Hidden]):
 
     # Tensors that are optional to `blocks`, but that each attention layer of this model must have.
     attention_tensors: tuple[str, ...] = ()
+    mtp_advance = 1  # positions from one pass of its MTP head to the next: 1, or 0
 
     def __init_subclass__(cls, names: Iterable[str] = (), **options: Any) -> None:
         """Register a built-in architecture under `names`. A plug-in uses an entry point instead."""
@@ -30,7 +33,7 @@ class Architecture(ABC, Generic[Hidden]):
 
     def __init__(self, config: Config, weights: Weights) -> None:
         self.config, self.weights = config, weights
-        # Multi-token prediction (MTP) blocks come last, and the main pass skips them.
+        # Multi-token prediction (MTP) blocks come last, and only `mtp` runs them.
         blocks = config.count("block_count", most=len(weights.tensors))
         self.layers = blocks - config.count("nextn_predict_layers", 0)
         self.width = config.count("embedding_length")
@@ -45,6 +48,54 @@ class Architecture(ABC, Generic[Hidden]):
     @abstractmethod
     def head(self, hidden: Hidden, /) -> Value:
         """Return the logits of the tokens that `ops.outputs` keeps."""
+
+    def mtp_state(self, hidden: Hidden, /) -> Value:
+        """Return what an MTP head reads of the last layer's hidden states, for every token."""
+        raise ModelError(f"layershift has no MTP head for {self.config.prefix}")
+
+    def mtp(self, previous: Value, hidden: Hidden, /) -> tuple[Value, Value]:
+        """Run the MTP head on a token and the state of the token before it.
+
+        Return the state that the head's next pass reads, and the logits of the token after. Of the
+        model's `hidden` states, a head may use only KV caches.
+        """
+        raise ModelError(f"layershift has no MTP head for {self.config.prefix}")
+
+    def with_side_file(self, config: Config, weights: Weights) -> Architecture[Hidden]:
+        """Return the architecture whose `mtp` runs the head in a side file.
+
+        The file's copies of the embedding and the output matrix are not loaded, to save memory.
+        """
+        require(config.prefix == self.config.prefix, f"it is for {config.prefix!r:.60} models")
+        own = {name: w for name, w in weights.tensors.items() if not SHARED_TENSORS.match(name)}
+        head = type(self)(config, Weights({**self.weights.tensors, **own}))
+        shapes = [f"{each.layers} layers of width {each.width}" for each in (head, self)]
+        require(shapes[0] == shapes[1], "it follows {}, and the model has {}".format(*shapes))
+        return head
+
+    @property
+    def nextn(self) -> Weights:
+        """The tensors of the first MTP block, which follows the last layer."""
+        return self.weights.of_layer(self.layers)
+
+    def nextn_inputs(self, previous: Value) -> list[Value]:
+        """Project the token's embedding together with each stream of the previous state."""
+        w = self.nextn
+        embedded = ops.embed(w.get("nextn.embed_tokens") or self.weights["token_embd"])
+        embedded = self.norm(embedded, w, "nextn.enorm")
+        normed = ops.norm(previous, w["nextn.hnorm"], self.eps, self.width)
+        streams = normed.split(*[self.width] * (normed.width // self.width))
+        return [linear(ops.concat(embedded, stream), w, "nextn.eh_proj") for stream in streams]
+
+    def nextn_norm(self, x: Value) -> Value:
+        """Apply the MTP block's own final norm, or else the model's."""
+        own = self.nextn.get("nextn.shared_head_norm")
+        return ops.norm(x, own or self.weights["output_norm"], self.eps)
+
+    def nextn_logits(self, normed: Value) -> Value:
+        """Apply the MTP block's own output matrix, or else the model's."""
+        w, own = self.weights, self.nextn.get("nextn.shared_head_head")
+        return ops.matmul(ops.outputs(normed), own or w.get("output") or w["token_embd"])
 
     def is_unused(self, tensor: str) -> bool:
         """Whether the file may hold this tensor although nothing reads it."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 from ..core.kv_spec import KVPool
@@ -30,9 +31,7 @@ class DeepSeek4(Architecture[Value], names=["deepseek4"]):
         self.streams = config.count("hyper_connection.count", most=64)
         self.stream_eps = config.number("hyper_connection.epsilon")
         self.size = self.head_size()
-        self.angles = {
-            ratio: self.make_angles(ratio) for ratio in map(self.ratio, range(self.layers))
-        }
+        self.angles = cache(self.make_angles)  # layers with one ratio share theirs
 
     def ratio(self, index: int) -> int:
         """The number of tokens per compressed row, or 0 if the layer has only its window."""
@@ -59,6 +58,16 @@ class DeepSeek4(Architecture[Value], names=["deepseek4"]):
         x, _ = self.collapse(ops.outputs(streams), self.weights, "output_hc")
         return self.logits(x)
 
+    def mtp_state(self, streams: Value) -> Value:
+        return streams
+
+    def mtp(self, previous: Value, hidden: Value) -> tuple[Value, Value]:
+        """One more layer, which takes and hands on all the streams, before any norm. A side file's
+        `output_hc` tensors are the head's own."""
+        streams = self.layer(self.layers, self.nextn, ops.concat(*self.nextn_inputs(previous)))
+        x, _ = self.collapse(streams, self.weights, "output_hc")
+        return streams, self.nextn_logits(self.nextn_norm(x))
+
     def collapse(self, streams: Value, w: Weights, name: str) -> tuple[Value, Value]:
         """Mix the streams into one. Also return the logits of all this connection's weights."""
         logits = blocks.linear(ops.norm(streams, None, self.eps), w, f"{name}_fn")
@@ -78,7 +87,7 @@ class DeepSeek4(Architecture[Value], names=["deepseek4"]):
 
     def attention(self, index: int, x: Value, w: Weights) -> Value:
         ratio, size = self.ratio(index), self.size
-        angles = self.angles[ratio]
+        angles = self.angles(ratio)
         latent, kv = blocks.project(x, w, "attn_q_a", "attn_kv")
         latent = self.norm(latent, w, "attn_q_a_norm")
         q = ops.norm(blocks.linear(latent, w, "attn_q_b"), None, self.eps, size)
@@ -96,13 +105,13 @@ class DeepSeek4(Architecture[Value], names=["deepseek4"]):
         require(w[f"{name}_ape"].rows == ratio, f"{name}_ape does not have {ratio} rows")
         both = blocks.linear(x, w, f"{name}_kv", f"{name}_gate")
         row = self.norm(ops.compress(both, w[f"{name}_ape"], size), w, f"{name}_norm")
-        return ops.append(_rotate(row, self.angles[ratio].group, size), KVPool(stride=ratio))
+        return ops.append(_rotate(row, self.angles(ratio).group, size), KVPool(stride=ratio))
 
     def index(self, x: Value, latent: Value, w: Weights, ratio: int) -> Value:
         """Select the compressed rows that each token attends to."""
         size = self.config.count("attention.indexer.key_length")
         keys = self.compress(x, w, "indexer_compressor", ratio, size)
-        q = _rotate(blocks.linear(latent, w, "indexer.attn_q_b"), self.angles[ratio].query, size)
+        q = _rotate(blocks.linear(latent, w, "indexer.attn_q_b"), self.angles(ratio).query, size)
         count = self.config.count("attention.indexer.top_k", most=_MAX_ROWS)
         return ops.select(q, blocks.linear(x, w, "indexer.proj"), keys, count)
 

@@ -23,6 +23,8 @@ class _Gemma4Hidden(NamedTuple):
 
 
 class Gemma4(Architecture[_Gemma4Hidden], names=["gemma4"]):
+    ahead = 0  # as in `ops.attention`
+
     def __init__(self, config: Config, weights: Weights) -> None:
         super().__init__(config, weights)
         size = self.head_size()
@@ -71,7 +73,8 @@ class Gemma4(Architecture[_Gemma4Hidden], names=["gemma4"]):
                 v = k
             v = ops.norm(v, None, self.eps, rope.size)
             kv = ops.store(k, v, rope, window, w["attn_k_norm"], self.eps)
-        mixed = ops.attention(ops.rope(q, rope, w["attn_q_norm"], self.eps), kv, factor=1.0)
+        q = ops.rope(q, rope, w["attn_q_norm"], self.eps)
+        mixed = ops.attention(q, kv, factor=1.0, ahead=self.ahead)
         return blocks.linear(mixed, w, "attn_output"), kv
 
     def query_matrix(self, w: Weights) -> Weight:
@@ -94,7 +97,45 @@ class Gemma4(Architecture[_Gemma4Hidden], names=["gemma4"]):
     def head(self, hidden: _Gemma4Hidden) -> Value:
         return self.logits(ops.outputs(hidden.x))
 
+    def mtp_state(self, hidden: _Gemma4Hidden) -> Value:
+        return self.norm(hidden.x, self.weights, "output_norm")
+
+    def with_side_file(self, config: Config, weights: Weights) -> Gemma4Assistant:
+        require(config.prefix == "gemma4-assistant", f"it is for {config.prefix!r:.60} models")
+        return Gemma4Assistant(config, weights, self)
+
     def is_unused(self, tensor: str) -> bool:
         """Some files keep the K and V weights of layers that share another's KV."""
         kept = re.match(r"blk\.(\d+)\.attn_(k|v|k_norm)\.", tensor)
         return bool(kept and int(kept[1]) >= self.first_shared) or super().is_unused(tensor)
+
+
+class Gemma4Assistant(Gemma4):
+    """Gemma 4's MTP head: a few narrow layers that attend to the model's KV, and keep none.
+
+    Every pass is at the position of the last token, whose KV the model has yet to write.
+    """
+
+    ahead, mtp_advance = -1, 0
+
+    def __init__(self, config: Config, weights: Weights, target: Gemma4) -> None:
+        keys = {"nextn_predict_layers": 0, "attention.shared_kv_layers": config.get("block_count")}
+        super().__init__(config.overriding(keys), weights)
+        self.target = target
+        own, theirs = ([m.global_rope.size, m.sliding_rope.size] for m in (self, target))
+        require(own == theirs, f"its heads have the sizes {own}, and the model's {theirs}")
+
+    def mtp(self, previous: Value, hidden: _Gemma4Hidden) -> tuple[Value, Value]:
+        w, target = self.weights, self.target
+        embedded = ops.embed(target.weights["token_embd"]) * math.sqrt(target.width)
+        x = blocks.linear(ops.concat(embedded, previous), w, "nextn.pre_projection")
+        own = _Gemma4Hidden(x, None, hidden.kv_caches)
+        for index in range(self.layers):
+            own = self.layer(index, w.of_layer(index), own)
+        x = self.norm(own.x, w, "output_norm")
+        logits = blocks.linear(ops.outputs(x), w, "token_embd")
+        return blocks.linear(x, w, "nextn.post_projection"), logits
+
+    def is_unused(self, tensor: str) -> bool:
+        """These would narrow the vocabulary to a few clusters. Here every logit is computed."""
+        return tensor.startswith("masked_embd_")

@@ -33,3 +33,12 @@ class Llama(Architecture[Value], names=["llama"]):
 
     def head(self, x: Value) -> Value:
         return self.logits(ops.outputs(x))
+
+    def mtp_state(self, x: Value) -> Value:
+        return self.norm(x, self.weights, "output_norm")
+
+    def mtp(self, previous: Value, hidden: Value) -> tuple[Value, Value]:
+        """One more layer. Like the model, it hands on its state after the final norm."""
+        (x,) = self.nextn_inputs(previous)
+        state = self.nextn_norm(self.layer(self.layers, self.nextn, x))
+        return state, self.nextn_logits(state)

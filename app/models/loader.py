@@ -13,24 +13,31 @@ from ..core.batch import DRAFT
 from ..core.errors import ModelError
 from ..core.weights import Weight
 from ..ir.graph import Graph, parameters_of
-from ..ir.values import Op, require, weights_of
+from ..ir.values import require, weights_of
 from ..model_io.fingerprint import fingerprint
 from ..model_io.gguf_reader import GGUFFile
 from . import rotary
-from .base import BUILT_IN, Architecture
+from .base import BUILT_IN, SHARED_TENSORS, Architecture
 from .config import Config, Weights, refuse_unsupported_keys
 from .dflash import DFlash
+from .mtp import trace_head
 
 # These say how to round activations and the KV cache to small floats, which no kernel here does.
 _ACTIVATION_SCALE = re.compile(r"\.(input|k|v)_scale$")
+_MTP_PROJECTION = re.compile(r"(blk\.\d+\.nextn\.eh_proj|nextn\.pre_projection)\.weight")
 
 
 class DFlashDraft(NamedTuple):
     """A DFlash draft that has been traced into its target's graph."""
 
-    file: GGUFFile
     block_size: int
     mask_token: int
+
+
+class MTPHead(NamedTuple):
+    """An MTP head that has been traced into its model's graph."""
+
+    advance: int  # positions from one draft pass to the next
 
 
 @dataclass(frozen=True)
@@ -44,10 +51,16 @@ class Model:
     main_pass: list[object]  # each layer's hidden states, without any draft's operations
     draft_tokens: int = 0  # how many a step can verify
     dflash: DFlashDraft | None = None
+    mtp: MTPHead | None = None
+    side_file: GGUFFile | None = None  # of either, unless the head is in the model's file
+
+    @property
+    def files(self) -> list[GGUFFile]:
+        return [self.file, *filter(None, [self.side_file])]
 
     def read_into(self, weight: Weight, out: memoryview) -> None:
-        if self.dflash and (part := weight.part - len(self.file.parts)) >= 0:
-            return self.dflash.file.read_into(replace(weight, part=part), out)
+        if self.side_file and (part := weight.part - len(self.file.parts)) >= 0:
+            return self.side_file.read_into(replace(weight, part=part), out)
         return self.file.read_into(weight, out)
 
     def expert_tensors(self, layers: Iterable[int]) -> dict[int, tuple[Weight, Weight, Weight]]:
@@ -72,12 +85,16 @@ class Model:
 def trace_model(
     file: GGUFFile,
     draft_tokens: int = 0,
-    dflash: GGUFFile | None = None,
+    draft: GGUFFile | None = None,
     overrides: Mapping[str, Any] | None = None,
 ) -> Model:
-    """Trace a model whose steps can verify `draft_tokens` draft tokens. `dflash` is traced into the
-    same graph, and `overrides` are read in place of the file's keys."""
-    if file.architecture == "dflash":
+    """Trace a model whose steps can verify `draft_tokens` draft tokens.
+
+    The DFlash draft or MTP head in `draft`, which may be `file` itself, is traced into the same
+    graph. `overrides` are read in place of the file's keys.
+    """
+    name = file.path.name
+    if file.architecture == "dflash" or is_mtp_side_file(file):
         raise ModelError(f"{file.path} is a draft. Serve its target, and give this as --draft.")
     try:
         kind = find_architecture(file.architecture)
@@ -103,27 +120,89 @@ def trace_model(
             f"{file.path} is not a {file.architecture} model that layershift can run: {error}. "
             "Convert it again with a current llama.cpp, or get another copy."
         ) from error
-    if not dflash:
+    if not draft:
         return model
+    if draft.architecture == "dflash":
+        add, remedy = _with_dflash, "Use the plain DFlash draft that was trained for this model."
+    else:
+        add, remedy = _with_mtp, "Use the mtp- file that was made for this model, or --draft off."
     try:
-        # Its parts are numbered after the target's, so that one reader serves both.
-        own = {n: replace(w, part=w.part + len(file.parts)) for n, w in dflash.weights.items()}
-        draft = DFlash(Config(dflash.metadata, "dflash"), Weights(own), architecture)
-        context = draft.context(hidden_states, owner=f"draft-{fingerprint(dflash)[:16]}")
-        graph = Graph(main_pass, draft_tokens, {"draft_kv": context}, {DRAFT: draft.block(context)})
-        used = {w for op in (*graph.ops, *graph.side_ops) for w in _weights_in(op)}
-        left = [name for name, weight in own.items() if weight not in used]
-        require(not left, f"it has a tensor {(left or [''])[0]!r:.80}, which DFlash has no use for")
-        mask = dflash.metadata.get("tokenizer.ggml.mask_token_id")
-        is_known = type(mask) is int and 0 <= mask < model.vocabulary
-        require(is_known, f"its mask token, {mask!r:.20}, is none of the model's")
-        assert isinstance(mask, int)
-        return replace(model, graph=graph, dflash=DFlashDraft(dflash, draft.size, mask))
+        return add(model, architecture, hidden_states, draft)
     except ModelError as error:
-        raise ModelError(
-            f"{dflash.path} is no draft for {file.path.name}: {error}. "
-            "Use the plain DFlash draft that was trained for this model."
-        ) from error
+        what = "has an MTP head that cannot run" if draft is file else f"is no draft for {name}"
+        raise ModelError(f"{draft.path} {what}: {error}. {remedy}") from error
+
+
+def has_mtp_head(file: GGUFFile) -> bool:
+    """Whether a file holds an MTP head, with or without its model."""
+    return any(map(_MTP_PROJECTION.fullmatch, file.weights))
+
+
+def is_mtp_side_file(file: GGUFFile) -> bool:
+    """Whether a file holds an MTP head and no model."""
+    is_alone = not any(name.startswith("blk.0.") for name in file.weights)
+    return has_mtp_head(file) and (is_alone or "nextn.pre_projection.weight" in file.weights)
+
+
+def _with_dflash(
+    model: Model, architecture: Architecture[Any], hidden_states: list[object], file: GGUFFile
+) -> Model:
+    own = _side_weights(model, file)
+    draft = DFlash(Config(file.metadata, "dflash"), Weights(own), architecture)
+    context = draft.context(hidden_states, owner=f"draft-{fingerprint(file)[:16]}")
+    stages = {DRAFT: [draft.block(context)]}
+    graph = Graph(model.main_pass, model.draft_tokens, {"draft_kv": context}, stages)
+    used = _weights_read(graph)
+    left = [name for name, weight in own.items() if weight not in used]
+    require(not left, f"it has a tensor {(left or [''])[0]!r:.80}, which DFlash has no use for")
+    mask = file.metadata.get("tokenizer.ggml.mask_token_id")
+    is_known = type(mask) is int and 0 <= mask < model.vocabulary
+    require(is_known, f"its mask token, {mask!r:.20}, is none of the model's")
+    assert isinstance(mask, int)
+    return replace(model, graph=graph, side_file=file, dflash=DFlashDraft(draft.size, mask))
+
+
+def _with_mtp(
+    model: Model, architecture: Architecture[Any], hidden_states: list[object], file: GGUFFile
+) -> Model:
+    """Add the head that `file` holds, which is a side file or the model's own."""
+    side_file = None if file is model.file else file
+    config = Config(file.metadata, file.architecture).overriding(model.overrides)
+    refuse_unsupported_keys(config)
+    owner = f"mtp-{fingerprint(file)[:16]}" if side_file else "mtp"
+
+    def trace(weights: Mapping[str, Weight]) -> tuple[Architecture[Any], Graph]:
+        if side_file:
+            head = architecture.with_side_file(config, Weights(weights))
+        else:
+            head = type(architecture)(config, Weights({**architecture.weights.tensors, **weights}))
+        outputs, draft = trace_head(architecture, head, hidden_states, owner)
+        width, wanted = draft[-1].width, model.vocabulary
+        require(width == wanted, f"it has {width} logits, and the model {wanted}")
+        return head, Graph(model.main_pass, model.draft_tokens, {"mtp": outputs}, {DRAFT: draft})
+
+    block = architecture.nextn.prefix
+    in_block = {name: weight for name, weight in file.weights.items() if name.startswith(block)}
+    own = _side_weights(model, file) if side_file else in_block
+    head, graph = trace(own)
+    if scaled := _scaled_weights(own, graph):
+        head, graph = trace(own | scaled)
+    read = _names_read(graph)
+
+    def is_spare(name: str) -> bool:
+        if name.startswith(head.nextn.prefix):  # the main pass skips it, but the head must not
+            return name.endswith("_vl.bias")
+        return bool(SHARED_TENSORS.match(name)) or head.is_unused(name)
+
+    left = [n for n in own if not (n in read or is_spare(n) or _ACTIVATION_SCALE.search(n))]
+    require(not left, f"no layer uses {(left or [''])[0]!r:.80}")
+    _check_tables(graph)
+    return replace(model, graph=graph, side_file=side_file, mtp=MTPHead(head.mtp_advance))
+
+
+def _side_weights(model: Model, file: GGUFFile) -> dict[str, Weight]:
+    """Number a side file's parts after the model's, so that one reader serves both."""
+    return {n: replace(w, part=w.part + len(model.file.parts)) for n, w in file.weights.items()}
 
 
 def find_architecture(name: str) -> type[Architecture[Any]]:
@@ -168,15 +247,19 @@ def _check_tensors(file: GGUFFile, architecture: Architecture[Any], graph: Graph
     if embedding := architecture.weights.get("token_embd"):
         wrong = f"{embedding.name} has rows of {embedding.columns}, not {architecture.width}"
         require(embedding.columns == architecture.width, wrong)
+    _check_tables(graph)
+    tokens = file.metadata.get("tokenizer.ggml.tokens")
+    fits = not isinstance(tokens, list) or len(tokens) <= graph.logits.width
+    require(fits, "it has more tokens than logits")
+
+
+def _check_tables(graph: Graph) -> None:
+    """Check that each table that is looked up by token id has a row for every logit."""
     vocabulary = graph.logits.width
-    for op in graph.ops:
-        if not op.function and (table := op.arguments.get("table")):  # looked up by token id
+    for op in (*graph.ops, *graph.side_ops):
+        if not op.function and (table := op.arguments.get("table")):
             (weight,) = weights_of(table)
             require(weight.rows >= vocabulary, f"{weight.name} has fewer than {vocabulary} rows")
-    tokens = file.metadata.get("tokenizer.ggml.tokens")
-    require(
-        not isinstance(tokens, list) or len(tokens) <= vocabulary, "it has more tokens than logits"
-    )
 
 
 def _scaled_weights(weights: Mapping[str, Weight], graph: Graph) -> dict[str, Weight]:
@@ -187,15 +270,16 @@ def _scaled_weights(weights: Mapping[str, Weight], graph: Graph) -> dict[str, We
     read = _names_read(graph)
     return {
         name: replace(weights[name], scale=scale)
-        for name in read
+        for name in read & weights.keys()
         if (scale := weights.get(name.removesuffix(".weight") + ".scale"))
         and scale.name not in read
     }
 
 
 def _names_read(graph: Graph) -> set[str]:
-    return {weight.name for op in graph.ops for weight in _weights_in(op)}
+    return {weight.name for weight in _weights_read(graph)}
 
 
-def _weights_in(op: Op) -> list[Weight]:
-    return [weight for parameter in parameters_of(op) for weight in weights_of(parameter)]
+def _weights_read(graph: Graph) -> set[Weight]:
+    parameters = (p for op in (*graph.ops, *graph.side_ops) for p in parameters_of(op))
+    return {weight for parameter in parameters for weight in weights_of(parameter)}

@@ -1,4 +1,7 @@
-"""Qwen3.5, dense and MoE: mostly gated DeltaNet layers, with gated attention between them."""
+"""Qwen3.5, dense and MoE: mostly gated DeltaNet layers, with gated attention between them.
+
+Its MTP head is Llama's, whose block is here a layer with gated attention.
+"""
 
 from __future__ import annotations
 

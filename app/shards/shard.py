@@ -42,7 +42,8 @@ class LocalShard:
     @property
     def fallbacks(self) -> set[str]:
         """The model's operations that have no tuned kernel here, or one that has failed."""
-        missing = {op.name for op in self._graph.ops if not self.backend.covers(op)}
+        ops = *self._graph.ops, *self._graph.side_ops
+        missing = {op.name for op in ops if not self.backend.covers(op)}
         return missing.union(self.backend.fallbacks)
 
     @property

@@ -8,6 +8,8 @@ from layershift.engine import plan
 from layershift.model_io.gguf_reader import GGUFFile
 from layershift.shards.shard import LocalShard
 from tests.cli.harness import MODEL, failure, run
+from tests.heads import head_of
+from tests.models.fixtures import Fixture
 
 
 async def test_a_plan_reads_no_weight_and_is_what_a_start_does(monkeypatch):
@@ -42,3 +44,9 @@ def test_it_shows_the_snapshot_tiers(tmp_path):
     flags = "--snapshot-ram", "2G", "--cache-dir", tmp_path
     shown = run("plan", MODEL, *flags).stdout
     assert f"2,048.0 MiB in host memory, and up to 10,240.0 MiB on disk in {tmp_path}" in shown
+
+
+def test_llama_cpps_flags_for_a_head_are_understood():
+    flags = "--spec-type draft-mtp,ngram-mod --spec-draft-n-max 3 --spec-draft-p-min 0.5 -hfd"
+    result = run("plan", Fixture("gemma4").path, *flags.split(), head_of("gemma4"))
+    assert "Draft: the MTP head in mtp-gemma4" in result.stdout, result.stderr

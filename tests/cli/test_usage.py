@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from layershift.cli.args import UsageError, drop_ignored
+from layershift.cli.args import UsageError, draft_for_spec_types, drop_ignored
 from tests.cli.harness import MODEL, failure, run
 
 FLAGS = {"-t": True, "--alias": True, "--top-k": True, "--help": False}
@@ -33,6 +33,7 @@ def test_help_and_version_import_nothing_heavy(arguments, shown):
         ("serve --snapshot-disk -1G", "--snapshot-disk"),
         ("serve a.gguf -m b.gguf", "b.gguf"),
         ("serve -sm row", "-sm"),
+        ("serve --spec-type draft-eagle3", "--spec-type takes"),
         ("serve --node-timeout 0", "--node-timeout must be at least 1"),
         ("plan --node-timeout 0", "--node-timeout must be at least 1"),
         ("convert folder", "--output"),
@@ -64,6 +65,7 @@ def test_a_truncated_model_is_one_line(tmp_path):
         ("model -fa", "model"),
         ("--alias -fa --top-k -1 -t4", "--alias -fa --top-k -1 -t4"),
         ("-- --jinja", "-- --jinja"),
+        ("--spec-draft-p-min 0.75 model -ngld 99 --spec-ngram-mod-n-max=64", "model"),
     ],
 )
 def test_llama_cpp_flags_that_change_nothing_are_dropped(typed, kept):
@@ -73,3 +75,27 @@ def test_llama_cpp_flags_that_change_nothing_are_dropped(typed, kept):
 def test_an_unknown_flag_is_not_taken_for_a_shorter_one():
     with pytest.raises(UsageError, match="-tb"):
         drop_ignored(["-tb", "4"], FLAGS)
+
+
+@pytest.mark.parametrize(
+    ("types", "draft", "meant"),
+    [
+        ("", None, None),
+        ("none", None, "off"),
+        ("mtp", None, "mtp"),
+        ("ngram-mod Draft-MTP", None, "mtp"),
+        ("draft-mtp", "org/repo", "mtp:org/repo"),
+        ("ngram-map-k4v", None, "ngram"),
+        ("draft-dflash ngram-mod", "a.gguf", "a.gguf"),
+    ],
+)
+def test_spec_types_choose_the_draft(types, draft, meant):
+    assert draft_for_spec_types(types.split(), draft) == meant
+
+
+@pytest.mark.parametrize(
+    ("types", "draft", "said"), [("draft-simple", None, "-md"), ("draft-mtp", "off", "disagree")]
+)
+def test_spec_types_that_cannot_be_met_are_refused(types, draft, said):
+    with pytest.raises(UsageError, match=said):
+        draft_for_spec_types([types], draft)

@@ -130,6 +130,55 @@ def test_the_first_of_several_hub_matches_is_used_with_a_warning(hub, caplog):
     assert "b-IQ2_S.gguf is used" in caplog.text and "IQ2_S, Q6_K" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("tag", "heads", "expected"),
+    [
+        ("Q4_K_M", ["mtp-m-BF16", "mtp-m-Q4_0", "mtp-m-Q8_0"], "mtp-m-Q4_0"),
+        ("Q8_0", ["mtp-m-BF16", "MTP/mtp-m-Q8_0"], "MTP/mtp-m-Q8_0"),
+        ("Q6_K", ["mtp-another-Q6_K", "mtp-m"], "mtp-m"),
+        ("BF16", ["mtp-another-name"], "mtp-another-name"),
+    ],
+)
+def test_a_repositorys_head_is_found_and_then_needs_no_network(hub, tag, heads, expected):
+    hub.files |= {f"{name}.gguf": name.encode() for name in heads}
+    for is_cached in False, True:
+        hub.requests, model = 0, choose_model(f"org/repo:{tag}", Path("cache"), silent)
+        model.fetch()
+        assert model.find_head(False).fetch().read_text() == expected
+        assert is_cached == (not hub.requests)
+
+
+def test_the_hub_is_asked_for_a_cached_models_head_only_on_request(hub):
+    find("org/repo")
+    hub.files["mtp-m.gguf"], hub.requests = b"head", 0
+    model = choose_model("org/repo", Path("cache"), silent)
+    assert model.find_head(False) is None and not hub.requests
+    assert model.find_head(True).fetch().read_text() == "head"
+
+
+@pytest.mark.parametrize(
+    ("model", "head", "is_found"),
+    [
+        ("a-2B-MTP-UD-Q4_K_XL.gguf", "mtp-A-2B-Q8_0.gguf", True),
+        ("Q6_K/a-Q6_K-00001-of-00002.gguf", "mtp-a.gguf", True),
+        ("a.Q4_0.gguf", "MTP/mtp-a-F16.gguf", True),
+        ("a-2B-Q8_0.gguf", "mtp-a-9B-Q8_0.gguf", False),
+        ("others/a.gguf", "mtp-a.gguf", False),
+    ],
+)
+def test_a_local_head_must_have_its_models_name(model, head, is_found):
+    for path in Path(model), Path(head):
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+    found = choose_model(Path(model), Path("cache"), silent).find_head(False)
+    assert (found and found.fetch()) == (Path(head).absolute() if is_found else None)
+
+
+def test_a_draft_may_be_a_repository_of_heads(hub):
+    hub.files = {name: name.encode() for name in ("mtp-a-BF16.gguf", "mtp-a-Q8_0.gguf")}
+    assert find("org/repo", as_draft=True).name == "mtp-a-Q8_0.gguf"
+
+
 def test_a_draft_may_be_a_dflash_side_file(hub):
     hub.files = {name: name.encode() for name in (*SIDE_FILES, "a-Q8_0.gguf")}
     assert find("org/repo:Q8_0", as_draft=True).name == "a-Q8_0.gguf"

@@ -189,6 +189,8 @@ def _attend(
     position = origin + query // GROUP
     oldest = tl.maximum(origin + first // GROUP + 1 - window, 0)
     end = origin + (tl.minimum(first + QUERIES + AHEAD * GROUP, count) - 1) // GROUP + 1
+    if AHEAD < 0:  # the chunk's last rows have not been written
+        end = tl.minimum(end, origin + count // GROUP + AHEAD)
     key_tiles = (end - 1) // KEYS - oldest // KEYS + 1
     each = (key_tiles + splits - 1) // splits
     begin = oldest // KEYS + split * each

@@ -25,13 +25,24 @@ _REGISTERS = 255  # without this, the assembler spills a little to fit one more 
 _RANKS = tl.constexpr(1024)  # read at a time
 
 
-def append(batch: TorchBatch, x: Tensor, rows: Paged) -> None:
+def append(batch: TorchBatch, x: Tensor, rows: Paged, shift: int = 0) -> None:
     (tokens, width), table = x.shape, batch.tables[rows.table]
     launch(
         _append, (tokens, triton.cdiv(width, _BLOCK.value)), x, x.stride(0), width, rows.pages,
-        table, table.stride(0), batch.chunks, batch.positions, rows.pool.stride,
+        table, table.stride(0), batch.chunks, batch.positions, rows.pool.stride, shift,
         torch.finfo(rows.pages.dtype).max,
     )  # fmt: skip
+
+
+def previous(batch: TorchBatch, history: Paged) -> Tensor:
+    tokens, width = len(batch.positions), history.pages.shape[1] // PAGE_ROWS.value
+    out = history.pages.new_empty(tokens, width, dtype=torch.float32)
+    table = batch.tables[history.table]
+    launch(
+        _previous, (tokens, triton.cdiv(width, _BLOCK.value)), out, width, history.pages, table,
+        table.stride(0), batch.chunks, batch.positions,
+    )  # fmt: skip
+    return out
 
 
 def compress(batch: TorchBatch, history: Paged, bias: Tensor, ratio: int, overlap: bool) -> Tensor:
@@ -105,16 +116,35 @@ def _append(
     chunks: tl.tensor,
     positions: tl.tensor,
     STRIDE: tl.constexpr,
+    SHIFT: tl.constexpr,
     LARGEST: tl.constexpr,
 ) -> None:
     token, column = program(0), tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
-    end = tl.load(positions + token) + 1
-    if end % STRIDE == 0:
+    end = tl.load(positions + token) + 1 + SHIFT
+    if (end > 0) & (end % STRIDE == 0):
         table += tl.load(chunks + token) * table_width
         values = tl.load(x + token * stride + column, column < width)
         values = tl.clamp(values, -LARGEST, LARGEST, tl.PropagateNan.ALL)
         at = _row_address(pages, table, end // STRIDE - 1, width) + column
         tl.store(at, values.to(pages.dtype.element_ty), column < width)
+
+
+@kernel
+def _previous(
+    out: tl.tensor,
+    width: tl.tensor,
+    pages: tl.tensor,
+    table: tl.tensor,
+    table_width: tl.tensor,
+    chunks: tl.tensor,
+    positions: tl.tensor,
+) -> None:
+    token, column = program(0), tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
+    position = tl.load(positions + token)
+    table += tl.load(chunks + token) * table_width
+    at = _row_address(pages, table, tl.maximum(position - 1, 0), width) + column
+    values = tl.load(at, (column < width) & (position > 0), 0)
+    tl.store(out + token * width + column, values.to(tl.float32), column < width)
 
 
 @kernel

@@ -72,7 +72,7 @@ def attention(
     for chunk, tokens, start in each_chunk(batch):
         end = start + tokens.stop - tokens.start
         window = history.pool.window or end
-        seen = torch.arange(max(0, start + 1 - window), end, device=q.device)
+        seen = torch.arange(max(0, start + 1 - window), end + min(0, ahead), device=q.device)
         where = batch.tables[history.table, chunk, seen // PAGE_ROWS], seen % PAGE_ROWS
         keys, values = (
             x[where].float() if scales is None else x[where] * _per_column(scales[where], size)
@@ -87,10 +87,15 @@ def attention(
     return torch.cat(results)
 
 
-def append(batch: TorchBatch, x: Tensor, rows: Paged) -> None:
-    tokens, stride = batch.positions[:, None] + 1, rows.pool.stride
+def append(batch: TorchBatch, x: Tensor, rows: Paged, shift: int = 0) -> None:
+    tokens, stride = batch.positions[:, None] + (1 + shift), rows.pool.stride
     page, row = rows.locate(batch, tokens // stride - 1)
-    _page_rows(rows)[page.masked_fill(tokens % stride != 0, NO_PAGE), row] = rows.cast(x)[:, None]
+    skipped = (tokens % stride != 0) | (tokens < 1)
+    _page_rows(rows)[page.masked_fill(skipped, NO_PAGE), row] = rows.cast(x)[:, None]
+
+
+def previous(batch: TorchBatch, history: Paged) -> Tensor:
+    return _read(batch, history, batch.positions[:, None] - 1)[:, 0]
 
 
 def compress(batch: TorchBatch, history: Paged, bias: Tensor, ratio: int, overlap: bool) -> Tensor:

@@ -173,6 +173,13 @@ class KVTransfer:
                 wanted.append((names[state], first * size, done[state] * size))
             data = await self.store.read(snapshot, wanted)
             await self._executor.write_kv(piece, data, self._timeout)
+        # A draft whose KV the snapshot lacks must not attend to what other sequences left there.
+        absent = [state for state in names if state not in done]
+        for piece in self._executor.pieces(absent, {run.pool: run.pages}):
+            zeros = [
+                np.zeros(len(pages) * self._unit_bytes[s], np.uint8).data for s, pages in piece
+            ]
+            await self._executor.write_kv(piece, zeros, self._timeout)
 
     def _section(self, state: int, checkpoint: int) -> str:
         name = self._names[state]

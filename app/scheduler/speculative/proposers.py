@@ -1,4 +1,4 @@
-"""The proposers of draft tokens: a small draft model, and DFlash."""
+"""The proposers of draft tokens: a small draft model, DFlash and MTP heads."""
 
 from __future__ import annotations
 
@@ -106,6 +106,25 @@ class DFlashProposer:
     ) -> Mapping[Sequence, list[int]]:
         blocks = {sequence: [sequence.tokens[-1], *self._masks] for sequence in wanted}
         return await run_stage(blocks, outputs=len(self._masks))
+
+    def remove(self, sequence: Sequence) -> None:
+        pass
+
+
+class MTPProposer:
+    """Proposes with the model's MTP head: a pass of the graph's draft stage for each token.
+
+    The graph itself hands the hidden states from the model to the head, and from pass to pass.
+    """
+
+    def __init__(self, advance: int, max_tokens: int) -> None:
+        self.max_tokens, self._advance = max_tokens, advance
+
+    async def propose(
+        self, wanted: Mapping[Sequence, int], run_stage: DraftStage
+    ) -> Mapping[Sequence, list[int]]:
+        last = {sequence: sequence.tokens[-1:] for sequence in wanted}
+        return await run_stage(last, passes=max(wanted.values()), advance=self._advance)
 
     def remove(self, sequence: Sequence) -> None:
         pass

@@ -74,7 +74,8 @@ def warm_up_tokens(plan: KernelPlan, capacity: Capacity) -> list[int]:
 def dummy_runner(stream: runtime.Stream, bound: BoundStage, units: int) -> CudaRunner:
     """Make a runner that touches neither the real state, which is live, nor an expert store."""
     stage, capacity, weights, _ = bound
-    specs = {state for op in stage.ops for state in states_of(op)}
+    read = (source for op in stage.ops for source in op.inputs if not source.width)
+    specs = {state for op in (*stage.ops, *read) for state in states_of(op)}
     # Layers whose states are alike share one, since no budget has room for more.
     buffers = {
         kind: memory.allocate(stream, units, state.unit_bytes(capacity.cache_type))

@@ -84,8 +84,7 @@ class Node:
         self, model: Model, capacity: Capacity, experts: ExpertSource, cleanup: AsyncExitStack
     ) -> list[RemoteShard]:
         """Start the node's shards, and keep them reachable. A node serves one model."""
-        files = [model.file, *([model.dflash.file] if model.dflash else [])]
-        described = await run_blocking(lambda: list(map(ModelFileInfo.of, files)))
+        described = await run_blocking(lambda: list(map(ModelFileInfo.of, model.files)))
         self._served = served = _Served(model, described, capacity, experts)
         if experts.slots and experts.name != "disk":
             log.warning(
@@ -136,7 +135,7 @@ class Node:
 
     async def _start_shards(self, connection: Connection, served: _Served) -> Started:
         model, files, capacity, experts = served
-        traced = files, model.draft_tokens, model.overrides
+        traced = files, model.draft_tokens, bool(model.graph.side_ops), model.overrides
         started: Started = await connection.call(
             "start", *traced, capacity, experts.slots, experts.usage.heat
         )

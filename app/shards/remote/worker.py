@@ -89,15 +89,16 @@ class NodeWorker:
         self,
         files: Sequence[ModelFileInfo],
         draft_tokens: int,
+        has_draft: bool,
         overrides: Mapping[str, object],
         capacity: Capacity,
         slots: Mapping[int, int],
         heat: Counts,
     ) -> Started:
-        """Start empty shards. `files` has the model's file, then a DFlash draft's if any."""
+        """Start empty shards. `files` has the model's file first. A draft is in the last."""
         opened = [self._cleanup.enter_context(await run_blocking(file.open)) for file in files]
-        dflash = opened[1] if opened[1:] else None
-        model = await run_blocking(lambda: trace_model(opened[0], draft_tokens, dflash, overrides))
+        draft = opened[-1] if has_draft else None
+        model = await run_blocking(lambda: trace_model(opened[0], draft_tokens, draft, overrides))
         # The server numbers the parts of its own files, which may be split differently.
         self._received: dict[int, ReceivedPart] = {}
         first = 0

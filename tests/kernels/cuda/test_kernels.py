@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from layershift.core.kv_spec import KVPool
 from layershift.core.weights import FLOAT_TYPES, MATRIX_TYPES
 from layershift.ir import ops
 from layershift.ir.graph import Graph
@@ -51,6 +52,24 @@ def test_attention_may_look_ahead_within_a_step(device):
         return selftest.attention(weights, heads=6, key_heads=2, size=16).with_arguments(ahead=5)
 
     assert errors(device, case, [19, 4], [8], kernel_for=tuned_for("attention")).max() < EXACT
+
+
+def test_attention_may_leave_out_a_tokens_own_row(device):
+    def case(weights):  # with a sink and an offset, since the first token sees nothing
+        mixed = selftest.attention(weights, heads=6, key_heads=2, size=16, window=9, sinks=True)
+        return rows(weights, mixed.width) * 0.1 + mixed.with_arguments(ahead=-1)
+
+    assert errors(device, case, [18, 2], [16, 1], kernel_for=tuned_for("attention")).max() < EXACT
+
+
+@pytest.mark.parametrize("cache_type", ["f32", "f16"])
+def test_a_row_may_be_overwritten_from_the_next_position(device, cache_type):
+    def case(weights):
+        cache = ops.overwrite(ops.append(rows(weights, 141), KVPool()), rows(weights, 141), -1)
+        return rows(weights, 141) * 0.1 + ops.previous(cache)
+
+    found = errors(device, case, [19, 4], [8], cache_type, tuned_for("append", "previous"))
+    assert found.max() < EXACT
 
 
 def test_a_log_gives_back_what_was_kept(device):

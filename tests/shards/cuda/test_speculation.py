@@ -12,6 +12,7 @@ from layershift.shards.cuda import graphs
 from layershift.shards.cuda.graphs import CapturedGraph
 from layershift.shards.cuda.step import InFlightBatch
 from tests.drafts import DFLASH, QWEN3, Chained, Scripted, always_draft, first_block, ids, reply
+from tests.heads import errors_against_llama_cpp
 from tests.logits import watching
 from tests.models.fixtures import FLOAT32_LIMIT, Fixture
 from tests.shards.cuda.simulated import Gpu, simulate
@@ -150,3 +151,12 @@ async def test_tritons_own_kernels_take_the_empty_chunks_that_pad_a_draft(fixtur
             tokens, chunk = await reply(engine, prompt, 4)
     assert ids(tokens) == ids(plain) and chunk.usage.drafted_tokens >= 2
     assert [t.logprob for t in tokens] == pytest.approx([t.logprob for t in plain], abs=1e-2)
+
+
+@pytest.mark.parametrize("name", ["qwen35moe", "gemma4"])
+async def test_an_mtp_head_drafts_as_llama_cpps_does(name, monkeypatch):
+    """The GPU has only the last layer."""
+    settings = {"devices": "cpu,cuda:0", "boundaries": [8 if name == "gemma4" else 5]}
+    with simulate(Gpu(), kernels="quick"):
+        found = await errors_against_llama_cpp(monkeypatch, name, prompts=2, **settings)
+    assert found.max() < FLOAT32_LIMIT

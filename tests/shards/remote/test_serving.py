@@ -10,7 +10,8 @@ from benchmarks.hosts import ADDRESS, NODE_IP
 from layershift import Engine
 from layershift.core.errors import SettingError
 from tests.drafts import DFLASH, QWEN3, always_draft
-from tests.logits import assert_same_bits, run_alone, run_moving
+from tests.heads import head_of, with_own_head
+from tests.logits import assert_same_bits, run_alone, run_moving, watching
 from tests.models.edits import ModelCopy
 from tests.models.fixtures import Fixture
 from tests.shards.remote.support import (
@@ -148,6 +149,25 @@ async def test_drafts_are_proposed_for_a_head_on_the_node(node, monkeypatch, kin
     async with opened(fixture.path, "desk/cpu,attic/cpu", [2], draft=draft) as engine:
         assert await scores(engine) == await in_one_process(fixture.path)
         assert engine.status()["draft"]["guessed"]
+
+
+@pytest.mark.parametrize("where", ["side file", "own file"])
+async def test_an_mtp_head_drafts_the_same_tokens_on_a_node(node, monkeypatch, where):
+    always_draft(monkeypatch)
+    if where == "own file":
+        model, draft = with_own_head("qwen35").write(node.hidden / "with-head.gguf"), None
+    else:
+        model, draft = Fixture("gemma4").path, shutil.copy(head_of("gemma4"), node.hidden)
+    found = []
+    for opening in (
+        opened(model, "desk/cpu,attic/cpu", [5], draft=draft),
+        Engine.open(model, devices="cpu", draft=draft, **SMALL),
+    ):
+        async with opening as engine:
+            steps = []
+            with watching(engine, steps.append):
+                found.append((await scores(engine), [step.chunks[0].draft for step in steps]))
+    assert found[0] == found[1] and any(found[0][1])
 
 
 async def test_the_status_has_the_nodes_own_readings_and_its_link():

@@ -1,9 +1,9 @@
-/* Appending to a KV cache of plain rows, and compressing a group of tokens into one such row.
+/* Writing and reading a KV cache of plain rows, and compressing a group of tokens into one such row.
    A page holds [PAGE_ROWS][width] elements. */
 
 ROW_KERNEL(append, op->x.width) {
-    int tokens = batch->positions[row] + 1, width = op->x.width;
-    if (tokens % op->rows.stride) return;
+    int tokens = batch->positions[row] + 1 + op->shift, width = op->x.width;
+    if (tokens < 1 || tokens % op->rows.stride) return;
     uint8_t *line = kv_row(batch, &op->rows, row, tokens / op->rows.stride - 1);
     const float *x = row_of(op->x, row);
     if (op->rows.type == F32) memcpy(line, x, width * sizeof *x);
@@ -12,6 +12,17 @@ ROW_KERNEL(append, op->x.width) {
         store_halves(halves, clamp_to_fp16(load_some(x + i, width - i)));
         memcpy(line + 2 * i, halves, 2 * imin(LANES, width - i));
     }
+}
+
+ROW_KERNEL(previous, op->out.width) {
+    int position = batch->positions[row], width = op->out.width, i = 0;
+    float *out = row_of(op->out, row);
+    if (!position) return (void)memset(out, 0, width * sizeof *out);
+    const uint8_t *line = kv_row(batch, &op->history, row, position - 1);
+    if (op->history.type == F32) return (void)memcpy(out, line, width * sizeof *out);
+    for (; i + LANES <= width; i += LANES) store(out + i, load_halves(line + 2 * i));
+    uint16_t rest[LANES] = {0};
+    if (i < width) store_some(out + i, load_halves(memcpy(rest, line + 2 * i, 2 * (width - i))), width - i);
 }
 
 /* A softmax over the group's tokens, for each column. With `overlap`, the previous group

@@ -95,7 +95,8 @@ struct delta_rule {
     const float *rate, *bias;
     int key_heads, key_size;
 };
-struct append { struct value x; struct paged_kv rows; };
+struct append { struct value x; struct paged_kv rows; int shift; };
+struct previous { struct value out; struct paged_kv history; };
 struct compress { struct value out; struct paged_kv history; const float *bias; int ratio, overlap; };
 struct select { struct value out, q, weights; struct paged_kv history; };
 struct sparse_attention { struct value out, q, chosen; struct paged_kv recent, distant; const float *sinks; };

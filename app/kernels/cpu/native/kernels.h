@@ -30,6 +30,6 @@ const struct named_kernel KERNELS[] = {
     ENTRY(embed), ENTRY(outputs), ENTRY(columns), ENTRY(concat), ENTRY(add), ENTRY(scale),
     ENTRY(softcap), ENTRY(norm), ENTRY(gate), ENTRY(matmul), ENTRY(angles), ENTRY(rope),
     ENTRY(store), ENTRY(attention), ENTRY(route), ENTRY(experts), ENTRY(convolve),
-    ENTRY(delta_rule), ENTRY(keep), ENTRY(recall), ENTRY(append), ENTRY(compress),
-    ENTRY(select), ENTRY(sparse_attention), ENTRY(collapse), ENTRY(expand), {0},
+    ENTRY(delta_rule), ENTRY(keep), ENTRY(recall), ENTRY(append), ENTRY(previous),
+    ENTRY(compress), ENTRY(select), ENTRY(sparse_attention), ENTRY(collapse), ENTRY(expand), {0},
 };
