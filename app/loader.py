@@ -127,7 +127,7 @@ async def load(
     speculation = None
     if plan.draft:
         speculation = SpeculativeController(
-            proposer, settings.draft_max, capacity.step_outputs, tokenizer.stop_ids
+            proposer, plan.model.draft_tokens, capacity.step_outputs, tokenizer.stop_ids
         )
     tiers = plan.tier_budgets(layout, settings)
     store = await _open_tiers(plan, shards, tiers, hashed, settings, tasks)
@@ -198,9 +198,9 @@ async def _start_proposer(
     if not (draft := plan.draft):
         return None
     if head := plan.model.mtp:
-        return MTPProposer(head.advance, settings.draft_max)
+        return MTPProposer(head.advance, plan.model.draft_tokens)
     if dflash := plan.model.dflash:
-        return DFlashProposer(dflash.block_size, dflash.mask_token, settings.draft_max)
+        return DFlashProposer(dflash.block_size, dflash.mask_token, plan.model.draft_tokens)
     if not (draft.model and draft.capacity and draft.device):
         return None  # n-gram lookup needs none
     graph = draft.model.graph
@@ -209,7 +209,7 @@ async def _start_proposer(
     executor = Executor([shard], layout, graph.footprint(), draft.capacity)
     loop = EngineLoop(Scheduler(draft.capacity, stop_ids=tokenizer.stop_ids), executor, tokenizer)
     cleanup.push_async_callback(loop.close)
-    return DraftModelProposer(loop, len(tokenizer), draft.model.vocabulary, settings.draft_max)
+    return DraftModelProposer(loop, len(tokenizer), draft.model.vocabulary, plan.model.draft_tokens)
 
 
 async def _hash_files(model: Model, hashed: asyncio.Future[str | None]) -> None:

@@ -37,6 +37,7 @@ from .text.tokenizer import Tokenizer
 log = logging.getLogger("layershift")
 
 _DRAFT_CONTEXT, _DRAFT_SEQUENCES = 8192, 4  # of a draft model
+_SHORT_DRAFT = 3  # tokens, which give most of an MTP head's gain
 _MAX_EXTRA_TOKENS = 128  # by which two vocabularies of one family may differ
 _MAX_SNAPSHOT_RAM, _SNAPSHOT_DISK = 8 << 30, 10 << 30  # the defaults
 _SLOW_UPLOAD_SECONDS = 1.0  # for all experts; a step of 4,096 tokens then waits for the links
@@ -226,13 +227,17 @@ def _fit(files: list[GGUFFile], settings: Settings, grant: MemoryGrant) -> Plan:
         return plan.offload.store, plan.initial.has_room(on_gpus=True), plan.initial.has_room()
 
     with _unless_head_fails(settings):
-        with suppress(SettingError):
-            drafting = _fit_draft(files, replace(settings, draft="mtp"), grant)
-            if placement(drafting) == placement(plain):
-                return drafting
+        # Recurrent layers take memory for each draft token, so short drafts may still fit.
+        for most in dict.fromkeys([settings.draft_max, min(settings.draft_max, _SHORT_DRAFT)]):
+            with suppress(SettingError):
+                drafting = _fit_draft(files, replace(settings, draft="mtp", draft_max=most), grant)
+                if placement(drafting) == placement(plain):
+                    if most < settings.draft_max:
+                        log.warning("To fit the MTP head, --draft-max is lowered to %d.", most)
+                    return drafting
         log.warning(
             "The MTP head is left out, since it does not fit beside the model. "
-            "Lower -c, -np or --draft-max to make room, or insist with --draft mtp."
+            "Lower -c or -np to make room, or insist with --draft mtp."
         )
     return plain
 

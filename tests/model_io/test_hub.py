@@ -17,6 +17,7 @@ from layershift.core.protocols import silent
 from layershift.engine import plan
 from layershift.model_io.resolve import choose_model
 from tests.cli.harness import COMMAND, environment, failure, printed, run, serve
+from tests.heads import head_of
 from tests.model_io.stand_in import Padded
 from tests.model_io.support import refused
 from tests.models.edits import ModelCopy
@@ -160,3 +161,26 @@ def test_only_orphans_are_removed(hub):
     (blobs / running).touch()
     find()
     assert {path.name for path in unfinished()} == {resumable, running}
+
+
+@pytest.mark.parametrize(
+    ("head", "draft", "is_used"),
+    [("gemma4", None, True), ("gemma4", "off", False), ("qwen35", None, False)],
+)
+async def test_a_head_is_downloaded_only_if_it_will_be_used(hub, head, draft, is_used):
+    hub.files = {
+        "m-Q8_0.gguf": (DATA / "gemma4.gguf").read_bytes(),
+        "mtp-m-Q8_0.gguf": head_of(head).read_bytes(),
+    }
+    async with Engine.open("org/repo", devices="cpu", cache_dir="cache", draft=draft) as engine:
+        assert bool(engine.status()["draft"]) == is_used
+    assert ("mtp-m-Q8_0.gguf" in hub.downloads) == is_used
+
+
+async def test_a_model_is_served_although_its_head_arrives_damaged(hub, caplog):
+    files = {"m.gguf": DATA / "gemma4.gguf", "mtp-m.gguf": head_of("gemma4")}
+    hub.files, usual = {name: path.read_bytes() for name, path in files.items()}, hub.sha256
+    hub.sha256 = lambda name: "0" * 64 if "mtp" in name else usual(name)
+    async with Engine.open("org/repo", devices="cpu", cache_dir="cache") as engine:
+        assert engine.status()["draft"] is None
+    assert "The MTP head is left out" in caplog.text and "damaged" in caplog.text

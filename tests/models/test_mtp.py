@@ -9,7 +9,9 @@ from layershift import Engine
 from layershift.core.config import Settings
 from layershift.core.errors import ModelError, SettingError
 from layershift.engine import plan
+from tests.drafts import always_draft, reply
 from tests.heads import NAMES, errors_against_llama_cpp, head_of, llama_head, with_own_head
+from tests.logits import watching
 from tests.models.edits import ModelCopy
 from tests.models.fixtures import FLOAT32_LIMIT, Fixture
 from tests.support import one_line
@@ -82,20 +84,31 @@ async def test_another_models_file_may_lend_its_head(monkeypatch, tmp_path):
     assert found.max() < FLOAT32_LIMIT
 
 
-async def test_a_head_that_does_not_fit_is_left_out_unless_it_is_asked_for(tmp_path, caplog):
+async def test_without_room_drafts_are_shortened_and_then_left_out(
+    tmp_path, caplog, monkeypatch
+):
     path = with_own_head("qwen35").write(tmp_path / "model.gguf")
-    need = memory_of(await planned(path))
+    need, least = [memory_of(await planned(path, draft_max=most)) for most in (15, 3)]
     assert (await planned(path, memory={"cpu": need}))["draft"] and not caplog.text
-    assert (await planned(path, memory={"cpu": need - 1}))["draft"] is None
+    assert (await planned(path, memory={"cpu": least - 1}))["draft"] is None
     assert "MTP head is left out" in caplog.text
     with pytest.raises(SettingError, match="does not fit"):
         await planned(path, memory={"cpu": need - 1}, draft="mtp")
 
+    always_draft(monkeypatch, 15)
+    async with Engine.open(path, devices="cpu", context=64, memory={"cpu": least}) as engine:
+        steps = []
+        with watching(engine, steps.append):
+            await reply(engine, QWEN.tokens[:9], 20)
+    assert max(len(step.chunks[0].draft) for step in steps) == 3
+    assert "--draft-max is lowered to 3" in caplog.text
+
 
 async def test_a_head_does_not_push_experts_to_the_disk(tmp_path):
     path = with_own_head("qwen35moe").write(tmp_path / "model.gguf")
-    memory = {"cpu": memory_of(await planned(path)) - 1}
-    default, asked = [await planned(path, memory=memory, draft=draft) for draft in (None, "mtp")]
+    memory = {"cpu": memory_of(await planned(path, draft_max=3)) - 1}
+    default = await planned(path, memory=memory)
+    asked = await planned(path, memory=memory, draft="mtp", draft_max=3)
     assert (default["draft"], default["experts"]["store"]) == (None, "resident")
     assert (asked["draft"]["kind"], asked["experts"]["store"]) == ("mtp", "disk")
 

@@ -8,15 +8,16 @@ from unittest import mock
 import pytest
 
 from layershift.core.batch import DRAFT, MAIN, ROLLBACK
+from layershift.scheduler.speculative import controller
 from layershift.shards.cuda import graphs
 from layershift.shards.cuda.graphs import CapturedGraph
 from layershift.shards.cuda.step import InFlightBatch
 from tests.drafts import DFLASH, QWEN3, Chained, Scripted, always_draft, first_block, ids, reply
-from tests.heads import errors_against_llama_cpp
-from tests.logits import watching
+from tests.heads import draft_logits, errors_against_llama_cpp, head_of
+from tests.logits import errors, watching
 from tests.models.fixtures import FLOAT32_LIMIT, Fixture
 from tests.shards.cuda.simulated import Gpu, simulate
-from tests.shards.cuda.support import HYBRID, LLAMA, opened, slow
+from tests.shards.cuda.support import HYBRID, LLAMA, opened, slow, storing
 from tests.support import held_at
 
 INTERPRETED = pytest.param("interpreted", marks=pytest.mark.slow)
@@ -160,3 +161,33 @@ async def test_an_mtp_head_drafts_as_llama_cpps_does(name, monkeypatch):
     with simulate(Gpu(), kernels="quick"):
         found = await errors_against_llama_cpp(monkeypatch, name, prompts=2, **settings)
     assert found.max() < FLOAT32_LIMIT
+
+
+@pytest.mark.parametrize("store", ["host", slow("disk")])
+async def test_a_heads_experts_stay_resident_beside_a_store(store, monkeypatch):
+    settings = storing(Fixture("qwen35moe"), store, 14) | {"devices": "cuda:0"}
+    with simulate(Gpu(), kernels="quick"):
+        found = await errors_against_llama_cpp(monkeypatch, "qwen35moe", prompts=1, **settings)
+    assert found.max() < FLOAT32_LIMIT
+
+
+async def test_a_head_keeps_up_with_tokens_that_stay_on_the_gpus(monkeypatch):
+    """Steps overlap while nothing is drafted, and the head then embeds pending tokens."""
+
+    def late(offers):  # only the reply's last tokens leave room for so short a draft
+        return 0, 2 * (len(offers[0].seconds) <= 5)
+
+    async def last_draft(devices, boundaries):
+        async with opened(HYBRID, devices, boundaries, draft=head_of("qwen35")) as engine:
+            with draft_logits(engine) as drafts, watching(engine, steps.append):
+                await reply(engine, HYBRID.tokens[:5], 16, logprobs=None)
+        return drafts
+
+    monkeypatch.setattr(controller, "best_draft", late)
+    steps = []
+    with simulate(Gpu(), Gpu(), kernels="quick"):
+        found = await last_draft("cuda:0,cuda:1", [3])
+    assert any(step.source_step is not None for step in steps)
+    expected = await last_draft("cpu", None)
+    context = max(found, key=len)
+    assert errors(found[context], expected[context]).max() < FLOAT32_LIMIT
