@@ -84,9 +84,7 @@ async def test_another_models_file_may_lend_its_head(monkeypatch, tmp_path):
     assert found.max() < FLOAT32_LIMIT
 
 
-async def test_without_room_drafts_are_shortened_and_then_left_out(
-    tmp_path, caplog, monkeypatch
-):
+async def test_without_room_drafts_are_shortened_and_then_left_out(tmp_path, caplog, monkeypatch):
     path = with_own_head("qwen35").write(tmp_path / "model.gguf")
     need, least = [memory_of(await planned(path, draft_max=most)) for most in (15, 3)]
     assert (await planned(path, memory={"cpu": need}))["draft"] and not caplog.text

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from layershift import Engine
+from layershift.scheduler import grammar_masks
 from tests.drafts import Scripted, always_draft, ids, reply
 from tests.heads import PASSES, draft_logits, head_of, llama_head
 from tests.logits import assert_same_bits
@@ -139,7 +140,8 @@ async def test_no_other_sequences_kv_stands_in_for_what_a_snapshot_lacks(name, o
 
 
 @pytest.mark.parametrize("name", ["qwen35", "gemma4"])
-async def test_under_a_grammar(name, opened):
+async def test_under_a_grammar(name, opened, monkeypatch):
+    monkeypatch.setattr(grammar_masks, "_QUICK_SECONDS", 60)  # a slow grammar gets no drafts
     options = {"grammar": 'root ::= ("the " | "a " [0-9]){40}', "max_tokens": 40, "logprobs": 2}
 
     async def constrained(engine):
@@ -149,9 +151,12 @@ async def test_under_a_grammar(name, opened):
     async with opened(draft="off") as engine:
         plain = await constrained(engine)
     async with opened() as engine:
+        assert await constrained(engine) == plain
+        SometimesRight(engine, [Fixture(name).tokens[:9] + ids(plain)])
         with draft_logits(engine) as drafts:
             assert await constrained(engine) == plain
-        assert drafts
+        assert engine.status()["draft"]["accepted"]
+    await assert_drafts_are_those_of_a_fresh_prompt(opened, drafts, samples=2)
 
 
 @pytest.mark.parametrize("name", ["qwen35moe", "deepseek4"])
