@@ -1,20 +1,23 @@
-"""Decoding with a small draft and with n-grams, against plain decoding, over two even shards.
+"""Decoding with drafts, against plain decoding.
 
-    python -m benchmarks.speculation [--rounds 7] [--tokens 48]
+    python -m benchmarks.speculation [--model NAME] [--draft NAME ...] [--rounds 7] [--tokens 48]
 
-One engine serves all three in turn, so that they share the weights and the machine's moods.
+Each draft has an engine of its own, so what a head adds to every step counts against it. The engines
+take turns, and so share the machine's moods. A first round, which is not counted, warms them up.
 """
 
 import argparse
+import asyncio
 from collections import defaultdict
-from statistics import median
+from contextlib import AsyncExitStack
+from pathlib import Path
+from statistics import mean, median
 
 import uvloop
 
 from benchmarks.models import model_file
 from layershift import Engine
 from layershift.core.request import Usage
-from layershift.scheduler.speculative.controller import SpeculativeController
 
 CODE = """def summarize(orders):
     total = 0
@@ -31,7 +34,7 @@ TASKS = {
     "Code with a rename": f"Repeat this code, renaming `total` to `paid`.\n\n```python\n{CODE}```",
     "A story": "Write a story about a lighthouse keeper who finds something strange on the beach.",
 }
-PLAIN = "None"
+PLAIN = "off"
 
 
 async def run(engine: Engine, task: str, tokens: int) -> tuple[str, Usage]:
@@ -41,46 +44,61 @@ async def run(engine: Engine, task: str, tokens: int) -> tuple[str, Usage]:
     return "".join(chunk.text for chunk in chunks), chunks[-1].usage
 
 
+def find(name: str) -> str | Path:
+    """A built-in draft, a file, or one of the benchmarks' models."""
+    return name if name in (PLAIN, "ngram", "mtp") or Path(name).exists() else model_file(name)
+
+
+def row(plain: list[list[Usage]], own: list[list[Usage]]) -> str:
+    """Each list has every round's replies."""
+    plain_ms, own_ms = ([mean(u.completion_ms for u in r) for r in way] for way in (plain, own))
+    ratios = [before / after for before, after in zip(plain_ms, own_ms, strict=True)]
+    tokens = sum(usage.completion_tokens - 1 for usage in own[0])
+    accepted = sum(usage.accepted_tokens for replies in own for usage in replies)
+    drafted = sum(usage.drafted_tokens for replies in own for usage in replies)
+    return (
+        f"{1000 * tokens / median(own_ms):.1f} | {median(ratios):.3f} | "
+        f"{min(ratios):.2f} to {max(ratios):.2f} | {accepted} of {drafted}"
+    )
+
+
 async def measure(given: argparse.Namespace) -> None:
-    settings = {"devices": given.device, "tensor_split": "1,1", "snapshot_disk": 0, "context": 2048}
-    model, draft = map(model_file, (given.model, given.draft))
-    async with Engine.open(model, draft=draft, **settings) as engine:
-        loop = engine._loaded.loop
-        ngram = SpeculativeController(
-            None, engine.settings.draft_max, 64, engine.tokenizer.stop_ids
-        )
-        ways = {PLAIN: None, given.draft: loop._speculation, "ngram": ngram}
+    even = ",".join("1" for _ in given.device.split(","))
+    settings = {"devices": given.device, "tensor_split": even, "snapshot_disk": 0, "context": 2048}
+    if given.expert_cache is not None:
+        settings |= {"expert_store": "disk", "expert_cache": given.expert_cache << 20}
+    async with AsyncExitStack() as stack:
+        engines = {}
+        for way in (PLAIN, *given.draft):
+            opening = Engine.open(find(given.model), draft=find(way), **settings)
+            engines[way] = await stack.enter_async_context(opening)
+            if given.no_lookup and way not in (PLAIN, "ngram"):
+                engines[way]._loaded.speculation.lookup = None
         print("| Task | Draft | Tokens/s | Of plain | Rounds | Accepted of drafted |")
         print("|---|---|---:|---:|---|---:|")
         for name, task in TASKS.items():
             found, texts = defaultdict(list), set()
-            for _ in range(given.rounds):
-                for way, loop._speculation in ways.items():
-                    text, usage = await run(engine, task, given.tokens)
-                    found[way].append(usage)
-                    texts.add(text)
+            for turn in range(1 + given.rounds):
+                for way, engine in list(engines.items())[:: -1 if turn % 2 else 1]:
+                    replies = (run(engine, task, given.tokens) for _ in range(given.streams))
+                    own_texts, usages = zip(*await asyncio.gather(*replies), strict=True)
+                    found[way].append(list(usages))
+                    texts.update(own_texts)
             if len(texts) > 1:
                 raise SystemExit(f"The replies differ: {texts}")
-            for way, usages in found.items():
-                pairs = zip(found[PLAIN], usages, strict=True)
-                ratios = [plain.completion_ms / own.completion_ms for plain, own in pairs]
-                speed = median(1000 * (u.completion_tokens - 1) / u.completion_ms for u in usages)
-                right, drafted = (
-                    sum(getattr(u, f"{kind}_tokens") for u in usages)
-                    for kind in ("accepted", "drafted")
-                )
-                print(
-                    f"| {name} | {way} | {speed:.1f} | {median(ratios):.2f} | "
-                    f"{min(ratios):.2f} to {max(ratios):.2f} | {right} of {drafted} |",
-                    flush=True,
-                )
+            for way, rounds in found.items():
+                figures = row(found[PLAIN][1:], rounds[1:])
+                print(f"| {name} | {Path(way).name} | {figures} |", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="smollm2-1.7b:Q8_0")
-    parser.add_argument("--draft", default="smollm2-135m:Q8_0")
+    parser.add_argument("--draft", nargs="+", default=["smollm2-135m:Q8_0", "ngram"])
+    parser.add_argument("--no-lookup", action="store_true", help="without n-grams beside a draft")
     parser.add_argument("--device", default="cpu:0,cpu:1")
+    parser.add_argument("--expert-cache", type=int, metavar="MIB", help="read experts from disk")
+    parser.add_argument("--streams", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--tokens", type=int, default=48)
     uvloop.run(measure(parser.parse_args()))
