@@ -2,16 +2,21 @@
 
     python -m benchmarks.speculation [--model NAME] [--draft NAME ...] [--rounds 7] [--tokens 48]
 
-Each draft has an engine of its own, so what a head adds to every step counts against it. The engines
+Each draft has its own engine, so what a head adds to every step counts against it. The engines
 take turns, and so share the machine's moods. A first round, which is not counted, warms them up.
 """
 
 import argparse
 import asyncio
+import time
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import AsyncExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import mean, median
+from unittest import mock
 
 import uvloop
 
@@ -35,6 +40,7 @@ TASKS = {
     "A story": "Write a story about a lighthouse keeper who finds something strange on the beach.",
 }
 PLAIN = "off"
+Replies = dict[str, list[tuple[str, Usage]]]  # by draft
 
 
 async def run(engine: Engine, task: str, tokens: int) -> tuple[str, Usage]:
@@ -42,6 +48,44 @@ async def run(engine: Engine, task: str, tokens: int) -> tuple[str, Usage]:
     chunks = [chunk async for chunk in chat]
     assert chunks[-1].usage
     return "".join(chunk.text for chunk in chunks), chunks[-1].usage
+
+
+async def run_by_step(engines: Mapping[str, Engine], task: str, tokens: int) -> Replies:
+    """Let engines of one shard take turns at each step, which resolves differences of 1%.
+
+    A turn lasts until the engine starts its next step, so it includes drafts and all Python.
+    """
+    turn, began, spent = asyncio.Lock(), {}, defaultdict(list)
+
+    def end_turn(way: str) -> None:
+        if way in began:
+            spent[way].append(time.perf_counter() - began.pop(way))
+            turn.release()
+
+    async def reply(way: str) -> list[tuple[str, Usage]]:
+        executor = engines[way]._loaded.loop.executor
+
+        async def in_turn(batch, *others, execute=executor.execute):
+            end_turn(way)
+            await turn.acquire()
+            began[way] = time.perf_counter()
+            return await execute(batch, *others)
+
+        with mock.patch.object(executor, "execute", in_turn):
+            text, usage = await run(engines[way], task, tokens)
+        end_turn(way)
+        return [(text, replace(usage, completion_ms=1000 * sum(spent[way][1:])))]
+
+    return dict(zip(engines, await asyncio.gather(*map(reply, engines)), strict=True))
+
+
+async def run_by_reply(
+    engines: Mapping[str, Engine], task: str, tokens: int, streams: int
+) -> Replies:
+    return {
+        way: await asyncio.gather(*(run(engine, task, tokens) for _ in range(streams)))
+        for way, engine in engines.items()
+    }
 
 
 def find(name: str) -> str | Path:
@@ -67,6 +111,7 @@ async def measure(given: argparse.Namespace) -> None:
     settings = {"devices": given.device, "tensor_split": even, "snapshot_disk": 0, "context": 2048}
     if given.expert_cache is not None:
         settings |= {"expert_store": "disk", "expert_cache": given.expert_cache << 20}
+    run_round = run_by_step if given.by_step else partial(run_by_reply, streams=given.streams)
     async with AsyncExitStack() as stack:
         engines = {}
         for way in (PLAIN, *given.draft):
@@ -79,11 +124,10 @@ async def measure(given: argparse.Namespace) -> None:
         for name, task in TASKS.items():
             found, texts = defaultdict(list), set()
             for turn in range(1 + given.rounds):
-                for way, engine in list(engines.items())[:: -1 if turn % 2 else 1]:
-                    replies = (run(engine, task, given.tokens) for _ in range(given.streams))
-                    own_texts, usages = zip(*await asyncio.gather(*replies), strict=True)
-                    found[way].append(list(usages))
-                    texts.update(own_texts)
+                ordered = dict(list(engines.items())[:: -1 if turn % 2 else 1])
+                for way, replies in (await run_round(ordered, task, given.tokens)).items():
+                    found[way].append([usage for _, usage in replies])
+                    texts.update(text for text, _ in replies)
             if len(texts) > 1:
                 raise SystemExit(f"The replies differ: {texts}")
             for way, rounds in found.items():
@@ -101,7 +145,11 @@ def main() -> None:
     parser.add_argument("--streams", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--tokens", type=int, default=48)
-    uvloop.run(measure(parser.parse_args()))
+    parser.add_argument("--by-step", action="store_true", help="take turns at each step")
+    given = parser.parse_args()
+    if given.by_step and (given.streams > 1 or "," in given.device):
+        parser.error("--by-step takes one stream on one device")
+    uvloop.run(measure(given))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def always_draft(monkeypatch, count=5):
     n-gram lookup."""
 
     def first(offers):
-        return 0, min(count, len(offers[0].seconds) - 1) if offers else 0
+        return 0, min(count, len(offers[0].times) - 1) if offers else 0
 
     monkeypatch.setattr(controller, "best_draft", first)
 

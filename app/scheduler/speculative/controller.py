@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import asdict, dataclass, field
 from itertools import takewhile
 from typing import NamedTuple, Protocol
@@ -25,6 +25,7 @@ _PROBE_SHARE = 0.005  # of the steps' time that probes may take
 _MAX_PROBE_CREDIT = 1.5  # in steps. It lets a proposer recover from a run of bad luck
 _MIN_PROBE_PRICE = 0.1  # in steps, since even the quickest probe interrupts overlap scheduling
 _UNTIMED_DRAFT = 0.2  # in steps: a draft token's time, until that has been measured
+_MAX_REST = 24  # steps without a plan, while nothing is drafted
 _STEPS_BEFORE_OVERLAP = 4  # after an accepted draft, since a broken match often resumes
 
 
@@ -80,13 +81,13 @@ class _DraftState:
     needs_host: bool = True  # its next token, for a draft or a probe
     since_accepted: int = _STEPS_BEFORE_OVERLAP
 
-    def score(self, tokens: list[int]) -> bool:
+    def score(self, tokens: list[int], steps: int) -> bool:
         """Learn from the tokens that have come since the guesses. True if the proposer's began
         right."""
         is_right = False
         self.since_accepted += 1
         for acceptance in self.acceptance.values():
-            acceptance.fade()
+            acceptance.fade(steps)
         for acceptance, after, guessed in self.guesses:
             same = [ours == theirs for ours, theirs in zip(guessed, tokens[after:], strict=False)]
             right = len(list(takewhile(bool, same)))
@@ -132,7 +133,8 @@ class SpeculativeController:
         self._overall = {k: Acceptance(k.chance if k else 0.7) for k in (None, *NGRAMS)}
         self._states: dict[Sequence, _DraftState] = {}
         self._probe_credit, self._is_probe_earned = _MAX_PROBE_CREDIT, False
-        self._has_warned = False
+        self._rested = 0  # steps since the last plan
+        self._lookup_could_pay, self._has_warned = True, False
 
     def status(self) -> Json:
         return asdict(self._totals) | {"ngram": asdict(self._lookup_totals)}
@@ -142,6 +144,8 @@ class SpeculativeController:
         self._step_cost.expect(growth)
 
     def record_time(self, batch: Batch, seconds: float) -> None:
+        if 0 < self._rested < _MAX_REST - 2:  # the last steps of a rest tell enough
+            return
         if batch.token_count == len(batch.sampling):  # it has no prefill
             self._step_cost.add(batch.token_count, seconds)
 
@@ -161,9 +165,12 @@ class SpeculativeController:
             self.proposer.remove(sequence)
 
     async def propose(
-        self, updated: Iterable[Sequence], masks: GrammarMasks, run_stage: DraftStage
+        self, updated: list[Sequence], masks: GrammarMasks, run_stage: DraftStage
     ) -> None:
         """Draft for the sequences of one batch together, so that they share the next batch too."""
+        if self._may_rest(updated):
+            self._rested += 1
+            return
         sequences = [s for s in updated if s.status is SequenceStatus.RUNNING and s.is_decoding]
         # A grammar that is at work in a thread cannot be asked about draft tokens.
         if not (ready := [s for s in sequences if masks.is_ready(s) and _room(s)]):
@@ -184,22 +191,35 @@ class SpeculativeController:
                 allowed = masks.check_draft(sequence, going_on)
                 self.drafts[sequence] = DraftTokens(len(sequence.tokens), *allowed)
 
+    def _may_rest(self, sequences: list[Sequence]) -> bool:
+        """Whether the last plan, to draft nothing, still stands. A plan at every step would cost
+        a small model as much as its probes do, several times over."""
+        if self.is_drafting or self._rested >= _MAX_REST:
+            return False
+        for sequence in sequences:
+            if not (state := self._states.get(sequence)) or state.guesses or self._match(sequence):
+                return False
+        return True
+
+    def _match(self, sequence: Sequence) -> Match | None:
+        return self.lookup(sequence) if self.lookup and self._lookup_could_pay else None
+
     def _plan(
         self, sequences: list[Sequence], streams: int
     ) -> tuple[dict[Sequence, list[int]], dict[Sequence, int], list[Sequence]]:
         """Return the drafts that lookup gives, the lengths that the proposer is to draft, and the
         sequences to probe. Each length is chosen as if every stream of the batch used it."""
-        verifying, drafting = self._seconds(streams)
-        lookup = self.lookup if _could_pay(verifying) else None
-        self._probe_credit = min(_MAX_PROBE_CREDIT, self._probe_credit + _PROBE_SHARE)
+        verifying, drafting = self._times(streams)
+        self._lookup_could_pay, steps, self._rested = _could_pay(verifying), 1 + self._rested, 0
+        self._probe_credit = min(_MAX_PROBE_CREDIT, self._probe_credit + steps * _PROBE_SHARE)
         for overall in self._overall.values():
-            overall.fade()
+            overall.fade(steps)
         found, wanted, undrafted = {}, {}, []
         for sequence in sequences:
             state, most = self._state(sequence), _room(sequence)
             # A probe that was right earns the next at once, on credit.
-            self._is_probe_earned |= state.score(sequence.tokens) and self._probe_credit > -1
-            match, after = lookup(sequence) if lookup else None, len(sequence.tokens)
+            self._is_probe_earned |= state.score(sequence.tokens, steps) and self._probe_credit > -1
+            match, after = self._match(sequence), len(sequence.tokens)
             offers: dict[NgramKind | None, list[float]] = {}
             if self.proposer:
                 offers[None] = drafting[: 1 + most]
@@ -231,18 +251,23 @@ class SpeculativeController:
             self._states[sequence] = _DraftState(own)
         return self._states[sequence]
 
-    def _seconds(self, streams: int) -> tuple[list[float], list[float]]:
-        """A step's seconds by the length of its drafts: without the proposer's time, and with."""
-        fitting = min(1 + self._max_tokens, -(-self._step_outputs // streams))
-        steps = [self._step_cost.at(streams * (1 + n)) for n in range(fitting)]
-        most, together = self.proposer.max_tokens if self.proposer else 0, self._together(streams)
-        first = together * (self._draft_cost.level or _UNTIMED_DRAFT * self._step_cost.level)
-        drafts = [0, *(first * self._draft_cost.growth(n) for n in range(1, 1 + most))]
-        return steps, [step + draft for step, draft in zip(steps, drafts, strict=False)]
+    def _times(self, streams: int) -> tuple[list[float], list[float]]:
+        """A step's time by the length of its drafts: without the proposer's time, and with.
 
-    def _together(self, sequences: int) -> float:
-        """The time of a draft for so many sequences, as a multiple of that for one."""
-        return self._step_cost.growth(sequences)
+        The unit is a step of one token. Until steps have been timed, the first guesses stand.
+        """
+        step, draft = self._step_cost, self._draft_cost
+        fitting = min(1 + self._max_tokens, -(-self._step_outputs // streams))
+        steps = step.multiples(streams, fitting)
+        # More sequences are taken to slow a draft as much as they slow a step.
+        first = steps[0] * self._draft_share()
+        drafts = [0, *draft.multiples(1, self.proposer.max_tokens if self.proposer else 0)]
+        return steps, [own + first * more for own, more in zip(steps, drafts, strict=False)]
+
+    def _draft_share(self) -> float:
+        """The time of one draft token, in steps."""
+        step, draft = self._step_cost.level, self._draft_cost.level
+        return draft / step if step and draft else _UNTIMED_DRAFT
 
     def _is_probe_due(self, verifying: list[float], drafting: list[float]) -> bool:
         """Whether there is credit for one, and very good drafts would pay. With credit to spare,
@@ -261,10 +286,10 @@ class SpeculativeController:
         found = {s: tokens[: asked[s]] for s, tokens in proposed.items() if tokens}
         if found:
             longest = max(map(len, found.values()))
-            self._draft_cost.add(longest, seconds / self._together(len(found)))
+            self._draft_cost.add(longest, seconds / self._step_cost.growth(len(found)))
         self._is_probe_earned = False
         if not wanted:
-            price = self._draft_cost.level / self._step_cost.level if found else 0
+            price = self._draft_share() if found else 0
             self._probe_credit -= min(max(price, _MIN_PROBE_PRICE), _MAX_PROBE_CREDIT)
         for sequence, tokens in found.items():
             if state := self._states.get(sequence):
@@ -289,5 +314,5 @@ def _room(sequence: Sequence) -> int:
     return max(0, sequence.max_tokens - sequence.generated - 1)
 
 
-def _could_pay(seconds: list[float]) -> bool:
-    return bool(best_draft([Offer(_VERY_GOOD, seconds)])[1])
+def _could_pay(times: list[float]) -> bool:
+    return bool(best_draft([Offer(_VERY_GOOD, times)])[1])

@@ -207,7 +207,7 @@ def test_the_length_follows_acceptance_and_the_measured_cost():
         for drift in np.repeat(noise.uniform(0.7, 1.4, 20), 15):
             n = int(noise.integers(1, 9))
             curve.add(n, drift * (1 + slope * (n - 1)) * noise.lognormal(0, 0.05))
-        return best_draft([Offer(chance, [curve.at(1 + n) for n in range(16)])])[1]
+        return best_draft([Offer(chance, curve.multiples(1, 16))])[1]
 
     lengths = [length(chance, slope=0.03) for chance in (0.03, 0.4, 0.7, 0.97)]
     assert length(0.7, slope=0.9) == lengths[0] == 0 < lengths[1] < lengths[2] < lengths[3]

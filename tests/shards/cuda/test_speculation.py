@@ -93,27 +93,27 @@ async def test_verification_and_rollback_are_one_graph_each(monkeypatch):
     assert machine.counts["captures"] <= 6 < len(replays[MAIN])
 
 
-async def drafts_on(devices, count, chain=None):
-    """The draft tokens that three sequences get from DFlash, or from a chain of its passes."""
+async def drafts_on(devices, name):
+    """The draft tokens that three sequences get from DFlash, or from a fixture's MTP head."""
+    fixture, draft = (QWEN3, DFLASH) if name == "dflash" else (Fixture(name), head_of(name))
     steps = []
-    async with opened(QWEN3, devices, None, draft=DFLASH) as engine:
-        if chain is not None:
-            Chained(engine, advance=chain)
+    async with opened(fixture, devices, None, draft=draft) as engine:
         with watching(engine, steps.append):
-            await asyncio.gather(*(reply(engine, QWEN3.tokens[i:6], count) for i in range(3)))
+            prompts = (fixture.tokens[i:6] for i in range(3))
+            await asyncio.gather(*(reply(engine, p, 5, cache_prompt=False) for p in prompts))
     return sorted((c.start, c.input) for step in steps for c in step.chunks if c.draft)
 
 
-@pytest.mark.parametrize(("chain", "launches"), [(None, [1, 1]), (1, [2, 1]), slow(0, [2, 1])])
-async def test_a_draft_for_all_sequences_is_one_graph_a_pass(chain, launches, monkeypatch):
+@pytest.mark.parametrize("name", ["dflash", "qwen35moe", "gemma4", slow("deepseek4")])
+async def test_a_draft_for_all_sequences_is_one_graph_a_pass(name, monkeypatch):
     always_draft(monkeypatch, 3)
-    monkeypatch.setattr(graphs, "EAGER_STEPS", 1)
-    expected = await drafts_on("cpu", 5, chain)
+    monkeypatch.setattr(graphs, "EAGER_STEPS", 0)
+    expected = await drafts_on("cpu", name)
     with simulate(Gpu(), kernels="quick") as machine, replays_by_stage() as replays:
-        assert await drafts_on("cuda:0", 5, chain) == expected
+        assert await drafts_on("cuda:0", name) == expected
     # The host waits once for each entry. Drafts get shorter as the replies near their end.
-    assert replays[DRAFT] == [0, *launches]
-    assert machine.counts["replays"] == sum(replays[DRAFT] + replays[MAIN])
+    assert replays[DRAFT] == ([1, 1, 1] if name == "dflash" else [3, 2, 1])
+    assert machine.counts["replays"] == sum(map(sum, replays.values()))
 
 
 async def test_a_small_model_runs_on_a_gpu_beside_a_shard(monkeypatch):
@@ -154,6 +154,25 @@ async def test_tritons_own_kernels_take_the_empty_chunks_that_pad_a_draft(fixtur
     assert [t.logprob for t in tokens] == pytest.approx([t.logprob for t in plain], abs=1e-2)
 
 
+@pytest.mark.slow
+async def test_tritons_own_kernels_take_a_padded_rollback_and_draft(monkeypatch):
+    always_draft(monkeypatch, 2)
+    monkeypatch.setattr(graphs, "EAGER_STEPS", 0)
+
+    async def served(devices):
+        steps = []
+        async with opened(HYBRID, devices, [5], draft=head_of("qwen35")) as engine:
+            with watching(engine, steps.append):
+                prompts = (HYBRID.tokens[i : i + 1] for i in range(3))  # padded to four
+                found = await asyncio.gather(*(reply(engine, prompt, 4) for prompt in prompts))
+        return [ids(tokens) for tokens, _ in found], [c.input for s in steps for c in s.chunks]
+
+    expected = await served("cpu,cpu")
+    with simulate(Gpu()), replays_by_stage() as replays:
+        assert await served("cpu,cuda:0") == expected
+    assert replays[DRAFT] == [2, 1] and set(replays[ROLLBACK]) == {1}
+
+
 @pytest.mark.parametrize("name", ["qwen35moe", "gemma4"])
 async def test_an_mtp_head_drafts_as_llama_cpps_does(name, monkeypatch):
     """The GPU has only the last layer."""
@@ -175,7 +194,7 @@ async def test_a_head_keeps_up_with_tokens_that_stay_on_the_gpus(monkeypatch):
     """Steps overlap while nothing is drafted, and the head then embeds pending tokens."""
 
     def late(offers):  # only the reply's last tokens leave room for so short a draft
-        return 0, 2 * (len(offers[0].seconds) <= 5)
+        return 0, 2 * (len(offers[0].times) <= 5)
 
     async def last_draft(devices, boundaries):
         async with opened(HYBRID, devices, boundaries, draft=head_of("qwen35")) as engine:
@@ -184,6 +203,7 @@ async def test_a_head_keeps_up_with_tokens_that_stay_on_the_gpus(monkeypatch):
         return drafts
 
     monkeypatch.setattr(controller, "best_draft", late)
+    monkeypatch.setattr(controller, "_MAX_REST", 0)
     steps = []
     with simulate(Gpu(), Gpu(), kernels="quick"):
         found = await last_draft("cuda:0,cuda:1", [3])
