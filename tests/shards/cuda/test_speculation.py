@@ -9,10 +9,10 @@ import pytest
 
 from layershift.core.batch import DRAFT, MAIN, ROLLBACK
 from layershift.scheduler.speculative import controller
-from layershift.shards.cuda import graphs
+from layershift.shards.cuda import graphs, padding
 from layershift.shards.cuda.graphs import CapturedGraph
 from layershift.shards.cuda.step import InFlightBatch
-from tests.drafts import DFLASH, QWEN3, Chained, Scripted, always_draft, first_block, ids, reply
+from tests.drafts import DFLASH, QWEN3, Scripted, always_draft, first_block, ids, reply
 from tests.heads import draft_logits, errors_against_llama_cpp, head_of
 from tests.logits import errors, watching
 from tests.models.fixtures import FLOAT32_LIMIT, Fixture
@@ -93,11 +93,11 @@ async def test_verification_and_rollback_are_one_graph_each(monkeypatch):
     assert machine.counts["captures"] <= 6 < len(replays[MAIN])
 
 
-async def drafts_on(devices, name):
+async def drafts_on(devices, name, **settings):
     """The draft tokens that three sequences get from DFlash, or from a fixture's MTP head."""
     fixture, draft = (QWEN3, DFLASH) if name == "dflash" else (Fixture(name), head_of(name))
     steps = []
-    async with opened(fixture, devices, None, draft=draft) as engine:
+    async with opened(fixture, devices, None, draft=draft, context=1024, **settings) as engine:
         with watching(engine, steps.append):
             prompts = (fixture.tokens[i:6] for i in range(3))
             await asyncio.gather(*(reply(engine, p, 5, cache_prompt=False) for p in prompts))
@@ -108,7 +108,7 @@ async def drafts_on(devices, name):
 async def test_a_draft_for_all_sequences_is_one_graph_a_pass(name, monkeypatch):
     always_draft(monkeypatch, 3)
     monkeypatch.setattr(graphs, "EAGER_STEPS", 0)
-    expected = await drafts_on("cpu", name)
+    expected = await drafts_on("cpu", name, kernels="reference")
     with simulate(Gpu(), kernels="quick") as machine, replays_by_stage() as replays:
         assert await drafts_on("cuda:0", name) == expected
     # The host waits once for each entry. Drafts get shorter as the replies near their end.
@@ -158,19 +158,19 @@ async def test_tritons_own_kernels_take_the_empty_chunks_that_pad_a_draft(fixtur
 async def test_tritons_own_kernels_take_a_padded_rollback_and_draft(monkeypatch):
     always_draft(monkeypatch, 2)
     monkeypatch.setattr(graphs, "EAGER_STEPS", 0)
+    monkeypatch.setattr(padding, "PADDED_SHAPES", [padding.BatchShape(4, 2)])
 
     async def served(devices):
         steps = []
         async with opened(HYBRID, devices, [5], draft=head_of("qwen35")) as engine:
             with watching(engine, steps.append):
-                prompts = (HYBRID.tokens[i : i + 1] for i in range(3))  # padded to four
-                found = await asyncio.gather(*(reply(engine, prompt, 4) for prompt in prompts))
-        return [ids(tokens) for tokens, _ in found], [c.input for s in steps for c in s.chunks]
+                tokens, _ = await reply(engine, HYBRID.tokens[:1], 4)
+        return ids(tokens), [step.chunks[0].input for step in steps]
 
     expected = await served("cpu,cpu")
     with simulate(Gpu()), replays_by_stage() as replays:
         assert await served("cpu,cuda:0") == expected
-    assert replays[DRAFT] == [2, 1] and set(replays[ROLLBACK]) == {1}
+    assert replays[DRAFT] == [2, 1] and replays[ROLLBACK] == [1, 1]
 
 
 @pytest.mark.parametrize("name", ["qwen35moe", "gemma4"])
