@@ -1,7 +1,7 @@
 """The head of `benchmarks.train_mtp` in the engine: its acceptance, its speed-up, and its cost
 once it has been made useless.
 
-    python -m benchmarks.mtp [acceptance] [speed] [--prompts 32] [--device cpu:0]
+    python -m benchmarks.mtp [PART ...] [--prompts 32] [--tokens 128] [--device cpu:0]
 
 Speeds are medians of ratios to an engine without a head. The engines take turns at each prompt.
 """
@@ -10,10 +10,7 @@ import argparse
 import asyncio
 import shutil
 import tempfile
-from collections import defaultdict
-from contextlib import AsyncExitStack
 from pathlib import Path
-from statistics import median
 from unittest import mock
 
 import gguf
@@ -21,13 +18,34 @@ import numpy as np
 import uvloop
 
 from benchmarks.models import model_file
-from benchmarks.train_mtp import HEAD, HELD_OUT, MODEL, REPLY_TOKENS, prompt_ids
 from layershift import Engine
+from layershift.core.config import default_cache_dir
 from layershift.core.request import Usage
 from layershift.scheduler.speculative import controller
 
-PLAIN, WITH_NGRAMS = "None", "Trained, with n-grams"
-PREFILL_TOKENS = 512
+MODEL = "smollm2-135m"
+# Not beside the model, where every other benchmark would find and use it.
+HEAD = default_cache_dir() / "benchmarks" / "heads" / f"mtp-{MODEL}-Q8_0.gguf"
+REPLY_TOKENS = 128
+TASKS = (
+    "Write a short story about {}.",
+    "Explain {} to a beginner.",
+    "List five facts about {}.",
+    "Write an email to a colleague about {}.",
+    "What are the advantages and disadvantages of {}?",
+    "Write a Python class that models {}.",
+    "Give me some tips on {}.",
+    "Why do people care about {}?",
+)
+HELD_OUT_TOPICS = ["lighthouses", "penguins", "knitting", "satellites"]
+HELD_OUT = [task.format(topic) for topic in HELD_OUT_TOPICS for task in TASKS]
+PREFILL_TOKENS = 256
+
+
+def prompt_ids(engine: Engine, prompt: str) -> list[int]:
+    """A chat of one message, without the template's long system prompt."""
+    text = f"<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n"
+    return engine.tokenizer.encode(text, special=True)
 
 
 def opened(given: argparse.Namespace, draft: Path | str) -> Engine:
@@ -51,7 +69,7 @@ async def measure_acceptance(given: argparse.Namespace) -> None:
             await asyncio.gather(*(run(engine, prompt, REPLY_TOKENS) for prompt in prompts))
             draft = engine.status()["draft"]
     accepted, drafted = draft["accepted"], draft["guessed"]
-    print(f"First-position acceptance: {accepted / drafted:.1%} ({accepted} of {drafted}).")
+    print(f"{accepted / drafted:.1%} at the first position ({accepted} of {drafted}).")
 
 
 def spoil(head: Path, copy: Path) -> Path:
@@ -62,61 +80,65 @@ def spoil(head: Path, copy: Path) -> Path:
     return copy
 
 
-async def measure_speed(given: argparse.Namespace) -> None:
-    async with AsyncExitStack() as cleanup:
-        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-        useless = spoil(given.head, folder / "useless.gguf")
-        drafts = {PLAIN: "off", "Trained": given.head, WITH_NGRAMS: given.head, "Useless": useless}
-        engines = {
-            n: await cleanup.enter_async_context(opened(given, d)) for n, d in drafts.items()
-        }
-        for name in engines.keys() - {PLAIN, WITH_NGRAMS}:
-            engines[name]._loaded.speculation.lookup = None
-        decodes, prefills = defaultdict(list), defaultdict(list)
+async def take_turns(
+    given: argparse.Namespace, head: Path, has_lookup: bool, is_prefill: bool = False
+) -> None:
+    """Print the speed of an engine with this head, as a ratio to one without."""
+    usages: tuple[list[Usage], list[Usage]] = [], []
+    async with opened(given, "off") as plain, opened(given, head) as drafting:
+        if not has_lookup:
+            drafting._loaded.speculation.lookup = None
         for turn, task in enumerate(HELD_OUT[: given.prompts]):
-            prompt, replies = prompt_ids(engines[PLAIN], task), set()
-            for name in np.roll(list(engines), turn):
-                tokens, usage = await run(engines[name], prompt, REPLY_TOKENS)
-                decodes[name].append(usage)
+            prompt, count, replies = prompt_ids(plain, task), given.tokens, set()
+            if is_prefill:
+                prompt, count = (prompt * PREFILL_TOKENS)[:PREFILL_TOKENS], 1
+            for which in turn % 2, 1 - turn % 2:
+                tokens, usage = await run((plain, drafting)[which], prompt, count)
+                usages[which].append(usage)
                 replies.add(tuple(tokens))
             if len(replies) > 1:
                 raise SystemExit(f"The replies to {task!r} differ.")
-            for name in np.roll([PLAIN, "Useless"], turn):
-                long = (prompt * PREFILL_TOKENS)[:PREFILL_TOKENS]
-                prefills[name].append((await run(engines[name], long, 1))[1].prompt_ms)
+    times = [[u.prompt_ms if is_prefill else u.completion_ms for u in own] for own in usages]
+    low, middle, high = np.quantile(np.divide(*times), [0.25, 0.5, 0.75])
+    counts = [PREFILL_TOKENS if is_prefill else u.completion_tokens - 1 for u in usages[0]]
+    speed = 1000 * np.median(np.divide(counts, times[0]))
+    accepted = sum(usage.accepted_tokens for usage in usages[1])
+    drafted = sum(usage.drafted_tokens for usage in usages[1])
     print(
-        "| Head | Tokens/s | Of plain | Prompts | Accepted of drafted |\n|---|---:|---:|---|---:|"
+        f"{middle:.3f} times {speed:.0f} tokens/s (quartiles {low:.2f} and {high:.2f}); "
+        f"{accepted} of {drafted} draft tokens accepted."
     )
-    for name in drafts:
-        usages = decodes[name]
-        pairs = zip(decodes[PLAIN], usages, strict=True)
-        ratios = [plain.completion_ms / own.completion_ms for plain, own in pairs]
-        speed = median(1000 * (u.completion_tokens - 1) / u.completion_ms for u in usages)
-        right, drafted = (
-            sum(getattr(u, f"{kind}_tokens") for u in usages) for kind in ("accepted", "drafted")
-        )
-        print(
-            f"| {name} | {speed:.1f} | {median(ratios):.3f} | "
-            f"{min(ratios):.2f} to {max(ratios):.2f} | {right} of {drafted} |"
-        )
-    ratio = median(np.divide(prefills[PLAIN], prefills["Useless"]))
-    print(f"\nWith a head, {PREFILL_TOKENS} tokens prefill at {ratio:.3f} of the plain speed.")
+
+
+async def measure_useless(given: argparse.Namespace) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        await take_turns(given, spoil(given.head, Path(folder, "useless.gguf")), has_lookup=False)
+
+
+PARTS = {
+    "acceptance": measure_acceptance,
+    "alone": lambda given: take_turns(given, given.head, has_lookup=False),
+    "default": lambda given: take_turns(given, given.head, has_lookup=True),
+    "useless": measure_useless,
+    "prefill": lambda given: take_turns(given, given.head, has_lookup=False, is_prefill=True),
+}
 
 
 def main() -> None:
-    parts = {"acceptance": measure_acceptance, "speed": measure_speed}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; by default, both")
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; by default, all")
     parser.add_argument("--head", type=Path, default=HEAD)
     parser.add_argument("--prompts", type=int, default=len(HELD_OUT))
+    parser.add_argument("--tokens", type=int, default=REPLY_TOKENS, help="in a timed reply")
     parser.add_argument("--device", default="cpu:0")
     given = parser.parse_args()
     if not given.head.exists():
         raise SystemExit(f"{given.head} does not exist. Run `python -m benchmarks.train_mtp`.")
-    if unknown := set(given.parts) - parts.keys():
+    if unknown := set(given.parts) - PARTS.keys():
         parser.error(f"there is no part {min(unknown)}")
-    for name in given.parts or parts:
-        uvloop.run(parts[name](given))
+    for name in given.parts or PARTS:
+        print(f"{name}: ", end="", flush=True)
+        uvloop.run(PARTS[name](given))
 
 
 if __name__ == "__main__":

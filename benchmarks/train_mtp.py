@@ -21,25 +21,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from benchmarks.models import REPOSITORIES, model_file
+from benchmarks.mtp import HEAD, HELD_OUT, MODEL, REPLY_TOKENS, TASKS, prompt_ids
 from layershift import Engine
-from layershift.core.config import default_cache_dir
 from layershift.model_io.atomic import atomically
 from layershift.model_io.gguf_reader import GGUFFile
 
-MODEL = "smollm2-135m"
-# Not beside the model, where every other benchmark would find and use it.
-HEAD = default_cache_dir() / "benchmarks" / "heads" / f"mtp-{MODEL}-Q8_0.gguf"
-REPLY_TOKENS = 128
-TASKS = (
-    "Write a short story about {}.",
-    "Explain {} to a beginner.",
-    "List five facts about {}.",
-    "Write an email to a colleague about {}.",
-    "What are the advantages and disadvantages of {}?",
-    "Write a Python class that models {}.",
-    "Give me some tips on {}.",
-    "Why do people care about {}?",
-)
+Q4_0, Q8_0 = gguf.GGMLQuantizationType.Q4_0, gguf.GGMLQuantizationType.Q8_0
 TOPICS = (
     "gardening, volcanoes, chess, the moon, baking bread, electric cars, whales, libraries, jazz, "
     "running, databases, the Roman empire, photography, bees, saving money, vaccines, trains, "
@@ -54,8 +41,6 @@ TOPICS = (
     "spreadsheets, yoga, pirates, submarines, wind farms, architecture, advertising, bacteria, "
     "board games, sailing, moving house, compilers, forests, the stock market, chocolate"
 )
-HELD_OUT_TOPICS = ["lighthouses", "penguins", "knitting", "satellites"]
-HELD_OUT = [task.format(topic) for topic in HELD_OUT_TOPICS for task in TASKS]
 
 
 class Example(NamedTuple):
@@ -81,12 +66,6 @@ class Head(nn.Module):
         x = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(previous)], -1)).float()
         angles = self.rotary(x, torch.arange(x.shape[1])[None])
         return self.norm(self.layer(x, position_embeddings=angles))  # causal, without a mask
-
-
-def prompt_ids(engine: Engine, prompt: str) -> list[int]:
-    """A chat of one message, without the template's long system prompt."""
-    text = f"<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n"
-    return engine.tokenizer.encode(text, special=True)
 
 
 async def write_replies(prompts: list[str], threads: int) -> list[tuple[list[int], list[int]]]:
@@ -157,9 +136,10 @@ def acceptance(head: Head, table: Tensor, examples: list[Example]) -> tuple[floa
     """How often the first draft token is right: at every position of the replies, and at those
     where a server drafts one token, since it skips the position after an accepted draft."""
     everywhere, visited = [], []
+    output = torch.tensor(gguf.dequantize(gguf.quantize(table.numpy(), Q4_0), Q4_0))
     for tokens, states, prompt in examples:
         found = head(table[tokens][None], states.float()[None])[0, prompt:-1]
-        is_right = ((found @ table.T).argmax(-1) == tokens[prompt + 1 :]).tolist()
+        is_right = ((found @ output.T).argmax(-1) == tokens[prompt + 1 :]).tolist()
         everywhere += is_right
         at = 0
         while at < len(is_right) - 1:
@@ -168,8 +148,11 @@ def acceptance(head: Head, table: Tensor, examples: list[Example]) -> tuple[floa
     return sum(everywhere) / len(everywhere), sum(visited) / len(visited)
 
 
-def write_side_file(head: Head, path: Path) -> None:
-    """Write the head under llama.cpp's names, as the block after the model's last."""
+def write_side_file(head: Head, table: Tensor, path: Path) -> None:
+    """Write the head under llama.cpp's names, as the block after the model's last.
+
+    The output matrix is a fifth of so small a model, so the head gets a copy of it in 4 bits.
+    """
     with GGUFFile.open(model_file(f"{MODEL}:Q8_0")) as file:
         keys = {key: value for key, value in file.metadata.items() if key.startswith("llama.")}
     block, attention, mlp = keys["llama.block_count"], head.layer.self_attn, head.layer.mlp
@@ -186,7 +169,7 @@ def write_side_file(head: Head, path: Path) -> None:
         **{f"ffn_{name}": getattr(mlp, f"{name}_proj") for name in ("gate", "up", "down")},
     }
     with atomically(path) as draft:
-        writer, kind = gguf.GGUFWriter(draft, "llama"), gguf.GGMLQuantizationType.Q8_0
+        writer = gguf.GGUFWriter(draft, "llama")
         for key, value in keys.items():
             (writer.add_float32 if isinstance(value, float) else writer.add_uint32)(key, value)
         for name, module in modules.items():
@@ -197,7 +180,9 @@ def write_side_file(head: Head, path: Path) -> None:
             if weight.ndim == 1:
                 writer.add_tensor(full_name, weight.numpy())
             else:
-                writer.add_tensor(full_name, gguf.quantize(weight.numpy(), kind), raw_dtype=kind)
+                writer.add_tensor(full_name, gguf.quantize(weight.numpy(), Q8_0), raw_dtype=Q8_0)
+        output = gguf.quantize(table.numpy(), Q4_0)
+        writer.add_tensor(f"blk.{block}.nextn.shared_head_head.weight", output, raw_dtype=Q4_0)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
@@ -228,7 +213,7 @@ def main() -> None:
     report("Their hidden states are computed")
     head, table = Head(model), model.get_input_embeddings().weight.detach().float()
     train(head, table, examples[given.held_out :], given.steps)
-    write_side_file(head, given.output)
+    write_side_file(head, table, given.output)
     report(f"The head is in {given.output}")
     everywhere, visited = acceptance(head, table, examples[: given.held_out])
     print(f"First-position acceptance on {given.held_out} held-out prompts: {everywhere:.1%} at")
