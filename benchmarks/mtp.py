@@ -88,7 +88,7 @@ async def take_turns(
     async with opened(given, "off") as plain, opened(given, head) as drafting:
         if not has_lookup:
             drafting._loaded.speculation.lookup = None
-        for turn, task in enumerate(HELD_OUT[: given.prompts]):
+        for turn, task in enumerate(HELD_OUT[: given.prompts] * given.rounds):
             prompt, count, replies = prompt_ids(plain, task), given.tokens, set()
             if is_prefill:
                 prompt, count = (prompt * PREFILL_TOKENS)[:PREFILL_TOKENS], 1
@@ -130,6 +130,7 @@ def main() -> None:
     parser.add_argument("--head", type=Path, default=HEAD)
     parser.add_argument("--prompts", type=int, default=len(HELD_OUT))
     parser.add_argument("--tokens", type=int, default=REPLY_TOKENS, help="in a timed reply")
+    parser.add_argument("--rounds", type=int, default=1, help="over the prompts")
     parser.add_argument("--device", default="cpu:0")
     given = parser.parse_args()
     if not given.head.exists():

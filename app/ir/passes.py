@@ -50,6 +50,31 @@ def fuse_matmul_epilogue(op: Op) -> Op:
     return op
 
 
+def narrow_matmuls(op: Op) -> Op:
+    """Where an input is one matrix's share of a joined matmul, multiply by that matrix alone.
+
+    That pays if nothing reads the other shares.
+    """
+    given = op.arguments
+    narrowed = {name: _own_matmul(x) for name, x in given.items() if isinstance(x, Value)}
+    is_same = all(x is given[name] for name, x in narrowed.items())
+    return op if is_same else replace(op, arguments={**given, **narrowed})
+
+
+def _own_matmul(value: Value) -> Value:
+    whole, start = Value(value.op, 0, value.op.width), 0
+    if value == whole or not _is_bare_matmul(whole):
+        return value
+    given = value.op.arguments
+    for index, matrix in enumerate(given["weights"]):
+        if (value.start, value.width) == (start, matrix.weight.rows):
+            own = {name: given[name][index : index + 1] for name in ("weights", "scales", "biases")}
+            op = replace(value.op, arguments={**given, **own}, width=value.width)
+            return Value(op, 0, op.width)
+        start += matrix.weight.rows
+    return value
+
+
 def _is_bare_matmul(value: Value) -> bool:
     op = value.op
     is_whole = op.name == "matmul" and not op.function and value.width == op.width

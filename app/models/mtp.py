@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from ..core.kv_spec import SLOTS, KVPool, PagedKV, RecurrentState
 from ..ir import ops
 from ..ir.graph import states_of, toposort
-from ..ir.passes import Rewriter
+from ..ir.passes import Rewriter, narrow_matmuls
 from ..ir.values import Op, Value, find, require
 from .base import Architecture
 
@@ -54,8 +54,9 @@ def trace_head(
         rows = owned.get(op.arguments["rows"]) if states_of(op) else None
         return replace(op, arguments={**op.arguments, "rows": rows}) if rows else op
 
-    # Each stage gets its own copy of the writes. The main stage runs only what they depend on.
-    main, draft = Rewriter(claim, known), Rewriter(claim, known)
+    # Each stage gets its own copy of the writes. The main stage runs only what they depend on,
+    # which leaves out the queries.
+    main, draft = Rewriter(lambda op: narrow_matmuls(claim(op)), known), Rewriter(claim, known)
     return TracedHead(
         [cache, *(Value(main.rewrite(op), 0, op.width) for op in own if states_of(op))],
         [replace(value, op=draft.rewrite(value.op)) for value in results],

@@ -9,6 +9,8 @@ from layershift import Engine
 from layershift.core.config import Settings
 from layershift.core.errors import ModelError, SettingError
 from layershift.engine import plan
+from layershift.model_io.gguf_reader import GGUFFile
+from layershift.models.loader import trace_model
 from tests.drafts import always_draft, reply
 from tests.heads import NAMES, errors_against_llama_cpp, head_of, llama_head, with_own_head
 from tests.logits import watching
@@ -52,6 +54,21 @@ async def test_a_head_in_the_models_file_is_on_by_default(name, monkeypatch, tmp
     assert (await planned(path))["draft"]["kind"] == "mtp"
     off = await planned(path, draft="off")
     assert off["draft"] is None and memory_of(off) == memory_of(await planned(Fixture(name).path))
+
+
+@pytest.mark.parametrize(
+    ("name", "matrices"),
+    [
+        ("qwen35moe", {"nextn.eh_proj", "attn_k", "attn_v"}),
+        ("deepseek4", {"nextn.eh_proj", "hc_attn_fn", "attn_kv"}),
+        ("gemma4", set()),
+    ],
+)
+def test_the_models_steps_run_only_what_the_heads_kv_needs(name, matrices):
+    with GGUFFile.open(Fixture(name).path) as file, GGUFFile.open(head_of(name)) as head:
+        ops = trace_model(file, 3, head).graph.ops
+    read = (m.weight for op in ops if op.name == "matmul" for m in op.arguments["weights"])
+    assert {w.name for w in read if w.part} == {f"blk.6.{own}.weight" for own in matrices}
 
 
 async def test_a_block_may_have_its_own_embedding_and_output_matrix(monkeypatch, tmp_path):
