@@ -16,6 +16,7 @@ from .core.concurrency import run_blocking
 from .core.config import Settings, parse_draft
 from .core.devices import Device, DeviceSpeed
 from .core.errors import EngineError, ModelError, SettingError
+from .core.kv_layout import NEAREST_KV_TYPES
 from .core.kv_spec import Capacity
 from .core.layout import Layout
 from .core.protocols import Progress, Shard
@@ -155,6 +156,9 @@ async def make_plan(
     before it is downloaded. Without `download`, that plan is the result.
     """
     await run_blocking(registry.lookup, settings.expert_store)  # refuse it before a download
+    for asked in sorted(NEAREST_KV_TYPES.keys() & settings.asked_kv_types):
+        nearest = NEAREST_KV_TYPES[asked]
+        log.warning("The KV cache uses %s in place of %s. It is at least as exact.", nearest, asked)
     choose = partial(choose_model, cache_dir=settings.cache_path, progress=progress)
     kind, draft_name = parse_draft(settings.draft)
     choices = [await run_blocking(choose, name)]

@@ -17,7 +17,6 @@ from typer.core import TyperCommand, TyperOption
 
 from ..core.config import (
     ALL_LAYERS,
-    CACHE_TYPES,
     KERNELS,
     OBJECTIVES,
     ROPE_SCALINGS,
@@ -26,6 +25,7 @@ from ..core.config import (
     split_list,
 )
 from ..core.errors import LayershiftError, SettingError
+from ..core.kv_layout import KV_FORMATS
 from ..core.request import Sampling
 
 # The panels of `--help`.
@@ -191,10 +191,16 @@ class EngineFlags(msgspec.Struct):
     )
     cache_type: str = _flag(
         "--cache-type",
-        "|".join(CACHE_TYPES),
+        "TYPE",
         _PLACEMENT,
-        "Precision of the KV cache.",
+        f"Precision of the KV cache: {', '.join(KV_FORMATS)}.",
         Settings.cache_type,
+    )
+    cache_type_k: str | None = _flag(
+        "--cache-type-k -ctk", "TYPE", _PLACEMENT, "Of the keys.", env="LLAMA_ARG_CACHE_TYPE_K"
+    )
+    cache_type_v: str | None = _flag(
+        "--cache-type-v -ctv", "TYPE", _PLACEMENT, "Of the values.", env="LLAMA_ARG_CACHE_TYPE_V"
     )
     kernels: str = _flag(
         "--kernels",

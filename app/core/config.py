@@ -11,10 +11,11 @@ from typing import Any
 
 from .devices import Device
 from .errors import LayoutError, SettingError
+from .kv_layout import KV_FORMATS, NEAREST_KV_TYPES, join_cache_types
 
 _SIZE = re.compile(r"([0-9]{1,18}(?:\.[0-9]*)?|\.[0-9]+)\s*(?:([kmgt])i?)?(b?)")
 _MIN_WITHOUT_UNIT = 100_000  # a smaller bare number surely means MiB or GiB
-CACHE_TYPES = ("f16", "f32", "q8_0")
+CACHE_TYPES = (*KV_FORMATS, *NEAREST_KV_TYPES)
 _DRAFT_WORDS = ("auto", "off", "ngram", "mtp")
 KERNELS = ("auto", "reference")
 OBJECTIVES = ("auto", "latency", "throughput")
@@ -67,6 +68,8 @@ class Settings:
     threads: int | None = None
     step_tokens: int | None = None  # the most tokens in one batch; None: as memory allows
     cache_type: str = "f16"
+    cache_type_k: str | None = None  # these two override `cache_type`
+    cache_type_v: str | None = None
     kernels: str = "auto"
     alias: str | None = None
     cache_dir: str | Path | None = None
@@ -112,6 +115,8 @@ class Settings:
             raise SettingError("--boundaries and -ts both give the layout. Leave one out.")
         for name, choices in (
             ("cache_type", CACHE_TYPES),
+            ("cache_type_k", CACHE_TYPES),
+            ("cache_type_v", CACHE_TYPES),
             ("kernels", KERNELS),
             ("objective", OBJECTIVES),
             ("rope_scaling", ROPE_SCALINGS),
@@ -132,6 +137,16 @@ class Settings:
         object.__setattr__(self, "expert_store", store if "://" in store else store.lower())
         options = {key: str(value) for key, value in (self.expert_options or {}).items()}
         object.__setattr__(self, "expert_options", options)
+
+    @property
+    def asked_kv_types(self) -> tuple[str, str]:
+        """The types that were named for the keys and for the values."""
+        return self.cache_type_k or self.cache_type, self.cache_type_v or self.cache_type
+
+    @property
+    def kv_type(self) -> str:
+        """The KV cache's type, with the nearest of ours for each that only llama.cpp has."""
+        return join_cache_types(*(NEAREST_KV_TYPES.get(name, name) for name in self.asked_kv_types))
 
     @property
     def cache_path(self) -> Path:

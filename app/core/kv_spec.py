@@ -6,13 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-PAGE_ROWS = 16
+from .kv_layout import KV_FORMATS, PAGE_ROWS, HeadLayout, head_layout, split_cache_type
+
 NO_PAGE = 0  # never allocated: it pads block tables, and absorbs unwanted writes
 NO_SLOT = -1  # of a chunk that only pads a batch: kernels leave recurrent state alone for it
-
-SCALED_RUN = 32  # values of an 8-bit head that share a float32 scale
-
-_ELEMENT_BYTES = {"f16": 2, "f32": 4}
 
 
 @dataclass(frozen=True)
@@ -70,19 +67,23 @@ class PagedKV:
     width: int
     pool: KVPool = KVPool()
     exact: bool = False  # float32, whatever the cache type
-    head_size: int | None = None  # set for keys and values, the only rows that q8_0 applies to
+    head_size: int | None = None  # set for keys and values, the only rows that are quantized
     owner: str = ""  # a draft's name, if it is not the model's own
 
+    def layout(self, cache_type: str) -> HeadLayout | None:
+        """Where each head lies in a page. None means that a page has plain rows of floats."""
+        if not self.head_size:
+            return None
+        return head_layout(self.head_size, "f32" if self.exact else cache_type)
+
     def element_type(self, cache_type: str) -> str:
-        if self.exact:
-            return "f32"
-        return "f16" if cache_type == "q8_0" and not self.head_size else cache_type
+        """The type of plain rows, which are never quantized."""
+        return "f32" if self.exact or split_cache_type(cache_type)[0] == "f32" else "f16"
 
     def unit_bytes(self, cache_type: str) -> int:
-        if self.head_size and self.element_type(cache_type) == "q8_0":
-            scales = self.width // self.head_size * -(-self.head_size // SCALED_RUN)
-            return PAGE_ROWS * (self.width + 4 * scales)
-        return PAGE_ROWS * self.width * _ELEMENT_BYTES[self.element_type(cache_type)]
+        if self.head_size and (layout := self.layout(cache_type)):
+            return self.width // (2 * self.head_size) * layout.nbytes
+        return PAGE_ROWS * self.width * KV_FORMATS[self.element_type(cache_type)].bits // 8
 
 
 @dataclass(frozen=True, eq=False)

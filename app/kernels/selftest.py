@@ -15,7 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..core.batch import Batch, SamplingMetadata, ScheduledChunk
-from ..core.kv_spec import PAGE_ROWS, Capacity, KVPool, PagedKV
+from ..core.kv_layout import PAGE_ROWS
+from ..core.kv_spec import Capacity, KVPool, PagedKV
 from ..core.request import Sampling
 from ..core.weights import FLOAT_TYPES, MATRIX_TYPES, TENSOR_TYPES, Weight
 from ..ir import ops

@@ -8,7 +8,8 @@ import pytest
 
 from layershift.core.batch import BatchOutput, PendingToken
 from layershift.core.config import Settings
-from layershift.core.kv_spec import NO_PAGE, PAGE_ROWS, SLOTS, KVPool, PagedKV, RecurrentState
+from layershift.core.kv_layout import PAGE_ROWS
+from layershift.core.kv_spec import NO_PAGE, SLOTS, KVPool, PagedKV, RecurrentState
 from layershift.core.layout import Footprint
 from layershift.core.request import Request, Token
 from layershift.core.sequence import Sequence

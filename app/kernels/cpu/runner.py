@@ -168,6 +168,7 @@ class _Calls:
                     "window": pool.window or 0,
                     "pool": capacity.pools.index(pool),
                     "stride": pool.stride,
+                    "head": argument.layout(capacity.cache_type) or (),
                 }
             case RecurrentState():
                 return self._pointer("float", operands.states[argument]), argument.size

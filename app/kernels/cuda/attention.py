@@ -9,18 +9,16 @@ from __future__ import annotations
 
 import math
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..reference.attention import head_elements
 from ..reference.operands import Paged, TorchBatch
 from . import activations
 from .activations import MAX_TOKENS, Norm, Result
 from .common import INF, dependent_kernel, fp16_unit, has_tensor_cores, program, wait_for_inputs
+from .kv_cache import PAGE_ROWS, hadamard, layout_of, read_tile
 from .launch import launch
-from .rope import PAGE_ROWS, RUN, scales_of
 
 _PROGRAMS = 512  # the KV cache is split until there are about this many
 _MAX_SPLITS = 32
@@ -41,18 +39,18 @@ def attention(
 ) -> Result:
     pages, table = history.pages, batch.tables[history.table]
     (tokens, width), chunks = q.shape, len(batch.slots)
-    head_stride = head_elements(pages, size)
-    heads, key_heads = width // size, pages.shape[1] // head_stride
+    *_, head_bytes = layout = layout_of(history)
+    heads, key_heads = width // size, pages.shape[1] // head_bytes
     group, block = heads // key_heads, head_block(size)
     is_prefill = tokens > 8 * chunks and not ahead  # with look-ahead, prefill tiles would spill
-    queries, keys, warps, stages = tiling(block, pages, is_prefill)
+    queries, keys, warps, stages = tiling(block, history, is_prefill)
     tiles = tokens * group // queries + chunks
     splits = splits_for(tiles * key_heads)
     parts, masses = q.new_empty(tokens, splits * width), q.new_empty(tokens * splits * heads)
     launch(
         _attend, (tiles, key_heads, splits), parts, masses, q, q.stride(0), float(factor), sinks,
         pages, pages.stride(0), table, table.stride(0), batch.starts, chunks, batch.positions,
-        history.pool.window or 2**30, ahead, size, head_stride, group, block, queries, keys,
+        history.pool.window or 2**30, ahead, size, *layout, group, block, queries, keys,
         num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return combine(parts, masses, splits, size, prepare)
@@ -81,11 +79,12 @@ def combine(
     return activations.result_of(out, target)
 
 
-def tiling(block: int, pages: Tensor, prefill: bool) -> tuple[int, int, int, int]:
+def tiling(block: int, rows: Paged, prefill: bool) -> tuple[int, int, int, int]:
     """Choose the queries, keys, warps and stages that fit in registers and shared memory."""
-    if pages.dtype == torch.float32 or not has_tensor_cores(pages.device):
+    bits = [part.bits for part in rows.layout[:2]] if rows.layout else [8 * rows.pages.itemsize]
+    if max(bits) == 32 or not has_tensor_cores(rows.pages.device):
         return (16 if block <= 128 else 1024 // block), 16, 8, 1
-    if pages.dtype == torch.int8:  # scaling goes through registers
+    if min(bits) <= 8:  # scaling goes through registers
         return (32 if prefill and block <= 128 else 16), (32 if block <= 128 else 16), 8, 1
     if block > 256:
         return 16, 16, 8, 2
@@ -118,29 +117,6 @@ def _find_chunk(
     return chunk
 
 
-@triton.jit
-def _dequantize_kv(
-    keys: tl.tensor,
-    values: tl.tensor,
-    page: tl.tensor,
-    line: tl.tensor,
-    seen: tl.tensor,
-    SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-    KEYS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Scale 8-bit keys [column, key] and values [key, column] run by run, and cast to fp16."""
-    RUNS: tl.constexpr = (BLOCK + RUN - 1) // RUN
-    run = tl.arange(0, RUNS)[:, None]
-    at, there = run * PAGE_ROWS + line[None, :], (run * RUN < SIZE) & seen[None, :]
-    of_keys = tl.load(scales_of(page, SIZE, 0)[None, :] + at, there, 0)
-    of_values = tl.trans(tl.load(scales_of(page, SIZE, 1)[None, :] + at, there, 0))
-    keys = tl.reshape(keys, (RUNS, BLOCK // RUNS, KEYS)) * of_keys[:, None, :]
-    values = tl.reshape(values, (KEYS, RUNS, BLOCK // RUNS)) * of_values[:, :, None]
-    keys, values = keys.to(tl.float16), values.to(tl.float16)
-    return tl.reshape(keys, (BLOCK, KEYS)), tl.reshape(values, (KEYS, BLOCK))
-
-
 @dependent_kernel
 def _attend(
     parts: tl.tensor,
@@ -159,7 +135,9 @@ def _attend(
     window: tl.tensor,
     AHEAD: tl.constexpr,
     SIZE: tl.constexpr,
-    HEAD_STRIDE: tl.constexpr,
+    KEY_PART: tl.constexpr,
+    VALUE_PART: tl.constexpr,
+    HEAD_BYTES: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -179,9 +157,11 @@ def _attend(
     token, head = (start + query // GROUP).to(tl.int64), key_head * GROUP + query % GROUP
     inside = index[None, :] < SIZE
     queries = tl.load(q + (token * q_stride + head * SIZE)[:, None] + index[None, :], inside, 0)
+    if KEY_PART[0] < 8:
+        queries = hadamard(queries, SIZE)
     unit = fp16_unit(tl.max(tl.abs(queries), 1))
     queries /= unit[:, None]
-    if pages.dtype.element_ty != tl.float32:
+    if KEY_PART[0] < 32:
         queries = queries.to(tl.float16)
     unit *= factor * LOG2_E
 
@@ -202,22 +182,15 @@ def _attend(
         largest = tl.where(split == 0, tl.load(sinks + head) * LOG2_E, largest)
         mass = tl.where(split == 0, 1.0, mass)
     table += chunk * table_width
-    pages += key_head * HEAD_STRIDE
+    pages += key_head * HEAD_BYTES
     line = tl.arange(0, KEYS) % PAGE_ROWS
     for key_tile in range(begin, stop):
         key = key_tile * KEYS + tl.arange(0, KEYS)
         number = tl.minimum(key // PAGE_ROWS, (end - 1) // PAGE_ROWS)
         page = pages + tl.load(table + number).to(tl.int64) * page_stride
-        # Rows that were never written may hold NaN. Such a key spoils only its own scores, which
-        # are dropped; such a value must not be read.
-        keys = tl.load(
-            (page + line)[None, :] + index[:, None] * PAGE_ROWS, index[:, None] < SIZE, 0
-        )
-        written = inside & ((key >= oldest) & (key < end))[:, None]
-        values = tl.load((page + (PAGE_ROWS + line) * SIZE)[:, None] + index[None, :], written, 0)
-        if pages.dtype.element_ty == tl.int8:
-            seen = (key >= oldest) & (key < end)
-            keys, values = _dequantize_kv(keys, values, page, line, seen, SIZE, BLOCK, KEYS)
+        seen = (key >= oldest) & (key < end)
+        keys = read_tile(page, line, seen, SIZE, BLOCK, KEY_PART, True)
+        values = read_tile(page, line, seen, SIZE, BLOCK, VALUE_PART, False)
         scores = scores_of(queries, keys)
         age = position[:, None] - key[None, :]
         visible = (age >= -AHEAD) & (age < window)
@@ -230,6 +203,8 @@ def _attend(
         sums *= rescale[:, None]
         sums = tl.dot(weights.to(values.dtype), values, sums, input_precision="ieee")
 
+    if VALUE_PART[0] < 8:
+        sums = hadamard(sums, SIZE)
     part = (token * (tl.num_programs(1) * GROUP) + head) * splits + split
     mass = tl.maximum(mass, 1.0)  # below 1 only if this split saw no key: its weight stays 0
     tl.store(masses + part, largest + tl.log2(mass), wanted < count)

@@ -8,14 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...core import kv_spec
-from ..reference.attention import head_elements
 from ..reference.operands import Paged, TorchBatch
 from .common import dependent_kernel, kernel, program, wait_for_inputs
+from .kv_cache import PAGE_ROWS, layout_of, write_row
 from .launch import launch
-
-PAGE_ROWS = tl.constexpr(kv_spec.PAGE_ROWS)
-RUN = tl.constexpr(kv_spec.SCALED_RUN)
 
 
 def angles(
@@ -48,7 +44,7 @@ def store(
     out, queries = (None, 0) if q is None else (q.new_empty(q.shape), q.shape[1] // size)
     table, grid = batch.tables[rows.table], (len(k), queries + k.shape[1] // size)
     where = rows.pages, rows.pages.stride(0), table, table.stride(0), batch.chunks, batch.positions
-    given = k, k.stride(0), v, v.stride(0), head_elements(rows.pages, size)
+    given = k, k.stride(0), v, v.stride(0), *layout_of(rows)
     rotated = out, q, 0 if q is None else q.stride(0), q_norm, queries
     launch(_store, grid, *where, *given, *rotated, **_settings(size, **rotation))
     return out
@@ -57,7 +53,7 @@ def store(
 def _settings(
     size: int, angles: Tensor, adjacent: bool, offset: int, norm: Tensor | None, eps: float
 ) -> dict[str, Any]:
-    block = triton.next_power_of_2(size)
+    block = max(32, triton.next_power_of_2(size))
     return {
         "angles": angles,
         "angles_stride": angles.stride(0),
@@ -151,7 +147,9 @@ def _store(
     k_stride: tl.tensor,
     v: tl.tensor,
     v_stride: tl.tensor,
-    HEAD_STRIDE: tl.constexpr,
+    KEY_PART: tl.constexpr,
+    VALUE_PART: tl.constexpr,
+    HEAD_BYTES: tl.constexpr,
     out: tl.tensor,
     q: tl.tensor,
     q_stride: tl.tensor,
@@ -164,7 +162,6 @@ def _store(
     HEAD: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """In a page, each head has its keys, transposed, and then its values."""
     SIZE: tl.constexpr = HEAD[0]
     wait_for_inputs()
     token, head, index = program(0), tl.program_id(1), tl.arange(0, BLOCK)
@@ -178,40 +175,7 @@ def _store(
     position = tl.load(positions + token)
     page = tl.load(table + tl.load(chunks + token) * table_width + position // PAGE_ROWS)
     key = _rotate(k + token * k_stride + head * SIZE, angles, norm, eps, HEAD, BLOCK)
-    value = tl.load(v + token * v_stride + head * SIZE + index, index < SIZE)
-    if pages.dtype.element_ty != tl.float32:  # attention multiplies the others as float16
-        key, value = _clamp_to_fp16(key), _clamp_to_fp16(value)
-    pages += page.to(tl.int64) * page_stride + head * HEAD_STRIDE
-    line = position % PAGE_ROWS
-    if pages.dtype.element_ty == tl.int8:
-        key = _quantize(key, scales_of(pages, SIZE, 0) + line, SIZE, BLOCK)
-        value = _quantize(
-            tl.where(index < SIZE, value, 0), scales_of(pages, SIZE, 1) + line, SIZE, BLOCK
-        )
-    tl.store(pages + index * PAGE_ROWS + line, key, index < SIZE)
-    tl.store(pages + (PAGE_ROWS + line) * SIZE + index, value, index < SIZE)
-
-
-@triton.jit
-def _clamp_to_fp16(x: tl.tensor) -> tl.tensor:
-    return tl.where(x > 65504, 65504.0, tl.where(x < -65504, -65504.0, x))
-
-
-@triton.jit
-def scales_of(head: tl.tensor, SIZE: tl.constexpr, OF_VALUES: tl.constexpr) -> tl.tensor:
-    """Point to a head's scales in a Q8_0 page: the keys', then the values', as [run, row]."""
-    scales = (head + 2 * PAGE_ROWS * SIZE).to(tl.pointer_type(tl.float32))
-    return scales + OF_VALUES * ((SIZE + RUN - 1) // RUN) * PAGE_ROWS
-
-
-@triton.jit
-def _quantize(
-    x: tl.tensor, scales: tl.tensor, SIZE: tl.constexpr, BLOCK: tl.constexpr
-) -> tl.tensor:
-    """Round to 8 bits, and store the scale of each run."""
-    RUNS: tl.constexpr = (BLOCK + RUN - 1) // RUN
-    runs, run = tl.reshape(x, (RUNS, BLOCK // RUNS)), tl.arange(0, RUNS)
-    scale = tl.max(tl.abs(runs), 1) / 127
-    tl.store(scales + run * PAGE_ROWS, scale, run * RUN < SIZE)
-    codes = tl.floor(runs / tl.maximum(scale, 1e-30)[:, None] + 0.5)
-    return tl.reshape(codes, (BLOCK,)).to(tl.int8)
+    value = tl.load(v + token * v_stride + head * SIZE + index, index < SIZE, 0)
+    pages += page.to(tl.int64) * page_stride + head * HEAD_BYTES
+    write_row(pages, position % PAGE_ROWS, key, SIZE, KEY_PART, True)
+    write_row(pages, position % PAGE_ROWS, value, SIZE, VALUE_PART, False)

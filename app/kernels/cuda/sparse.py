@@ -15,8 +15,8 @@ from ..reference.operands import Paged, TorchBatch
 from .activations import Result
 from .attention import FLOOR, LOG2_E, combine, head_block, scores_of, splits_for, tiling
 from .common import INF, fp16_unit, kernel, program
+from .kv_cache import PAGE_ROWS
 from .launch import launch
-from .rope import PAGE_ROWS
 
 _BLOCK = tl.constexpr(128)
 _MAX_RANKS = 8 << 20  # in memory at a time; a long prefill's tokens are processed in groups
@@ -58,7 +58,7 @@ def compress(batch: TorchBatch, history: Paged, bias: Tensor, ratio: int, overla
 def select(batch: TorchBatch, q: Tensor, weights: Tensor, history: Paged, count: int) -> Tensor:
     (tokens, heads), table, stride = weights.shape, batch.tables[history.table], history.pool.stride
     size, max_rows = q.shape[1] // heads, table.shape[1] * PAGE_ROWS.value // stride + 1
-    head_tile, keys, warps, _ = tiling(head_block(size), history.pages, prefill=True)
+    head_tile, keys, warps, _ = tiling(head_block(size), history, prefill=True)
     at_once = min(tokens, max(1, _MAX_RANKS // max_rows))
     out, ranks = q.new_empty(tokens, count), q.new_empty(at_once, max_rows, dtype=torch.int32)
     for first in range(0, tokens, at_once):
@@ -83,7 +83,7 @@ def sparse_attention(
 ) -> Result:
     (tokens, width), heads, far = q.shape, len(sinks), distant or recent
     size, tables = width // heads, batch.tables
-    head_tile, keys, warps, _ = tiling(head_block(size), recent.pages, prefill=False)
+    head_tile, keys, warps, _ = tiling(head_block(size), recent, prefill=False)
     tiles = triton.cdiv(heads, head_tile)
     splits = splits_for(tokens * tiles)
     parts, masses = q.new_empty(tokens, splits * width), q.new_empty(tokens * splits * heads)

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.kv_spec import NO_PAGE, PAGE_ROWS, SCALED_RUN
+from ...core.kv_layout import PAGE_ROWS
+from ...core.kv_spec import NO_PAGE
 from . import rowwise
+from .kv_cache import KVView
 from .operands import Paged, TorchBatch, each_chunk
 
 
@@ -48,15 +50,8 @@ def rope(
 def store(batch: TorchBatch, k: Tensor, v: Tensor, rows: Paged, size: int, **rotation: Any) -> None:
     where = rows.locate(batch, batch.positions[:, None])
     rotated = rope(batch, k, size=size, **rotation)
-    for x, (elements, scales) in zip((rotated, v), _keys_and_values(rows, size), strict=True):
-        heads = x.unflatten(1, (1, -1, size))
-        if scales is None:
-            elements[where] = rows.cast(heads)
-            continue
-        padded = torch.nn.functional.pad(heads, (0, -size % SCALED_RUN))
-        runs = padded.unflatten(3, (-1, SCALED_RUN))
-        scales[where] = scale = runs.abs().amax(4) / 127
-        elements[where] = (heads / _per_column(scale, size).clamp(min=1e-30)).round().to(torch.int8)
+    for x, view in zip((rotated, v), keys_and_values(rows, size), strict=True):
+        view.write(where, x.unflatten(1, (1, -1, size)))
 
 
 def attention(
@@ -68,16 +63,13 @@ def attention(
     sinks: Tensor | None,
     ahead: int,
 ) -> Tensor:
-    stored, results = _keys_and_values(history, size), []
+    stored, results = keys_and_values(history, size), []
     for chunk, tokens, start in each_chunk(batch):
         end = start + tokens.stop - tokens.start
         window = history.pool.window or end
         seen = torch.arange(max(0, start + 1 - window), end + min(0, ahead), device=q.device)
         where = batch.tables[history.table, chunk, seen // PAGE_ROWS], seen % PAGE_ROWS
-        keys, values = (
-            x[where].float() if scales is None else x[where] * _per_column(scales[where], size)
-            for x, scales in stored
-        )
+        keys, values = (view.read(where) for view in stored)
         queries = q[tokens].unflatten(1, (keys.shape[1], -1, size))
         scores = torch.einsum("thgd,khd->thgk", queries, keys).flatten(1, 2) * factor
         age = batch.positions[tokens, None, None] - seen
@@ -139,28 +131,9 @@ def sparse_attention(
     return (_softmax_with_sinks(scores, sinks) @ keys).flatten(1)
 
 
-def head_elements(pages: Tensor, size: int) -> int:
-    """The elements of one head in a page: transposed keys, values and, for Q8_0, their scales."""
-    scales = 4 * -(-size // SCALED_RUN) if pages.dtype == torch.int8 else 0
-    return 2 * PAGE_ROWS * (size + scales)
-
-
-def _keys_and_values(rows: Paged, size: int) -> list[tuple[Tensor, Tensor | None]]:
-    """View the keys, then the values, as [page, row, head, ...] elements and Q8_0 scales."""
-    heads = rows.pages.unflatten(1, (-1, head_elements(rows.pages, size)))
-    keys, values = heads[..., : 2 * PAGE_ROWS * size].chunk(2, 2)
-    elements = (
-        keys.unflatten(2, (size, PAGE_ROWS)).permute(0, 3, 1, 2),
-        values.unflatten(2, (PAGE_ROWS, size)).transpose(1, 2),
-    )
-    if rows.pages.dtype != torch.int8:
-        return [(each, None) for each in elements]
-    scales = heads[..., 2 * PAGE_ROWS * size :].view(torch.float32).unflatten(2, (2, -1, PAGE_ROWS))
-    return list(zip(elements, scales.permute(2, 0, 4, 1, 3), strict=True))
-
-
-def _per_column(scales: Tensor, size: int) -> Tensor:
-    return scales[..., None].expand(*scales.shape, SCALED_RUN).flatten(-2)[..., :size]
+def keys_and_values(rows: Paged, size: int) -> list[KVView]:
+    assert rows.layout
+    return [KVView(rows.pages, rows.layout, size, is_keys) for is_keys in (True, False)]
 
 
 def _softmax_with_sinks(scores: Tensor, sinks: Tensor | None) -> Tensor:

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 
 from ...core.batch import BatchArrays
-from ...core.kv_spec import PAGE_ROWS, Capacity, KVPool, PagedKV, RecurrentState, StateSpec
+from ...core.kv_layout import PAGE_ROWS, HeadLayout
+from ...core.kv_spec import Capacity, KVPool, PagedKV, RecurrentState, StateSpec
 from ...ir.values import Matrix, Op, Parameter, Stack, Value, Vector, find
 
 TorchBatch: TypeAlias = BatchArrays[Tensor]
 
 _PIECE = 1 << 20  # elements dequantized at a time
-_DTYPES = {"f16": torch.float16, "f32": torch.float32, "q8_0": torch.int8}
+_DTYPES = {"f16": torch.float16, "f32": torch.float32}
 
 
 @dataclass(frozen=True)
@@ -56,9 +57,17 @@ class StreamedExperts:
 class Paged:
     """One layer's paged KV cache: the tensor behind a `PagedKV`."""
 
-    pages: Tensor  # [page, element], in the cache's type; int8 pages hold their scales too
+    pages: Tensor  # [page, element], of plain rows; or [page, byte], if there is a layout
     pool: KVPool
     table: int  # the index of its block table in the batch
+    layout: HeadLayout | None = None  # of each head's keys and values
+
+    @classmethod
+    def of(cls, spec: PagedKV, memory: Tensor, capacity: Capacity) -> Paged:
+        """View a state's [page, byte] buffer."""
+        layout, dtype = spec.layout(capacity.cache_type), spec.element_type(capacity.cache_type)
+        pages = memory if layout else memory.view(_DTYPES[dtype])
+        return cls(pages, spec.pool, capacity.pools.index(spec.pool), layout)
 
     def locate(self, batch: TorchBatch, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Map rows of each token's sequence to their pages and rows within them: [token, n]."""
@@ -99,9 +108,8 @@ class Arguments:
             match argument:
                 case Vector() | Matrix() | Stack():
                     return weight(argument)
-                case PagedKV(pool=pool):
-                    dtype = _DTYPES[argument.element_type(capacity.cache_type)]
-                    return Paged(state(argument).view(dtype), pool, capacity.pools.index(pool))
+                case PagedKV():
+                    return Paged.of(argument, state(argument), capacity)
                 case RecurrentState():
                     return state(argument).view(torch.float32)
             return argument

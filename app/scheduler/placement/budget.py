@@ -10,7 +10,8 @@ import numpy as np
 from ...core.config import Settings, parse_device_sizes, show_size
 from ...core.devices import Device, DeviceReading
 from ...core.errors import SettingError
-from ...core.kv_spec import PAGE_ROWS, Capacity, KVPool, PagedKV, RecurrentState
+from ...core.kv_layout import PAGE_ROWS
+from ...core.kv_spec import Capacity, KVPool, PagedKV, RecurrentState
 from ...core.layout import Footprint, Layout
 from ...core.request import Json
 from .cost_model import Table
@@ -233,7 +234,7 @@ def make_capacity(footprint: Footprint, settings: Settings, context: int, traine
         sequence_tokens=min(context, trained),
         step_tokens=step_tokens,
         step_outputs=min(step_tokens, max(settings.parallel, _STEP_OUTPUTS)),
-        cache_type=settings.cache_type,
+        cache_type=settings.kv_type,
         spare_slots=_SPARE_SLOTS
         * any(isinstance(state, RecurrentState) for _, state in footprint.states),
     )

@@ -9,7 +9,7 @@ from contextlib import aclosing, suppress
 
 from ...core.concurrency import Tasks
 from ...core.errors import LayershiftError
-from ...core.kv_spec import PAGE_ROWS
+from ...core.kv_layout import PAGE_ROWS
 from ...core.request import Request, Sampling
 from ...core.sequence import Sequence, SequenceStatus
 from ..loop import EngineLoop

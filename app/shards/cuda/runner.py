@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ...core.batch import BatchArrays
-from ...core.kv_spec import PAGE_ROWS, Capacity, StateSpec
+from ...core.kv_layout import PAGE_ROWS
+from ...core.kv_spec import Capacity, StateSpec
 from ...ir.graph import Stage, parameters_of
 from ...ir.values import Op, Parameter, Value
 from ...kernels import registry

@@ -18,7 +18,8 @@ import torch
 from torch import Tensor
 
 from ...core.batch import Batch, BatchArrays, SamplingMetadata, ScheduledChunk, to_arrays
-from ...core.kv_spec import PAGE_ROWS, Capacity, PagedKV, RecurrentState, StateSpec
+from ...core.kv_layout import PAGE_ROWS
+from ...core.kv_spec import Capacity, PagedKV, RecurrentState, StateSpec
 from ...core.request import Sampling
 from ...ir.graph import states_of
 from ...ir.values import Matrix, Op, Parameter, Stack, Value
@@ -32,8 +33,8 @@ from ...kernels.cuda.weights import (
     device_matrix,
     pieces,
 )
-from ...kernels.reference.attention import head_elements
-from ...kernels.reference.operands import Arguments, columns_of
+from ...kernels.reference.attention import keys_and_values
+from ...kernels.reference.operands import Arguments, Paged, columns_of
 from ...kernels.reference.rowwise import norm
 from ...kernels.registry import TorchKernel
 from ...kernels.selftest import RandomWeights
@@ -209,13 +210,15 @@ class CallTest:
         """View a state as rows of numbers, without the page that absorbs unwanted writes."""
         if not isinstance(spec, PagedKV):
             return [state.view(torch.float32)]
-        kind = spec.element_type(self._capacity.cache_type)
-        if kind != "q8_0":
-            return [state[1:].view(torch.float16 if kind == "f16" else torch.float32).float()]
-        assert spec.head_size
-        pages, codes = state[1:].view(torch.int8), 2 * PAGE_ROWS * spec.head_size
-        heads = pages.view(-1, head_elements(pages, spec.head_size))
-        return [heads[:, :codes].float(), heads[:, codes:].view(torch.float32)]
+        paged = Paged.of(spec, state[1:], self._capacity)
+        if not spec.head_size:
+            return [paged.pages.float()]
+        rows = torch.arange(PAGE_ROWS * len(paged.pages), device=state.device)
+        views = keys_and_values(paged, spec.head_size)
+        numbers = [view.read((rows // PAGE_ROWS, rows % PAGE_ROWS)) for view in views]
+        # A tie may round either way, and below 8 bits that is much for a short row.
+        is_coarse = paged.layout and min(part.bits for part in paged.layout[:2]) < 8
+        return [each.reshape(1 if is_coarse else len(paged.pages), -1) for each in numbers]
 
     def _weight(self, parameter: Parameter) -> Any:
         operand = self._weights[parameter]

@@ -56,16 +56,18 @@ static void multiply(enum type type) {
     }
 }
 
-static void attend(enum type type) {
-    static float pages[3 * PAGE_ROWS * 2 * HEAD];
-    struct paged_kv rows = {(uint8_t *)pages, type, sizeof pages / 3, 2 * HEAD};
+static void attend(int bits) {
+    enum { PART = 4 * PAGE_ROWS * HEAD }; /* room for the codes or the scales of any type */
+    static float pages[3 * PART];
+    struct paged_kv rows = {(uint8_t *)pages, F32, sizeof pages / 3, 2 * HEAD};
+    rows.head = (struct head_layout){{bits, 0, HEAD, 0, 2 * PART}, {bits, 0, HEAD, PART, 3 * PART}, 4 * PART};
     struct store store = {{x, WIDTH, HEAD}, {x + HEAD, WIDTH, HEAD}, {x, WIDTH, 8}, rows, .size = HEAD};
     for (int side = 0; side < 2; side++) {
         struct value out = {results[side], 3 * HEAD, 3 * HEAD}, q = {x + 2 * HEAD, WIDTH, 3 * HEAD};
         run(side, "store", &store, TOKENS);
         run(side, "attention", &(struct attention){out, q, rows, NULL, HEAD, 0.3f}, TOKENS);
     }
-    report("attention", type, TOKENS * 3 * HEAD);
+    report("attention", bits, TOKENS * 3 * HEAD);
 }
 
 static void attend_sparsely(void) {
@@ -87,7 +89,7 @@ int main(int count, char **arguments) {
     for (int i = 0; i < TOKENS; i++) counting[i] = i;
     for (int i = 0; i < TOKENS * WIDTH; i++) x[i] = 4.0 * rand() / RAND_MAX - 2;
     for (enum type type = F32; type <= IQ3_S; type++) multiply(type);
-    attend(F32), attend(F16), attend(Q8_0), attend_sparsely();
+    attend(32), attend(16), attend(8), attend(5), attend(4), attend_sparsely();
     for (int side = 0; side < 2; side++) {
         struct value out = {results[side], WIDTH, WIDTH}, in = {x, WIDTH, WIDTH};
         run(side, "gate", &(struct gate){out, in, in, GELU, 1.5f}, TOKENS);

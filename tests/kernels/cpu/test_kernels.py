@@ -82,7 +82,10 @@ def test_avx512_gives_the_bits_of_avx2(case, instructions):
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case.startswith("attention")])
-@pytest.mark.parametrize(("cache_type", "loss"), [("f16", 1e-3), ("q8_0", 2e-2)])
+@pytest.mark.parametrize(
+    ("cache_type", "loss"),
+    [("f16", 1e-3), ("q8_0", 2e-2), ("q5_0/f16", 0.15), ("q4_0", 0.3), ("q8_0/q5_0", 0.1)],
+)
 def test_a_quantized_kv_cache_rounds_as_the_reference_does(kernels, case, cache_type, loss):
     graph, weights = make_graph(case)
 

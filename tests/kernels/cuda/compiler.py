@@ -48,6 +48,9 @@ LATER_STEPS = [[3], [16], [32], [64], [1] * 4, [1] * 16, [1] * 48, [1, 1, 254], 
 SAMPLE = [[1], [32], [513]]  # the matvec, and the tiles that need the most registers and memory
 
 
+CACHE_TYPES = ("f16", "f32", "q8_0", "q5_0/q4_0")
+
+
 def run(graph, lengths, cache_type, choose):
     """Nothing is computed, so the memory is never touched."""
     steps, capacity = make_batches(graph, lengths, [max(lengths)], cache_type)
@@ -191,7 +194,7 @@ def main(capabilities, *models):
         graph = make_graph(name)[0] if name in CASES else (MODELS | OTHERS)[name]
         steps = {"": SAMPLE, "all": SAMPLE, "steps": WARM_UP + LATER_STEPS}.get(option)
         has_kv_cache = any(isinstance(state, PagedKV) for state in graph.states)
-        for cache_type in ("f16", "f32", "q8_0") if has_kv_cache else ("f16",):
+        for cache_type in CACHE_TYPES if has_kv_cache else ("f16",):
             for lengths in steps or [[int(count)] for count in option.split(",")]:
                 is_late = option == "steps" and lengths not in WARM_UP
                 context = {"model": name, "cache": cache_type, "late": is_late}

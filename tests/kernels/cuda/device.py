@@ -14,7 +14,6 @@ from layershift.kernels.selftest import in_order
 from layershift.shards.cuda.autotune import SIZES, Choice, KernelPlan
 from layershift.shards.cuda.runner import BoundStage, CudaRunner, enqueue_segment
 
-DTYPES = {"f16": torch.float16, "f32": torch.float32, "q8_0": torch.int8}
 USES_PDL = False  # the compiler's tests turn it on
 
 
@@ -35,8 +34,7 @@ def unwritten_states(graph, capacity, device):
         if isinstance(state, RecurrentState):
             states[state] = memory.view(torch.float32)
         else:
-            pages = memory.view(DTYPES[state.element_type(capacity.cache_type)])
-            states[state] = Paged(pages, state.pool, capacity.pools.index(state.pool))
+            states[state] = Paged.of(state, memory, capacity)
     return states
 
 

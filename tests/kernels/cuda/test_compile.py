@@ -7,7 +7,14 @@ import sys
 import pytest
 
 from layershift.kernels.selftest import CASES
-from tests.kernels.cuda.compiler import ALIKE, SHARED_KIB, assert_fit, compiled_for, variants
+from tests.kernels.cuda.compiler import (
+    ALIKE,
+    CACHE_TYPES,
+    SHARED_KIB,
+    assert_fit,
+    compiled_for,
+    variants,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -30,7 +37,7 @@ def test_the_other_candidates_fit_too(capability):
 @pytest.mark.parametrize("capability", [*ALIKE, 90])
 def test_attention_that_looks_ahead_fits_too(capability):
     compiled = variants(capability, "dflash:steps")
-    assert {v["cache"] for v in compiled if v["kernel"] == "_attend"} == {"f16", "f32", "q8_0"}
+    assert {v["cache"] for v in compiled if v["kernel"] == "_attend"} == set(CACHE_TYPES)
     assert_fit(compiled, capability)
     assert not [variant for variant in compiled if variant["late"]]
 

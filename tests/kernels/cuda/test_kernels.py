@@ -205,9 +205,18 @@ def test_attention_over_mixed_chunks(device, few_splits, case, cache_type, toler
     assert found.max() < tolerance
 
 
+@pytest.mark.parametrize("cache_type", ["q4_0/q5_0", "q5_0/q4_0", "f16/q4_0", "q4_0/f32"])
+@pytest.mark.parametrize("size", [64, 80])  # the second is padded, and rotated in blocks of 16
+def test_attention_over_a_rotated_cache(device, few_splits, size, cache_type):
+    case = partial(selftest.attention, heads=2, key_heads=1, size=size)
+    found = errors(device, case, [36, 1], [17, 18, 1], cache_type, tuned_for("attention"))
+    assert found.max() < 2 * HALF
+
+
+@pytest.mark.parametrize("cache_type", ["q8_0", "q4_0/q5_0", "q5_0/q4_0"])
 @pytest.mark.parametrize("case", ["attention", "attention in a window"])
-def test_the_reference_reads_what_was_stored_in_8_bits(device, case):
-    found = errors(device, CASES[case], [18, 1], [18], "q8_0", tuned_for("store"))
+def test_the_reference_reads_what_was_stored_in_few_bits(device, case, cache_type):
+    found = errors(device, CASES[case], [18, 1], [18], cache_type, tuned_for("store"))
     assert np.median(found) < EXACT  # a tie may round either way
     assert found.max() < 1 / 127
 

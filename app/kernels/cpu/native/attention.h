@@ -14,7 +14,8 @@ struct attention_job {
     const struct attention *op;
     const struct batch *batch;
     struct query_tile *tiles;
-    int group; /* query heads per key head */
+    int group;      /* query heads per key head */
+    struct value q; /* rotated, if the keys are */
 };
 
 /* Finds the row and head of a tile's `index`th query, in q and in the output. */
@@ -27,7 +28,7 @@ static struct query query_of(const struct attention_job *job, const struct query
     int row, head, window = job->op->history.window;
     locate(job, t, index, &row, &head);
     int position = job->batch->positions[row];
-    const float *q = row_of(job->op->q, row) + head * job->op->size;
+    const float *q = row_of(job->q, row) + head * job->op->size;
     int last = imin(position + job->op->ahead, job->batch->positions[job->batch->starts[t->chunk + 1] - 1]);
     return (struct query){q, window ? imax(0, position - window + 1) : 0, last};
 }
@@ -74,9 +75,18 @@ static void tile_task(const void *argument, int begin, int end) {
             const struct partial *parts = t->partials ? t->partials + split * t->count : fresh;
             for (int q = 0; q < t->count; q++) merge(&totals[q], &parts[q], op->size);
         }
-        for (int q = 0; q < t->count; q++)
+        for (int q = 0; q < t->count; q++) {
             scale_row(totals[q].mixed, 1 / totals[q].sum, NULL, totals[q].mixed, op->size);
+            if (op->history.head.values.bits < 8) hadamard(totals[q].mixed, totals[q].mixed, op->size);
+        }
     }
+}
+
+static void rotate_task(const void *argument, int begin, int end) {
+    const struct attention_job *job = argument;
+    for (int row = begin; row < end; row++)
+        for (int at = 0; at < job->q.width; at += job->op->size)
+            hadamard(row_of(job->op->q, row) + at, row_of(job->q, row) + at, job->op->size);
 }
 
 /* Cuts the batch's queries into tiles, and returns their number. */
@@ -103,7 +113,11 @@ static void run_attention(const struct context *context, const void *arguments) 
     int key_heads = op->history.width / (2 * op->size), heads = op->q.width / op->size;
     int queries = context->rows * heads, bound = queries / QUERY_TILE + context->batch->chunk_count * key_heads;
     struct attention_job job = {
-        op, context->batch, scratch(team, bound * sizeof(struct query_tile)), heads / key_heads};
+        op, context->batch, scratch(team, bound * sizeof(struct query_tile)), heads / key_heads, op->q};
+    if (op->history.head.keys.bits < 8) {
+        job.q.stride = job.q.width, job.q.data = scratch(team, sizeof(float) * context->rows * job.q.width);
+        parallel_for(team, context->rows, row_grain(job.q.width), rotate_task, &job);
+    }
     int count = make_query_tiles(&job, key_heads), splits = job.tiles[count - 1].end;
 
     /* A decode step has too few tiles to balance the threads, so they share out the splits. */

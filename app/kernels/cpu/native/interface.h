@@ -14,8 +14,11 @@ enum { MAX_HEAD_SIZE = 512, MAX_JOINED = 4, MAX_EXPERTS = 2048, MAX_TAPS = 8, MA
 struct value { float *data; size_t stride; int width; };
 /* Weights as `pack` leaves them. */
 struct matrix { const uint8_t *data; enum type type; int rows, columns; };
-/* A layer's paged KV cache. `pool` is the index of its block table in the batch. */
-struct paged_kv { uint8_t *data; enum type type; size_t page_bytes; int width, window, pool, stride; };
+/* A layer's paged KV cache. `pool` is the index of its block table in the batch. A cache of keys and
+   values has a layout of each head, as in core/kv_layout.py, and any other has plain rows of `type`. */
+struct head_part { int bits, run, columns, codes, scales; };
+struct head_layout { struct head_part keys, values; int nbytes; };
+struct paged_kv { uint8_t *data; enum type type; size_t page_bytes; int width, window, pool, stride; struct head_layout head; };
 /* Recurrent state: `size` floats per sequence. */
 struct slot { float *data; size_t size; };
 /* A layer's experts. Each is one block of memory: its gate, up and down matrices. An expert with a

@@ -16,6 +16,7 @@
 #include "experts.h"
 
 #include "pages.h"
+#include "kv_cache.h"
 #include "rope.h"
 #include "split.h"
 #include "attention.h"
