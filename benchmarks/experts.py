@@ -2,11 +2,12 @@
 
     python -m benchmarks.experts [MODEL] [--only decode|prefill] [--shares 0.25 0.5 1] [--rounds 2]
 
-Each run has a server and a folder of its own, so it remembers no heat. One reply that is not
-measured fills its cache. Speeds and hit rates are those of decoding, over the other replies.
+Each run has servers and folders of its own, so it remembers no heat. One reply that is not measured
+fills the cache. Then a server with resident experts and one with the store answer in turn.
 
-Warm: the whole file is read just before. Cold: the file is dropped from the page cache every
-20 ms, or it would be warm after a few tokens. The last column shows whether that worked.
+Warm: the file was read in order just before, as after a copy or a checksum. Scattered: it was cached
+by requests of an expert's size, as the store's own are, which Linux keeps in smaller pages. Cold: it is
+dropped from the page cache every 20 ms. The last column shows whether that worked.
 
 Prefill: one prompt of English prose, with the file dropped from the page cache just before.
 """
@@ -40,22 +41,8 @@ PROMPTS = (
 )
 PROSE = "\n".join(topics[name] for name in ("execmodel", "objects", "types", "specialnames"))
 DROP_SECONDS = 0.02
-
-
-@dataclass(frozen=True)
-class Run:
-    texts: list[str]
-    counts: Counter[str]  # while decoding
-    peak_mib: float
-    expert_bytes: int
-
-    @property
-    def speed(self) -> float:
-        return self.counts["tokens"] / self.counts["seconds"]
-
-    @property
-    def hit_rate(self) -> float:
-        return self.counts["hits"] / max(1, self.counts["hits"] + self.counts["misses"])
+PAGE_CACHES = ("warm", "scattered", "cold")
+_PIECE = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -69,15 +56,18 @@ class Prefill:
 
 
 @contextmanager
-def page_cache(model: Path, is_cold: bool) -> Iterator[None]:
-    over = threading.Event()
+def page_cache(model: Path, state: str) -> Iterator[None]:
+    over, is_cold = threading.Event(), state == "cold"
 
     def keep_cold() -> None:
         while is_cold and not over.is_set():
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             over.wait(DROP_SECONDS)
 
+    drop_from_page_cache(model)
     with model.open("rb") as file:
+        for at in range(0, model.stat().st_size * (state == "scattered"), _PIECE):
+            os.posix_fadvise(file.fileno(), at, _PIECE, os.POSIX_FADV_WILLNEED)
         while not is_cold and file.read(1 << 20):
             pass
         dropper = threading.Thread(target=keep_cold)
@@ -140,15 +130,29 @@ def peak_mib(process: psutil.Process) -> float:
     return peak_mb([process, *process.children()]) * 1e6 / 2**20
 
 
-async def run(model: Path, tokens: int, cache: object = None, is_cold: bool = False) -> Run:
-    async with serving(model, cache) as (http, process):
-        total, texts, counts = (await read_status(http))["total_bytes"], [], Counter()
-        with page_cache(model, is_cold):
-            for prompt in PROMPTS:
-                text, own = await ask(http, process, prompt, tokens)
-                texts.append(text)
-                counts.update(own)
-        return Run(texts, counts, peak_mib(process), total)
+async def decode(model: Path, tokens: int, share: float, states: list[str]) -> None:
+    """Print a row for each state of the page cache."""
+    async with serving(model, None) as resident:
+        size = int(share * (await read_status(resident[0]))["total_bytes"])
+        async with serving(model, size) as stored:
+            for state in states:
+                ratios, counts = [], Counter()
+                with page_cache(model, state):
+                    for prompt in PROMPTS * (1 if state == "cold" else 3):
+                        expected, base = await ask(*resident, prompt, tokens)
+                        text, own = await ask(*stored, prompt, tokens)
+                        if text != expected:
+                            raise SystemExit("The text differs from that of resident experts.")
+                        ratios.append(base["seconds"] / own["seconds"])
+                        counts.update(own)
+                print(
+                    f"| {share:.0%} | {state} | {counts['tokens'] / counts['seconds']:.1f} | "
+                    f"{median(ratios):.2f} | {min(ratios):.2f} to {max(ratios):.2f} | "
+                    f"{counts['hits'] / (counts['hits'] + counts['misses']):.0%} | "
+                    f"{peak_mib(stored[1]):,.0f} of {peak_mib(resident[1]):,.0f} | "
+                    f"{counts['disk_bytes'] / counts['tokens'] / 1e6:.1f} |",
+                    flush=True,
+                )
 
 
 def drop_from_page_cache(model: Path) -> None:
@@ -197,56 +201,29 @@ async def measure_prefill(model: Path, shares: list[float], tokens: int, rounds:
     print("\nReads are for each expert. All logprobs were those of resident experts.\n", flush=True)
 
 
-async def measure_decode(
-    model: Path, cache: str, shares: list[float], tokens: int, rounds: int
-) -> None:
-    first, small = await run(model, tokens), await run(model, tokens, cache)
-    print(
-        f"Peak resident size: {first.peak_mib:,.0f} MiB resident, {small.peak_mib:,.0f} MiB with "
-        f"--expert-cache {cache}: {first.peak_mib - small.peak_mib:,.0f} MiB less.\n",
-        flush=True,
-    )
-    rows: dict[str, list[tuple[Run, Run]]] = defaultdict(list)
-    for _ in range(rounds):
-        for share in shares:  # the machine's speed drifts, so each has a resident run beside it
-            size = int(share * first.expert_bytes)
-            warm = await run(model, tokens, size)
-            resident = await run(model, tokens)
-            cold = await run(model, tokens, size, is_cold=True)
-            rows["resident | "].append((resident, resident))
-            rows[f"{share:.0%} | warm"].append((warm, resident))
-            rows[f"{share:.0%} | cold"].append((cold, resident))
-    print("| Cache | Page cache | Tokens/s | Of resident | Rounds | Hits | MB a token from disk |")
-    print("|---|---|---:|---:|---|---:|---:|")
-    for label, pairs in rows.items():
-        runs, ratios = [own for own, _ in pairs], [own.speed / other.speed for own, other in pairs]
-        disk = median(own.counts["disk_bytes"] / own.counts["tokens"] for own in runs) / 1e6
-        hits = f"{median(own.hit_rate for own in runs):.0%}" if runs[0].counts["hits"] else ""
-        print(
-            f"| {label} | {median(own.speed for own in runs):.1f} | {median(ratios):.2f} | "
-            f"{min(ratios):.2f} to {max(ratios):.2f} | {hits} | {disk:.1f} |"
-        )
-    every = [small, *(own for pairs in rows.values() for own, _ in pairs)]
-    if any(own.texts != first.texts for own in every):
-        raise SystemExit("The texts differ between runs.")
-    print(f"\nAll {len(every) + 1} runs gave the same text.")
+async def measure_decode(model: Path, shares: list[float], tokens: int, states: list[str]) -> None:
+    print("| Cache | Page cache | Tokens/s | Of resident | Replies | Hits | Peak MiB | Disk MB |")
+    print("|---|---|---:|---:|---|---:|---:|---:|")
+    for share in shares:
+        await decode(model, tokens, share, states)
+    print("\nThe disk's bytes are for each token. All texts were those of resident experts.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="granite-1b-a400m:Q4_K_M")
-    parser.add_argument("--cache", default="175M", help="for the comparison of peak memory")
+    parser.add_argument("--page-cache", nargs="+", choices=PAGE_CACHES, default=PAGE_CACHES)
     parser.add_argument("--tokens", type=int, default=48, help="in each reply")
     parser.add_argument("--prompt-tokens", type=int, default=2048, help="for prefill")
     parser.add_argument("--only", choices=("decode", "prefill"))
     parser.add_argument("--shares", type=float, nargs="+", default=[0.25, 0.5, 1.0], help="cached")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=2, help="of prefill")
     given = parser.parse_args()
     model = model_file(given.model, None if given.model.endswith(".gguf") else build_peer())
     if given.only != "decode":
         asyncio.run(measure_prefill(model, given.shares, given.prompt_tokens, given.rounds))
     if given.only != "prefill":
-        asyncio.run(measure_decode(model, given.cache, given.shares, given.tokens, given.rounds))
+        asyncio.run(measure_decode(model, given.shares, given.tokens, given.page_cache))
 
 
 if __name__ == "__main__":

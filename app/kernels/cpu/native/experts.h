@@ -161,11 +161,13 @@ static void run_experts(const struct context *context, const void *arguments) {
     job.rounded = rounded_scratch(team, room, imax(op->x.width, stack->gate.rows));
     job.in = scratch(team, 2 * tiles * sizeof *job.in), job.middle = job.in + tiles;
     job.gate_up = scratch(team, 3 * tiles * sizeof *job.gate_up), job.down = job.gate_up + 2 * tiles;
-    for (int e = 0; e < stack->count; e++) {
-        if (!tokens_of(&job, e) || !(stack->addresses[e] || op->streaming)) continue;
-        if (job.rows + tokens_of(&job, e) > room) run_group(team, &job);
-        add_expert(&job, e);
-    }
+    /* Streamed experts go first: they are read in long pieces, and the cached ones balance the end. */
+    for (int is_cached = !op->streaming; is_cached < 2; is_cached++)
+        for (int e = 0; e < stack->count; e++) {
+            if (!tokens_of(&job, e) || (stack->addresses[e] != NULL) != is_cached) continue;
+            if (job.rows + tokens_of(&job, e) > room) run_group(team, &job);
+            add_expert(&job, e);
+        }
     run_group(team, &job);
     if (op->streaming && !close_streams(op->streaming, stack->count)) return;
     if (!op->more_to_come) parallel_for(team, context->rows, row_grain(used * op->out.width), combine_task, &job);
