@@ -61,6 +61,7 @@ INLINE ints dot(const words *codes, const int8_t *x, int count, int bits, int32_
 #include "dequantize_iq.h"
 #include "dequantize.h"
 #include "tile.h"
+#include "prefetch.h"
 #include "panel.h"
 #include "matmul.h"
 #include "experts.h"

@@ -11,6 +11,7 @@
 #include "rowwise.h"
 
 #include "tile.h"
+#include "prefetch.h"
 #include "panel.h"
 #include "matmul.h"
 #include "experts.h"

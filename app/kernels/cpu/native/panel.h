@@ -1,15 +1,9 @@
 /* A panel of weights times a tile of tokens. Each sum runs over the columns from first to last,
    in every variant, so all give the same bits. */
 
-enum { PANEL_VECTORS = PANEL / LANES, AHEAD = 1280 /* bytes to prefetch; at least a block */ };
+enum { PANEL_VECTORS = PANEL / LANES };
 
 typedef floats panel_sums[PANEL_VECTORS]; /* one token's */
-
-INLINE void prefetch(const uint8_t *from, int bytes) {
-    UNROLL for (int at = 0; at < bytes; at += 64) __builtin_prefetch(from + at, 0, 2);
-    /* Without this, the compiler issues a block's prefetches in a burst, and most are dropped. */
-    __asm__ volatile("" ::: "memory");
-}
 
 /* Adds one run's share to the product of 32 columns. `dots` holds the sums of (code - zero) * x. */
 INLINE floats add_run(enum type type, const struct quants *w, int run, floats dots, const struct rounded *x,
@@ -32,20 +26,14 @@ INLINE floats accumulate(enum type type, const struct quants *w, const struct ro
     return fused(product, repeat(x->scale), sum);
 }
 
-/* Prefetches the share of the panel that lies ahead of one part of a block. */
-INLINE void prefetch_part(enum type type, const uint8_t *block, int part) {
-    const int bytes = FORMATS[type].bytes * PANEL, share = bytes / (FORMATS[type].columns / 32);
-    prefetch(block + imax(AHEAD, bytes) + part * share, share);
-}
-
-/* Runs a statement for each 32 columns of a block. Eight copies of a long dequantizer would
+/* Runs a statement for each 32 columns of a block. Eight copies of a long one would
    overflow the processor's micro-op cache. */
 #define EACH_PART(is_long, statement) \
     if (is_long) { ROLLED for (int part = 0; part < 8; part++) statement; } \
     else { UNROLL_PARTS for (int part = 0; part < parts; part++) statement; }
 
 INLINE void one_token_part(enum type type, const struct source *sources, int part, const struct rounded *x, floats *sums) {
-    prefetch_part(type, sources->block, part);
+    prefetch_part(type, sources->block, part, true);
     UNROLL_PARTS for (int v = 0; v < PANEL_VECTORS; v++) {
         struct quants w;
         dequantize(type, sources[v], part, &w);
@@ -78,7 +66,7 @@ struct pair { const uint8_t *block; size_t apart; block_indices (*indices)[PANEL
 
 INLINE void dequantize_from(enum type type, struct pair pair, int panel, int vector, int part, struct quants *w) {
     const uint8_t *block = pair.block + panel * pair.apart;
-    if (!vector) prefetch_part(type, block, part);
+    if (!vector) prefetch_part(type, block, part, false);
     dequantize(type, open_block(type, block, vector * LANES, &pair.indices[panel][vector]), part, w);
 }
 
@@ -112,14 +100,14 @@ INLINE void many_tokens(enum type type, const uint8_t *panel, size_t apart, cons
         if (FORMATS[type].bits < 8 && tokens >= MIN_STAGED_TOKENS) multiply_staged(type, pair, x, tokens, sums);
         else
 #endif
-        EACH_PART(FORMATS[type].entries, multiply_part(type, pair, part, x + part * tokens, tokens, sums))
+        EACH_PART(FORMATS[type].entries || (LANES == 16 && parts == 8), multiply_part(type, pair, part, x + part * tokens, tokens, sums))
         pair.block += FORMATS[type].bytes * PANEL;
     }
 }
 
 INLINE void quantized_panels(enum type type, const uint8_t *panel, size_t apart, const struct tile *tile,
                              panel_sums (*sums)[TILE]) {
-    for (int i = 0; i < 2; i++) memset(sums[i], 0, tile->tokens * sizeof **sums);
+    for (int i = 0; i < 2; i++) memset(sums[i], 0, (tile->tokens + tile->tokens % 2) * sizeof **sums);
     if (tile->tokens == 1) one_token(type, panel, apart, tile, sums);
     else many_tokens(type, panel, apart, tile, sums);
 }
@@ -129,7 +117,7 @@ INLINE void float_strip(enum type type, const uint8_t *panel, const float *const
                         int tokens, panel_sums *sums) {
     floats acc[12 / PANEL_VECTORS][PANEL_VECTORS] = {{{0}}};
     for (int i = 0; i < columns; i++, panel += FORMATS[type].bytes * PANEL) {
-        __builtin_prefetch(panel + 2 * AHEAD);
+        __builtin_prefetch(panel + 2 * NEAR);
         UNROLL for (int v = 0; v < PANEL_VECTORS; v++) {
             floats w = load_as(type, panel, v * LANES);
             UNROLL for (int t = 0; t < tokens; t++) acc[t][v] = fused(w, repeat(rows[t][i]), acc[t][v]);

@@ -53,7 +53,7 @@ static void round_task(const void *job, int begin, int end) {
 }
 
 static struct rounded *rounded_scratch(struct team *team, int tokens, int columns) {
-    return scratch(team, sizeof(struct rounded) * tokens * (columns / 32));
+    return scratch(team, sizeof(struct rounded) * ((size_t)tokens * (columns / 32) + 1)); /* vnni.h reads one more */
 }
 
 static void round_tiles(struct team *team, struct tile *tiles, int count, struct rounded *memory) {

@@ -30,7 +30,8 @@ INLINE void multiply_tokens(enum type type, const struct quants w[2], const stru
     }
 }
 
-/* Without a second panel, the first is computed twice. */
+/* Without a second panel, the first is computed twice. One token's sums would wait for each other,
+   so an odd count is rounded up, and the extra sums are never read. */
 INLINE void multiply_part(enum type type, struct pair pair, int part, const struct rounded *x, int tokens,
                           panel_sums (*sums)[TILE]) {
     struct quants w[2];
@@ -40,6 +41,6 @@ INLINE void multiply_part(enum type type, struct pair pair, int part, const stru
             w[p].codes[i] = (words)_mm512_add_epi8((__m512i)w[p].codes[i], _mm512_set1_epi8(128 - FORMATS[type].zero));
     }
     int t = 0;
-    for (; t + STRIP_TOKENS <= tokens; t += STRIP_TOKENS) multiply_tokens(type, w, x + t, STRIP_TOKENS, sums[0] + t, sums[1] + t);
-    ROLLED for (; t < tokens; t++) multiply_tokens(type, w, x + t, 1, sums[0] + t, sums[1] + t);
+    for (; t + 2 < tokens; t += STRIP_TOKENS) multiply_tokens(type, w, x + t, STRIP_TOKENS, sums[0] + t, sums[1] + t);
+    if (t < tokens) multiply_tokens(type, w, x + t, 2, sums[0] + t, sums[1] + t);
 }
