@@ -5,9 +5,9 @@
 Each run has servers and folders of its own, so it remembers no heat. One reply that is not measured
 fills the cache. Then a server with resident experts and one with the store answer in turn.
 
-Warm: the file was read in order just before, as after a copy or a checksum. Scattered: it was cached
-by requests of an expert's size, as the store's own are, which Linux keeps in smaller pages. Cold: it is
-dropped from the page cache every 20 ms. The last column shows whether that worked.
+Warm: the file was read in order just before, as after a copy or a checksum. Scattered: it was
+cached by requests of an expert's size, as the store's own are, which Linux keeps in smaller pages.
+Cold: it is dropped from the page cache every 20 ms. The last column shows whether that worked.
 
 Prefill: one prompt of English prose, with the file dropped from the page cache just before.
 """
