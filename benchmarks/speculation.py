@@ -63,15 +63,16 @@ async def run_by_step(engines: Mapping[str, Engine], task: str, tokens: int) -> 
             turn.release()
 
     async def reply(way: str) -> list[tuple[str, Usage]]:
-        executor = engines[way]._loaded.loop.executor
+        loop = engines[way]._loaded.loop
 
-        async def in_turn(batch, *others, execute=executor.execute):
+        async def in_turn(batch, *others, execute=loop.executor.execute):
             end_turn(way)
             await turn.acquire()
-            began[way] = time.perf_counter()
+            # The engine must not take its wait for the step's time, or drafts would seem cheap.
+            began[way] = loop._in_flight._steps[batch.step].started = time.perf_counter()
             return await execute(batch, *others)
 
-        with mock.patch.object(executor, "execute", in_turn):
+        with mock.patch.object(loop.executor, "execute", in_turn):
             text, usage = await run(engines[way], task, tokens)
         end_turn(way)
         return [(text, replace(usage, completion_ms=1000 * sum(spent[way][1:])))]

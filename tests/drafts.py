@@ -1,5 +1,6 @@
 """Drafters for tests, and the means to make an engine use them."""
 
+import random
 from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
@@ -26,6 +27,20 @@ def always_draft(monkeypatch, count=5):
         return 0, min(count, len(offers[0].times) - 1) if offers else 0
 
     monkeypatch.setattr(controller, "best_draft", first)
+
+
+def draft_at_random(monkeypatch, seed=0):
+    """Each choice takes any source and length, or often none, so that probes come and go too."""
+    generator = random.Random(seed)
+
+    def any_draft(offers):
+        if not offers or generator.random() < 0.5:
+            return 0, 0
+        index = generator.randrange(len(offers))
+        return index, min(generator.randint(1, 4), len(offers[index].times) - 1)
+
+    monkeypatch.setattr(controller, "best_draft", any_draft)
+    monkeypatch.setattr(controller, "_MAX_REST", 1)
 
 
 class Scripted:

@@ -139,6 +139,7 @@ def test_every_request_ends_and_every_page_returns(seed, overlaps):
         while len(in_flight) < depth + overlaps and (step := schedule(scheduler, depth, drafts)):
             assert step.token_count <= scheduler.capacity.step_tokens
             assert len(step.sampling) <= scheduler.capacity.step_outputs
+            assert not step.rollback or step.rollback.token_count <= scheduler.capacity.step_tokens
             in_flight.append(step)
             if overlaps and choose.random() < 0.9:
                 scheduler.offer_tokens(step)

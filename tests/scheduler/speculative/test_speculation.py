@@ -21,15 +21,17 @@ from tests.drafts import (
     Scripted,
     always_draft,
     dflash_for,
+    draft_at_random,
     first_block,
     ids,
     reply,
     watching_drafts,
 )
+from tests.heads import head_of
 from tests.logits import watching, watching_loop
 from tests.models.edits import ModelCopy
 from tests.models.fixtures import FIXTURES, FLOAT32_LIMIT, Fixture
-from tests.support import DATA, pages_in_use, spill_all
+from tests.support import DATA, pages_in_use, spill_all, transfers_ended
 from tests.web.harness import GREEDY, run_server
 
 pytestmark = pytest.mark.usefixtures("lazy_templates")
@@ -131,6 +133,30 @@ async def test_nothing_after_a_stop_is_emitted(fixture, monkeypatch):
             # What it left is fit to go on from.
             again, _ = await reply(engine, prompt + ids(tokens), 40 - len(tokens))
             assert again == plain[len(tokens) :]
+
+
+@pytest.mark.parametrize(("name", "step_tokens"), [("qwen35", 8), ("gemma4", 64)])
+async def test_lookup_a_head_and_probes_in_any_order_change_no_bit(name, step_tokens, monkeypatch):
+    fixture = Fixture(name)
+    way = {"logit_bias": dict.fromkeys(fixture.tokens[:2], 50.0), "temperature": 0.9, "seed": 1}
+
+    def replies(engine):
+        prompts = (fixture.tokens[i : 2 + 7 * i] for i in range(6))
+        return asyncio.gather(*(reply(engine, prompt, 40, sampling=way) for prompt in prompts))
+
+    async with opened(fixture) as engine:
+        plain = await replies(engine)
+    draft_at_random(monkeypatch)
+    tight = {"context": 256, "parallel": 5, "step_tokens": step_tokens}
+    async with opened(fixture, draft=head_of(name), **tight) as engine:
+        found, _ = await asyncio.gather(replies(engine), engine.resize([3]))
+        totals = engine.status()["draft"]
+        await transfers_ended(engine)
+        assert not pages_in_use(engine)
+    assert [tokens for tokens, _ in found] == [tokens for tokens, _ in plain]
+    usages = [chunk.usage for _, chunk in found]
+    assert sum(u.drafted_tokens for u in usages) == totals["guessed"] > totals["ngram"]["guessed"]
+    assert sum(u.accepted_tokens for u in usages) == totals["accepted"] > 0
 
 
 async def test_timings_metrics_and_the_status_count_guesses(monkeypatch):

@@ -16,7 +16,8 @@ from layershift.core.request import Request, Sampling
 from layershift.scheduler import grammar_masks
 from layershift.scheduler.speculative import controller
 from layershift.shards.cuda import step
-from tests.drafts import Scripted, always_draft, ids, reply
+from tests.drafts import Scripted, always_draft, draft_at_random, ids, reply
+from tests.heads import head_of
 from tests.logits import loop_of, run_alone, run_moving, run_together, watching
 from tests.models.fixtures import Fixture
 from tests.shards.cuda.simulated import Gpu, simulate
@@ -210,6 +211,19 @@ async def test_a_useless_head_interrupts_overlap_only_for_rare_probes(monkeypatc
     late_probes = [at for at in asked if at >= 30]
     assert 1 <= len(late_probes) <= 2
     assert len(overlapped(steps[31:])) == len(steps[31:]) - len(late_probes)
+
+
+async def test_overlap_drafts_and_rollbacks_may_follow_each_other_in_any_order(monkeypatch):
+    async with opened(HYBRID, "cpu", None) as engine:
+        plain, _ = await reply(engine, HYBRID.tokens[:4], 30)
+    draft_at_random(monkeypatch)
+    steps = []
+    with simulate(Gpu(), Gpu(), kernels="quick"):
+        async with opened(HYBRID, "cuda:0,cuda:1", [2], draft=head_of("qwen35")) as engine:
+            with watching(engine, steps.append):
+                tokens, _ = await reply(engine, HYBRID.tokens[:4], 30)
+    assert ids(tokens) == ids(plain)
+    assert overlapped(steps) and any(batch.rollback for batch in steps)
 
 
 async def test_a_step_that_fails_behind_another_fails_only_its_own_sequences(monkeypatch):
