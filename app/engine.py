@@ -29,6 +29,7 @@ from .text.tokenizer import Tokenizer, well_formed
 log = logging.getLogger("layershift")
 
 _MAX_NAME_LENGTH = 200
+_MAX_CONTEXT = 1 << 30
 _CHAT_OPTIONS = (
     *("tools", "tool_choice", "parallel_tool_calls"),
     *("response_format", "continue_final_message"),
@@ -167,25 +168,42 @@ class Engine:
         return self._loaded.loop.generate(self.prompts.new_sequence(request))
 
     async def resize(
-        self, boundaries: object, *, dry_run: bool = False, expected_version: int | None = None
+        self,
+        boundaries: object = None,
+        *,
+        context: int | None = None,
+        dry_run: bool = False,
+        expected_version: int | None = None,
     ) -> Json:
-        """Move layers between shards while serving. A move goes on if its caller is cancelled."""
-        placement, reporter = self._loaded.placement, self.reporter
-        now = placement.layout.boundaries
-        target = Layout.checked(boundaries, shards=len(now), layers=now[-1])
+        """Move layers between shards, fix the context as `-c` does, or both, while serving.
+
+        A context of 0 or -1 makes the pool elastic. A change goes on if its caller is cancelled.
+        """
+        placement, reporter, target = self._loaded.placement, self.reporter, None
+        if context is not None:
+            check_number("context", context, -1, _MAX_CONTEXT, whole=True)
+            context = max(0, context)
+        elif boundaries is None:
+            raise RequestError("A resize takes `boundaries`, `context` or both. Give one.")
+        if boundaries is not None:
+            now = placement.layout.boundaries
+            target = Layout.checked(boundaries, shards=len(now), layers=now[-1])
         if not dry_run:
-            return await self._move(placement.resize(target, expected_version))
+            return await self._move(placement.resize(target, context, expected_version))
 
         async def predict() -> Json:
-            await placement.plan_moves(target, expected_version)
-            status = reporter.status(target)
-            status["balancer"]["enabled"] = False
-            return status | {"predicted_tokens_per_second": await placement.predict(target)}
+            transition = await placement.plan(target, context, expected_version)
+            longest = await placement.foresee_limit(transition, is_by_hand=bool(target))
+            speed = await placement.predict(transition.target)
+            status = reporter.status(transition)
+            status["balancer"]["enabled"] &= not target
+            status["pool"]["fixed"] = bool(transition.fixed)
+            return status | {"max_sequence_tokens": longest, "predicted_tokens_per_second": speed}
 
         return await self._detached(predict())
 
     async def set_budget(self, shard: int, nbytes: int) -> Json:
-        """Give a shard a new memory budget. Layers leave or return to suit it."""
+        """Give a shard a new memory budget. The KV pool, and then the layers, suit it."""
         check_number("The shard", shard, 0, len(self._loaded.shards) - 1, whole=True)
         check_number("bytes", nbytes, 0, whole=True)
         return await self._move(self._loaded.placement.set_budget(shard, nbytes))
@@ -273,4 +291,5 @@ async def plan(model: str | Path | None, settings: Settings, progress: Progress 
         shards = await pool.create_shards(found.model, found.capacity, experts, cleanup)
         profiler = found.profiler(shards, pool, usage)
         layout = await found.choose_layout(profiler)
-        return describe_plan(found, layout, await profiler.costs(found.budgets), settings)
+        costs = await profiler.costs(found.budgets)
+        return await run_blocking(describe_plan, found, layout, costs, settings)

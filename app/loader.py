@@ -12,9 +12,11 @@ from pathlib import Path
 from .core.concurrency import Tasks, run_blocking
 from .core.config import Settings, show_size
 from .core.errors import ConflictError, LayershiftError, SettingError
+from .core.kv_spec import Capacity
 from .core.layout import Layout
 from .core.protocols import READ_DEADLINE, ExpertStore, Progress
 from .core.request import Sampling
+from .core.sequence import SequenceLimit
 from .model_io.fingerprint import content_hash
 from .models.identity import snapshot_binding, snapshot_origin
 from .models.loader import Model
@@ -29,6 +31,7 @@ from .scheduler.placement.balancer import Balancer
 from .scheduler.placement.expert_caches import ExpertCaches
 from .scheduler.placement.manager import PlacementManager
 from .scheduler.placement.migration import load_layers
+from .scheduler.placement.pool import ElasticPool
 from .scheduler.placement.profiler import Profiler
 from .scheduler.placement.recovery import Recovery
 from .scheduler.scheduler import Scheduler
@@ -77,9 +80,11 @@ async def load(
 ) -> LoadedModel:
     """Load a model and start serving it. All that it opens goes on `cleanup`, even on failure."""
     model, capacity, budgets = plan.model, plan.capacity, plan.budgets
+    limit = SequenceLimit(capacity.sequence_tokens)
     tasks = await cleanup.enter_async_context(Tasks())
 
     async def load_weights() -> tuple[ExpertSource, list[AnyShard], ExpertCaches, Profiler, Layout]:
+        nonlocal capacity
         store_cleanup = await cleanup.enter_async_context(AsyncExitStack())
         experts = await _open_experts(plan, settings, store_cleanup)
         shards = await pool.create_shards(model, capacity, experts, cleanup)
@@ -97,9 +102,10 @@ async def load(
         tasks.spawn(_hash_files(model, hashed))
         indexing = loading.spawn(index_vocabulary())
         layout = await plan.choose_layout(profiler)
-        caches = ExpertCaches(shards, plan.offload.caches, capacity, settings.resize_timeout)
-        await caches.fit(budgets, layout)
-        await _load_shards(plan, shards, layout, progress)
+        capacity, limit.tokens = await run_blocking(plan.size_pool, layout)
+        caches = ExpertCaches(shards, plan.offload.caches, settings.resize_timeout)
+        await caches.fit(budgets, capacity, layout)
+        await _load_shards(plan, shards, layout, capacity, progress)
         if settings.expert_cache is not None and plan.is_cache_cut_short(layout):
             size = show_size(sum(caches.nbytes(layout)))
             log.warning("Only %s of --expert-cache fits. Lower -c to make more room.", size)
@@ -112,7 +118,7 @@ async def load(
     # A tokenizer or template that is refused stops the weights, which may take minutes.
     hashed: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
     async with Tasks() as loading:
-        text = loading.spawn(_load_text(plan, settings, cleanup))
+        text = loading.spawn(_load_text(plan, settings, limit, cleanup))
         prompts, loaded = await asyncio.gather(text, loading.spawn(load_weights()))
     experts, shards, caches, profiler, layout = loaded
     tokenizer = prompts.tokenizer
@@ -133,13 +139,14 @@ async def load(
     store = await _open_tiers(plan, shards, tiers, hashed, settings, tasks)
     executor = Executor(shards, layout, budgets.footprint, capacity)
     transfer = KVTransfer(executor, store, settings.resize_timeout)
-    scheduler = Scheduler(capacity, store if any(tiers) else None, tokenizer.stop_ids)
+    scheduler = Scheduler(capacity, store if any(tiers) else None, tokenizer.stop_ids, limit)
     loop = EngineLoop(scheduler, executor, tokenizer, transfer, speculation)
     snapshots = SnapshotManager(loop, transfer, prompts.new_sequence)
     balancer = Balancer([str(device) for device in budgets.devices], settings.objective)
-    is_balancing = not plan.initial.is_by_hand if settings.balance is None else settings.balance
+    is_balancing, timeout = plan.initial.is_balancing, settings.resize_timeout
+    kv_pool = ElasticPool(loop, plan.pool_sizer, caches, settings.context, timeout)
     placement = PlacementManager(
-        loop, budgets, caches, profiler, balancer, is_balancing, settings.resize_timeout
+        loop, budgets, kv_pool, caches, profiler, balancer, is_balancing, timeout
     )
 
     if experts.stacks:
@@ -155,7 +162,7 @@ async def load(
         background.spawn(_follow_heat(model, experts, shards, settings))
     if experts.stacks and speculation:
         background.spawn(_follow_expert_costs(placement, speculation))
-    if pool.has_nodes:
+    if pool.has_nodes or plan.initial.gpus:  # a full GPU may lose its KV while the pool is resized
         background.spawn(Recovery(loop, placement).run())
     sampling = default_sampling(model.file.metadata, settings.sampling)
     return LoadedModel(
@@ -163,7 +170,9 @@ async def load(
     )
 
 
-async def _load_text(plan: Plan, settings: Settings, cleanup: AsyncExitStack) -> PromptBuilder:
+async def _load_text(
+    plan: Plan, settings: Settings, limit: SequenceLimit, cleanup: AsyncExitStack
+) -> PromptBuilder:
     metadata = plan.model.file.metadata
     override = Path(settings.chat_template_file) if settings.chat_template_file else None
     template = ChatTemplate(await run_blocking(Tokenizer, metadata), metadata, override)
@@ -172,11 +181,11 @@ async def _load_text(plan: Plan, settings: Settings, cleanup: AsyncExitStack) ->
     secret = await run_blocking(
         load_scope_secret, settings.snapshot_path, settings.snapshot_disk != 0
     )
-    return PromptBuilder(template, plan.capacity.sequence_tokens, plan.model.vocabulary, secret)
+    return PromptBuilder(template, limit, plan.model.vocabulary, secret)
 
 
 async def _load_shards(
-    plan: Plan, shards: Sequence[AnyShard], layout: Layout, progress: Progress
+    plan: Plan, shards: Sequence[AnyShard], layout: Layout, capacity: Capacity, progress: Progress
 ) -> None:
     weight_bytes, ranges = plan.budgets.footprint.weight_bytes, layout.ranges
     loaded, total = [0] * len(ranges), sum(map(weight_bytes, ranges))
@@ -186,7 +195,7 @@ async def _load_shards(
         progress(f"Loading {plan.model.file.path.name}", sum(loaded), total)
 
     try:
-        await load_layers(shards, layout, on_loaded)
+        await load_layers(shards, layout, capacity, on_loaded)
     except MemoryError as error:
         message = f"The model does not fit: {error}. Lower -c, or free some memory."
         raise SettingError(message) from None
@@ -205,7 +214,7 @@ async def _start_proposer(
         return None  # n-gram lookup needs none
     graph = draft.model.graph
     shard = await pool.create_local_shard(draft.device, draft.model, draft.capacity, cleanup)
-    await load_layers([shard], layout := Layout((graph.layers,)))
+    await load_layers([shard], layout := Layout((graph.layers,)), draft.capacity)
     executor = Executor([shard], layout, graph.footprint(), draft.capacity)
     loop = EngineLoop(Scheduler(draft.capacity, stop_ids=tokenizer.stop_ids), executor, tokenizer)
     cleanup.push_async_callback(loop.close)

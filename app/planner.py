@@ -30,6 +30,7 @@ from .scheduler.placement.budget import Budgets, make_capacity
 from .scheduler.placement.expert_offload import LARGE_STEP, ExpertOffloadPlan, plan_expert_offload
 from .scheduler.placement.initial import InitialPlacement
 from .scheduler.placement.miss_profiler import ExpertCounts, MissProfiler
+from .scheduler.placement.pool_size import Claim, PoolSizer
 from .scheduler.placement.profiler import MIN_PROBE_BYTES, Profiler
 from .shards.devices import DevicePool, MemoryGrant
 from .stores.experts import registry
@@ -82,7 +83,7 @@ class Plan:
     model: Model
     draft: DraftPlan | None
     offload: ExpertOffloadPlan
-    capacity: Capacity
+    capacity: Capacity  # that the layout is chosen for. The pool may then be larger
     free_host_bytes: int  # before anything is loaded
 
     @property
@@ -92,6 +93,18 @@ class Plan:
     @property
     def budgets(self) -> Budgets:
         return self.initial.budgets
+
+    @property
+    def pool_sizer(self) -> PoolSizer:
+        return self.offload.pool_sizer(self.capacity)
+
+    def size_pool(self, layout: Layout) -> tuple[Capacity, int]:
+        """The capacity to start with on a layout, and the longest sequence. It blocks."""
+        if self.initial.settings.context:
+            return self.capacity, self.capacity.sequence_tokens
+        sizer, may_move = self.pool_sizer, self.initial.is_balancing
+        room = sizer.room(self.budgets, layout, may_move=may_move)
+        return sizer.sized(sizer.context(room, Claim())), room.longest
 
     def profiler(self, shards: Sequence[Shard], pool: DevicePool, counts: ExpertCounts) -> Profiler:
         async def measure_cpu() -> DeviceSpeed:
@@ -113,12 +126,13 @@ class Plan:
         costs = await profiler.costs(self.budgets)
         return await run_blocking(self.offload.place, costs, self.capacity)
 
-    def cache_bytes(self, layout: Layout, budgets: Budgets | None = None) -> list[int]:
+    def cache_bytes(
+        self, layout: Layout, budgets: Budgets | None = None, capacity: Capacity | None = None
+    ) -> list[int]:
         """The size that each shard's expert cache would have."""
         caches = self.offload.caches
-        return list(
-            map(caches.nbytes, caches.slots(budgets or self.budgets, self.capacity, layout))
-        )
+        slots = caches.slots(budgets or self.budgets, capacity or self.capacity, layout)
+        return list(map(caches.nbytes, slots))
 
     def is_cache_cut_short(self, layout: Layout) -> bool:
         """Whether memory limits the expert caches, which then leave none of it free."""

@@ -15,6 +15,7 @@ from .loader import LoadedModel
 from .planner import Plan
 from .scheduler.placement.cost_model import CostModel
 from .scheduler.placement.solver import MANY_STREAMS, ONE_STREAM
+from .scheduler.placement.transition import Transition
 from .shards.devices import DevicePool
 from .stores.experts.registry import public_name
 
@@ -33,13 +34,13 @@ class StatusReporter:
         self._plan, self._shards, self._placement = loaded.plan, loaded.shards, loaded.placement
 
     def properties(self) -> Json:
-        model, capacity = self._plan.model, self._plan.capacity
+        model, scheduler = self._plan.model, self._loaded.loop.scheduler
         weights = model.file.weights.values()
         return {
             "architecture": model.file.architecture,
             "layers": model.graph.layers,
-            "context": capacity.context,
-            "max_sequence_tokens": capacity.sequence_tokens,
+            "context": scheduler.capacity.context,
+            "max_sequence_tokens": scheduler.limit.tokens,
             "trained_context": model.trained_context,
             "vocabulary": model.vocabulary,
             "parameters": sum(weight.size for weight in weights),
@@ -48,23 +49,31 @@ class StatusReporter:
             "fallbacks": sorted({name for shard in self._shards for name in shard.fallbacks}),
         }
 
-    def status(self, layout: Layout | None = None) -> Json:
-        """The status under the current layout, or as it would be under another."""
-        report = self.brief_status(layout)
+    def status(self, after: Transition | None = None) -> Json:
+        """The status now, or with the layout and the context that a transition would bring."""
+        report = self.brief_status(after)
         if report["experts"]:
             report["experts"]["heat"] = self.heat()
         return report
 
-    def brief_status(self, layout: Layout | None = None) -> Json:
+    def brief_status(self, after: Transition | None = None) -> Json:
         """The status without the experts' heat, which is large."""
         loaded, plan, placement = self._loaded, self._plan, self._placement
-        cached = plan.cache_bytes(layout, placement.budgets) if layout else placement.cache_bytes()
+        layout, capacity, cached = (
+            placement.layout,
+            placement.pool.capacity,
+            placement.cache_bytes(),
+        )
+        if after:
+            layout, capacity = after.target, placement.pool.sizer.sized(after.after)
+            cached = plan.cache_bytes(layout, placement.budgets, capacity)
         draft, speculation, experts = plan.draft, loaded.speculation, _experts(plan, sum(cached))
-        ranges = (layout or placement.layout).ranges
-        rows = zip(self._shards, ranges, self._pool.readings(), strict=True)
+        rows = zip(self._shards, layout.ranges, self._pool.readings(), strict=True)
         return {
             **placement.status(),
             "layers": plan.model.graph.layers,
+            "context": capacity.context,
+            "max_sequence_tokens": loaded.loop.scheduler.limit.tokens,
             **loaded.loop.scheduler.status(),
             "snapshots": loaded.snapshots.status(),
             "draft": draft.status() | speculation.status() if draft and speculation else None,
@@ -77,7 +86,7 @@ class StatusReporter:
                     "link_ms": 1000 * shard.link.seconds
                     if shard.link and not shard.problem
                     else None,
-                    **placement.budgets.shard_status(index, layers, plan.capacity, cached[index]),
+                    **placement.budgets.shard_status(index, layers, capacity, cached[index]),
                     **asdict(reading),
                     "busy": shard.meter.busy(),
                     "layer_ms": shard.meter.layer_ms() if layers and not shard.problem else None,
@@ -135,15 +144,17 @@ class StatusReporter:
 
 
 def describe_plan(plan: Plan, layout: Layout, costs: CostModel, settings: Settings) -> Json:
-    """What `layershift plan` prints."""
-    model, budgets, cached = plan.model, plan.budgets, plan.cache_bytes(layout)
+    """What `layershift plan` prints. It blocks."""
+    model, budgets, (capacity, longest) = plan.model, plan.budgets, plan.size_pool(layout)
+    cached = plan.cache_bytes(layout, capacity=capacity)
     step = plan.capacity.step_tokens
     prompt = BatchLoad(step * layout.depth, context=step / 2)  # a whole step for each shard
     return {
         "model": model.file.path.name,
         "architecture": model.file.architecture,
         "layers": model.graph.layers,
-        "context": plan.capacity.context,
+        "context": capacity.context,
+        "max_sequence_tokens": longest,
         "step_tokens": step,
         "trained_context": model.trained_context,
         "largest_context": plan.initial.largest_context(_MAX_PLANNED_CONTEXT),
@@ -157,7 +168,7 @@ def describe_plan(plan: Plan, layout: Layout, costs: CostModel, settings: Settin
         "shards": [
             {
                 **budgets.devices[index].status(),
-                **budgets.shard_status(index, layers, plan.capacity, cached[index]),
+                **budgets.shard_status(index, layers, capacity, cached[index]),
                 "token_ms": 1000 * costs.stage_seconds(index, layers, ONE_STREAM),
             }
             for index, layers in enumerate(layout.ranges)

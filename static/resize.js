@@ -2,7 +2,7 @@
 
 import { api } from "./api.js";
 import { byId, report, setText } from "./dom.js";
-import { bytes, duration, gain, plural, speed } from "./format.js";
+import { bytes, duration, gain, grouped, plural, speed } from "./format.js";
 import { drawHandles, watchHandles } from "./handles.js";
 import { endsOf, isLost, same } from "./layout.js";
 import { drawShares, drawStrip } from "./strip.js";
@@ -87,7 +87,9 @@ function describe(underWay) {
   if (draft) {
     const predicted = verdict.foreseen.predicted_tokens_per_second;
     const note = status.balancer.enabled ? " Applying turns the balancer off." : "";
-    return [`Fits. Predicted: ${speed(predicted)} tokens/s (${gain(predicted / verdict.baseline)}).${note}`, "plain"];
+    const longest = verdict.foreseen.max_sequence_tokens;
+    const limit = longest === status.max_sequence_tokens ? "" : ` Sequences may then have ${grouped(longest)} tokens.`;
+    return [`Fits. Predicted: ${speed(predicted)} tokens/s (${gain(predicted / verdict.baseline)}).${limit}${note}`, "plain"];
   }
   const moved = status.move.latest;
   if (!moved) return [status.shards.length > 1 ? HINT : ONE_SHARD];
@@ -123,7 +125,8 @@ function show(latest) {
   const hasMoved = latest.version !== status?.version;
   status = latest;
   const { running, waiting } = status.sequences;
-  setText(byId("layout-facts"), `${status.layers} on ${plural(status.shards.length, "shard")} · ${running} running · ${waiting} waiting`);
+  const pool = `KV pool: ${grouped(status.pool.used_tokens)} of ${grouped(status.context)} tokens`;
+  setText(byId("layout-facts"), `${status.layers} on ${plural(status.shards.length, "shard")} · ${running} running · ${waiting} waiting · ${pool}`);
   if (hasMoved) {
     [verdict, failure] = [null, ""];
     if (same(draft, endsOf(status))) draft = null;

@@ -42,9 +42,9 @@ async function describeModel() {
   document.title = `${model.model_alias} · layershift`;
 }
 
-function describeOnce() {
-  if (described) return;
-  described = true;
+function describeOnce(longest = true) {
+  if (described === longest) return; // the longest sequence follows the memory budgets
+  described = longest;
   describeModel().catch(() => (described = false));
 }
 
@@ -56,7 +56,7 @@ function onFrame(frame) {
   else if (!status.shards) showState("Loading", status.problem, status.progress);
   else showState(status.problem ? "Failing" : "Serving", status.problem ?? "");
   if (!status.shards) return;
-  if (!status.draining) describeOnce();
+  if (!status.draining) describeOnce(status.max_sequence_tokens);
   publish(status);
 }
 

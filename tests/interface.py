@@ -148,7 +148,9 @@ def signature(name, thing):
             how = (
                 f"{each.name if by_name else '_'} at {position if by_position else each.kind.name}"
             )
-            yield f"python {name}({how}{', optional' * (each.default is not each.empty)})"
+            yield f"python {name}({how})"  # a caller may pass it, whether or not it must
+            if each.default is not each.empty:
+                yield f"python {name}({how}, optional)"
 
 
 def python_names():

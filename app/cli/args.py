@@ -177,7 +177,10 @@ class EngineFlags(msgspec.Struct):
         "Move layers automatically. Default: on, unless placed by hand.",
     )
     context: int | None = _flag(
-        "--ctx-size -c", "N", _PLACEMENT, "Tokens in the whole KV pool. Default: automatic."
+        "--ctx-size -c",
+        "N",
+        _PLACEMENT,
+        "Fix the tokens in the whole KV pool. Default: it grows and shrinks.",
     )
     parallel: int = _flag(
         "--parallel -np", "N", _PLACEMENT, "Sequences at once.", Settings.parallel

@@ -12,7 +12,7 @@ from ..core.config import Settings, show_size
 from ..core.layout import describe_layers
 from ..core.protocols import silent
 from ..engine import plan
-from .terminal import Terminal, describe_draft, describe_tiers
+from .terminal import Terminal, describe_context, describe_draft, describe_tiers
 
 
 def run(model: str | None, settings: Settings, as_json: bool) -> None:
@@ -45,7 +45,8 @@ def _show(found: dict[str, Any], settings: Settings) -> None:
     console.print(describe_tiers(settings, **found["snapshots"]), soft_wrap=True)
     console.print(
         f"Boundaries: {','.join(map(str, found['boundaries']))}\n"
-        f"Context: {found['context']} tokens (trained for {found['trained_context']}). "
+        f"{describe_context(found, settings)}\n"
+        f"The model was trained for {found['trained_context']}. "
         f"The largest context that fits is -c {found['largest_context']}.\n"
         f"Predicted: about {found['predicted_tokens_per_second']:.0f} tokens/s for one stream, "
         f"{found['predicted_throughput']:.0f} for many, and {found['predicted_prefill']:.0f} "

@@ -14,7 +14,7 @@ from ..web.app import serving
 from ..web.auth import Access, Keys
 from ..web.limits import access_log
 from .args import ServerConfig
-from .terminal import Terminal, describe_draft, describe_tiers
+from .terminal import Terminal, describe_context, describe_draft, describe_tiers
 
 
 async def run(
@@ -55,6 +55,7 @@ async def run(
                 terminal.say(f"  {shard['label']}: {layers}")
             if status["draft"]:
                 terminal.say(describe_draft(status["draft"]))
+            terminal.say(describe_context(status, settings))
             budgets = (status["snapshots"][tier]["budget_bytes"] for tier in ("memory", "disk"))
             terminal.say(describe_tiers(settings, *budgets))
             terminal.say(f"Serving {engine.name} at {_url(listener)}")

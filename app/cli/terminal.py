@@ -93,6 +93,15 @@ def describe_draft(draft: Mapping[str, Any]) -> str:
     return f"Draft: {draft['name']}, {beside if draft['device'] else 'with the head'}."
 
 
+def describe_context(report: Mapping[str, Any], settings: Settings) -> str:
+    """Say what the KV pool holds. `report` is a status or a plan."""
+    context, longest = report["context"], report["max_sequence_tokens"]
+    if settings.context:
+        return f"Context: {context} tokens, fixed by -c."
+    growth = f", growing to {longest} as sequences need it" * (longest > context)
+    return f"Context: {context} tokens{growth}."
+
+
 def describe_tiers(settings: Settings, memory_bytes: int, disk_bytes: int) -> str:
     """Say where conversations are kept once they leave the KV cache."""
     memory = f"up to {show_size(memory_bytes)} in host memory" if memory_bytes else "none in memory"

@@ -31,7 +31,7 @@ class ContextOverflowError(RequestError):
             f"prompt is too long: {prompt_tokens} tokens > {context} maximum"
             f"{', by an estimate' * is_estimate}. This model's maximum context length is {context} "
             f"tokens, reply included ({self.code}). Shorten the prompt or, if the model was "
-            "trained for more, start with a larger -c."
+            "trained for more, allow more memory or a larger -c."
         )
         self.prompt_tokens, self.context = prompt_tokens, context
 

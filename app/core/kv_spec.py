@@ -104,6 +104,7 @@ class RecurrentState:
 # Both are arrays of equal units (pages or slots), which is all that a copy needs to know.
 StateSpec = PagedKV | RecurrentState
 PagesByPool = Mapping[KVPool, Sequence[int]]  # some pages of each pool
+PageMoves = Mapping[KVPool, Mapping[int, int]]  # in each pool: a new number for some pages
 
 
 @dataclass(frozen=True)

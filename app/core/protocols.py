@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from .batch import Batch, BatchLoad
 from .devices import Device, DeviceSpeed, LinkCost
+from .kv_spec import Capacity, KVPool, PageMoves
 from .request import Token
 from .sequence import CacheKey
 
@@ -100,6 +101,16 @@ class Shard(Protocol):
         """Copy pages or slots to the host. One that a batch writes meanwhile may be torn."""
 
     async def write_state(self, wanted: Sequence[Units], data: Sequence[memoryview]) -> None: ...
+
+    async def copy_pages(self, moves: PageMoves) -> None:
+        """Copy pages onto others, in every layer. No batch may be in flight."""
+
+    async def resize_kv(self, capacity: Capacity, used: Mapping[KVPool, int]) -> None:
+        """Give the KV of loaded and future layers these sizes. No batch may be in flight.
+
+        The first `used` pages of each pool keep their contents. After a failure each buffer has its
+        old size or its new one, and still has them, unless the error is a `ShardLostError`.
+        """
 
     async def measure(self, max_bytes: int) -> DeviceSpeed:
         """Probe the device's speed, with at most this much memory. It needs no layers."""

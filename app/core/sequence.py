@@ -8,6 +8,7 @@ import struct
 import time
 from array import array
 from collections.abc import Iterable
+from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
@@ -23,6 +24,16 @@ class CacheKey(NamedTuple):
 
     namespace: str  # the client's scope; empty for the local caller and for pins
     tokens: bytes | bytearray  # little-endian uint32
+
+
+@dataclass
+class SequenceLimit:
+    """The longest sequence that is served now. Only the scheduler changes it.
+
+    It may exceed what the KV pool holds at present, if the pool can grow that far.
+    """
+
+    tokens: int
 
 
 class SequenceStatus(Enum):
@@ -48,7 +59,8 @@ class Sequence:
         namespace: str = "",
     ) -> None:
         self.id, self.arrived = next(_ids), time.monotonic()
-        self.request, self.max_tokens = request, max_tokens
+        self.request = request
+        self.max_tokens = self._allowed_tokens = max_tokens
         self.status = SequenceStatus.WAITING
         self.tokens = list(request.prompt)
         self._packed = bytearray(struct.pack(f"<{len(self.tokens)}I", *self.tokens))
@@ -84,6 +96,17 @@ class Sequence:
     @property
     def is_complete(self) -> bool:
         return self.next_logits == len(self.request.prompt) + self.max_tokens - 1
+
+    def limit_to(self, tokens: int) -> bool:
+        """Have the reply end within this length. Returns False if it is too long for that already.
+
+        A limit that rises again gives the reply back what it was first allowed.
+        """
+        room = tokens - len(self.request.prompt)
+        if room < min(self._allowed_tokens, self.generated + 1):
+            return False
+        self.max_tokens = min(self._allowed_tokens, room)
+        return True
 
     def shares_kv_with(self, namespace: str) -> bool:
         return self.request.cache_prompt and self.cache_key.namespace == namespace

@@ -74,7 +74,13 @@ class Model:
 
     @property
     def longest_sequence(self) -> int:
-        """The trained context length, unless flags scale the rope beyond it."""
+        """The trained context length, unless flags scale the rope beyond it.
+
+        LongRoPE's short factors serve only up to the original length.
+        """
+        if self.overrides.get(rotary.SHORT_FACTORS):
+            config = Config(self.file.metadata, self.file.architecture)
+            return rotary.original_context(config.overriding(self.overrides))
         return max(self.trained_context, int(self.overrides.get(rotary.LONGEST_SEQUENCE, 0)))
 
     @property

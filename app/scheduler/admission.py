@@ -23,15 +23,20 @@ class Admission:
         """`running` is the scheduler's own list, which this class only reads."""
         self._blocks, self._cache, self._running = blocks, cache, running
         self._followers: dict[Sequence, tuple[Sequence, int]] = {}  # see `_finds_leader`
-        self._blocked: Sequence | None = None  # it does not fit until another sequence leaves
+        self.blocked: Sequence | None = None  # it does not fit until pages come free
 
     def select(
-        self, waiting: Iterable[Sequence], ended_step: int
+        self, waiting: Iterable[Sequence], ended_step: int, longest: int
     ) -> Iterator[tuple[Sequence, PrefixMatch]]:
-        """Yield the sequences that may start. The caller starts each before it takes the next."""
+        """Yield the sequences that may start. The caller starts each before it takes the next.
+
+        One with more than `longest` tokens waits for the pool to grow, and holds up no other.
+        """
         for sequence in waiting:
-            if sequence is self._blocked:
+            if sequence is self.blocked:
                 break
+            if len(sequence.tokens) > longest:
+                continue
             if sequence.last_step > ended_step:  # it was preempted with a batch in flight
                 continue
             match = PrefixMatch()
@@ -42,17 +47,19 @@ class Admission:
                 if self._finds_leader(sequence, match):
                     continue
             if not self._fits(sequence, match):
-                self._blocked = sequence
+                self.blocked = sequence
                 break
             yield sequence, match
 
     def forget(self, sequence: Sequence) -> None:
         """Forget a sequence that has left the queue without running."""
         self._followers.pop(sequence, None)
+        if sequence is self.blocked:
+            self.unblock()
 
     def unblock(self) -> None:
-        """Note that a running sequence has left, so the first in the queue may fit now."""
-        self._blocked = None
+        """Note that pages have come free, so the first in the queue may fit now."""
+        self.blocked = None
 
     def _is_behind_leader(self, sequence: Sequence) -> bool:
         leader, position = self._followers.get(sequence, (None, 0))

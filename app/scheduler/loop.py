@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -12,8 +13,14 @@ from functools import partial
 
 from ..core.batch import Batch, BatchLoad, BatchOutput
 from ..core.concurrency import Tasks
-from ..core.errors import EngineError, LayershiftError, ShardLostError, UnavailableError
-from ..core.kv_spec import PagesByPool
+from ..core.errors import (
+    ContextOverflowError,
+    EngineError,
+    LayershiftError,
+    ShardLostError,
+    UnavailableError,
+)
+from ..core.kv_spec import Capacity, PagesByPool
 from ..core.layout import Layout
 from ..core.protocols import DeviceTokens, Snapshot
 from ..core.request import NO_TOKEN, Chunk, Request, Token
@@ -104,7 +111,10 @@ class EngineLoop:
         else:
             self._replies[sequence] = _Reply(processor, sink)
             self.scheduler.add(sequence)
-            self._update_mask(sequence)
+            if sequence.limit_to(self.scheduler.limit.tokens):  # it may have fallen meanwhile
+                self._update_mask(sequence)
+            else:
+                self._cut(sequence)
         # Not at once, so that requests that arrive together share a batch.
         asyncio.get_running_loop().call_soon(self.dispatch)
 
@@ -137,9 +147,7 @@ class EngineLoop:
             output = self.scheduler.schedule(depth, self._masks.current, drafts)
             for sequence in output.admitted:
                 self._replies[sequence].processor.start()
-            for save in output.saves:
-                assert self._transfer
-                self._transfer.store.add(*self._start_save(save))
+            self._offload(output.saves)
             for load in output.loads:
                 self._kv_jobs.spawn(self._load(load))
             if not (batch := output.batch):
@@ -164,6 +172,46 @@ class EngineLoop:
             finally:
                 self._is_paused = False
                 self.dispatch()
+
+    @asynccontextmanager
+    async def vacate(self, capacity: Capacity, timeout: float) -> AsyncIterator[float]:
+        """Run the block while no batch or KV job runs, and the pages in use would fit `capacity`.
+
+        Cached prefixes are offloaded while batches go on, so the pause is long only if sequences
+        must be preempted. It yields the `perf_counter` at which the last batch ended. If the block
+        raises `ShardLostError`, every sequence starts over.
+        """
+        for _ in range(len(self.scheduler.cache.prefixes)):  # or new ones might never let it end
+            if (saves := self.scheduler.shed(capacity, may_preempt=False)) is None:
+                break
+            self._offload(saves)
+            await self._kv_jobs.wait()
+        self._is_paused = True
+        try:
+            async with asyncio.timeout(timeout):
+                await self._in_flight.wait()
+            paused = time.perf_counter()
+            while True:
+                while self._kv_jobs or any(self._held.values()):  # the latter is about to be a job
+                    await (self._kv_jobs.wait() if self._kv_jobs else asyncio.sleep(0))
+                if self.is_interrupted:
+                    raise ShardLostError("A shard was lost meanwhile.")
+                if (saves := self.scheduler.shed(capacity, may_preempt=True)) is None:
+                    break
+                self._offload(saves)
+            yield paused
+        except ShardLostError:
+            self._set_recovering()
+            raise
+        finally:
+            self._is_paused = False
+            self.dispatch()
+
+    def set_limit(self, tokens: int) -> None:
+        """Change the longest sequence, and end the replies that have reached it."""
+        for sequence in self.scheduler.set_limit(tokens):
+            self._cut(sequence)
+        self.dispatch()
 
     async def compute_prefix(self, sequence: Sequence) -> Prefix | None:
         """Run a sequence to its end, and return its KV for `read_prefix`.
@@ -334,6 +382,11 @@ class EngineLoop:
             for chunk, tokens in zip(batch.chunks, output.tokens, strict=True)
         }
 
+    def _offload(self, saves: list[SaveJob]) -> None:
+        for save in saves:
+            assert self._transfer
+            self._transfer.store.add(*self._start_save(save))
+
     def _start_save(
         self, job: SaveJob, name: str | None = None
     ) -> tuple[Snapshot, asyncio.Task[Sections]]:
@@ -387,6 +440,15 @@ class EngineLoop:
             self._set_health(Health.FAILING, problem)
         for sequence in self.scheduler.abandon(batch):
             self._fail(sequence, EngineError(problem), is_valid=False)
+
+    def _cut(self, sequence: Sequence) -> None:
+        """End a sequence that is too long, as if the limit had always been what it is now."""
+        if not sequence.generated:
+            prompt, limit = len(sequence.request.prompt), self.scheduler.limit.tokens
+            return self._fail(sequence, ContextOverflowError(prompt, limit))
+        reply = self._replies[sequence]
+        self._outbox.add(sequence, reply.sink, reply.processor.finish("length"))
+        return self._remove(sequence)
 
     def _fail_all(self, make_error: Callable[[], Exception]) -> None:
         for sequence in list(self._replies):

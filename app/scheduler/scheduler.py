@@ -20,12 +20,13 @@ from ..core.batch import (
     SamplingMetadata,
     ScheduledChunk,
 )
-from ..core.kv_spec import SLOTS, Capacity, KVPool
+from ..core.kv_spec import SLOTS, Capacity, KVPool, PageMoves
 from ..core.request import NO_TOKEN, Json, Sampling, Token
-from ..core.sequence import Sequence, SequenceStatus
+from ..core.sequence import Sequence, SequenceLimit, SequenceStatus
 from .admission import Admission
 from .chunking import ChunkSizer
 from .kv.block_manager import CHECKPOINT_INTERVAL, BlockManager, Prefix
+from .kv.demand import Demand, measure_demand
 from .kv.prefix_cache import OffloadedPrefixes, PrefixCache, PrefixMatch
 from .kv.transfer import LoadJob, SaveJob
 from .overlap import PendingTokens
@@ -69,9 +70,10 @@ class Scheduler:
         capacity: Capacity,
         offloaded: OffloadedPrefixes | None = None,
         stop_ids: Collection[int] = (),
+        limit: SequenceLimit | None = None,
     ) -> None:
         """Without `offloaded`, an evicted prefix is discarded and not saved."""
-        self.capacity = capacity
+        self.capacity, self.limit = capacity, limit or SequenceLimit(capacity.sequence_tokens)
         self.blocks = BlockManager(capacity)
         self.cache = PrefixCache(self.blocks, offloaded)
         self.waiting: deque[Sequence] = deque()
@@ -106,7 +108,8 @@ class Scheduler:
         """Build the next batch, sized so that `depth` batches in flight share the work."""
         if self.waiting:
             first = list(islice(self.waiting, self.capacity.sequences - len(self.running)))
-            for sequence, match in self._admission.select(first, self._ended_step):
+            longest = self.capacity.sequence_tokens
+            for sequence, match in self._admission.select(first, self._ended_step, longest):
                 self._start(sequence, match)
         builder, limit = BatchBuilder[Sequence](), self.capacity.step_tokens
         add_chunk = partial(self._schedule_chunk, builder, masks, drafts)
@@ -159,7 +162,7 @@ class Scheduler:
             end = start + len(tokens) + (passes - 1) * advance
             if sequence.status is not SequenceStatus.RUNNING or sequence.unscheduled != 1:
                 continue
-            if self.blocks.shares_tail(sequence) or end > capacity.sequence_tokens:
+            if self.blocks.shares_tail(sequence):
                 continue
             if len(tokens) <= capacity.step_outputs and self._has_spare_pages(sequence, end):
                 self.blocks.allocate(sequence, end)
@@ -228,6 +231,45 @@ class Scheduler:
             self._requeue(sequence)
         self.cache.clear()
         self._ended_step = self._next_step - 1
+
+    def set_limit(self, tokens: int) -> list[Sequence]:
+        """Change the longest sequence. Returns those that are too long already, which must end."""
+        self.limit.tokens = tokens
+        return [sequence for sequence in self.sequences.values() if not sequence.limit_to(tokens)]
+
+    def demand(self) -> Demand:
+        """What the sequences ask of the pool."""
+        return measure_demand(self.blocks, self.running, self.waiting, self._admission.blocked)
+
+    def shed(self, capacity: Capacity, may_preempt: bool) -> list[SaveJob] | None:
+        """Take one step toward using no more pages than `capacity` has, and return its save jobs.
+
+        None means that it is done. Cached prefixes go first. Only with `may_preempt`, for which no
+        batch or job may be in flight, do checkpoints and then the youngest sequences follow.
+        """
+        if not (pool := self.blocks.overfull_pool(capacity)):
+            return None
+        if not may_preempt:
+            if not self._evict_prefix():
+                return None
+        elif not self._evict(pool):
+            # One that is too long for the pool would have to wait in any case.
+            too_long = (s for s in self.running if len(s.tokens) > capacity.sequence_tokens)
+            self._preempt_now(next(too_long, self.running[-1]))
+        saves, self._output.saves = self._output.saves, []
+        return saves
+
+    def resize(self, capacity: Capacity, moves: PageMoves) -> None:
+        """Take on a capacity that every shard has room for. No batch or job may be in flight.
+
+        `moves` are from `BlockManager.plan_moves`, and the shards have made them.
+        """
+        self.blocks.resize(capacity, moves, self.cache.prefixes)
+        self.capacity = capacity
+        for sequence in self.running[::-1]:  # those that fit by their pages, but not by length
+            if len(sequence.tokens) > capacity.sequence_tokens:
+                self._preempt_now(sequence)
+        self._admission.unblock()
 
     def start_save(self, prefix: Prefix) -> SaveJob:
         """Make a job that takes over the references to a prefix's pages."""
@@ -302,6 +344,8 @@ class Scheduler:
         proposed = drafts.get(sequence, _NO_DRAFT)
         is_running = sequence.status is SequenceStatus.RUNNING  # it may just have been preempted
         if end <= start or not is_running or mask is None or proposed is None:
+            return
+        if end > self.capacity.sequence_tokens:  # it waits for the pool to grow
             return
         draft: list[int] = []
         if sequence.is_decoding and proposed.after == len(sequence.tokens):
@@ -382,6 +426,8 @@ class Scheduler:
 
     def _has_spare_pages(self, sequence: Sequence, end: int) -> bool:
         """Whether it can grow to `end` now, and still leave a page for every other sequence."""
+        if end > self.capacity.sequence_tokens:
+            return False
         pools, others = self.blocks.pools.items(), len(self.running) - 1
         for pool, own in pools:
             if (
@@ -436,21 +482,25 @@ class Scheduler:
         return True
 
     def _preempt(self, needy: Sequence, in_batch: Container[Sequence]) -> bool:
-        """Preempt the youngest sequence to make room for `needy`, if that is possible now.
-
-        Its KV goes to the prefix cache, and from there to host memory, so it resumes where it
-        stopped. With `cache_prompt` off, it is recomputed.
-        """
+        """Preempt the youngest sequence to make room for `needy`, if that is possible now."""
         youngest = self.running[-1]
         is_loading = youngest.status is SequenceStatus.RESTORING and youngest not in self._to_load
         if youngest is needy or youngest in in_batch or is_loading or youngest.is_ahead:
             return False
-        if youngest.scheduled:
-            youngest.was_preempted = True
-            if youngest.request.cache_prompt:
-                self.cache.insert(youngest, is_preempted=True)
-        self._requeue(youngest)
+        self._preempt_now(youngest)
         return True
+
+    def _preempt_now(self, sequence: Sequence) -> None:
+        """Put a sequence back in the queue.
+
+        Its KV goes to the prefix cache, and from there to host memory, so it resumes where it
+        stopped. With `cache_prompt` off, it is recomputed.
+        """
+        if sequence.scheduled:
+            sequence.was_preempted = True
+            if sequence.request.cache_prompt:
+                self.cache.insert(sequence, is_preempted=True)
+        self._requeue(sequence)
 
     def _requeue(self, sequence: Sequence) -> None:
         self._release(sequence)

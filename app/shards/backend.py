@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from ..core.batch import MAIN, Batch, BatchLoad
 from ..core.concurrency import run_blocking
 from ..core.devices import Device
-from ..core.kv_spec import Capacity, StateSpec
+from ..core.kv_spec import Capacity, KVPool, StateSpec
 from ..core.protocols import StepTiming
 from ..core.weights import WeightReader
 from ..ir.graph import Bundle, Stage
@@ -21,6 +21,7 @@ from .expert_source import ExpertSource
 
 # Loaded weights, state buffers and runners are opaque: only their backend looks inside.
 BufferUnits = tuple[Any, Sequence[int]]
+BufferMoves = tuple[Any, Mapping[int, int]]  # a target unit for each source unit
 _WINDOW_SECONDS = 2.0
 
 
@@ -79,6 +80,22 @@ class Backend(Protocol):
     async def read(self, wanted: Sequence[BufferUnits]) -> Sequence[memoryview]: ...
 
     async def write(self, wanted: Sequence[BufferUnits], data: Sequence[memoryview]) -> None: ...
+
+    async def copy(self, moves: Sequence[BufferMoves]) -> None:
+        """Copy units within their buffers, in order with the batches."""
+
+    async def resize(
+        self,
+        states: dict[StateSpec, Any],
+        runners: Collection[Any],
+        capacity: Capacity,
+        used: Mapping[KVPool, int],
+    ) -> None:
+        """Replace the buffers in `states` as `Shard.resize_kv` says, in order with the batches.
+
+        `runners` are all that use them, and are bound to the new ones. It replaces one buffer at a
+        time, so that the old pool and the new one never exist side by side.
+        """
 
     async def free(self, objects: list[Any]) -> None:
         """Free their memory once no queued work uses it. The list must hold the last references."""

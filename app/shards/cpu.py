@@ -14,13 +14,13 @@ import numpy as np
 from ..core.batch import Batch, copies, next_pass, to_arrays
 from ..core.concurrency import ThreadPool
 from ..core.devices import Device
-from ..core.kv_spec import Capacity, StateSpec
+from ..core.kv_spec import Capacity, KVPool, StateSpec
 from ..core.request import Token
 from ..core.weights import WeightReader
 from ..ir.graph import Bundle, Stage
 from ..ir.values import Op, Parameter
 from ..kernels import registry
-from ..kernels.cpu.library import Library, allocate
+from ..kernels.cpu.library import Library, allocate, reallocate
 from ..kernels.cpu.runner import CpuRunner, Operands, ThreadTeam
 from ..kernels.cpu.weights import (
     CachedStack,
@@ -34,7 +34,7 @@ from ..kernels.cpu.weights import (
 from ..kernels.dequantize import Bytes, Floats
 from ..sampling.sampler import sample
 from ..stores.experts.local import DiskStore, HostStore
-from .backend import BufferUnits, DeviceHiddenStates, StepMeter
+from .backend import BufferMoves, BufferUnits, DeviceHiddenStates, StepMeter
 from .expert_cache import ExpertCache
 from .expert_source import Counts, ExpertSource
 from .expert_streamer import ExpertStreamer
@@ -147,6 +147,35 @@ class CpuBackend:
                 buffer[units] = np.frombuffer(part, np.uint8).reshape(len(units), -1)
 
         await self._background.run(write)
+
+    async def copy(self, moves: Sequence[BufferMoves]) -> None:
+        def copy() -> None:
+            for buffer, units in moves:
+                buffer[list(units.values())] = buffer[list(units)]
+
+        await self._steps.run(copy)
+
+    async def resize(
+        self,
+        states: dict[StateSpec, Bytes],
+        runners: Collection[CpuRunner],
+        capacity: Capacity,
+        used: Mapping[KVPool, int],
+    ) -> None:
+        def resize() -> None:
+            has_moved = False
+            try:
+                for state, old in states.items():
+                    if (units := capacity.units(state)) != len(old):
+                        size = old.shape[1]
+                        new = reallocate(old, units * size, used.get(state.pool, 0) * size)
+                        states[state] = new.reshape(units, size)
+                        has_moved |= units > len(old) or new.ctypes.data != old.ctypes.data
+            finally:
+                for runner in runners if has_moved else ():
+                    runner.bind({state: states[state] for state in runner.states})
+
+        await self._steps.run(resize)
 
     async def free(self, objects: list[Any]) -> None:
         await self._background.run(objects.clear)  # unmapping gigabytes takes a while

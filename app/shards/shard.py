@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from ..core.batch import MAIN, ROLLBACK, Batch
-from ..core.concurrency import run_blocking
+from ..core.concurrency import Tasks, run_blocking
 from ..core.devices import DeviceSpeed
-from ..core.errors import LayershiftError
-from ..core.kv_spec import Capacity, StateSpec
+from ..core.errors import LayershiftError, ShardLostError
+from ..core.kv_spec import Capacity, KVPool, PageMoves, StateSpec
 from ..core.protocols import StepTiming, Units
 from ..ir.graph import Bundle, parameters_of
 from ..ir.values import Parameter
@@ -34,6 +35,7 @@ class LocalShard:
         self._runners: dict[tuple[range, str], Any] = {}  # by layers and `Batch.stage`
         self._expert_slots = dict(backend.source.slots) if backend.source else {}  # by layer
         self._cached: dict[int, int] = {}  # the slots that each loaded layer has now
+        self._kv_changes = Tasks()  # they run to their end, even if the caller gives up
 
     @property
     def kernels(self) -> str:
@@ -57,6 +59,7 @@ class LocalShard:
         """Do nothing, since the model's file is on this machine."""
 
     async def load(self, layer: int) -> None:
+        await self._kv_changes.wait()
         capacity = self._capacity
         for users, bundle in self._graph.bundles.items():
             if layer in users and users not in self._bundles:
@@ -67,6 +70,7 @@ class LocalShard:
                 self._states[state] = await self.backend.allocate(*shape)
 
     async def prepare(self, layers: range) -> None:
+        await self._kv_changes.wait()
         # A runner keeps alive what it is given, so it gets only what it uses.
         bundles = (b for users, b in self._bundles.items() if not users.isdisjoint(layers))
         weights = {parameter: loaded for bundle in bundles for parameter, loaded in bundle.items()}
@@ -80,6 +84,7 @@ class LocalShard:
                 self._runners[layers, name] = runner
 
     async def retain(self, layers: range) -> None:
+        await self._kv_changes.wait()
         users_of = self._graph.states
         unused = [self._runners.pop(r) for r in list(self._runners) if r[0] != layers]
         unused += [self._bundles.pop(b) for b in list(self._bundles) if b.isdisjoint(layers)]
@@ -109,10 +114,29 @@ class LocalShard:
         return self.backend.execute(self._runners[layers, batch.stage], batch, hidden)
 
     async def read_state(self, wanted: Sequence[Units]) -> Sequence[memoryview]:
-        return await self.backend.read(self._buffers(wanted))
+        return await self.backend.read(await self._buffers(wanted))
 
     async def write_state(self, wanted: Sequence[Units], data: Sequence[memoryview]) -> None:
-        await self.backend.write(self._buffers(wanted), data)
+        await self.backend.write(await self._buffers(wanted), data)
+
+    async def copy_pages(self, moves: PageMoves) -> None:
+        await self._kv_changes.wait()
+        wanted = [(own, moves[s.pool]) for s, own in self._states.items() if moves.get(s.pool)]
+        if wanted:
+            await asyncio.shield(self._kv_changes.spawn(self.backend.copy(wanted)))
+
+    async def resize_kv(self, capacity: Capacity, used: Mapping[KVPool, int]) -> None:
+        async def resize() -> None:
+            try:
+                await self.backend.resize(self._states, [*self._runners.values()], capacity, used)
+            except ShardLostError:  # a buffer is gone, which `load` and `prepare` make good
+                await self.backend.free([self._runners.pop(r) for r in list(self._runners)])
+                raise
+
+        await self._kv_changes.wait()
+        self._capacity = capacity
+        if self._states:
+            await asyncio.shield(self._kv_changes.spawn(resize()))
 
     async def measure(self, max_bytes: int) -> DeviceSpeed:
         sizes: Counter[str] = Counter()
@@ -141,7 +165,8 @@ class LocalShard:
         self._cached[layer] = count
         return experts
 
-    def _buffers(self, wanted: Sequence[Units]) -> list[BufferUnits]:
+    async def _buffers(self, wanted: Sequence[Units]) -> list[BufferUnits]:
+        await self._kv_changes.wait()
         return [(self._states[self._state_specs[state]], units) for state, units in wanted]
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from ..core.concurrency import ThreadPool
 from ..core.errors import RequestError
 from ..core.request import Json, Prompt, Request
-from ..core.sequence import Sequence
+from ..core.sequence import Sequence, SequenceLimit
 from .chat_template import ChatTemplate
 from .grammar.compiler import GrammarCompiler
 from .grammar.json_schema import check_schema
@@ -54,11 +54,11 @@ class PromptBuilder:
     """
 
     def __init__(
-        self, template: ChatTemplate, context: int, vocabulary: int, scope_secret: bytes
+        self, template: ChatTemplate, limit: SequenceLimit, vocabulary: int, scope_secret: bytes
     ) -> None:
-        """`context` is the longest sequence, and `vocabulary` the number of logits."""
+        """`vocabulary` is the number of logits."""
         self.template, self.tokenizer = template, template.tokenizer
-        self._context, self._vocabulary, self._scope_secret = context, vocabulary, scope_secret
+        self._limit, self._vocabulary, self._scope_secret = limit, vocabulary, scope_secret
         self._grammars = GrammarCompiler(self.tokenizer)
 
     def index_vocabulary(self) -> None:
@@ -93,7 +93,7 @@ class PromptBuilder:
             tools=tools,
             variables=variables,
             add_generation_prompt=add_generation_prompt,
-            max_length=self._context,
+            max_length=self._limit.tokens,
         )
 
     async def render(self, read: ReadChat, add_generation_prompt: bool) -> str:
@@ -119,7 +119,7 @@ class PromptBuilder:
 
     def check(self, request: Request) -> int:
         """Refuse a request that this model cannot run. Returns how many tokens it may generate."""
-        return request.check(self._vocabulary, self._context)
+        return request.check(self._vocabulary, self._limit.tokens)
 
     def new_sequence(self, request: Request) -> Sequence:
         tokenizer, max_tokens = self.tokenizer, self.check(request)
@@ -140,7 +140,7 @@ class PromptBuilder:
         if not isinstance(prompt, str):
             ids: list[Any] = list(prompt)  # `check` refuses anything that is not a token id
             return tuple(int(id) if isinstance(id, np.integer) else id for id in ids)
-        refuse_far_too_long(self.tokenizer, prompt, self._context)
+        refuse_far_too_long(self.tokenizer, prompt, self._limit.tokens)
         return tuple(self.tokenizer.encode(prompt, bos=True, special=True))
 
     def _render(self, chat: ChatRequest, add_generation_prompt: bool) -> str:
@@ -159,7 +159,7 @@ class PromptBuilder:
             tools=offered,
             variables=chat.variables,
             continue_final_message=chat.continue_final_message,
-            max_length=self._context,
+            max_length=self._limit.tokens,
         )
         parser = encoded.adapter.tool_parser
         expected, source = ExpectedReply(tools, encoded.adapter.thinking, encoded.start), None

@@ -13,16 +13,18 @@ from tests.models.fixtures import Fixture
 
 
 async def test_a_plan_reads_no_weight_and_is_what_a_start_does(monkeypatch):
-    settings = {"devices": "cpu,cpu", "memory": "cpu=12M"}
+    settings = {"devices": "cpu,cpu", "memory": "cpu=8M"}
     # Both must find the same speeds, which on a busy machine two probes do not.
     monkeypatch.setattr(
         LocalShard, "measure", AsyncMock(return_value=DeviceSpeed(1e10, 1e10, 1e-6, 1e-5))
     )
     async with Engine.open(MODEL, **settings) as engine:
         shards, context = engine.status()["shards"], engine.properties()["context"]
+        longest = engine.properties()["max_sequence_tokens"]
     monkeypatch.delattr(GGUFFile, "read_into")
     planned = await plan(MODEL, Settings(**settings))
     assert planned["context"] == context < planned["trained_context"]
+    assert planned["max_sequence_tokens"] == longest
     for shard, foreseen in zip(shards, planned["shards"], strict=True):
         del foreseen["token_ms"]
         assert foreseen.items() <= shard.items()

@@ -13,7 +13,7 @@ from layershift.core.kv_spec import NO_PAGE, SLOTS, KVPool, PagedKV, RecurrentSt
 from layershift.core.layout import Footprint
 from layershift.core.request import Request, Token
 from layershift.core.sequence import Sequence
-from layershift.scheduler.placement.budget import make_capacity
+from layershift.scheduler.placement.budget import make_capacity, with_context
 from layershift.scheduler.scheduler import DraftTokens, Scheduler
 
 FULL, WINDOW, STRIDED = (
@@ -55,6 +55,7 @@ class Memory:
     def __init__(self, scheduler):
         self.pools, self.has_slots = scheduler.capacity.pools, scheduler.blocks.has_slots
         self.pages, self.sampled = defaultdict(dict), {}
+        self.ends = dict(zip(self.pools, scheduler.capacity.pages, strict=True))
 
     def run(self, step, texts):
         """As kernels do it: the whole step writes, and only then reads."""
@@ -82,7 +83,7 @@ class Memory:
         for chunk in step.chunks:
             first = lambda pool, s=chunk: max(0, s.start + 1 - (pool.window or s.end))  # noqa: E731
             for page, line, cell in self._cells(chunk, texts[chunk.sequence], first):
-                assert page[1] != NO_PAGE
+                assert NO_PAGE < page[1] < self.ends[page[0]]
                 assert self.pages[page][line] == cell
         self.sampled[step.step] = [
             Token(meta.given or next_token(texts[s.sequence][: p + 1]))
@@ -90,6 +91,25 @@ class Memory:
             for p, meta in enumerate(s.sampling, s.end - len(s.sampling))
         ]
         return self.sampled[step.step]
+
+    def resize(self, scheduler, context, trained):
+        """As `ElasticPool` does it, with no step in flight. Pages beyond the pool are gone."""
+        capacity, running = with_context(scheduler.capacity, context, trained), [*scheduler.running]
+        all_fit = all(len(sequence.tokens) <= context for sequence in running)
+        for pool, end in zip(capacity.pools, capacity.pages, strict=True):
+            held = [scheduler.blocks._allocations[sequence] for sequence in running]
+            tables = [own.tables for own in held] + [o.rollback.saved for o in held if o.rollback]
+            all_fit &= len({NO_PAGE}.union(*(own.get(pool, ()) for own in tables))) <= end
+        while scheduler.shed(capacity, may_preempt=True) is not None:
+            pass
+        for pool, moves in (planned := scheduler.blocks.plan_moves(capacity)).items():
+            self.pages |= {(pool, to): dict(self.pages[pool, page]) for page, to in moves.items()}
+        scheduler.resize(capacity, planned)
+        assert scheduler.running == running or not all_fit, "a preemption was needless"
+        self.ends = dict(zip(capacity.pools, capacity.pages, strict=True))
+        for pool, page in list(self.pages):
+            if pool is not SLOTS and page >= scheduler.blocks.pools[pool].high_water_mark:
+                del self.pages[pool, page]
 
     def _cells(self, chunk, text, first):
         for pool, table in zip(self.pools, chunk.tables, strict=True):
@@ -99,8 +119,10 @@ class Memory:
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
-@pytest.mark.parametrize("seed", range(150))
-def test_every_request_ends_and_every_page_returns(seed, overlaps):
+@pytest.mark.parametrize(
+    ("seed", "resizes"), [*((n, False) for n in range(150)), *((n, True) for n in range(60))]
+)
+def test_every_request_ends_and_every_page_returns(seed, resizes, overlaps):
     choose = random.Random(seed)
     context, depth = choose.choice([40, 100, 300]), choose.randint(1, 4)
     scheduler = make_scheduler(
@@ -110,7 +132,7 @@ def test_every_request_ends_and_every_page_returns(seed, overlaps):
         step_tokens=choose.choice([1, 7, 64]),
     )
     texts, in_flight, memory = {}, deque(), Memory(scheduler)
-    sequences, left, drafts = [], set(), {}
+    sequences, left, drafts, is_draining = [], set(), {}, False
 
     def arrive():
         """Most prompts start as an earlier conversation does."""
@@ -136,13 +158,21 @@ def test_every_request_ends_and_every_page_returns(seed, overlaps):
         if scheduler.sequences and choose.random() < 0.005:
             scheduler.remove(leaving := choose.choice(list(scheduler.sequences.values())))
             left.add(leaving)
-        while len(in_flight) < depth + overlaps and (step := schedule(scheduler, depth, drafts)):
+        is_draining = resizes and (is_draining or choose.random() < 0.05)
+        if is_draining and not in_flight:
+            memory.resize(scheduler, choose.randint(1, 2 * context), context)
+            is_draining = False
+        room = 0 if is_draining else depth + overlaps
+        while len(in_flight) < room and (step := schedule(scheduler, depth, drafts)):
             assert step.token_count <= scheduler.capacity.step_tokens
             assert len(step.sampling) <= scheduler.capacity.step_outputs
             assert not step.rollback or step.rollback.token_count <= scheduler.capacity.step_tokens
             in_flight.append(step)
             if overlaps and choose.random() < 0.9:
                 scheduler.offer_tokens(step)
+        if not in_flight and (reach := scheduler.demand().reach) > scheduler.capacity.context:
+            memory.resize(scheduler, reach, context)
+            continue
         assert in_flight or not scheduler.sequences, "a deadlock"
         if not in_flight:
             continue

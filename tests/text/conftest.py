@@ -2,6 +2,7 @@ from functools import cache
 
 import pytest
 
+from layershift.core.sequence import SequenceLimit
 from layershift.text.chat_template import ChatTemplate
 from layershift.text.prompts import PromptBuilder
 from layershift.text.template_renderer import TemplateRenderer
@@ -45,7 +46,7 @@ def chat_of():
         tokenizer, metadata = vocabulary_with(markers)
         template = ChatTemplate(tokenizer, metadata | {"tokenizer.chat_template": source})
         template._renderer = renderer
-        return PromptBuilder(template, 1 << 20, len(tokenizer), b"")
+        return PromptBuilder(template, SequenceLimit(1 << 20), len(tokenizer), b"")
 
     yield make
     renderer.close()

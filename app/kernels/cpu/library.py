@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import mmap
+import sys
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import cffi
 import numpy as np
@@ -74,6 +75,26 @@ def allocate(nbytes: int, huge: bool = False) -> Bytes:
     with contextlib.suppress(OSError):  # the system may lack huge pages
         mapped.madvise(mmap.MADV_HUGEPAGE, start, length)
     return memory[start : start + nbytes]
+
+
+def reallocate(memory: Bytes, nbytes: int, kept: int) -> Bytes:
+    """Resize memory from `allocate`. Its first `kept` bytes stay, and the system gets the rest.
+
+    On Linux it stays in place, so nothing is copied, unless it outgrows its mapping.
+    """
+    if sys.platform != "linux":
+        resized = allocate(nbytes)
+        resized[:kept] = memory.reshape(-1)[:kept]
+        return resized
+    whole = cast(Bytes, memory.base)
+    start = memory.ctypes.data - whole.ctypes.data
+    resized, unused = whole[start : start + nbytes], start + kept + -(start + kept) % mmap.PAGESIZE
+    if len(resized) < nbytes:
+        resized, unused = allocate(nbytes), 0
+        resized[:kept] = whole[start : start + kept]
+    if unused < len(whole):  # at once, since runners may keep the old mapping for a while
+        cast(Any, whole.base).obj.madvise(mmap.MADV_DONTNEED, unused, len(whole) - unused)
+    return resized
 
 
 @cache

@@ -30,9 +30,15 @@ class CpuRunner:
 
     def __init__(self, stage: Stage, operands: Operands, team: ThreadTeam | None) -> None:
         """Without a team, every operation runs on its reference kernel."""
-        self.stage, self.states = stage, operands.states
+        self.stage, self._operands, self._team = stage, operands, team
         self._inputs = [operands.results[op] for op in stage.inputs]
         self._outputs = [operands.results[op] for op in stage.outputs]
+        self.bind(operands.states)
+
+    def bind(self, states: Mapping[StateSpec, Bytes]) -> None:
+        """Build the segments, which point into these state buffers."""
+        stage, operands, team = self.stage, self._operands, self._team
+        self.states = operands.states = states
         self._segments: list[_Segment] = []
         cached = [op for op in stage.ops if _is_cached(op, operands)]
         floats = (_result_floats(op, operands.capacity.step_tokens) for op in cached)

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import heapq
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from ...core.batch import PageCopy
-from ...core.kv_spec import NO_PAGE, SLOTS, Capacity, KVPool, PagesByPool
+from ...core.kv_spec import NO_PAGE, SLOTS, Capacity, KVPool, PageMoves, PagesByPool
 from ...core.sequence import CacheKey, Sequence
 
 CHECKPOINT_INTERVAL = 1024  # tokens
@@ -64,6 +64,25 @@ class PageAllocator:
                 self.refcounts[page] = others
             else:
                 heapq.heappush(self._freed, page)
+
+    def plan_moves(self, end: int) -> dict[int, int]:
+        """Find a free page below `end` for each page in use from `end` on."""
+        sources = sorted(page for page in self.refcounts if page >= end)
+        targets = heapq.nsmallest(len(sources), self._freed)
+        assert all(target < end for target in targets)
+        return dict(zip(sources, targets, strict=True))
+
+    def resize(self, end: int, moves: Mapping[int, int]) -> None:
+        """Have the pages below `end`, after these moves."""
+        self.refcounts = {moves.get(page, page): n for page, n in self.refcounts.items()}
+        self.count, self._untouched = end - self._first, self.high_water_mark
+        assert self._untouched <= end
+        self._freed = [p for p in range(self._first, self._untouched) if p not in self.refcounts]
+
+    @property
+    def high_water_mark(self) -> int:
+        """One more than the highest page in use."""
+        return max(self.refcounts, default=self._first - 1) + 1
 
 
 @dataclass(eq=False)
@@ -137,6 +156,31 @@ class BlockManager:
         for pages in held:
             for pool, own in pages.items():
                 self.pools[pool].free(own)
+
+    def overfull_pool(self, capacity: Capacity) -> KVPool | None:
+        """A pool that has more pages in use than this capacity would give it, if there is one."""
+        pairs = zip(capacity.pools, capacity.pages, strict=True)
+        return next((pool for pool, end in pairs if len(self.pools[pool].refcounts) >= end), None)
+
+    def plan_moves(self, capacity: Capacity) -> PageMoves:
+        """New numbers for the pages in use that this capacity lacks. No pool may be overfull."""
+        pairs = zip(capacity.pools, capacity.pages, strict=True)
+        return {pool: self.pools[pool].plan_moves(end) for pool, end in pairs}
+
+    def resize(self, capacity: Capacity, moves: PageMoves, prefixes: Iterable[Prefix]) -> None:
+        """Take on a capacity, and renumber the pages that `moves` names, which have been copied.
+
+        `prefixes` must be all others that hold pages. Pages may have been freed since the moves
+        were planned, but not allocated.
+        """
+        for pool, end in zip(capacity.pools, capacity.pages, strict=True):
+            self.pools[pool].resize(end, moves.get(pool, {}))
+        of_prefixes = (held for p in prefixes for held in (p.pages, *p.checkpoints.values()))
+        for held in chain(of_prefixes, self._held_by_sequences()):
+            for pool, pages in held.items():
+                if numbers := moves.get(pool):
+                    assert isinstance(pages, list)
+                    pages[:] = [numbers.get(page, page) for page in pages]
 
     def tables(self, sequence: Sequence) -> dict[KVPool, list[int]]:
         """A sequence's block table in each pool. The caller must not change them."""
@@ -261,8 +305,9 @@ class BlockManager:
 
     def evict_checkpoint(self, leave: int) -> bool:
         """Drop a checkpoint of the sequence that has most, if that one has more than `leave`."""
-        richest = max(self._allocations, key=lambda each: len(self._allocations[each].checkpoints))
-        if len(self._allocations[richest].checkpoints) <= leave:
+        counts = {sequence: len(own.checkpoints) for sequence, own in self._allocations.items()}
+        richest = max(counts, key=counts.__getitem__, default=None)
+        if not richest or counts[richest] <= leave:
             return False
         self._drop_checkpoint(richest)
         return True
@@ -287,6 +332,12 @@ class BlockManager:
         self.free(rollback.saved)
         restore = PageCopy(SLOTS, rollback.saved[SLOTS][0], own.tables[SLOTS][0])
         return None if rollback.end == sequence.scheduled else (restore, rollback.start)
+
+    def _held_by_sequences(self) -> Iterator[PagesByPool]:
+        for own in self._allocations.values():
+            yield from (own.tables, *own.checkpoints.values())
+            if own.rollback:
+                yield own.rollback.saved
 
     def _freeze(self, own: _Allocation, position: int) -> tuple[PagesByPool, list[PageCopy]]:
         held = self.share(_windows(own, position))

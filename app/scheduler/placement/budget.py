@@ -113,6 +113,23 @@ class Budgets:
     def with_cap(self, shard: int, nbytes: int) -> Budgets:
         return replace(self, caps={**self.caps, frozenset({shard}): nbytes})
 
+    def with_share_of_ram(self, share: float, capacity: Capacity, layout: Layout) -> Budgets:
+        """The budgets with only a share of the host memory that this layout leaves free.
+
+        Caps stay as they are, since a user chose them.
+        """
+        available = dict(self.available)
+        for memory in {d.memory for d in self.devices if d.kind == "cpu" or d.is_integrated}:
+            free = available[memory] - self._need(self._sharing(memory), capacity, layout)
+            available[memory] -= int((1 - share) * max(0, free))
+        return replace(self, available=available)
+
+    def differs_from(self, other: Budgets, drift: float) -> bool:
+        """Whether a cap differs at all, or a memory by more than this fraction."""
+        sizes = ((nbytes, other.available[memory]) for memory, nbytes in self.available.items())
+        is_alike = all(abs(ours - theirs) <= drift * theirs for ours, theirs in sizes)
+        return not (is_alike and (self.caps, self.lost) == (other.caps, other.lost))
+
     def following(
         self,
         readings: Sequence[DeviceReading],
@@ -218,23 +235,30 @@ def make_capacity(footprint: Footprint, settings: Settings, context: int, traine
     """Size the KV pools and the batches for a context."""
     pools = tuple(dict.fromkeys(s.pool for _, s in footprint.states if isinstance(s, PagedKV)))
     step_tokens = min(settings.step_tokens or STEP_TOKENS, context)
-
-    def pages(pool: KVPool) -> int:
-        if pool.window is None:
-            return pool.pages(context)
-        # Each sequence's window, cut by a page edge at both ends, and what one step adds.
-        windows = (settings.parallel + _SPARE_WINDOWS) * (pool.pages(pool.window) + 2)
-        return min(pool.pages(context), windows + step_tokens // PAGE_ROWS)
-
-    return Capacity(
+    unsized = Capacity(
         pools,
-        pages=tuple(pages(pool) + 1 for pool in pools),
+        pages=(),
         sequences=settings.parallel,
-        context=context,
-        sequence_tokens=min(context, trained),
+        context=0,
+        sequence_tokens=0,
         step_tokens=step_tokens,
         step_outputs=min(step_tokens, max(settings.parallel, _STEP_OUTPUTS)),
         cache_type=settings.kv_type,
         spare_slots=_SPARE_SLOTS
         * any(isinstance(state, RecurrentState) for _, state in footprint.states),
     )
+    return with_context(unsized, context, trained)
+
+
+def with_context(capacity: Capacity, context: int, trained: int) -> Capacity:
+    """Size the KV pools for another context. Batches and recurrent state keep their sizes."""
+
+    def pages(pool: KVPool) -> int:
+        if pool.window is None:
+            return pool.pages(context)
+        # Each sequence's window, cut by a page edge at both ends, and what one step adds.
+        windows = (capacity.sequences + _SPARE_WINDOWS) * (pool.pages(pool.window) + 2)
+        return min(pool.pages(context), windows + capacity.step_tokens // PAGE_ROWS)
+
+    counts = tuple(pages(pool) + 1 for pool in capacity.pools)
+    return replace(capacity, pages=counts, context=context, sequence_tokens=min(context, trained))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ...core.errors import LayershiftError
 from ...core.kv_spec import Capacity
-from ...core.layout import Layout
+from ...core.layout import Footprint, Layout
 from ...core.protocols import Shard
 from .budget import Budgets
 from .cost_model import Table
@@ -51,6 +51,19 @@ class CacheSizer:
 
     def nbytes(self, slots: Mapping[int, int]) -> int:
         return sum(count * self.stacks[layer][1] for layer, count in slots.items())
+
+    def added_to(self, footprint: Footprint, nbytes: int) -> Footprint:
+        """The footprint if every offloaded layer had its share of a cache of this size."""
+        stacks = self.stacks.items()
+        shares = [
+            (frozenset({i}), nbytes * n * size // self.total_bytes) for i, (n, size) in stacks
+        ]
+        return replace(footprint, weights=[*footprint.weights, *shares])
+
+    def least_usable(self, budgets: Budgets) -> float:
+        """The least share of its room that any shard's cache takes."""
+        limits = (limit for limit in budgets.limits() if limit.shards & self.shards)
+        return min((self._usable(budgets, limit) for limit in limits), default=1)
 
     def slots(self, budgets: Budgets, capacity: Capacity, layout: Layout) -> Slots:
         """Give every layer the same share of its experts, as far as its shard has room."""
@@ -130,11 +143,9 @@ class CacheSizer:
 class ExpertCaches:
     """Owns the present size of every shard's cache, and changes it. Hold the placement lock."""
 
-    def __init__(
-        self, shards: Sequence[Shard], sizer: CacheSizer, capacity: Capacity, timeout: float
-    ) -> None:
+    def __init__(self, shards: Sequence[Shard], sizer: CacheSizer, timeout: float) -> None:
         """`timeout` is the seconds that one shard's slots may take to change."""
-        self._shards, self._sizer, self._capacity, self._timeout = shards, sizer, capacity, timeout
+        self._shards, self._sizer, self._timeout = shards, sizer, timeout
         self._slots: Slots = [{} for _ in shards]
         self._grow_at: float | None = None
         self._has_failed = False
@@ -146,27 +157,31 @@ class ExpertCaches:
             for own, layers in zip(self._slots, layout.ranges, strict=True)
         ]
 
-    async def fit(self, budgets: Budgets, layout: Layout) -> None:
+    async def fit(self, budgets: Budgets, capacity: Capacity, layout: Layout) -> None:
         """Fill what the budgets leave. A layer that is yet to load gets its slots as it loads."""
         if self._sizer.stacks:
-            await self._resize(self._sizer.slots(budgets, self._capacity, layout))
+            await self._resize(self._sizer.slots(budgets, capacity, layout))
 
-    async def make_room(self, budgets: Budgets, start: Layout, end: Layout) -> None:
+    async def make_room(
+        self, budgets: Budgets, capacity: Capacity, start: Layout, end: Layout
+    ) -> None:
         """Shrink the caches as far as a move needs, and size those of the layers that arrive."""
         if self._sizer.stacks:
-            slots = self._sizer.slots_in_move(budgets, self._capacity, self._slots, start, end)
+            slots = self._sizer.slots_in_move(budgets, capacity, self._slots, start, end)
             await self._resize(slots)
 
-    async def follow(self, budgets: Budgets, layout: Layout, now: float) -> bool:
+    async def follow(
+        self, budgets: Budgets, capacity: Capacity, layout: Layout, now: float
+    ) -> bool:
         """Follow budgets that drift. Returns whether a cache changed.
 
         A cache shrinks at once, but grows only into room that is worth it and that has lasted.
         """
         if not self._sizer.stacks:
             return False
-        used, wanted = self.nbytes(layout), self._sizer.slots(budgets, self._capacity, layout)
+        used, wanted = self.nbytes(layout), self._sizer.slots(budgets, capacity, layout)
         sizes = list(map(self._sizer.nbytes, wanted))
-        rooms = budgets.rooms(self._capacity, layout)
+        rooms = budgets.rooms(capacity, layout)
         if not any(sum(used[shard] for shard in room.shards) > room.nbytes for room in rooms):
             if all(new - old <= _LEAST_GROWTH * new for old, new in zip(used, sizes, strict=True)):
                 self._grow_at = None

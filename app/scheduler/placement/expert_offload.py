@@ -14,6 +14,7 @@ from .budget import STEP_TOKENS
 from .cost_model import CostModel
 from .expert_caches import OF_FREE_RAM, CacheSizer
 from .initial import LONG_CONTEXT, InitialPlacement
+from .pool_size import PoolSizer
 
 LARGE_STEP, LARGEST_STEP = 4096, 8192  # default steps on GPUs; the largest is for slow links
 _CPU_STEP, _SMALLER_STEPS = 2048, (2048, 1024, 512)
@@ -74,6 +75,19 @@ class ExpertOffloadPlan:
         capacity = chosen.capacity()
         return replace(capacity, large_chunk=min(capacity.step_tokens, LARGE_STEP))
 
+    def pool_sizer(self, capacity: Capacity) -> PoolSizer:
+        """How the pool that starts as `capacity` is sized while serving.
+
+        As it grows, it leaves a cache of the size that the user gave, or else of two layers.
+        """
+        caches, usual, trained = self.caches, capacity.context, self.initial.trained
+        if self.initial.settings.context:  # a resize may undo that
+            usual = _DEFAULT_CONTEXT if caches.most_bytes else LONG_CONTEXT
+        kept = caches.most_bytes
+        if kept and caches.cap is None:
+            kept = min(kept, max(1, len(self.initial.gpus)) * self._buffer_bytes)
+        return PoolSizer(capacity, trained, min(usual, trained), caches, kept)
+
     def place(self, costs: CostModel, capacity: Capacity) -> Layout:
         """The fastest layout. If it can, it leaves each GPU a cache of two layers' experts."""
         if not self.is_on_gpus:
@@ -102,10 +116,8 @@ class ExpertOffloadPlan:
 
     def _beside(self, cache: int, step: int | None = None) -> InitialPlacement:
         """The placement if every layer had its share of a cache of this size."""
-        initial, share = self.initial, cache / self.total_bytes
-        stacks, footprint = self.caches.stacks.items(), initial.budgets.footprint
-        slots = [(frozenset({layer}), int(share * n * size)) for layer, (n, size) in stacks]
-        footprint = replace(footprint, weights=[*footprint.weights, *slots])
+        initial = self.initial
+        footprint = self.caches.added_to(initial.budgets.footprint, cache)
         settings = replace(initial.settings, step_tokens=initial.settings.step_tokens or step)
         budgets = replace(initial.budgets, footprint=footprint)
         return replace(initial, budgets=budgets, settings=settings)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -16,9 +15,9 @@ from ...core.kv_spec import Capacity
 from ...core.layout import Layout
 from .budget import Budgets, make_capacity
 from .cost_model import CostModel, Table
-from .solver import MANY_STREAMS, ONE_STREAM, least_sum, place
+from .solver import MANY_STREAMS, ONE_STREAM, largest_that, least_sum, place
 
-LONG_CONTEXT, _MODEST_CONTEXT, _SHORT_CONTEXT = 32_768, 4096, 512  # default contexts
+LONG_CONTEXT, MODEST_CONTEXT, SHORT_CONTEXT = 32_768, 4096, 512  # default contexts
 _GPU_STEP_TOKENS = (4096, 2048, 1024, 512)  # default steps, where GPUs have the room
 
 
@@ -50,21 +49,25 @@ class InitialPlacement:
         flags = self.settings.boundaries, self.settings.tensor_split, self._gpu_layers
         return any(flag is not None for flag in flags)
 
+    @property
+    def is_balancing(self) -> bool:
+        return not self.is_by_hand if self.settings.balance is None else self.settings.balance
+
     def capacity(self) -> Capacity:
         """Choose the context, or refuse a model that does not fit.
 
-        By default the context shrinks before layers spill to the CPU, and leaves room for moves if
-        it can. Larger steps get only the memory that is left after that.
+        By default the context shrinks before layers spill to the CPU. Larger steps get only the
+        memory that is left after that. `PoolSizer` then gives the pool what the layout leaves.
         """
         if context := self.settings.context:
             if self._fits(context):
                 return self._with_large_steps(context)
         else:
-            context = min(self.trained, _SHORT_CONTEXT)
-            for least, most, spare, on_gpus in self._preferences():
+            context = min(self.trained, SHORT_CONTEXT)
+            for least, most, on_gpus in self._preferences():
                 least, most = min(least, self.trained), min(most, self.trained)
-                if self._fits(least, spare, on_gpus):
-                    return self._with_large_steps(self.largest_context(most, spare, on_gpus))
+                if self._fits(least, on_gpus=on_gpus):
+                    return self._with_large_steps(self.largest_context(most, on_gpus))
         needs = self.budgets.describe(self._sized(context), *filter(None, [self.given]))
         if largest := self.largest_context(context):
             remedy = f"The largest context that fits is -c {largest}."
@@ -72,24 +75,22 @@ class InitialPlacement:
             remedy = "No context fits: use a smaller quantization, or allow more memory."
         raise SettingError(f"The model does not fit with -c {context}: {needs}. {remedy}")
 
-    def has_room(
-        self, on_gpus: bool = False, context: int = _MODEST_CONTEXT, spare: int = 0
-    ) -> bool:
+    def has_room(self, on_gpus: bool = False, context: int = MODEST_CONTEXT) -> bool:
         """Whether the model fits with the context that was asked for, or else with this one."""
         context = self.settings.context or min(context, self.trained)
-        return self._fits(context, spare, on_gpus and bool(self.gpus))
+        return self._fits(context, on_gpus=on_gpus and bool(self.gpus))
 
-    def largest_context(self, most: int, spare: int = 0, on_gpus: bool = False) -> int:
-        if self._fits(most, spare, on_gpus):
-            return most
-        return bisect_left(range(1, most), True, key=lambda c: not self._fits(c, spare, on_gpus))
+    def largest_context(self, most: int, on_gpus: bool = False) -> int:
+        return largest_that(partial(self._fits, on_gpus=on_gpus), most)
 
     def place(self, costs: CostModel, capacity: Capacity, on_gpus: bool = False) -> Layout:
         """The fastest layout. With `on_gpus`, CPUs get layers only if nothing else fits."""
         traffic = MANY_STREAMS if self.settings.objective == "throughput" else ONE_STREAM
-        # Room for a layer to arrive, unless that would push one onto the CPU.
+        # A fixed pool lends no room for a layer to arrive. Leave that free, unless it would push
+        # one onto the CPU.
         fits = partial(self._fits, capacity.context, step_tokens=capacity.step_tokens)
-        limits = self.budgets.memory_limits(capacity, int(fits(1, on_gpus=bool(self.gpus))))
+        spare = bool(self.settings.context) and fits(1, on_gpus=bool(self.gpus))
+        limits = self.budgets.memory_limits(capacity, int(spare))
         layout = place(costs, limits, traffic, self._barred(on_gpus and fits(0, on_gpus=True)))
         assert layout, "the capacity was chosen to fit"
         return layout
@@ -113,20 +114,11 @@ class InitialPlacement:
             else None
         )
 
-    def _preferences(self) -> Iterator[tuple[int, int, int, bool]]:
-        """Yield (least context, most context, spare layers, only on GPUs), the best first."""
-        if len(self.gpus) > 1:
-            yield from ((_MODEST_CONTEXT, LONG_CONTEXT, spare, True) for spare in (3, 2, 1))
-            yield _MODEST_CONTEXT // 4, _MODEST_CONTEXT, 1, True
+    def _preferences(self) -> Iterator[tuple[int, int, bool]]:
+        """Yield (least context, most context, only on GPUs), the best first."""
         if self.gpus:
-            yield _MODEST_CONTEXT, LONG_CONTEXT, 0, True
-        most = 2 * _MODEST_CONTEXT if self.gpus else LONG_CONTEXT
-        if len(self.budgets.devices) > 1:
-            yield from (
-                (least, most, spare, False)
-                for least, spare in ((_MODEST_CONTEXT, 3), (_SHORT_CONTEXT, 1))
-            )
-        yield _SHORT_CONTEXT, most, 0, False
+            yield MODEST_CONTEXT // 4 if self.gpus[1:] else MODEST_CONTEXT, LONG_CONTEXT, True
+        yield SHORT_CONTEXT, 2 * MODEST_CONTEXT if self.gpus else LONG_CONTEXT, False
 
     def _with_large_steps(self, context: int) -> Capacity:
         """The capacity with the largest default step that costs no room for layers or moves.
@@ -137,7 +129,9 @@ class InitialPlacement:
         if self.settings.step_tokens or not self.keeps_layers_off_cpus:
             return self._sized(context)
         spares = (3, 2, 1) if len(self.gpus) > 1 else (1,) * (len(self.budgets.devices) > 1)
-        spare = next((n for n in spares if self._fits(context, n, on_gpus=True)), 0)
+        spare = 0  # an elastic pool lends moves their room
+        if self.settings.context:
+            spare = next((n for n in spares if self._fits(context, n, on_gpus=True)), 0)
         fitting = (n for n in _GPU_STEP_TOKENS if self._fits(context, spare, True, n))
         return self._sized(context, next(fitting, None))
 

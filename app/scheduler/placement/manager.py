@@ -1,4 +1,4 @@
-"""The placement manager: every change of the layout or of the memory budgets goes through it."""
+"""The placement manager: every change of the layout, the budgets or the context goes through it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import asyncio
 import logging
 import time
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from itertools import pairwise
 
 from ...core.concurrency import run_blocking
@@ -17,9 +16,11 @@ from ..loop import EngineLoop
 from .balancer import Balancer, Decision
 from .budget import Budgets
 from .expert_caches import ExpertCaches
-from .migration import Migration, MoveProgress, MoveResult, load_layers
+from .migration import Migration, MoveProgress, MoveResult
+from .pool import ElasticPool
+from .pool_size import Claim
 from .profiler import Profiler
-from .solver import nearest, series
+from .transition import Transition, describe_claim, plan_transition
 
 log = logging.getLogger("layershift")
 
@@ -35,7 +36,7 @@ class _MoveTotals:
 
 
 class PlacementManager:
-    """Owns the layout and the budgets, and keeps the expert caches within them.
+    """Owns the layout and the budgets, and keeps the KV pool and the expert caches within them.
 
     A user's resize, a new budget, the balancer and the recovery from a lost node all ask it for a
     change. They take turns by `lock`.
@@ -45,6 +46,7 @@ class PlacementManager:
         self,
         loop: EngineLoop,
         budgets: Budgets,
+        pool: ElasticPool,
         caches: ExpertCaches,
         profiler: Profiler,
         balancer: Balancer,
@@ -52,11 +54,11 @@ class PlacementManager:
         timeout: float,
     ) -> None:
         """`timeout` is the seconds for which a shard may be silent during a move."""
-        self.budgets, self.timeout = budgets, timeout
+        self.budgets, self.pool, self.timeout = budgets, pool, timeout
         self.version = 1
         self.lock = asyncio.Lock()
         self._loop, self._profiler, self._balancer = loop, profiler, balancer
-        self._shards, self._capacity = loop.executor.shards, loop.scheduler.capacity
+        self._shards = loop.executor.shards
         self._caches, self._is_balancing = caches, is_balancing
         self._preferred = self.layout  # what to return to when the budgets allow
         self._totals = _MoveTotals()
@@ -68,11 +70,17 @@ class PlacementManager:
     def layout(self) -> Layout:
         return self._loop.executor.layout
 
+    @property
+    def _may_move(self) -> bool:
+        """Whether layers may move without being told to."""
+        return self._is_balancing and len(self._shards) > 1
+
     def status(self) -> Json:
         return {
             "version": self.version,
             "balancer": {"enabled": self._is_balancing, "objective": self._balancer.objective},
             "moves": asdict(self._totals),
+            "pool": self.pool.status(),
         }
 
     def cache_bytes(self) -> list[int]:
@@ -92,8 +100,14 @@ class PlacementManager:
         self._is_balancing = self._is_balancing if enabled is None else enabled
         return {"enabled": self._is_balancing, **self._balancer.status()}
 
-    async def plan_moves(self, target: Layout, expected_version: int | None = None) -> list[Layout]:
-        """The series of layouts that leads to `target`. Raises `ConflictError` if there is none."""
+    async def plan(
+        self, target: Layout | None, context: int | None = None, expected_version: int | None = None
+    ) -> Transition:
+        """The way to a layout, a context or both. Raises `ConflictError` if there is none.
+
+        A context of 0 makes the pool elastic. With only a context, layers move if they must and the
+        balancer is on.
+        """
         if expected_version not in (None, self.version):
             raise ConflictError(
                 f"The layout is at version {self.version}, not {expected_version}. "
@@ -102,10 +116,23 @@ class PlacementManager:
         if self._loop.is_interrupted:
             waiting = "A lost node's layers are being placed again. Try again in a moment."
             raise ConflictError(self._loop.problem or waiting)
+        claim = self.pool.claim()
+        if context is not None:
+            claim = claim._replace(fixed=context or None)
+        if not target and context and self._may_move:
+            nearest = self.pool.sizer.nearest
+            target = await run_blocking(nearest, self.budgets, self.layout, claim, context)
+        target = target or self.layout
         for shard, layers in zip(self._shards, target.ranges, strict=True):
             if layers and shard.problem:
                 raise ConflictError(f"{shard.problem} Give it no layers until it is back.")
-        return await run_blocking(self._series, target, self.budgets)
+        return await self._plan(target, self.budgets, claim)
+
+    async def foresee_limit(self, transition: Transition, is_by_hand: bool) -> int:
+        """The longest sequence after a transition."""
+        may_move = self._may_move and not is_by_hand
+        room = await self.pool.room(self.budgets, transition.target, transition.fixed, may_move)
+        return max(room.longest, min(transition.after, self.pool.sizer.trained))
 
     async def predict(self, layout: Layout) -> float:
         """The tokens a second that a layout would give under the recent load."""
@@ -117,18 +144,22 @@ class PlacementManager:
         costs = self._balancer.adjusted(await self._profiler.costs(self.budgets))
         return await run_blocking(costs.growth, self.layout, self._balancer.traffic().context)
 
-    async def resize(self, target: Layout, expected_version: int | None) -> MoveResult:
-        """Move to a layout that a user chose. That turns the balancer off."""
+    async def resize(
+        self, target: Layout | None, context: int | None, expected_version: int | None
+    ) -> MoveResult:
+        """Make a change that a user chose, as in `plan`. A chosen layout turns the balancer off."""
         async with self.lock:
-            layouts = await self.plan_moves(target, expected_version)
-            was_balancing, self._is_balancing, start = self._is_balancing, False, self.layout
+            transition = await self.plan(target, context, expected_version)
+            was_balancing, start = self._is_balancing, self.layout
+            self._is_balancing &= not target
             self._balancer.end_evaluation()
             try:
-                result = await self._move(layouts, self.budgets)
+                result = await self._move(transition, self.budgets)
             except LayershiftError:
                 self._is_balancing |= was_balancing and self.layout == start  # nothing changed
                 raise
-            self._preferred = target
+            if target or transition.layouts:
+                self._preferred = transition.target
             return result
 
     async def set_budget(self, shard: int, nbytes: int) -> MoveResult:
@@ -143,27 +174,31 @@ class PlacementManager:
     async def move_to_fit(self, budgets: Budgets, reason: str) -> MoveResult:
         """Adopt new budgets, and move to the nearest layout that fits them. Hold `lock`.
 
-        Expert caches give way first, so layers move only if they do not fit without one.
-        If no layout fits, or the move fails, the old budgets stay.
+        Expert caches and an elastic pool give way first, so layers move only if that is not enough.
+        If no layout fits, or the change fails, the old budgets stay.
         """
-        if not (target := await self.nearest(budgets)):
-            needs = budgets.describe(self._capacity)
-            raise ConflictError(f"No layout fits that budget: {needs}. Allow more.")
-        result = MoveResult()
-        if target != self.layout and not self._loop.is_interrupted:
-            layouts = await run_blocking(self._series, target, budgets)
-            result = await self._apply(await self._propose(target, reason), layouts, budgets)
-        elif not self._loop.is_interrupted:
-            await self._fit_caches(budgets)
-        self.budgets = budgets
-        return result
+        sizer, claim = self.pool.sizer, self.pool.claim()
+        if not (target := await self.nearest(budgets, least := sizer.least(claim))):
+            needs = budgets.describe(sizer.sized(least))
+            remedy = f"Allow more{describe_claim(sizer, claim)}."
+            raise ConflictError(f"No layout fits that budget: {needs}. {remedy}")
+        if self._loop.is_interrupted:
+            self.budgets = budgets
+            return MoveResult()
+        transition = await self._plan(target, budgets, claim)
+        if transition.layouts:
+            return await self._apply(await self._propose(target, reason), transition, budgets)
+        return await self._move(transition, budgets)
 
-    async def nearest(self, budgets: Budgets) -> Layout | None:
-        """The layout within these budgets that is closest to the preferred one."""
-        return await run_blocking(nearest, self._preferred, budgets.memory_limits(self._capacity))
+    async def nearest(self, budgets: Budgets, least: int) -> Layout | None:
+        """The layout closest to the preferred one that fits, with at least this context."""
+        sizer, claim = self.pool.sizer, self.pool.claim()
+        return await run_blocking(sizer.nearest, budgets, self._preferred, claim, least)
 
     async def reload(self, target: Layout, reason: str) -> None:
         """Load a layout without copying KV, and end the loop's interruption. Hold `lock`."""
+        present = self.pool.capacity.context
+        most = await run_blocking(self.pool.sizer.largest, self.budgets, target, present)
         before = self.layout
         progress = self._progress = MoveProgress(target.boundaries, before.moved_layers(target))
 
@@ -175,16 +210,18 @@ class PlacementManager:
                 await asyncio.gather(
                     *(s.retain(target.ranges[i]) for i, s in enumerate(self._shards))
                 )
-            await self._caches.fit(self.budgets, target)
-            await load_layers(self._shards, target, on_loaded, self.timeout)
+            await self._caches.fit(self.budgets, self.pool.capacity, target)
+            capacity = await self.pool.load_layers(target, most, on_loaded)
         finally:
             self._progress = None
         async with self._loop.switch_layout(target, self.timeout):
+            self._loop.scheduler.resize(capacity, {})  # no page is in use
             if target != before:
                 await self._propose(target, reason)
                 self.version += 1
         self._moved_at = time.monotonic()
         self._balancer.moved()
+        await self.pool.update_limit(self.budgets, self._may_move)
         self._loop.resume()
 
     async def run(self) -> None:
@@ -206,15 +243,13 @@ class PlacementManager:
             return  # a move disturbs both timings and readings
         async with self.lock:
             balancer.observe(samples, self._loop.load())
-            if time.monotonic() > self._moved_at + 2 * TICK_SECONDS:  # readings lag
-                await self._follow_memory()
-            has_choice = len(self._shards) > 1
-            if not (self._is_balancing and has_choice) or time.monotonic() < self._retry_at:
+            await self._follow_memory()
+            if not self._may_move or self._loop.is_interrupted or time.monotonic() < self._retry_at:
                 return
             if found := await profiler.probe_an_empty_shard(self.layout, self.budgets):
                 balancer.estimates.probed(*found)
             costs = await profiler.costs(self.budgets)
-            limits = await run_blocking(self.budgets.memory_limits, self._capacity)
+            limits = await run_blocking(self.budgets.memory_limits, self.pool.reserved)
             decision = await run_blocking(
                 balancer.decide, time.monotonic(), self.layout, costs, limits
             )
@@ -227,26 +262,47 @@ class PlacementManager:
                     self._preferred = self.layout
 
     async def _follow_memory(self) -> None:
-        readings, cached = self._profiler.readings(), self.cache_bytes()
-        self.budgets = self.budgets.following(readings, self._capacity, self.layout, cached)
-        if await self._caches.follow(self.budgets, self.layout, time.monotonic()):
+        """Keep the pool and the expert caches in line with other programs and with the demand."""
+        changed_at = max(self._moved_at, self.pool.changed_at)
+        if is_settled := time.monotonic() > changed_at + 2 * TICK_SECONDS:  # readings lag
+            readings, cached = self._profiler.readings(), self.cache_bytes()
+            self.budgets = self.budgets.following(readings, self.pool.capacity, self.layout, cached)
+        await self._follow_demand()
+        budgets, capacity, now = self.budgets, self.pool.capacity, time.monotonic()
+        if is_settled and await self._caches.follow(budgets, capacity, self.layout, now):
             self._moved_at = time.monotonic()
 
-    async def _fit_caches(self, budgets: Budgets) -> None:
-        before = self.cache_bytes()
-        await self._caches.fit(budgets, self.layout)
-        if self.cache_bytes() != before:
-            self._moved_at = time.monotonic()
+    async def _follow_demand(self) -> None:
+        pool, budgets = self.pool, self.budgets
+        room = await pool.update_limit(budgets, self._may_move)
+        claim = pool.claim()
+        context, reach = await pool.due(budgets, room, claim), claim.demand.reach
+        if context == pool.capacity.context >= reach:
+            return
+        target = None
+        if context < reach and self._may_move:
+            target = await run_blocking(pool.sizer.roomier, budgets, self.layout, claim)
+        if target and target != self.layout:
+            decision = await self._propose(target, "A long sequence needs a larger KV pool")
+            try:
+                await self._apply(decision, None, budgets)
+            except LayershiftError as error:
+                log.warning("No layer could make room for a long sequence: %s", error)
+        else:
+            await pool.try_context(context, budgets)
+        if pool.capacity.context < reach and not (pool.is_backing_off or self._loop.is_interrupted):
+            pool.back_off(f"The KV pool has no room for {reach} tokens.")
+        await pool.update_limit(budgets, self._may_move)
 
     async def _propose(self, target: Layout, reason: str) -> Decision:
         costs = await self._profiler.costs(self.budgets)
         return self._balancer.propose(time.monotonic(), self.layout, target, costs, reason)
 
     async def _apply(
-        self, decision: Decision, layouts: list[Layout] | None, budgets: Budgets
+        self, decision: Decision, transition: Transition | None, budgets: Budgets
     ) -> MoveResult:
         try:
-            result = await self._move(layouts or await self.plan_moves(decision.target), budgets)
+            result = await self._move(transition or await self.plan(decision.target), budgets)
         except LayershiftError as error:
             decision.outcome = f"failed: {error}"
             self._retry_at = time.monotonic() + RETRY_SECONDS
@@ -255,38 +311,49 @@ class PlacementManager:
         log.info("%s Moved to %s.", decision.reason, list(decision.target.boundaries))
         return result
 
-    def _series(self, target: Layout, budgets: Budgets) -> list[Layout]:
-        capacity, current = self._capacity, self.layout
-        if target == current:
-            return []
-        if not budgets.fits(capacity, target):
-            needs = budgets.describe(capacity, target)
-            raise ConflictError(
-                f"That layout does not fit: {needs}. Give the full device fewer layers."
-            )
-        if layouts := series(current, target, partial(budgets.fits_move, capacity)):
-            return layouts
-        raise ConflictError(
-            "That layout fits, but a move briefly needs two copies of a layer, and not even one "
-            f"fits: {budgets.describe(capacity, current, target)}. Allow more memory, or lower -c."
+    async def _plan(self, target: Layout, budgets: Budgets, claim: Claim) -> Transition:
+        sizer, present = self.pool.sizer, self.pool.capacity.context
+        return await run_blocking(
+            plan_transition, sizer, budgets, claim, self.layout, present, target
         )
 
-    async def _move(self, layouts: list[Layout], budgets: Budgets) -> MoveResult:
-        """Move through each layout in turn. After a failure, the last one reached serves on.
+    async def _move(self, transition: Transition, budgets: Budgets) -> MoveResult:
+        """Carry out a transition, and adopt these budgets.
 
-        Each move borrows its room from the expert caches.
+        After a failure, the last layout reached serves on, and the pool takes back what it lent.
         """
-        start, total, began = self.layout, MoveResult(), time.perf_counter()
+        pool, present, began = self.pool, self.pool.capacity.context, time.perf_counter()
+        try:
+            pauses = [await pool.resize(transition.during)]
+            total = await self._move_layers(transition.layouts, budgets)
+            resize = pool.set_context if transition.fixed else pool.try_context
+            pauses.append(await resize(transition.after, budgets))
+            self.budgets, pool.fixed = budgets, transition.fixed
+        except LayershiftError:
+            fitting = await run_blocking(pool.sizer.largest, self.budgets, self.layout, present)
+            await pool.try_context(max(fitting, pool.capacity.context), self.budgets)
+            raise
+        if not self._loop.is_interrupted:
+            await pool.update_limit(budgets, self._may_move)
+        pause = max(total.pause_seconds, *pauses)
+        total = replace(total, pause_seconds=pause, seconds=time.perf_counter() - began)
+        if transition.layouts:
+            self._latest = total
+            if total.seconds > TICK_SECONDS:
+                self._balancer.move_bytes_per_second = total.nbytes / total.seconds
+        self._profiler.samples(self.layout, bool(self._loop.load()))  # discard the disturbed ones
+        return total
+
+    async def _move_layers(self, layouts: list[Layout], budgets: Budgets) -> MoveResult:
+        """Move through each layout in turn. Each move borrows its room from the expert caches."""
+        start, total = self.layout, MoveResult()
         layers = sum(a.moved_layers(b) for a, b in pairwise([start, *layouts]))
         progress = MoveProgress((layouts[-1] if layouts else start).boundaries, layers)
         for target in layouts:
             self._progress = progress
             try:
-                await self._caches.make_room(budgets, self.layout, target)
+                await self._caches.make_room(budgets, self.pool.capacity, self.layout, target)
                 result = await Migration(self._loop, target, self.timeout, progress).run()
-            except LayershiftError:
-                await self._fit_caches(self.budgets)
-                raise
             finally:
                 self._moved_at, self._progress = time.monotonic(), None
             self.version += 1
@@ -296,12 +363,4 @@ class PlacementManager:
             self._balancer.moved()
             pause = max(total.pause_seconds, result.pause_seconds)
             total = MoveResult(start.moved_layers(target), total.nbytes + result.nbytes, pause)
-        if layouts:
-            await self._fit_caches(budgets)
-        total = replace(total, seconds=time.perf_counter() - began)
-        if layouts:
-            self._latest = total
-        if total.seconds > TICK_SECONDS:
-            self._balancer.move_bytes_per_second = total.nbytes / total.seconds
-        self._profiler.samples(self.layout, bool(self._loop.load()))  # discard the disturbed ones
         return total

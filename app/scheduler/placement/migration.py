@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from ...core.concurrency import Tasks
 from ...core.errors import EngineError, ShardLostError
-from ...core.kv_spec import KVPool
+from ...core.kv_spec import Capacity, KVPool
 from ...core.layout import Layout
 from ...core.protocols import Shard
 from ...core.request import Json
@@ -100,6 +100,8 @@ class Migration:
 
     async def _load(self, index: int) -> None:
         old, new = self._old[index], self._new[index]
+        if not old:  # an empty shard takes no part in the pool's resizes
+            await self._calls.call(self._shards[index].resize_kv(self._loop.scheduler.capacity, {}))
         for layer in new:
             if layer not in old:
                 await self._calls.load(self._shards[index], layer)
@@ -185,14 +187,19 @@ class ShardTimeout:
 async def load_layers(
     shards: Sequence[Shard],
     layout: Layout,
+    capacity: Capacity,
     on_loaded: Callable[[int, int], None] = lambda shard, layer: None,
     timeout: float | None = None,
 ) -> None:
-    """Load a layout onto idle shards, all at once. A failure is raised when all have ended."""
+    """Load a layout onto idle shards, all at once, with KV buffers whose contents are undefined.
+
+    A failure is raised when all have ended.
+    """
     used = {index: layers for index, layers in enumerate(layout.ranges) if layers}
     calls = ShardTimeout([shards[index] for index in used], timeout)
 
     async def load_shard(index: int) -> None:
+        await calls.call(shards[index].resize_kv(capacity, {}))
         for layer in used[index]:
             await calls.load(shards[index], layer)
             on_loaded(index, layer)

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from ...core.errors import LayershiftError, ShardLostError
 from ..loop import EngineLoop, Health
 from .manager import RETRY_SECONDS, PlacementManager
+from .pool_size import Claim
 
 log = logging.getLogger("layershift")
 
@@ -51,7 +52,7 @@ class Recovery:
         for index in lost - before:
             self._losses[index].append(time.monotonic())
         self._returned = (self._returned | before) - lost
-        reason = f"{self._names(lost)} cannot be reached"
+        reason = f"{self._names(lost)} cannot be reached" if lost else "A shard has lost its KV"
         if self._returned and lost <= before:
             reason = f"{self._names(self._returned)} can be reached again"
         if self._loop.is_interrupted or any(placement.layout.ranges[index] for index in lost):
@@ -70,8 +71,10 @@ class Recovery:
     async def _start_over(self, reason: str) -> None:
         placement = self._placement
         await self._loop.interrupt()
-        if not (target := await placement.nearest(placement.budgets)):
-            needs = placement.budgets.describe(self._loop.scheduler.capacity)
+        # If it must, the pool shrinks below what the longest sequences need. The others go on.
+        least = placement.pool.sizer.least(Claim(placement.pool.fixed))
+        if not (target := await placement.nearest(placement.budgets, least)):
+            needs = placement.budgets.describe(placement.pool.sizer.sized(least))
             why = f"The model does not fit on the other devices: {needs}."
             return self._declare_outage(why if needs else "No other device is left.", 1)
         try:

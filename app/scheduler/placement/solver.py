@@ -152,6 +152,14 @@ def nearest(wanted: Layout, memory: MemoryLimits) -> Layout | None:
     return least_sum(np.stack([before - before[:, None] for before in strays]), memory)
 
 
+def largest_that(holds: Callable[[int], bool], most: int) -> int:
+    """The largest number from 1 to `most` for which something holds, as it does for all smaller
+    ones, or 0."""
+    if most < 1 or holds(most):
+        return most
+    return bisect_left(range(1, most), True, key=lambda number: not holds(number))
+
+
 def series(start: Layout, target: Layout, fits: Callable[[Layout, Layout], bool]) -> list[Layout]:
     """A series of layouts to `target` in which each move `fits`. It is empty if there is none.
 

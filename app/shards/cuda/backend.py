@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import traceback
-from collections.abc import Awaitable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,15 +20,15 @@ from ...core.batch import Batch
 from ...core.concurrency import run_blocking
 from ...core.devices import Device
 from ...core.errors import EngineError
-from ...core.kv_spec import Capacity, StateSpec
+from ...core.kv_spec import Capacity, KVPool, StateSpec
 from ...core.weights import WeightReader
 from ...ir.graph import Bundle, Stage
 from ...ir.values import Op, Parameter
 from ...kernels import registry
 from ...kernels.cuda.weights import DeviceStack, Operand, bind
-from ..backend import BufferUnits, StepMeter
+from ..backend import BufferMoves, BufferUnits, StepMeter
 from ..expert_source import Counts, ExpertSource
-from . import memory, runtime
+from . import kv_buffers, memory, runtime
 from .autotune import Autotuner
 from .experts.host_memory import HostMemory
 from .experts.stored import StoredExperts
@@ -202,6 +202,30 @@ class CudaBackend:
         streams = (await self._open()).streams
         await streams.run_job(lambda: memory.write(streams.background, wanted, data))
 
+    async def copy(self, moves: Sequence[BufferMoves]) -> None:
+        await self._between_steps(lambda own: kv_buffers.copy(own.streams.background, moves))
+
+    async def resize(
+        self,
+        states: dict[StateSpec, Tensor],
+        runners: Collection[CudaRunner],
+        capacity: Capacity,
+        used: Mapping[KVPool, int],
+    ) -> None:
+        def resize(resources: _GpuResources) -> None:
+            resources.graphs.clear()  # they hold the old addresses
+            unbound = {runner: runner.unbind() for runner in runners}
+            try:
+                for state in list(states):
+                    units, kept = capacity.units(state), used.get(state.pool, 0)
+                    kv_buffers.reallocate(resources.streams.background, states, state, units, kept)
+            finally:
+                for runner, own in unbound.items():
+                    if all(state in states for state in own):
+                        runner.bind(capacity, {state: states[state] for state in own})
+
+        await self._between_steps(resize)
+
     async def free(self, items: list[Any]) -> None:
         if not (resources := self._resources):
             return
@@ -224,6 +248,17 @@ class CudaBackend:
             await self.free(list(self._heats))
             resources.streams.stop()
             self._resources = None
+
+    async def _between_steps(self, job: Callable[[_GpuResources], None]) -> None:
+        """Run a background job after the batches so far, and before any later one."""
+        resources = await self._open()
+
+        def run() -> None:
+            resources.streams.compute.record().synchronize()
+            job(resources)
+
+        async with self._enqueue_lock:
+            await resources.streams.run_job(run)
 
     def _open_offloaded(self, resources: _GpuResources) -> StoredExperts | HostExperts:
         """Share steps with the CPU where that works. Otherwise every miss is uploaded."""

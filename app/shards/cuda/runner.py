@@ -75,22 +75,33 @@ class CudaRunner:
 
     def __init__(self, bound: BoundStage, states: Mapping[StateSpec, Tensor]) -> None:
         stage, capacity, weights, plan = bound
-        self.stage, self.capacity, self.states = stage, capacity, states
+        self.stage, self._plan = stage, plan
         self.input_width = sum(op.width for op in stage.inputs)
         self.output_width = sum(op.width for op in stage.outputs)
         self._weights, self._uses_pdl = weights, plan.uses_pdl
-        self._arguments: dict[Op, Arguments] = {}  # most sizes share them
         offloaded = _offloaded(stage, weights)
         self._split = {op: stack.splitter for op, stack in offloaded.items() if stack.splitter}
         self.split_ops = list(self._split)  # the CPU computes some of their experts
         # These need a thread, but CUDA graphs run between them.
         self.breaks = [op for op in offloaded if op not in self._split]
-        self._per_token = {n: self._bind(own, False) for n, own in plan.per_token.items()}
-        self._per_output = {n: self._bind(own, True) for n, own in plan.per_output.items()}
         self.sampler = plan.sampler
         self.needs_host = plan.needs_host  # then it runs in a thread, and without CUDA graphs
+        self.bind(capacity, states)
 
-    def _bind(self, choices: list[Choice], per_output: bool) -> list[_BoundCall]:
+    def bind(self, capacity: Capacity, states: Mapping[StateSpec, Tensor]) -> None:
+        """Use these state buffers. Graphs that were captured with others must be destroyed."""
+        self.capacity, self.states, plan = capacity, states, self._plan
+        self._arguments: dict[Op, Arguments] = {}  # most sizes share them
+        self._per_token = {n: self._calls(own, False) for n, own in plan.per_token.items()}
+        self._per_output = {n: self._calls(own, True) for n, own in plan.per_output.items()}
+
+    def unbind(self) -> list[StateSpec]:
+        """Let go of the state buffers, so that they can be freed. Returns their states."""
+        specs = list(self.states)
+        self.states, self._arguments, self._per_token, self._per_output = {}, {}, {}, {}
+        return specs
+
+    def _calls(self, choices: list[Choice], per_output: bool) -> list[_BoundCall]:
         weights, bound = self._weights, []
         _, needed = self.stage.part(per_output)
         for call, kernel in reversed(split_experts(choices, self._split)):

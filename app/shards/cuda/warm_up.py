@@ -39,7 +39,7 @@ class WarmUp:
         counts_heat = any(
             getattr(operand, "heat", None) is not None for operand in weights.values()
         )
-        context = plan.uses_pdl, counts_heat, capacity, stage.has_head
+        context = plan.uses_pdl, counts_heat, capacity.step_tokens, stage.has_head
         ops = {choice.call.op for choice in plan.choices}
         needed = {(signature(capacity.cache_type, op), context) for op in ops}
         if not needed <= self._loaded:

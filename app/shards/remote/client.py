@@ -16,7 +16,7 @@ from ...core.concurrency import Tasks, run_blocking
 from ...core.config import Settings
 from ...core.devices import Device, DeviceReading, DeviceSpeed, LinkCost
 from ...core.errors import LayershiftError, SettingError, ShardLostError
-from ...core.kv_spec import Capacity
+from ...core.kv_spec import Capacity, KVPool, PageMoves
 from ...core.protocols import StepTiming, Units
 from ...core.request import Token
 from ...core.weights import Weight
@@ -280,6 +280,12 @@ class RemoteShard:
 
     async def write_state(self, wanted: Sequence[Units], data: Sequence[memoryview]) -> None:
         await self._call("write_state", wanted, [np.frombuffer(part, np.uint8) for part in data])
+
+    async def copy_pages(self, moves: PageMoves) -> None:
+        await self._call("change", "copy_pages", moves)
+
+    async def resize_kv(self, capacity: Capacity, used: Mapping[KVPool, int]) -> None:
+        await self._call("change", "resize_kv", capacity, used)
 
     async def measure(self, max_bytes: int) -> DeviceSpeed:
         speed: DeviceSpeed = await self._call("change", "measure", max_bytes)

@@ -121,11 +121,11 @@ class NodeWorker:
     async def receive(self, part: int, offset: int, data: bytes) -> None:
         await run_blocking(self._received[part].write, offset, data)
 
-    async def change(self, shard: int, name: str, argument: object) -> Any:
-        """Call a shard's `load`, `prepare`, `retain` or `measure`. They hold a lock, since a call
-        that the server has given up on still runs to its end."""
+    async def change(self, shard: int, name: str, *arguments: object) -> Any:
+        """Call a method that changes or probes a shard, such as `load`. They hold a lock, since a
+        call that the server has given up on still runs to its end."""
         async with self._changing[shard]:
-            return await getattr(self._shards[shard], name)(argument)
+            return await getattr(self._shards[shard], name)(*arguments)
 
     async def execute(
         self, shard: int, layers: range, batch: Batch, hidden: Floats | None

@@ -13,11 +13,14 @@ from ..http import RequestFields, json_response, ready_engine, with_body
 
 routes = web.RouteTableDef()
 
-_LAYER_ENDS = msgspec.Meta(extra_json_schema={"type": "array", "items": {"type": "integer"}})
+_LAYER_ENDS = msgspec.Meta(
+    extra_json_schema={"type": ["array", "null"], "items": {"type": "integer"}}
+)
 
 
 class ResizeBody(RequestFields):
-    boundaries: Annotated[Any, _LAYER_ENDS]  # the engine checks these, with better messages
+    boundaries: Annotated[Any, _LAYER_ENDS] = None  # the engine checks them, with better messages
+    context: int | None = None
     dry_run: bool = False
     expected_version: int | None = None
 
@@ -49,10 +52,13 @@ async def shards(request: web.Request) -> web.Response:
 @routes.post("/admin/resize")
 @with_body
 async def resize(request: web.Request, body: ResizeBody) -> web.Response:
-    """Move layers between shards."""
+    """Move layers between shards, or resize the KV pool."""
     engine = ready_engine(request.app)
     outcome = await engine.resize(
-        body.boundaries, dry_run=body.dry_run, expected_version=body.expected_version
+        body.boundaries,
+        context=body.context,
+        dry_run=body.dry_run,
+        expected_version=body.expected_version,
     )
     return json_response(outcome)
 

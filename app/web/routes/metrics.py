@@ -38,7 +38,7 @@ class _StatusCollector(Collector):
     status: Json
 
     def collect(self) -> Iterator[Metric]:
-        for group in (_sequences, _snapshots, _shards, _moves, _draft, _experts):
+        for group in (_sequences, _pool, _snapshots, _shards, _moves, _draft, _experts):
             yield from group(self.status)
 
 
@@ -54,6 +54,29 @@ def _gauge(name: str, meaning: str, labels: Sequence[str], rows: Rows) -> Metric
 def _sequences(status: Json) -> Iterator[Metric]:
     rows = [([state], count) for state, count in status["sequences"].items()]
     yield _gauge("sequences", "Sequences that run, and that wait.", ["state"], rows)
+
+
+def _pool(status: Json) -> Iterator[Metric]:
+    pool = status["pool"]
+    for name, meaning, value in (
+        ("context_tokens", "The tokens that the KV pool holds.", status["context"]),
+        (
+            "context_used_tokens",
+            "Those that running and cached sequences use.",
+            pool["used_tokens"],
+        ),
+        (
+            "max_sequence_tokens",
+            "The longest sequence that is served.",
+            status["max_sequence_tokens"],
+        ),
+    ):
+        yield GaugeMetricFamily(f"layershift_{name}", meaning, value)
+    for name, meaning, value in (
+        ("resizes", "Changes of the KV pool's size.", pool["resizes"]),
+        ("pause_seconds", "How long those have paused replies.", pool["pause_ms"] / 1000),
+    ):
+        yield CounterMetricFamily(f"layershift_pool_{name}", meaning, value)
 
 
 def _snapshots(status: Json) -> Iterator[Metric]:

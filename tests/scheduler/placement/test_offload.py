@@ -156,12 +156,12 @@ async def test_waits_for_the_cpu_are_not_taken_for_a_slow_gpu():
 
 async def test_a_cache_shrinks_at_once_and_grows_only_into_room_that_lasts():
     machine, layout = Machine(4), Layout((24,))
-    caches = ExpertCaches(machine.shards, machine.plan.caches, machine.capacity, 10)
-    await caches.fit(machine.budgets, layout)
+    caches = ExpertCaches(machine.shards, machine.plan.caches, 10)
+    await caches.fit(machine.budgets, machine.capacity, layout)
     (full,) = caches.nbytes(layout)
 
     async def lacking(now, taken):
-        await caches.follow(machine.budgets.less("cuda:0", taken), layout, now)
+        await caches.follow(machine.budgets.less("cuda:0", taken), machine.capacity, layout, now)
         return full - caches.nbytes(layout)[0]
 
     assert await lacking(0, GIB) == GIB

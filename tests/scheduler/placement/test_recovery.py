@@ -108,7 +108,8 @@ async def test_losses_amid_moves_and_preemptions_change_no_token(model, draft, m
 
 
 async def test_a_larger_budget_ends_an_outage():
-    async with Engine.open(DATA / "llama.gguf", devices="cpu,cpu", boundaries=[2]) as engine:
+    settings = {"devices": "cpu,cpu", "boundaries": [2], "context": 4096}
+    async with Engine.open(DATA / "llama.gguf", **settings) as engine:
         expected, (own, _) = await reply_ids(engine, [5, 6]), engine.status()["shards"]
         await engine.set_budget(0, sum(own[f"{k}_bytes"] for k in ("weight", "state", "scratch")))
         recovering(engine)
@@ -181,3 +182,50 @@ async def test_layers_that_fail_to_move_back_are_tried_again(monkeypatch):
         await until(lambda: engine.status()["version"] == 3)
         _, failed, moved = engine.balancer()["decisions"]
         assert "no room" in failed["outcome"] and moved["to"] == ends(engine.status()) == [2, 6]
+
+
+async def test_after_a_loss_the_pool_shrinks_and_only_what_no_longer_fits_ends():
+    async with Engine.open(DATA / "llama.gguf", devices="cpu,cpu", boundaries=[2]) as engine:
+        prompts, placement = ([5, 6], [7] * 700), engine._loaded.placement
+        expected = [await reply_ids(engine, prompt) for prompt in prompts]
+        whole = placement.budgets.footprint.total_bytes(range(6), placement.pool.sizer.sized(640))
+        await engine.set_budget(0, whole)
+        recovering(engine)
+        node, running = engine._loaded.shards[1], engine._loaded.loop.scheduler.running
+        with mock.patch.object(node, "is_reachable", False):
+            with held_at(engine, 5):
+                replies = asyncio.gather(*(reply_ids(engine, prompt) for prompt in prompts))
+                await until(lambda: any(s.generated == 5 for s in running))
+                node.lose()
+                await until(lambda: engine.status()["max_sequence_tokens"] == 640)
+            short, long = await replies
+            assert short == expected[0] and long == expected[1][: len(long)] and 0 < len(long) <= 5
+        await until(lambda: engine.status()["context"] > 720)
+        assert await reply_ids(engine, prompts[1]) == expected[1]
+
+
+@pytest.mark.parametrize("context", [128, 1024])
+@pytest.mark.parametrize("fault", ["loss", "silence"])
+async def test_a_node_that_fails_while_the_pool_is_resized_costs_no_token(
+    context, fault, monkeypatch
+):
+    async def resize_kv(*_):
+        monkeypatch.setattr(node, "resize_kv", really)
+        if fault == "silence":
+            raise TimeoutError
+        node.lose()
+        raise ShardLostError(node.problem)
+
+    settings = {"devices": "cpu,cpu", "boundaries": [2], "context": 256}
+    async with Engine.open(DATA / "llama.gguf", **settings) as engine:
+        expected, node = await reply_ids(engine, [5, 6]), engine._loaded.shards[1]
+        really, running = node.resize_kv, engine._loaded.loop.scheduler.running
+        recovering(engine)
+        monkeypatch.setattr(node, "resize_kv", resize_kv)
+        with held_at(engine, 5):
+            reply = asyncio.ensure_future(reply_ids(engine, [5, 6]))
+            await until(lambda: running and running[0].generated == 5)
+            with one_line(EngineError, "could not be given"):
+                await engine.resize(context=context)
+        assert await reply == expected
+        await until(lambda: (engine.status()["context"], ends(engine.status())) == (256, [2, 6]))

@@ -122,13 +122,12 @@ def test_a_slow_device_is_left_out_where_steps_only_read_weights():
     assert place(make_costs(footprint, [3, 1]), memory, BatchLoad(2, 2, 2)) == Layout((20, 20))
 
 
-def test_the_default_context_shrinks_before_layers_spill_and_leaves_room():
+def test_the_default_context_shrinks_before_layers_spill_and_leaves_no_memory_idle():
     context, boundaries = start(
-        [100] * 20, {"cuda:0": 1450, "cuda:1": 1450, "cpu": 50_000}, [1, 1, 0.05]
+        [100] * 20, {"cuda:0": 1200, "cuda:1": 1200, "cpu": 50_000}, [1, 1, 0.05]
     )
     assert boundaries == [10, 20, 20]
-    assert 4096 <= context < 32_768
-    assert 13 * (100 + context / 1024) <= 1450
+    assert context == 20 * 1024 - 16  # a page of each layer is spare
 
 
 def test_a_model_that_is_too_large_spills_to_the_cpu():

@@ -27,7 +27,7 @@ async def test_one_stream_gives_a_three_times_slower_gpu_nothing():
 
 
 async def test_a_default_start_on_two_nearly_full_gpus_can_resize_both_ways():
-    gpus = Gpu(memory=8 << 20), Gpu(memory=8 << 20)
+    gpus = Gpu(memory=6 << 20), Gpu(memory=6 << 20)
     with simulate(*gpus, kernels="quick"):
         async with Engine.open(
             LLAMA.path, cache_type="f32", step_tokens=16, devices=BOTH

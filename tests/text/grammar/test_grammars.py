@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from layershift.core.errors import RequestError
+from layershift.core.sequence import SequenceLimit
 from layershift.text.grammar import compiler
 from layershift.text.prompts import PromptBuilder
 from tests.text.families import (
@@ -189,7 +190,7 @@ async def test_gbnf(chat_of):
 
 async def test_a_mask_has_every_tokenization_and_stop_token_but_no_special_token(make_chat):
     extra = {"<|eot_id|>": CONTROL, "<a>": CONTROL, "<a": USER_DEFINED, "q" * 2000: USER_DEFINED}
-    builder = PromptBuilder(make_chat(extra=extra), 99, 516, b"")
+    builder = PromptBuilder(make_chat(extra=extra), SequenceLimit(99), 516, b"")
     builder.index_vocabulary()  # the long token would make llguidance panic
     matcher = (await grammar_of(builder, {"type": "choice", "choice": ["<a>"]})).start()
     encode, stop_ids = builder.tokenizer.encode, builder.tokenizer.stop_ids

@@ -1,6 +1,6 @@
 import asyncio
 
-from tests.support import until
+from tests.support import held_at, until
 from tests.web.harness import DEVICES, run_server
 
 RESIZE = "/admin/resize"
@@ -46,6 +46,58 @@ async def test_a_resize_in_mid_reply_changes_no_bit(server):
     for boundary in (0, 6, 2):
         assert (await server.post(RESIZE, {"boundaries": [boundary]}))[0] == 200
     assert (await reply)[1]["choices"] == expected["choices"]
+
+
+async def test_every_report_follows_the_context():
+    async def reported():
+        status, props, models = [
+            (await server.get(path))[1] for path in ("/admin/shards", "/props", "/v1/models")
+        ]
+        async with server.http.get("/metrics") as response:
+            lines = (await response.text()).splitlines()
+        assert f"layershift_context_tokens {status['context']}.0" in lines
+        longest = status["max_sequence_tokens"]
+        assert f"layershift_max_sequence_tokens {longest}.0" in lines
+        assert props["default_generation_settings"]["n_ctx"] == longest
+        assert (models["data"][0]["meta"]["n_ctx"], props["context"]) == (
+            longest,
+            status["context"],
+        )
+        return status["context"], longest, status["pool"]["fixed"]
+
+    async with run_server(balance=True) as server:
+        _, dry = await server.post(RESIZE, {"context": 100, "dry_run": True})
+        assert await reported() == (4096, 4096, False)
+        _, done = await server.post(RESIZE, {"context": 100})
+        for status in dry, done:
+            assert (status["context"], status["max_sequence_tokens"]) == (100, 100)
+            assert status["balancer"]["enabled"] and status["pool"]["fixed"]
+            assert sum(shard["state_bytes"] for shard in status["shards"]) == 8 * 16 * 3072
+        assert await reported() == (100, 100, True)
+        code, refusal = await server.post("/v1/completions", {"prompt": [7] * 101})
+        assert (code, refusal["error"]["n_ctx"]) == (400, 100)
+        await server.post(RESIZE, {"context": 10_000, "boundaries": [1]})
+        assert (await reported(), server.ends()) == ((10_000, 4096, True), [1, 6])
+        for context, code in (-2, 400), (1.5, 400), ("8k", 400), (1 << 40, 400), (1 << 30, 409):
+            assert (await server.post(RESIZE, {"context": context}))[0] == code
+        await server.post(RESIZE, {"context": 0})
+        assert await reported() == (4096, 4096, False)
+
+
+async def test_a_budget_that_halves_in_mid_reply_shrinks_the_pool_and_changes_no_bit():
+    body = {"prompt": "Once", "seed": 1, "max_tokens": 60, "logprobs": 0, "ignore_eos": True}
+    async with run_server(devices="cpu", boundaries=None) as server:
+        _, expected = await server.post("/v1/completions", body)
+        (shard,) = (await server.get("/admin/shards"))[1]["shards"]
+        half = sum(shard[f"{kind}_bytes"] for kind in ("weight", "state", "scratch")) // 2
+        running = server.engine._loaded.loop.scheduler.running
+        with held_at(server.engine, 20):
+            reply = asyncio.create_task(server.post("/v1/completions", body))
+            await until(lambda: running and running[0].generated == 20)
+            async with server.http.put("/admin/shards/0/budget", json={"bytes": half}) as response:
+                status = await response.json()
+            assert status["context"] < 2048 and status["sequences"]["running"] == 1
+        assert (await reply)[1]["choices"] == expected["choices"]
 
 
 async def test_the_status_socket_follows_loading_and_moves():
