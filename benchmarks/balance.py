@@ -13,6 +13,7 @@ import sys
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -40,15 +41,15 @@ async def generate(engine: Engine, prompt_tokens: int, count: int, arrivals: lis
 
 
 @asynccontextmanager
-async def streams(engine: Engine) -> AsyncIterator[list[float]]:
-    """Keeps sixteen replies going, and gives the time of every token."""
+async def streams(engine: Engine, count: int = STREAMS) -> AsyncIterator[list[float]]:
+    """Keeps so many replies going, and gives the time of every token."""
     arrivals: list[float] = []
 
     async def client() -> None:
         while True:
             await generate(engine, 4, random.randint(100, 150), arrivals)
 
-    clients = [asyncio.create_task(client()) for _ in range(STREAMS)]
+    clients = [asyncio.create_task(client()) for _ in range(count)]
     try:
         await asyncio.sleep(1)
         yield arrivals
@@ -95,8 +96,8 @@ def report_ratio(what: str, pairs: list[tuple[float, float]]) -> None:
     print(f"{what}: {ratio:.2f}x ({ours:.0f} against {theirs:.0f} tokens/s; rounds {ratios})")
 
 
-async def streams_rate(engine: Engine) -> float:
-    async with streams(engine) as arrivals:
+async def streams_rate(engine: Engine, count: int = STREAMS) -> float:
+    async with streams(engine, count) as arrivals:
         return await rate(arrivals, 3)
 
 
@@ -109,7 +110,11 @@ async def prompt_rate(engine: Engine) -> float:
 async def pipeline(model: Path) -> None:
     # Each would take the other for external load, so the balancer is off.
     async with open_engine(model, balance=False) as two, open_engine(model, "cpu:0") as one:
-        for name, work in ("16 streams", streams_rate), ("A prompt of 1,024 tokens", prompt_rate):
+        for name, work in (
+            ("2 streams", partial(streams_rate, count=2)),
+            ("16 streams", streams_rate),
+            ("A prompt of 1,024 tokens", prompt_rate),
+        ):
             report_ratio(
                 f"{name}, two cores over one",
                 [(await work(two), await work(one)) for _ in range(5)],

@@ -13,6 +13,7 @@ from benchmarks import hosts
 from benchmarks.servers import build_peer
 from layershift.core import sequence
 from layershift.core.config import Settings
+from layershift.scheduler import micro_batches
 from layershift.shards import monitor
 from layershift.text.chat_template import ChatTemplate
 
@@ -42,6 +43,12 @@ def same_draws(monkeypatch):
 def no_first_load(monkeypatch):
     """An engine starts without pausing to read the cores' load, which its next poll brings."""
     monkeypatch.setattr(monitor, "_FIRST_SAMPLE_SECONDS", 0)
+
+
+@pytest.fixture(autouse=True)
+def no_micro_batch_trials(monkeypatch):
+    """Or the machine's speed would decide how many batches are in flight."""
+    monkeypatch.setattr(micro_batches._Search, "record", lambda *_: None)
 
 
 @pytest.fixture

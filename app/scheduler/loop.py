@@ -32,6 +32,7 @@ from .grammar_masks import GrammarMasks
 from .kv.block_manager import Prefix
 from .kv.offload import Sections
 from .kv.transfer import KVTransfer, LoadJob, SaveJob
+from .micro_batches import MicroBatchTuner
 from .overlap import InFlightSteps
 from .scheduler import Scheduler
 from .speculative.controller import SpeculativeController
@@ -61,9 +62,9 @@ class _Reply:
 class EngineLoop:
     """Drives the scheduler and the executor, and owns the engine's health.
 
-    It keeps one batch in flight for each shard with layers, and on GPUs one more, so that they need
-    not wait for the host. It also runs the scheduler's save and load jobs, and reports their ends
-    back. It has no task of its own: `dispatch` runs whenever something has changed.
+    It keeps about one batch in flight for each shard with layers, and on GPUs one more, so that
+    they need not wait for the host. It also runs the scheduler's save and load jobs, and reports
+    their ends back. It has no task of its own: `dispatch` runs whenever something has changed.
     """
 
     def __init__(
@@ -82,6 +83,7 @@ class EngineLoop:
         self._replies: dict[Sequence, _Reply] = {}
         self._outbox = Outbox()
         self._in_flight = InFlightSteps()
+        self._tuner = MicroBatchTuner(len(executor.stages), executor.can_overlap)
         self._failed_step = -1  # only a later one shows that the engine works again
         self._held: dict[Sequence, Prefix | None] = {}  # for `compute_prefix`
         self._batches, self._kv_jobs = Tasks(), Tasks()
@@ -94,7 +96,7 @@ class EngineLoop:
 
     def load(self) -> BatchLoad | None:
         """The size of all batches in flight, if there are any."""
-        return self._in_flight.load(len(self.executor.stages))
+        return self._in_flight.load(self._tuner.count(self.scheduler.running))
 
     def check_open(self) -> None:
         if self.health is Health.CLOSED:
@@ -140,10 +142,11 @@ class EngineLoop:
 
     def dispatch(self) -> None:
         """Start batches until every shard has one, and the KV jobs that come with them."""
-        depth = len(self.executor.stages)
         drafts = self._speculation.drafts if self._speculation else {}
         can_run = self.health in (Health.OK, Health.FAILING) and not self._is_paused
-        while can_run and self._has_room_for_batch(depth):
+        while can_run:
+            if not self._has_room_for_batch(depth := self._tuner.count(self.scheduler.running)):
+                break
             output = self.scheduler.schedule(depth, self._masks.current, drafts)
             for sequence in output.admitted:
                 self._replies[sequence].processor.start()
@@ -169,6 +172,7 @@ class EngineLoop:
                     await self._in_flight.wait()
                 yield
                 self.executor.set_layout(layout)
+                self._tuner = MicroBatchTuner(layout.depth, self.executor.can_overlap)
             finally:
                 self._is_paused = False
                 self.dispatch()
@@ -319,7 +323,9 @@ class EngineLoop:
         self.scheduler.record_time(batch, seconds)
         drafted = {chunk.sequence: len(chunk.draft) for chunk in batch.chunks}
         received: dict[Sequence, None] = {}  # an ordered set
+        tokens = 0
         for sequence, token in self.scheduler.update(batch, output):
+            tokens += 1
             if self._speculation and (count := drafted[sequence.id]):
                 is_first = sequence not in received
                 self._replies[sequence].processor.count_draft(count, is_first)
@@ -331,6 +337,7 @@ class EngineLoop:
                 self._update_mask(sequence)
         if self._speculation:
             self._speculation.record_time(batch, seconds)
+        self._tuner.record(self.scheduler.running, len(received), tokens, time.perf_counter())
         return list(received)
 
     def _emit(self, sequence: Sequence, token: Token) -> None:
