@@ -98,7 +98,7 @@ async def reply_ids(engine, prompt, max_tokens=24, **options):
 async def spill_all(engine):
     """Off the devices, as if their pages were needed."""
     loop = engine._loaded.loop
-    while loop.scheduler._evict_prefix():
+    while loop.scheduler.evictor.evict_prefix():
         loop.dispatch()
         await transfers_ended(engine)
 

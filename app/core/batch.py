@@ -114,12 +114,14 @@ class Batch:
 class BatchBuilder(Generic[A]):
     """Collects one batch's chunks and copies, and counts its tokens and rows of logits."""
 
+    step: int
     chunks: dict[A, ScheduledChunk] = field(default_factory=dict)  # by sequence
     copies: list[PageCopy] = field(default_factory=list)
     rollback_chunks: list[ScheduledChunk] = field(default_factory=list)
     rollback_copies: list[PageCopy] = field(default_factory=list)
     tokens: int = 0
     outputs: int = 0
+    rollback_tokens: int = 0
     source_step: int | None = None  # as in `Batch`
 
     def add(self, sequence: A, chunk: ScheduledChunk) -> None:
@@ -127,12 +129,17 @@ class BatchBuilder(Generic[A]):
         self.tokens += len(chunk.input)
         self.outputs += len(chunk.sampling)
 
-    def build(self, step: int, stop_ids: tuple[int, ...]) -> Batch:
+    def add_rollback(self, restore: PageCopy, accepted: ScheduledChunk) -> None:
+        self.rollback_copies.append(restore)
+        self.rollback_chunks.append(accepted)
+        self.rollback_tokens += len(accepted.input)
+
+    def build(self, stop_ids: tuple[int, ...]) -> Batch:
         undone, restores = tuple(self.rollback_chunks), tuple(self.rollback_copies)
         rollback = Batch(undone, restores, stage=ROLLBACK) if undone else None
         chunks, copies = tuple(self.chunks.values()), tuple(self.copies)
         return Batch(
-            chunks, copies, step, rollback, source_step=self.source_step, stop_ids=stop_ids
+            chunks, copies, self.step, rollback, source_step=self.source_step, stop_ids=stop_ids
         )
 
 

@@ -234,7 +234,7 @@ class EngineLoop:
         self, prefix: Prefix, name: str | None = None
     ) -> tuple[Snapshot, asyncio.Task[Sections]]:
         """Start to copy a prefix to the host. The references to its pages pass to the copy."""
-        return self._start_save(self.scheduler.start_save(prefix), name)
+        return self._start_save(self.scheduler.evictor.start_save(prefix), name)
 
     async def interrupt(self) -> None:
         """Stop for a lost shard, and preempt every sequence.
@@ -409,7 +409,7 @@ class EngineLoop:
                 await self._in_flight.wait(job.prefix.last_step)
                 return await transfer.read(job, snapshot, free)
             finally:
-                self.scheduler.finish_save(job)
+                self.scheduler.evictor.finish_save(job)
                 self.dispatch()
 
         snapshot = transfer.describe(job.prefix, name)

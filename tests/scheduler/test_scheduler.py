@@ -13,8 +13,9 @@ from layershift.core.kv_spec import NO_PAGE, SLOTS, KVPool, PagedKV, RecurrentSt
 from layershift.core.layout import Footprint
 from layershift.core.request import Request, Token
 from layershift.core.sequence import Sequence
+from layershift.scheduler.batching import DraftTokens
 from layershift.scheduler.placement.budget import make_capacity, with_context
-from layershift.scheduler.scheduler import DraftTokens, Scheduler
+from layershift.scheduler.scheduler import Scheduler
 
 FULL, WINDOW, STRIDED = (
     PagedKV(1, KVPool()),
@@ -210,6 +211,18 @@ def test_a_prompt_shares_its_steps_with_decoding(length):
     step = schedule(scheduler)
     assert step.chunks[0].sequence == stream.id
     assert step.token_count == min(32, 1 + length)
+
+
+def test_rollbacks_of_several_steps_are_spread_over_several():
+    scheduler = make_scheduler(1000, MODELS[2], step_tokens=8)
+    sequences = [Sequence(Request((1 + i,), cache_prompt=False), 50) for i in range(2)]
+    for sequence in sequences:
+        scheduler.add(sequence)
+    list(update(scheduler, schedule(scheduler), [Token(1)] * 2))
+    for own, other in (sequences, sequences[::-1]):  # each has a step to itself
+        drafts = {own: DraftTokens(2, [1] * 6, []), other: None}
+        list(update(scheduler, schedule(scheduler, 1, drafts), [Token(1)] * 5 + [Token(2)] * 2))
+    assert [schedule(scheduler).rollback.token_count for _ in sequences] == [6, 6]
 
 
 def test_a_short_prompt_does_not_wait_for_a_long_one():

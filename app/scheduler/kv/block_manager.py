@@ -315,6 +315,11 @@ class BlockManager:
     def has_rollback(self, sequence: Sequence) -> bool:
         return self._allocations[sequence].rollback is not None
 
+    def rollback_tokens(self, sequence: Sequence) -> int:
+        """The accepted tokens that its next rollback repeats, or 0 if it needs none."""
+        rollback, end = self._allocations[sequence].rollback, sequence.scheduled
+        return end - rollback.start if rollback and rollback.end != end else 0
+
     def prepare_rollback(self, sequence: Sequence, end: int) -> list[PageCopy]:
         """Save the recurrent state before it takes in draft tokens up to `end`."""
         own = self._allocations[sequence]

@@ -13,8 +13,8 @@ from ...core.batch import Batch
 from ...core.errors import LayershiftError
 from ...core.request import Json
 from ...core.sequence import Sequence, SequenceStatus
+from ..batching import DraftTokens
 from ..grammar_masks import GrammarMasks
-from ..scheduler import DraftTokens
 from .estimates import Acceptance, CostCurve, Offer, best_draft
 from .lookup import NGRAMS, Match, NgramKind, look_up
 
