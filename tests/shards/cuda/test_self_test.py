@@ -345,3 +345,10 @@ async def test_tritons_own_kernels_pass(start, name, tmp_path):
             run = await run_alone(engine, fixture.tokens[:3])
     assert np.median(errors(run.logits, fixture.logits[:3])) < max(fixture.tuned_limit, 1e-2)
     assert findings(tmp_path)["passed"] and not findings(tmp_path)["failed"]
+
+
+@pytest.mark.slow
+async def test_a_rotated_cache_raises_no_false_alarm(start):
+    with simulate(Gpu(), self_test=True):
+        async with start(cache_type="q5_0", cache_type_v="q4_0") as engine:
+            assert not engine.properties()["fallbacks"]
