@@ -3,7 +3,7 @@ once it has been made useless.
 
     python -m benchmarks.mtp [PART ...] [--prompts 32] [--tokens 128] [--device cpu:0]
 
-Speeds are medians of ratios to an engine without a head. The engines take turns at each prompt.
+Speeds are medians of ratios to an engine without a head. The engines take turns.
 """
 
 import argparse
@@ -18,6 +18,7 @@ import numpy as np
 import uvloop
 
 from benchmarks.models import model_file
+from benchmarks.speculation import run_by_step
 from layershift import Engine
 from layershift.core.config import default_cache_dir
 from layershift.core.request import Usage
@@ -111,8 +112,17 @@ async def take_turns(
 
 
 async def measure_useless(given: argparse.Namespace) -> None:
+    """The difference is small, so here the engines take turns at each step."""
     with tempfile.TemporaryDirectory() as folder:
-        await take_turns(given, spoil(given.head, Path(folder, "useless.gguf")), has_lookup=False)
+        useless, ratios = spoil(given.head, Path(folder, "useless.gguf")), []
+        async with opened(given, "off") as plain, opened(given, useless) as drafting:
+            drafting._loaded.speculation.lookup = None
+            for task in HELD_OUT[: given.prompts] * given.rounds:
+                found = await run_by_step({"plain": plain, "head": drafting}, task, given.tokens)
+                ((_, without),), ((_, beside),) = found.values()
+                ratios.append(without.completion_ms / beside.completion_ms)
+    low, middle, high = np.quantile(ratios, [0.25, 0.5, 0.75])
+    print(f"{middle:.3f} times the plain speed (quartiles {low:.2f} and {high:.2f}).")
 
 
 PARTS = {
