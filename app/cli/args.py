@@ -18,6 +18,7 @@ from typer.core import TyperCommand, TyperOption
 from ..core.config import (
     ALL_LAYERS,
     KERNELS,
+    MAX_DRAFT,
     OBJECTIVES,
     ROPE_SCALINGS,
     Settings,
@@ -53,18 +54,21 @@ _IGNORED: dict[str, tuple[str, ...]] = {
     "--flash-attn": _ON_OFF,
     "-sm": ("layer",),
     "--split-mode": ("layer",),
+    "--spec-draft-backend-sampling": (),
+    "--no-spec-draft-backend-sampling": (),
 }
 # llama.cpp's flags that tune drafts, each with a value. Here measurements and placement decide.
 _DRAFT_TUNING = re.compile(
     r"--(spec-)?draft-(n-min|p-min|p-split)|--draft-min|--spec-ngram-[a-z0-9-]+"
-    r"|--spec-draft-(ngl|type-[kv]|sampling)|--(n-)?gpu-layers-draft|--cache-type-[kv]-draft"
-    r"|-ngld|-ct[kv]d"
+    r"|--spec-draft-(ngl|type-[kv]|sampling|device|threads(-batch)?)|-ngld|-ct[kv]d|-devd|-tb?d"
+    r"|--((n-)?gpu-layers|cache-type-[kv]|device|threads(-batch)?)-draft"
 )
 # llama.cpp's other names for our flags, which would crowd `--help`.
 _ALIASES = {
     **dict.fromkeys(("--spec-draft-model", "--spec-draft-hf", "--hf-repo-draft"), "--draft"),
     **dict.fromkeys(("-hfd", "-hfrd"), "--draft"),
     **dict.fromkeys(("--spec-draft-n-max", "--draft-n"), "--draft-max"),
+    "--spec-default": "--spec-type=ngram-mod",
 }
 _NGRAM_TYPES = ("ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache")
 _SPEC_TYPES = ("none", "draft-mtp", "draft-simple", "draft-dflash", *_NGRAM_TYPES)
@@ -452,8 +456,13 @@ def drop_ignored(words: list[str], takes_value: Mapping[str, bool]) -> list[str]
     while rest and rest[0] != "--":
         word = rest.pop(0)
         name, equals, value = word.partition("=")
-        if _ALIASES.get(name) in takes_value:
-            name, word = _ALIASES[name], _ALIASES[name] + equals + value
+        if name in _ALIASES and "--draft" in takes_value:
+            word = _ALIASES[name] + equals + value
+            if _ALIASES[name] == "--draft-max":  # llama.cpp has no limit, and it is only a cap
+                typed = value if equals else "".join(rest[:1])
+                if re.fullmatch("[0-9]{1,9}", typed) and int(typed) > MAX_DRAFT:
+                    word, rest = f"--draft-max={MAX_DRAFT}", rest[not equals :]
+            name = word.partition("=")[0]
         if _DRAFT_TUNING.fullmatch(name):
             if not (equals or (rest and rest.pop(0))):
                 raise UsageError(f"{name} needs a value.")

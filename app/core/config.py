@@ -20,6 +20,7 @@ _DRAFT_WORDS = ("auto", "off", "ngram", "mtp")
 KERNELS = ("auto", "reference")
 OBJECTIVES = ("auto", "latency", "throughput")
 ROPE_SCALINGS = ("none", "linear", "yarn")
+MAX_DRAFT = 31  # tokens
 ALL_LAYERS = 1 << 20  # `cpu_moe` for --cpu-moe
 
 
@@ -101,8 +102,8 @@ class Settings:
         ):
             if count is not None and count < 1:
                 raise SettingError(f"{flag} must be at least 1, not {count}.")
-        if not 1 <= self.draft_max <= 31:
-            raise SettingError(f"--draft-max must be from 1 to 31, not {self.draft_max}.")
+        if not 1 <= self.draft_max <= MAX_DRAFT:
+            raise SettingError(f"--draft-max must be from 1 to {MAX_DRAFT}, not {self.draft_max}.")
         for flag, number, least in (
             ("--rope-scale", self.rope_scale, 0.001),
             ("--rope-freq-base", self.rope_freq_base, 2),

@@ -5,7 +5,7 @@ import pytest
 from layershift.cli.args import UsageError, draft_for_spec_types, drop_ignored
 from tests.cli.harness import MODEL, failure, run
 
-FLAGS = {"-t": True, "--alias": True, "--top-k": True, "--help": False}
+FLAGS = {"-t": True, "--alias": True, "--top-k": True, "--help": False, "--draft": True}
 
 
 @pytest.mark.parametrize(
@@ -65,6 +65,8 @@ def test_a_truncated_model_is_one_line(tmp_path):
         ("model -fa", "model"),
         ("--alias -fa --top-k -1 -t4", "--alias -fa --top-k -1 -t4"),
         ("-- --jinja", "-- --jinja"),
+        ("-devd CUDA0 -hfd a/b --spec-default", "--draft a/b --spec-type=ngram-mod"),
+        ("--spec-draft-n-max 64 model --draft-n=3", "--draft-max=31 model --draft-max=3"),
         ("--spec-draft-p-min 0.75 model -ngld 99 --spec-ngram-mod-n-max=64", "model"),
     ],
 )

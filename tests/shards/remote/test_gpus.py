@@ -41,7 +41,7 @@ async def test_a_gpu_on_a_node_answers_in_plain_data():
         try:
             assert (await worker.free_memory())["attic/cuda:0"]
             await worker.start(
-                [original], 0, {}, loaded.plan.capacity, {}, loaded.experts.usage.heat
+                [original], 0, False, {}, loaded.plan.capacity, {}, loaded.experts.usage.heat
             )
             for layer in layers:
                 await worker.change(0, "load", layer)
@@ -68,7 +68,7 @@ async def test_a_gpu_on_a_node_that_has_every_layer_keeps_its_tokens():
             await worker.open([device], Settings())
             try:
                 files, heat = [ModelFileInfo.of(plan.model.file)], engine._loaded.experts.usage.heat
-                await worker.start(files, 0, {}, plan.capacity, {}, heat)
+                await worker.start(files, 0, False, {}, plan.capacity, {}, heat)
                 executor.shards = [shard := RemoteShard(node, 0, plan.model.graph, plan.capacity)]
                 for layer in layers:
                     await shard.load(layer)
