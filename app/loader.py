@@ -95,7 +95,10 @@ async def load(
         if pool.has_nodes or not given or (shards[1:] and plan.is_cache_cut_short(given)):
             await asyncio.wait([text])  # other work would disturb the probes
             await profiler.costs(budgets)
-        elif plan.draft and experts.stacks:  # the draft length depends on what experts cost
+        elif bool(plan.draft and experts.stacks) or await run_blocking(
+            plan.may_pool_fill_gpus, given
+        ):
+            # The draft length depends on what experts cost, and a full GPU cannot be probed later.
             await asyncio.wait([text])
             with suppress(ConflictError):
                 await profiler.costs(budgets)

@@ -140,6 +140,11 @@ class Plan:
         rounding = len(caches.shards) * max((size for _, size in caches.stacks.values()), default=0)
         return sum(self.cache_bytes(layout)) + rounding < caches.most_bytes
 
+    def may_pool_fill_gpus(self, layout: Layout) -> bool:
+        """Whether an elastic pool on GPUs stops short of the trained length. It blocks."""
+        is_elastic = bool(self.initial.gpus) and not self.initial.settings.context
+        return is_elastic and self.size_pool(layout)[0].context < self.initial.trained
+
     def tier_budgets(self, layout: Layout, settings: Settings) -> TierBudgets:
         """By default, snapshots get a quarter of the host memory that the model leaves free."""
         shards = zip(self.budgets.devices, layout.ranges, self.cache_bytes(layout), strict=True)

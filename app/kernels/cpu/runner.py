@@ -33,21 +33,21 @@ class CpuRunner:
         self.stage, self._operands, self._team = stage, operands, team
         self._inputs = [operands.results[op] for op in stage.inputs]
         self._outputs = [operands.results[op] for op in stage.outputs]
+        self._cached = [op for op in stage.ops if _is_cached(op, operands)]
+        floats = (_result_floats(op, operands.capacity.step_tokens) for op in self._cached)
+        self._wave_results = allocate(4 * max(floats, default=0)).view(np.float32)
         self.bind(operands.states)
 
     def bind(self, states: Mapping[StateSpec, Bytes]) -> None:
-        """Build the segments, which point into these state buffers."""
+        """Build the segments, which point into these state buffers. It maps no memory."""
         stage, operands, team = self.stage, self._operands, self._team
         self.states = operands.states = states
         self._segments: list[_Segment] = []
-        cached = [op for op in stage.ops if _is_cached(op, operands)]
-        floats = (_result_floats(op, operands.capacity.step_tokens) for op in cached)
-        results = allocate(4 * max(floats, default=0)).view(np.float32)
 
         def kind(op: Op) -> str:
             if not team or not registry.has_c_kernel(op, team.library):
                 return "torch"
-            return "waves" if op in cached else "calls"
+            return "waves" if op in self._cached else "calls"
 
         for name, ops in groupby(stage.ops, kind):
             if not team or name == "torch":
@@ -55,7 +55,7 @@ class CpuRunner:
 
                 self._segments += [Fallback(op, operands, row_by_row=bool(team)) for op in ops]
             elif name == "waves":
-                self._segments += [_Waves(op, operands, team, results) for op in ops]
+                self._segments += [_Waves(op, operands, team, self._wave_results) for op in ops]
             else:
                 self._segments.append(_Calls(list(ops), operands, team))
 

@@ -17,7 +17,7 @@ from .budget import Budgets, make_capacity
 from .cost_model import CostModel, Table
 from .solver import MANY_STREAMS, ONE_STREAM, largest_that, least_sum, place
 
-LONG_CONTEXT, MODEST_CONTEXT, SHORT_CONTEXT = 32_768, 4096, 512  # default contexts
+LONG_CONTEXT, MODEST_CONTEXT, _SHORT_CONTEXT = 32_768, 4096, 512  # default contexts
 _GPU_STEP_TOKENS = (4096, 2048, 1024, 512)  # default steps, where GPUs have the room
 
 
@@ -63,7 +63,7 @@ class InitialPlacement:
             if self._fits(context):
                 return self._with_large_steps(context)
         else:
-            context = min(self.trained, SHORT_CONTEXT)
+            context = min(self.trained, _SHORT_CONTEXT)
             for least, most, on_gpus in self._preferences():
                 least, most = min(least, self.trained), min(most, self.trained)
                 if self._fits(least, on_gpus=on_gpus):
@@ -118,7 +118,7 @@ class InitialPlacement:
         """Yield (least context, most context, only on GPUs), the best first."""
         if self.gpus:
             yield MODEST_CONTEXT // 4 if self.gpus[1:] else MODEST_CONTEXT, LONG_CONTEXT, True
-        yield SHORT_CONTEXT, 2 * MODEST_CONTEXT if self.gpus else LONG_CONTEXT, False
+        yield _SHORT_CONTEXT, 2 * MODEST_CONTEXT if self.gpus else LONG_CONTEXT, False
 
     def _with_large_steps(self, context: int) -> Capacity:
         """The capacity with the largest default step that costs no room for layers or moves.

@@ -283,8 +283,8 @@ class PlacementManager:
         if context < reach and self._may_move:
             target = await run_blocking(pool.sizer.roomier, budgets, self.layout, claim)
         if target and target != self.layout:
-            decision = await self._propose(target, "A long sequence needs a larger KV pool")
             try:
+                decision = await self._propose(target, "A long sequence needs a larger KV pool")
                 await self._apply(decision, None, budgets)
             except LayershiftError as error:
                 log.warning("No layer could make room for a long sequence: %s", error)

@@ -10,9 +10,10 @@ from ...core.layout import Layout
 from ..kv.demand import Demand
 from .budget import Budgets, with_context
 from .expert_caches import OF_FREE_RAM, CacheSizer
-from .initial import MODEST_CONTEXT, SHORT_CONTEXT
+from .initial import MODEST_CONTEXT
 from .solver import largest_that, nearest
 
+_LEAST_CONTEXT = 256  # below what a start accepts, since a server that is up should stay so
 _RESTING_OF_FREE_RAM = 0.25  # cached pages fill the pool in time, and other programs need RAM too
 
 
@@ -56,7 +57,7 @@ class PoolSizer:
 
     def least(self, claim: Claim) -> int:
         """The smallest context that may be chosen, if nothing else helps."""
-        return claim.fixed or max(min(SHORT_CONTEXT, self.usual), claim.demand.least)
+        return claim.fixed or max(min(_LEAST_CONTEXT, self.usual), claim.demand.least)
 
     def wish(self, demand: Demand) -> int:
         """Round a demand up, so that a growing conversation needs few resizes."""

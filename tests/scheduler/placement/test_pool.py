@@ -3,7 +3,6 @@
 import asyncio
 import mmap
 import random
-import sys
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
@@ -31,7 +30,7 @@ from tests.support import (
 pytestmark = pytest.mark.usefixtures("lazy_templates")
 
 LLAMA, TOKEN_BYTES = DATA / "llama.gguf", 1536
-PROMPT = list(range(6, 46))
+PROMPT, PAGE_MAP = list(range(6, 46)), Path("/proc/self/pagemap")
 
 
 @pytest.fixture(autouse=True)
@@ -69,7 +68,7 @@ async def in_mid_reply(engine, *replies, at=8):
 def resident_bytes(engine):
     """The memory that the system has committed to the KV buffers' mappings."""
     total = 0
-    with Path("/proc/self/pagemap").open("rb") as pages:
+    with PAGE_MAP.open("rb") as pages:
         for buffer in (b for shard in engine._loaded.shards for b in shard._states.values()):
             pages.seek(buffer.base.ctypes.data // mmap.PAGESIZE * 8)
             entries = np.frombuffer(pages.read(buffer.base.nbytes // mmap.PAGESIZE * 8), np.uint64)
@@ -311,15 +310,19 @@ async def test_an_expert_cache_lends_a_long_sequence_its_memory_and_gets_it_back
         await until(lambda: sizes(engine)[0] == 512 and cached() == before)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.skipif(not PAGE_MAP.exists(), reason="it needs Linux's /proc")
 async def test_a_long_context_takes_memory_only_as_it_is_used_and_gives_it_back(tmp_path):
     model = ModelCopy.of("llama")
     model.keys["context_length"] = 131_072
     async with Engine.open(model.write(tmp_path / "long.gguf"), snapshot_ram=0) as engine:
-        assert sizes(engine)[1] == 131_072 and not resident_bytes(engine)
-        await engine.resize(context=4096)
+        assert sizes(engine)[1] == 131_072
+        await engine.resize(context=131_072)
+        # A neighbour's huge page may reach 2 MiB into either end of a buffer.
+        assert resident_bytes(engine) <= 6 * (4 << 20)  # an eighth of the pool
         for seed in range(4):
             await reply_ids(engine, text(seed, 256), 1)
-        assert resident_bytes(engine) >= 1024 * TOKEN_BYTES
+        buffers = list(engine._loaded.shards[0]._states.values())
+        assert all(buffer[17:65].any(axis=1).all() for buffer in buffers)
         await engine.resize(context=256)
-        assert 256 * TOKEN_BYTES <= resident_bytes(engine) <= (256 + 16) * TOKEN_BYTES
+        # Memory that the system has taken back reads as zeros.
+        assert all(buffer[1:17].any() and not buffer[32:65].any() for buffer in buffers)

@@ -113,3 +113,14 @@ async def test_the_pool_gives_way_to_another_program_and_grows_back(nvml, monkey
             await until(lambda: gpu.used <= used - 496 * TOKEN_BYTES)
             reading.memory_free = reading.memory_total
             await until(lambda: engine.status()["context"] == 4096)
+
+
+async def test_gpus_that_the_pool_has_filled_can_still_predict_and_move():
+    gpus = Gpu(memory=6 << 20), Gpu(memory=6 << 20)
+    with simulate(*gpus, kernels="quick"):
+        async with opened(LLAMA, "cuda:0,cuda:1", [3], context=None, step_tokens=16) as engine:
+            assert all(gpu.used > 5 << 20 for gpu in gpus)
+            context, foreseen = engine.status()["context"], await engine.resize([5], dry_run=True)
+            async with in_mid_reply(engine):
+                assert (await engine.resize([5]))["context"] == foreseen["context"] < 0.7 * context
+                assert (await engine.resize([3]))["context"] == context

@@ -203,3 +203,23 @@ async def test_closing_does_not_wait_for_ray_to_notice_a_silent_node(node, caplo
     with suppress(psutil.NoSuchProcess):
         actor.kill()
     assert "is not saved" in caplog.text and "has not answered for 5 s" in caplog.text
+
+
+async def test_the_pool_is_resized_on_a_node_and_a_node_that_returns_learns_its_size(node):
+    expected = await in_one_process(HYBRID.path)
+    async with opened(HYBRID.path, "cpu,attic/cpu", [2], **QUICK) as engine:
+        await scores(engine, HYBRID.tokens[::-1], 1)  # so that the reply's pages must move
+        with held_at(engine, 8):
+            reply = asyncio.ensure_future(scores(engine))
+            await until(lambda: generated(engine) == [8])
+            for context in (48, 1024):
+                assert (await engine.resize(context=context))["sequences"]["running"] == 1
+        assert await reply == expected
+        node.kill()
+        await until(lambda: ends(engine.status())[0] > 2)
+        await asyncio.to_thread(node.boot)
+        await until(lambda: ends(engine.status())[0] == 2)
+        long = (HYBRID.tokens * 600)[:600]  # more than the 512 tokens that the node starts with
+        on_node = await scores(engine, long, 2, cache_prompt=False)
+        await engine.resize([engine.status()["layers"]])
+        assert on_node == await scores(engine, long, 2, cache_prompt=False)
