@@ -13,7 +13,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from statistics import mean, median
 from unittest import mock
@@ -50,7 +49,9 @@ async def run(engine: Engine, task: str, tokens: int) -> tuple[str, Usage]:
     return "".join(chunk.text for chunk in chunks), chunks[-1].usage
 
 
-async def run_by_step(engines: Mapping[str, Engine], task: str, tokens: int) -> Replies:
+async def run_by_step(
+    engines: Mapping[str, Engine], task: str, tokens: int, streams: int
+) -> Replies:
     """Let engines of one shard take turns at each step, which resolves differences of 1%.
 
     A turn lasts until the engine starts its next step, so it includes drafts and all Python.
@@ -73,9 +74,10 @@ async def run_by_step(engines: Mapping[str, Engine], task: str, tokens: int) -> 
             return await execute(batch, *others)
 
         with mock.patch.object(loop.executor, "execute", in_turn):
-            text, usage = await run(engines[way], task, tokens)
+            found = await asyncio.gather(*(run(engines[way], task, tokens) for _ in range(streams)))
         end_turn(way)
-        return [(text, replace(usage, completion_ms=1000 * sum(spent[way][1:])))]
+        own_ms = 1000 * sum(spent[way][1:])
+        return [(text, replace(usage, completion_ms=own_ms)) for text, usage in found]
 
     return dict(zip(engines, await asyncio.gather(*map(reply, engines)), strict=True))
 
@@ -112,7 +114,7 @@ async def measure(given: argparse.Namespace) -> None:
     settings = {"devices": given.device, "tensor_split": even, "snapshot_disk": 0, "context": 2048}
     if given.expert_cache is not None:
         settings |= {"expert_store": "disk", "expert_cache": given.expert_cache << 20}
-    run_round = run_by_step if given.by_step else partial(run_by_reply, streams=given.streams)
+    run_round = run_by_step if given.by_step else run_by_reply
     async with AsyncExitStack() as stack:
         engines = {}
         for way in (PLAIN, *given.draft):
@@ -126,7 +128,8 @@ async def measure(given: argparse.Namespace) -> None:
             found, texts = defaultdict(list), set()
             for turn in range(1 + given.rounds):
                 ordered = dict(list(engines.items())[:: -1 if turn % 2 else 1])
-                for way, replies in (await run_round(ordered, task, given.tokens)).items():
+                served = await run_round(ordered, task, given.tokens, given.streams)
+                for way, replies in served.items():
                     found[way].append([usage for _, usage in replies])
                     texts.update(text for text, _ in replies)
             if len(texts) > 1:
@@ -148,8 +151,8 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=48)
     parser.add_argument("--by-step", action="store_true", help="take turns at each step")
     given = parser.parse_args()
-    if given.by_step and (given.streams > 1 or "," in given.device):
-        parser.error("--by-step takes one stream on one device")
+    if given.by_step and "," in given.device:
+        parser.error("--by-step takes one device")
     uvloop.run(measure(given))
 
 
