@@ -50,7 +50,7 @@ async def run(engine: Engine, task: str, tokens: int) -> tuple[str, Usage]:
 
 
 async def run_by_step(
-    engines: Mapping[str, Engine], task: str, tokens: int, streams: int
+    engines: Mapping[str, Engine], task: str, tokens: int, streams: int = 1
 ) -> Replies:
     """Let engines of one shard take turns at each step, which resolves differences of 1%.
 

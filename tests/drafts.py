@@ -41,6 +41,7 @@ def draft_at_random(monkeypatch, seed=0):
 
     monkeypatch.setattr(controller, "best_draft", any_draft)
     monkeypatch.setattr(controller, "_MAX_REST", 1)
+    monkeypatch.setattr(controller.SpeculativeController, "_draft_share", lambda _: 0.2)
 
 
 class Scripted:
