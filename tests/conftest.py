@@ -13,7 +13,7 @@ from benchmarks import hosts
 from benchmarks.servers import build_peer
 from layershift.core import sequence
 from layershift.core.config import Settings
-from layershift.scheduler import micro_batches
+from layershift.scheduler import overlap
 from layershift.shards import monitor
 from layershift.text.chat_template import ChatTemplate
 
@@ -48,7 +48,7 @@ def no_first_load(monkeypatch):
 @pytest.fixture(autouse=True)
 def no_micro_batch_trials(monkeypatch):
     """Or the machine's speed would decide how many batches are in flight."""
-    monkeypatch.setattr(micro_batches._Search, "record", lambda *_: None)
+    monkeypatch.setattr(overlap._Search, "record", lambda *_: None)
 
 
 @pytest.fixture

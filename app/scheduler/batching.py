@@ -1,9 +1,9 @@
-"""Building batches: which tokens of the running sequences the next step takes."""
+"""Building batches: which tokens the next step takes, and how long its prefill chunks are."""
 
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -11,10 +11,12 @@ from ..core.batch import DRAFT, Batch, BatchBuilder, ChunkInput, SamplingMetadat
 from ..core.kv_spec import SLOTS, Capacity
 from ..core.request import Sampling
 from ..core.sequence import Sequence, SequenceStatus
-from .chunking import ChunkSizer
 from .kv.block_manager import CHECKPOINT_INTERVAL, BlockManager
-from .kv.eviction import Evictor
+from .kv.prefix_cache import Evictor
 from .overlap import PendingTokens
+
+MIN_PREFILL_CHUNK = 32  # tokens; a shorter chunk spends its time reading weights
+MAX_TOKEN_GAP = 0.25  # seconds for which a prefill chunk may delay a decoding sequence
 
 
 class DraftTokens(NamedTuple):
@@ -33,6 +35,53 @@ MakeRoom = Callable[[Sequence, int, Container[Sequence]], bool]
 
 _NO_DRAFT = DraftTokens(0, [], [])
 _GREEDY = SamplingMetadata(Sampling(temperature=0))
+
+
+class ChunkSizer:
+    """Sizes prefill chunks, so that running streams keep their pace and a pipeline stays full."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        self._capacity = capacity
+        self._beside_decode = MIN_PREFILL_CHUNK
+
+    def budget(self, prefills: Collection[Sequence], has_decodes: bool, depth: int) -> int:
+        """The tokens to prefill in the next batch, of which `depth` are in flight at once."""
+        budget = self._capacity.step_tokens
+        if has_decodes or self._is_about_to_decode(prefills):
+            budget = self._beside_decode
+        return min(budget, self._pipelined(prefills, depth)) if depth > 1 else budget
+
+    def record_time(self, tokens: int, seconds: float) -> None:
+        """Learn from a step how long a chunk may be while other sequences decode.
+
+        Part of a step's time is fixed, so scaling by the time is safe upward, and too hopeful
+        downward. A slow step therefore only lowers the limit. Where steps fetch experts, the fixed
+        part may be nearly all, so after a very slow step the limit grows again from the least.
+        """
+        if tokens < MIN_PREFILL_CHUNK:
+            return
+        scaled = max(MIN_PREFILL_CHUNK, int(tokens * MAX_TOKEN_GAP / seconds))
+        if seconds <= MAX_TOKEN_GAP:
+            self._beside_decode = scaled
+        elif scaled < self._beside_decode:
+            is_mostly_fixed = self._capacity.large_chunk and seconds > 2 * MAX_TOKEN_GAP
+            self._beside_decode = MIN_PREFILL_CHUNK if is_mostly_fixed else scaled
+
+    def _is_about_to_decode(self, prefills: Collection[Sequence]) -> bool:
+        """Whether a large step would queue between some reply's first token and its second."""
+        is_ending = (not sequence.unscheduled and sequence.max_tokens > 1 for sequence in prefills)
+        return bool(self._capacity.large_chunk) and any(is_ending)
+
+    def _pipelined(self, prefills: Collection[Sequence], depth: int) -> int:
+        """Short chunks fill and drain a pipeline sooner.
+
+        Devices that take large steps are slow on small ones, so there the chunks shrink only as far
+        as gives each shard two of them. Where steps fetch experts, they stay large.
+        """
+        backlog = sum(sequence.unscheduled for sequence in prefills)
+        whole = sum(len(sequence.tokens) - sequence.cached for sequence in prefills)
+        least = min(self._capacity.step_tokens // 8, whole // (2 * depth))
+        return max(MIN_PREFILL_CHUNK, least, backlog // (8 * depth), self._capacity.large_chunk)
 
 
 class Batcher:

@@ -31,9 +31,9 @@ from .executor import Executor
 from .grammar_masks import GrammarMasks
 from .kv.block_manager import Prefix
 from .kv.offload import Sections
-from .kv.transfer import KVTransfer, LoadJob, SaveJob
-from .micro_batches import MicroBatchTuner
-from .overlap import InFlightSteps
+from .kv.prefix_cache import SaveJob
+from .kv.transfer import KVTransfer, LoadJob
+from .overlap import InFlightSteps, MicroBatchTuner
 from .scheduler import Scheduler
 from .speculative.controller import SpeculativeController
 

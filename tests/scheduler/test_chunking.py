@@ -7,7 +7,7 @@ import pytest
 from layershift.core.kv_spec import RecurrentState
 from layershift.core.request import Request, Token
 from layershift.core.sequence import Sequence
-from layershift.scheduler.chunking import MAX_TOKEN_GAP, ChunkSizer
+from layershift.scheduler.batching import MAX_TOKEN_GAP, ChunkSizer
 from layershift.scheduler.scheduler import Scheduler
 from tests.scheduler.test_scheduler import FULL, make_scheduler, schedule, update
 

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from layershift import Engine
-from layershift.scheduler import micro_batches
-from layershift.scheduler.micro_batches import MicroBatchTuner
+from layershift.scheduler import overlap
+from layershift.scheduler.overlap import MicroBatchTuner
 from tests.logits import assert_same_bits, run_together, watching
 from tests.models.fixtures import Fixture
 
@@ -59,7 +59,7 @@ def test_a_prompt_is_pipelined_through_every_shard_and_one_shard_has_one_batch()
 
 
 async def test_batches_merge_and_split_and_the_bits_stay(monkeypatch):
-    monkeypatch.setattr(micro_batches, "_MARGIN", 0)  # every trial wins
+    monkeypatch.setattr(overlap, "_MARGIN", 0)  # every trial wins
     fixture = Fixture("llama")
     prompts = [fixture.tokens[i : i + 3] for i in range(6)]
     async with Engine.open(fixture.path, devices="cpu") as engine:
@@ -70,4 +70,4 @@ async def test_batches_merge_and_split_and_the_bits_stay(monkeypatch):
     for run, alone in zip(runs, expected, strict=True):
         assert_same_bits(run.logits, alone.logits)
     sizes = Counter(len(step.chunks) for step in steps)
-    assert min(sizes[6], sizes[3], sizes[2]) >= micro_batches.ROUNDS
+    assert min(sizes[6], sizes[3], sizes[2]) >= overlap.ROUNDS

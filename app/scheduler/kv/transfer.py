@@ -19,7 +19,7 @@ from ...core.sequence import Sequence
 from ..executor import PIECE_BYTES, Executor
 from .block_manager import BlockManager, Prefix, ResumePoint
 from .offload import IO_THREADS, Sections, TieredStore
-from .prefix_cache import PrefixMatch
+from .prefix_cache import PrefixMatch, SaveJob
 
 log = logging.getLogger("layershift")
 
@@ -31,14 +31,6 @@ class _PageRun(NamedTuple):
     checkpoint: int
     first: int
     pages: list[int]
-
-
-@dataclass(eq=False)
-class SaveJob:
-    """Copy a prefix off the devices, and free its pages."""
-
-    prefix: Prefix
-    is_invalid: bool = False  # a batch that was to write it has failed
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from .solver import MemoryLimit
 
 log = logging.getLogger("layershift")
 
+_GROWTH_SHARES = (1, 1 / 2, 1 / 4, 0)  # of a cache's growth, tried in turn
 Slots = list[dict[int, int]]  # of each shard: the cache slots of each of its offloaded layers
 
 OF_FREE_RAM = 0.75  # the rest is for the page cache, and for snapshots
@@ -207,17 +208,19 @@ class ExpertCaches:
         for direction, (shard, own) in product((-1, 1), enumerate(self._slots)):
             changes = {at: n for at, n in wanted[shard].items() if direction * (n - own[at]) > 0}
             if changes and shard not in failed:
-                smaller = {layer: own[layer] * (direction > 0) for layer in changes}
-                own |= changes
-                if not await self._send(shard, changes, silent):
-                    own |= smaller
+                least = {layer: own[layer] * (direction > 0) for layer in changes}
+                for share in _GROWTH_SHARES if direction > 0 else (1, 0):
+                    own |= {at: n + int(share * (changes[at] - n)) for at, n in least.items()}
+                    if await self._send(shard, changes, silent, warns=shard not in failed):
+                        break
                     failed.add(shard)
-                    await self._send(shard, changes, silent)
         for shard, own in enumerate(self._slots):  # a node that has reconnected knows none of them
             await self._send(shard, own, silent)
         self._grow_at, self._has_failed = None, bool(failed)
 
-    async def _send(self, index: int, layers: Collection[int], silent: set[int]) -> bool:
+    async def _send(
+        self, index: int, layers: Collection[int], silent: set[int], warns: bool = True
+    ) -> bool:
         """Tell a shard these layers' slots, unless it is lost or has been found `silent`."""
         shard = self._shards[index]
         if not layers or shard.problem or index in silent:
@@ -232,5 +235,6 @@ class ExpertCaches:
             cause = str(error).rstrip(".")
         else:
             return True
-        log.warning("The expert cache of %s stays smaller for now: %s.", shard.device, cause)
+        if warns:
+            log.warning("The expert cache of %s stays smaller for now: %s.", shard.device, cause)
         return False
