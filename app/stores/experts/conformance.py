@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from functools import partial
+from threading import Barrier
 
 from ...core.concurrency import ThreadPool
 from ...core.errors import ModelError
@@ -179,7 +180,10 @@ def _failure(run: _ConformanceRun) -> None:
 def _threads(run: _ConformanceRun) -> None:
     """serves several threads at once"""
 
+    together = Barrier(_THREADS)  # or one thread might do all the work
+
     def work(rng: random.Random) -> None:
+        together.wait()
         for _ in range(_ROUNDS):
             run.fetch(rng.sample(run.keys, len(run.few)))
 

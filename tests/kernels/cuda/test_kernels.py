@@ -262,5 +262,6 @@ def test_state_has_the_layout_of_the_reference(device, case, cache_type):
     for kernels in tuned_for("store", "convolve", "delta_rule"), registry.reference_kernel:
         states = unwritten_states(graph, capacity, device)
         run_steps(graph, steps, operands | states, device, kernels)
-        left.append([getattr(state, "pages", state) for state in states.values()])
+        floats = torch.float16 if cache_type == "f16" else torch.float32
+        left.append([s.pages.view(floats) if hasattr(s, "pages") else s for s in states.values()])
     torch.testing.assert_close(*left, equal_nan=True)

@@ -48,7 +48,7 @@ def test_waves_add_up_to_the_whole_and_assignments_are_counted(device, tokens, k
     def wave(*experts):
         kept = whole.addresses.clone()  # changed in place: the guard finds experts by their table
         whole.addresses[[e for e in range(5) if e not in experts]] = 0
-        total = run(graph, experts={e: whole.experts[e] for e in experts})
+        total = run(graph, experts={int(kept[e]): whole.experts[e] for e in experts})
         whole.addresses.copy_(kept)
         return total
 

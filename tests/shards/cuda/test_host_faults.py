@@ -28,7 +28,7 @@ from tests.shards.cuda.support import (
     storing,
     stream_prefills,
 )
-from tests.support import pages_in_use
+from tests.support import pages_in_use, until
 
 PROMPT = MOE.tokens[:3]
 WAITS = [("waves", 0), ("upload_ahead", 0)]
@@ -95,13 +95,14 @@ async def test_the_pool_sleeps_after_every_step_however_it_ends(monkeypatch, cap
                 with monkeypatch.context() as patch, pytest.raises(EngineError, match="is full"):
                     patch.setattr(owner, name, full)
                     await run_alone(engine, MOE.tokens[:6])
-                assert not steps
+                await until(lambda: not steps)
                 await assert_right(MOE, await run_alone(engine, MOE.tokens[:6]))
-            assert not steps
+            await until(lambda: not steps)
             machine.failure = RuntimeError("CUDA error: unspecified launch failure")
             with pytest.raises(EngineError):  # only because the simulation cannot exit
                 await run_alone(engine, MOE.tokens[:6])
-            assert not steps and machine.exit_status == 1
+            await until(lambda: not steps)
+            assert machine.exit_status == 1
     assert "cuda:0 failed, and CUDA cannot recover" in caplog.text
 
 

@@ -8,6 +8,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 from layershift.core.errors import LayershiftError
 from layershift.core.kv_spec import Capacity
@@ -143,7 +144,7 @@ def spoiling(name, spoil):
     ("fixture", "name", "spoil", "settings"),
     [
         (LLAMA, "norm", lambda y, given: y[-1].mul_(1.05), {}),  # in one row
-        (LLAMA, "store", lambda y, given: given["rows"].pages.mul_(1.05), {}),
+        (LLAMA, "store", lambda y, given: given["rows"].pages.view(torch.float32).mul_(1.05), {}),
         (LLAMA, "attention", lambda y, given: y.fill_(np.nan), {}),
         (HYBRID, "delta_rule", lambda y, given: given["slot"].mul_(1.05), {}),  # only its state
         (MOE, "experts", lambda y, given: y.mul_(1.05), {}),
