@@ -39,6 +39,7 @@ from .scheduler.speculative.controller import Proposer, SpeculativeController
 from .scheduler.speculative.proposers import DFlashProposer, DraftModelProposer, MTPProposer
 from .shards.devices import AnyShard, DevicePool
 from .shards.expert_source import ExpertSource, ExpertUsage
+from .shards.monitor import available_memory
 from .shards.shard import LocalShard, count_heat
 from .stores.experts.base import ExpertModel
 from .stores.experts.heat import load_heat, save_heat
@@ -138,10 +139,10 @@ async def load(
         speculation = SpeculativeController(
             proposer, plan.model.draft_tokens, capacity.step_outputs, tokenizer.stop_ids
         )
-    tiers = plan.tier_budgets(layout, settings)
+    tiers = await run_blocking(plan.tier_budgets, layout, settings)
     store = await _open_tiers(plan, shards, tiers, hashed, settings, tasks)
     executor = Executor(shards, layout, budgets.footprint, capacity)
-    transfer = KVTransfer(executor, store, settings.resize_timeout)
+    transfer = KVTransfer(executor, store, settings.resize_timeout, available_memory)
     scheduler = Scheduler(capacity, store if any(tiers) else None, tokenizer.stop_ids, limit)
     loop = EngineLoop(scheduler, executor, tokenizer, transfer, speculation)
     snapshots = SnapshotManager(loop, transfer, prompts.new_sequence)

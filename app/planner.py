@@ -10,8 +10,6 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-import psutil
-
 from .core.concurrency import run_blocking
 from .core.config import Settings, parse_draft
 from .core.devices import Device, DeviceSpeed
@@ -33,6 +31,7 @@ from .scheduler.placement.miss_profiler import ExpertCounts, MissProfiler
 from .scheduler.placement.pool_size import Claim, PoolSizer
 from .scheduler.placement.profiler import MIN_PROBE_BYTES, Profiler
 from .shards.devices import DevicePool, MemoryGrant
+from .shards.monitor import available_memory
 from .stores.experts import registry
 from .text.tokenizer import Tokenizer
 
@@ -146,10 +145,15 @@ class Plan:
         return is_elastic and self.size_pool(layout)[0].context < self.initial.trained
 
     def tier_budgets(self, layout: Layout, settings: Settings) -> TierBudgets:
-        """By default, snapshots get a quarter of the host memory that the model leaves free."""
-        shards = zip(self.budgets.devices, layout.ranges, self.cache_bytes(layout), strict=True)
+        """By default, snapshots get a quarter of the host memory that the model leaves free
+        once its pool has grown as far as it may. It blocks."""
+        capacity, sizer = self.capacity, self.pool_sizer
+        if not settings.context:
+            capacity = sizer.sized(sizer.room(self.budgets, layout).longest)
+        caches = self.cache_bytes(layout, capacity=capacity)
+        shards = zip(self.budgets.devices, layout.ranges, caches, strict=True)
         needed = sum(
-            self.budgets.footprint.total_bytes(layers, self.capacity) + cached
+            self.budgets.footprint.total_bytes(layers, capacity) + cached
             for device, layers, cached in shards
             if device.memory == "cpu"
         )
@@ -280,7 +284,7 @@ def _fit_draft(files: list[GGUFFile], settings: Settings, grant: MemoryGrant) ->
             f"rows of logits. Raise {'--step-tokens' if capacity.step_tokens < size else '-np'} "
             f"to {size}."
         )
-    return Plan(model, draft, offload, capacity, psutil.virtual_memory().available)
+    return Plan(model, draft, offload, capacity, available_memory())
 
 
 def _trace(

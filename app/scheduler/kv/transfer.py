@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...core.config import show_size
 from ...core.errors import LayershiftError, ShardLostError, SnapshotError
 from ...core.kv_spec import KVPool, PagesByPool
 from ...core.layout import is_required, section_names
@@ -22,6 +23,9 @@ from .offload import IO_THREADS, Sections, TieredStore
 from .prefix_cache import PrefixMatch, SaveJob
 
 log = logging.getLogger("layershift")
+
+_LARGE_SNAPSHOT = 64 << 20  # bytes, above which a copy may take only a share of the free RAM
+_OF_FREE_RAM = 0.75
 
 
 class _PageRun(NamedTuple):
@@ -63,9 +67,12 @@ class KVTransfer:
     A snapshot has a section for each state of each layer, so it does not depend on the layout.
     """
 
-    def __init__(self, executor: Executor, store: TieredStore, timeout: float) -> None:
-        """`timeout` is the seconds for which a shard may be silent."""
+    def __init__(
+        self, executor: Executor, store: TieredStore, timeout: float, free_ram: Callable[[], int]
+    ) -> None:
+        """`timeout` is the seconds for which a shard may be silent. `free_ram` may block."""
         self.store, self._executor, self._timeout = store, executor, timeout
+        self._free_ram = free_ram
         self._specs = [state for _, state in executor.footprint.states]
         self._names = section_names(executor.footprint)
         self._unit_bytes = [state.unit_bytes(executor.capacity.cache_type) for state in self._specs]
@@ -105,6 +112,7 @@ class KVTransfer:
         try:
             if job.is_invalid:
                 raise SnapshotError("a step failed")
+            await self._require_ram(snapshot.nbytes)
             buffers = {name: np.empty(size, np.uint8) for name, size in snapshot.sections.items()}
             while runs:
                 await self._read_run(runs[0], buffers)
@@ -131,6 +139,14 @@ class KVTransfer:
             self.store.reject(job.snapshot)
             return False
         return True
+
+    async def _require_ram(self, nbytes: int) -> None:
+        """A snapshot is whole in host memory on its way to any tier, and may be as large as the
+        pool. The system would grant that memory, and kill the process once it was written."""
+        if nbytes <= _LARGE_SNAPSHOT:
+            return
+        if nbytes > _OF_FREE_RAM * (free := await IO_THREADS.run(self._free_ram)):
+            raise SnapshotError(f"it has {show_size(nbytes)}, and {show_size(free)} of RAM is free")
 
     def _runs(self, prefix: Prefix) -> Iterator[_PageRun]:
         """The pools take turns. The newest pages go first, since they are least likely shared."""

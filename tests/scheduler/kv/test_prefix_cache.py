@@ -6,10 +6,16 @@ import shutil
 
 import pytest
 
-from layershift import Engine
-from layershift.core.errors import ConflictError, EngineError, NotFoundError, RequestError
+from layershift import Engine, loader
+from layershift.core.errors import (
+    ConflictError,
+    EngineError,
+    NotFoundError,
+    RequestError,
+    SnapshotError,
+)
 from layershift.model_io.gguf_reader import GGUFFile
-from layershift.scheduler.kv import block_manager
+from layershift.scheduler.kv import block_manager, transfer
 from tests.logits import watching
 from tests.support import (
     DATA,
@@ -251,6 +257,20 @@ async def test_a_copy_that_fails_costs_only_time(call, monkeypatch, caplog):
         assert await cached(engine, tokens(60)) == 0
         assert not pages_in_use(engine)
     assert "no room" in caplog.text
+
+
+async def test_a_snapshot_that_would_exhaust_the_ram_is_not_taken(monkeypatch, caplog):
+    monkeypatch.setattr(transfer, "_LARGE_SNAPSHOT", 0)
+    monkeypatch.setattr(loader, "available_memory", lambda: 200 << 10)
+    async with open_model("llama") as engine:  # a token has 1.5 KiB
+        for length in 60, 120:
+            await ask(engine, tokens(length, seed=length))
+        await spill_all(engine)
+        assert caplog.text.count("of RAM is free") == 1
+        assert [await cached(engine, tokens(n, seed=n)) for n in (60, 120)] == [59, 0]
+        with pytest.raises(SnapshotError, match="of RAM is free"):
+            await engine.pin_snapshot("large", tokens(120))
+        assert not pages_in_use(engine)
 
 
 async def test_a_pin_that_a_device_failed_to_take_is_offered_again(monkeypatch):

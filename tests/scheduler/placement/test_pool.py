@@ -12,6 +12,7 @@ import pytest
 from layershift import Engine
 from layershift.core.errors import ConflictError, ContextOverflowError, EngineError
 from layershift.scheduler.placement import expert_offload, initial, manager, pool_size
+from layershift.shards import monitor
 from tests.drafts import always_draft
 from tests.logits import loop_of, watching
 from tests.models.edits import ModelCopy
@@ -244,6 +245,17 @@ async def test_the_pool_grows_for_a_sequence_that_needs_it(prompt, reply, monkey
                 assert len(await reply_ids(engine, [5, 6], 1)) == 1
         assert await long == expected
         assert prompt + reply <= sizes(engine)[0] < 2048
+
+
+async def test_snapshots_get_only_ram_that_the_largest_pool_leaves(monkeypatch):
+    free = 6 << 20  # as in a container, whose limit psutil does not see
+    monkeypatch.setattr(monitor, "host_memory", lambda: (free, free))
+    monkeypatch.setattr(initial, "LONG_CONTEXT", 512)
+    async with Engine.open(LLAMA, devices="cpu") as engine:
+        context, longest = sizes(engine)
+        assert context < longest < 4096
+        snapshots = engine.status()["snapshots"]["memory"]["budget_bytes"]
+        assert snapshots == (free - budget_for(engine, longest)) // 4
 
 
 def sequences_of(engine):
