@@ -1,33 +1,38 @@
-"""Every command's flags, and the parsing of their values.
+"""Every command's flags.
 
 Each command has a struct whose fields are its flags. `--help` imports this module, so it must
 import nothing heavy.
 """
 
-import csv
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import typer
-from typer.core import TyperCommand, TyperOption
 
 from ..core.config import (
     ALL_LAYERS,
     KERNELS,
-    MAX_DRAFT,
     OBJECTIVES,
     ROPE_SCALINGS,
     Settings,
-    parse_draft,
     split_list,
 )
-from ..core.errors import LayershiftError, SettingError
+from ..core.errors import LayershiftError
 from ..core.kv_layout import KV_FORMATS
 from ..core.request import Sampling
+from .llama_cpp import draft_for_spec_types
+from .values import (
+    UsageError,
+    is_shared,
+    parse_expert_options,
+    parse_gpu_layers,
+    parse_key,
+    parse_switch,
+    read_api_keys,
+)
 
 # The panels of `--help`.
 _MODEL, _NETWORK, _PLACEMENT, _ROPE = "Model", "Network", "Placement", "Longer sequences"
@@ -37,45 +42,6 @@ _SAMPLING = "Defaults for requests, in place of the model's"
 _LOCAL_URL = "http://127.0.0.1:8080"
 _KEY_VARIABLES = ["LAYERSHIFT_API_KEY", "LLAMA_API_KEY"]
 _WEIGHT_TYPES = ("f16", "bf16", "q8_0")
-_ON = ("on", "true", "1")
-_ON_OFF = (*_ON, "off", "false", "0", "auto")
-
-# llama.cpp's flags that change nothing here, with the values that may follow each.
-_IGNORED: dict[str, tuple[str, ...]] = {
-    "--jinja": (),
-    "--metrics": (),
-    "--no-mmap": (),
-    "--no-warmup": (),
-    "-cb": (),
-    "--cont-batching": (),
-    "-kvu": (),
-    "--kv-unified": (),
-    "-fa": _ON_OFF,
-    "--flash-attn": _ON_OFF,
-    "-sm": ("layer",),
-    "--split-mode": ("layer",),
-    "--spec-draft-backend-sampling": (),
-    "--no-spec-draft-backend-sampling": (),
-}
-# llama.cpp's flags that tune drafts, each with a value. Here measurements and placement decide.
-_DRAFT_TUNING = re.compile(
-    r"--(spec-)?draft-(n-min|p-min|p-split)|--draft-min|--spec-ngram-[a-z0-9-]+"
-    r"|--spec-draft-(ngl|type-[kv]|sampling|device|threads(-batch)?)|-ngld|-ct[kv]d|-devd|-tb?d"
-    r"|--((n-)?gpu-layers|cache-type-[kv]|device|threads(-batch)?)-draft"
-)
-# llama.cpp's other names for our flags, which would crowd `--help`.
-_ALIASES = {
-    **dict.fromkeys(("--spec-draft-model", "--spec-draft-hf", "--hf-repo-draft"), "--draft"),
-    **dict.fromkeys(("-hfd", "-hfrd"), "--draft"),
-    **dict.fromkeys(("--spec-draft-n-max", "--draft-n"), "--draft-max"),
-    "--spec-default": "--spec-type=ngram-mod",
-}
-_NGRAM_TYPES = ("ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache")
-_SPEC_TYPES = ("none", "draft-mtp", "draft-simple", "draft-dflash", *_NGRAM_TYPES)
-
-
-class UsageError(typer.TyperException):
-    exit_code = 2
 
 
 def _flag(
@@ -287,8 +253,8 @@ class EngineFlags(msgspec.Struct):
         try:
             given["devices"] = ",".join(self.devices or ()) or None
             given["draft"] = draft_for_spec_types(split_list(self.spec_types or ()), self.draft)
-            given["gpu_layers"] = _parse_gpu_layers(self.gpu_layers)
-            given["balance"] = _parse_switch("--balance", self.balance or "auto")
+            given["gpu_layers"] = parse_gpu_layers(self.gpu_layers)
+            given["balance"] = parse_switch("--balance", self.balance or "auto")
             given["expert_options"] = parse_expert_options(self.expert_options)
             if self.all_cpu_moe:
                 given["cpu_moe"] = ALL_LAYERS
@@ -374,9 +340,9 @@ class ServeFlags(EngineFlags):
             host=self.host,
             origins=split_list(self.cors_origins or ()),
             allowed_hosts=split_list(self.allowed_hosts or ()),
-            api_keys=_read_api_keys(self.api_keys, self.api_key_file),
+            api_keys=read_api_keys(self.api_keys, self.api_key_file),
             admin_key=parse_key("--admin-key", self.admin_key),
-            shares_cache=_is_shared(self.cache_scope),
+            shares_cache=is_shared(self.cache_scope),
             max_queue=self.max_queue,
             drain_seconds=self.drain_seconds,
         )
@@ -441,141 +407,5 @@ class CheckStoreFlags(msgspec.Struct):
     )
 
 
-class LlamaCppCommand(TyperCommand):
-    """A command that also accepts command lines written for llama.cpp."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        options = [param for param in self.get_params(ctx) if isinstance(param, TyperOption)]
-        takes_value = {name: not option.is_flag for option in options for name in option.opts}
-        return super().parse_args(ctx, drop_ignored(args, takes_value))
-
-
-def drop_ignored(words: list[str], takes_value: Mapping[str, bool]) -> list[str]:
-    """Remove llama.cpp's flags that change nothing here. `takes_value` has our own flags."""
-    kept, rest = [], list(words)
-    while rest and rest[0] != "--":
-        word = rest.pop(0)
-        name, equals, value = word.partition("=")
-        if name in _ALIASES and "--draft" in takes_value:
-            word = _ALIASES[name] + equals + value
-            if _ALIASES[name] == "--draft-max":  # llama.cpp has no limit, and it is only a cap
-                typed = value if equals else "".join(rest[:1])
-                if re.fullmatch("[0-9]{1,9}", typed) and int(typed) > MAX_DRAFT:
-                    word, rest = f"--draft-max={MAX_DRAFT}", rest[not equals :]
-            name = word.partition("=")[0]
-        if _DRAFT_TUNING.fullmatch(name):
-            if not (equals or (rest and rest.pop(0))):
-                raise UsageError(f"{name} needs a value.")
-        elif name in _IGNORED:
-            choices = _IGNORED[name]
-            optional = choices is _ON_OFF  # older llama.cpp takes a bare -fa
-            if choices and rest and not equals and (rest[0].lower() in choices or not optional):
-                value = rest.pop(0)
-            if value and value.lower() not in choices:
-                allowed = ", ".join(choices) or "no value"
-                raise UsageError(f"{name} takes {allowed} here, not {value!r}.")
-        elif name not in takes_value and name[:1] == "-" and name[1:].isalpha():
-            # The parser would take -tb for `-t b`, and complain about the wrong flag.
-            raise UsageError(f"No such option: {name}")
-        else:
-            kept.append(word)
-            if takes_value.get(word) and rest:
-                kept.append(rest.pop(0))
-    return kept + rest
-
-
-def draft_for_spec_types(types: list[str], draft: str | None) -> str | None:
-    """Turn llama.cpp's `--spec-type` and a draft's name into the value of `--draft`."""
-    given = {{"mtp": "draft-mtp"}.get(kind.lower(), kind.lower()) for kind in types}
-    if unknown := sorted(given - set(_SPEC_TYPES)):
-        raise UsageError(f"--spec-type takes {', '.join(_SPEC_TYPES)}; got {unknown[0]!r:.60}.")
-    kind, name = parse_draft(draft)
-    if not given:
-        return draft
-    if "draft-mtp" in given:
-        wanted = "mtp"
-    elif needy := sorted(given & {"draft-simple", "draft-dflash"}):
-        if kind != "file":
-            raise UsageError(f"--spec-type {needy[0]} needs a draft. Name one with -md.")
-        return draft
-    else:
-        wanted = "off" if given == {"none"} else "ngram"
-    if name:  # as in llama.cpp, a draft that is named is used
-        return f"mtp:{name}" if wanted == "mtp" else draft
-    if kind not in ("auto", wanted):
-        raise UsageError(f"--draft {draft} and --spec-type disagree. Leave one out.")
-    return wanted
-
-
-def parse_key(flag: str, typed: str | None) -> str | None:
-    """Check a key. An empty one, most likely an unset shell variable, must not open the server."""
-    if typed is None:
-        return None
-    if not (typed.strip() and typed.strip().isprintable()):
-        raise UsageError(f"{flag} takes one line of printable text, and not an empty one.")
-    return typed.strip()
-
-
-def _read_api_keys(typed: str | None, file: str | None) -> list[str]:
-    """Collect the keys of `--api-key` and `--api-key-file`, in llama-server's forms. A flag that
-    is given must hold at least one, so that a slip never opens the server."""
-    keys = []
-    if typed is not None:
-        (listed,) = csv.reader([parse_key("--api-key", typed) or ""], skipinitialspace=True)
-        keys += _require_keys("--api-key", listed)
-    if file is not None:
-        try:
-            lines = Path(file).expanduser().read_text("utf-8-sig").splitlines()
-        except (OSError, UnicodeError) as error:
-            cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8"
-            raise UsageError(f"--api-key-file {file} cannot be read: {cause}. Check it.") from None
-        uncommented = [line for line in lines if not line.lstrip().startswith("#")]
-        keys += _require_keys("--api-key-file", uncommented)
-    return keys
-
-
-def _require_keys(flag: str, items: list[str]) -> list[str]:
-    if not (keys := [parse_key(flag, item) or "" for item in items if item.strip()]):
-        raise UsageError(f"{flag} holds no key. Give one, or leave the flag out.")
-    return keys
-
-
-def _is_shared(cache_scope: str) -> bool:
-    if (word := cache_scope.strip().lower()) not in ("client", "shared"):
-        raise UsageError(f"--cache-scope takes client or shared, not {cache_scope!r:.60}.")
-    return word == "shared"
-
-
-def parse_url(typed: str) -> str:
-    """Return a server's root URL. The scheme may be missing, and a trailing /v1 is dropped."""
-    url = typed.strip().rstrip("/").removesuffix("/v1")
-    return url if "://" in url else f"http://{url}"
-
-
-def parse_expert_options(typed: Iterable[str] | None) -> dict[str, str]:
-    options = {}
-    for item in typed or ():
-        key, equals, value = item.partition("=")
-        if not (equals and key.strip()):  # the item may be a secret, so the error does not quote it
-            raise UsageError("--expert-option takes KEY=VALUE, such as threads=8.")
-        options[key.strip()] = value.strip()
-    return options
-
-
 def _fields_of(kind: type[Settings | Sampling], given: dict[str, Any]) -> dict[str, Any]:
     return {field.name: given[field.name] for field in fields(kind) if field.name in given}
-
-
-def _parse_gpu_layers(typed: str | None) -> int | None:
-    if typed is None or typed.strip().lower() in ("all", "auto", "max"):
-        return None
-    try:
-        return int(typed)
-    except ValueError:
-        raise SettingError(f"-ngl takes a number of layers, or all; got {typed!r}.") from None
-
-
-def _parse_switch(flag: str, typed: str) -> bool | None:
-    if (word := typed.strip().lower()) not in _ON_OFF:
-        raise SettingError(f"{flag} takes on or off, not {typed!r}.")
-    return None if word == "auto" else word in _ON

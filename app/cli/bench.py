@@ -16,7 +16,8 @@ from typing import Any
 import aiohttp
 
 from ..core.errors import LayershiftError
-from .args import BenchFlags, parse_key, parse_url
+from .args import BenchFlags
+from .values import parse_key, parse_url
 
 _SHORT_PROMPT = 8
 _SAMPLE_WORDS = 128

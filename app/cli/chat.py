@@ -12,7 +12,8 @@ from rich.console import Console
 
 from ..core.errors import LayershiftError
 from ..core.request import Json
-from .args import ChatFlags, parse_key, parse_url
+from .args import ChatFlags
+from .values import parse_key, parse_url
 
 _CONNECT_SECONDS = 10
 _EXIT_COMMANDS = ("/exit", "/quit")

@@ -2,7 +2,8 @@
 
 from ..core.errors import LayershiftError
 from ..expert_stores import check_store
-from .args import CheckStoreFlags, parse_expert_options
+from .args import CheckStoreFlags
+from .values import parse_expert_options
 
 
 def run(flags: CheckStoreFlags) -> None:

@@ -13,6 +13,7 @@ import typer
 
 from ..core.errors import LayershiftError
 from . import args
+from .llama_cpp import LlamaCppCommand
 
 app = typer.Typer(
     add_completion=False,
@@ -37,7 +38,7 @@ def _command(**options: Any) -> Callable[[Callable[[Any], None]], None]:
 
 
 @_command(
-    cls=args.LlamaCppCommand,
+    cls=LlamaCppCommand,
     epilog="Each flag can also be set in the environment: --cache-dir as LAYERSHIFT_CACHE_DIR.",
 )
 def serve(flags: args.ServeFlags) -> None:
@@ -62,7 +63,7 @@ def chat(flags: args.ChatFlags) -> None:
     run(flags)
 
 
-@_command(cls=args.LlamaCppCommand)
+@_command(cls=LlamaCppCommand)
 def plan(flags: args.PlanFlags) -> None:
     """Show what would go where, and the largest context that fits, from the header alone."""
     model, settings = flags.model_name(), flags.settings()

@@ -2,7 +2,8 @@ import socket
 
 import pytest
 
-from layershift.cli.args import UsageError, draft_for_spec_types, drop_ignored
+from layershift.cli.llama_cpp import draft_for_spec_types, drop_ignored
+from layershift.cli.values import UsageError
 from tests.cli.harness import MODEL, failure, run
 
 FLAGS = {"-t": True, "--alias": True, "--top-k": True, "--help": False, "--draft": True}
