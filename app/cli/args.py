@@ -243,13 +243,20 @@ class EngineFlags(msgspec.Struct):
 
     def model_name(self) -> str | None:
         """The model to load. The argument overrides LAYERSHIFT_MODEL, but not a typed `--model`."""
-        source = self.invocation.get_parameter_source("model_flag")
-        if self.model and source and source.name == "COMMANDLINE":
+        if self.model and self._is_typed("model_flag"):
             raise UsageError(f"Name one model, not both {self.model!r} and {self.model_flag!r}.")
         return self.model or self.model_flag
 
+    def _is_typed(self, name: str) -> bool:
+        """Whether a flag is on the command line, and so overrides the environment."""
+        source = self.invocation.get_parameter_source(name)
+        return source is not None and source.name == "COMMANDLINE"
+
     def settings(self) -> Settings:
         given = msgspec.structs.asdict(self)
+        for name in ("cache_type_k", "cache_type_v"):
+            if self._is_typed("cache_type") and not self._is_typed(name):
+                given[name] = None
         try:
             given["devices"] = ",".join(self.devices or ()) or None
             given["draft"] = draft_for_spec_types(split_list(self.spec_types or ()), self.draft)

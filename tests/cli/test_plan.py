@@ -52,3 +52,12 @@ def test_llama_cpps_flags_for_a_head_are_understood():
     flags = "--spec-type draft-mtp,ngram-mod --spec-draft-n-max 3 --spec-draft-p-min 0.5 -hfd"
     result = run("plan", Fixture("gemma4").path, *flags.split(), head_of("gemma4"))
     assert "Draft: the MTP head in mtp-gemma4" in result.stdout, result.stderr
+
+
+def test_llama_cpps_cache_types_are_mapped_and_the_command_line_wins():
+    variables = {"LLAMA_ARG_CACHE_TYPE_K": "q5_1", "LLAMA_ARG_CACHE_TYPE_V": "q4_1"}
+    said = run("plan", MODEL, "-ctv", "iq4_nl", **variables).stderr
+    assert "q5_0 in place of q5_1" in said and "q4_0 in place of iq4_nl" in said
+    assert "q4_1" not in said
+    result = run("plan", MODEL, "--cache-type", "f16", **variables)
+    assert not result.returncode and "in place of" not in result.stderr
