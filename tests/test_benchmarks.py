@@ -178,9 +178,9 @@ def test_the_snapshot_benchmark_resumes_from_every_tier(smollm):
 
 @pytest.mark.slow
 def test_the_expert_benchmark_measures_each_cache_warm_and_cold():
-    result = run("experts", DATA / "granitemoe.gguf", "--cache", "100k", "--rounds", 1)
+    result = run("experts", DATA / "granitemoe.gguf", "--tokens", 8, "--rounds", 1)
     assert result.returncode == 0, result.stderr
-    for row in ("Peak resident size", "| 25% | warm", "| 100% | cold", "All 11 runs gave the same"):
+    for row in ("All logprobs were", "| 25% | warm", "| 100% | cold", "All texts were those"):
         assert row in result.stdout
 
 

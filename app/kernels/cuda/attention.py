@@ -44,6 +44,8 @@ def attention(
     group, block = heads // key_heads, head_block(size)
     is_prefill = tokens > 8 * chunks and not ahead  # with look-ahead, prefill tiles would spill
     queries, keys, warps, stages = tiling(block, history, is_prefill)
+    # Left to itself, the assembler spills a few bytes to keep 8-bit heads within 128 registers.
+    registers = 255 if 8 in (layout[0][0], layout[1][0]) else None
     tiles = tokens * group // queries + chunks
     splits = splits_for(tiles * key_heads)
     parts, masses = q.new_empty(tokens, splits * width), q.new_empty(tokens * splits * heads)
@@ -51,7 +53,7 @@ def attention(
         _attend, (tiles, key_heads, splits), parts, masses, q, q.stride(0), float(factor), sinks,
         pages, pages.stride(0), table, table.stride(0), batch.starts, chunks, batch.positions,
         history.pool.window or 2**30, ahead, size, *layout, group, block, queries, keys,
-        num_warps=warps, num_stages=stages,
+        num_warps=warps, num_stages=stages, maxnreg=registers,
     )  # fmt: skip
     return combine(parts, masses, splits, size, prepare)
 

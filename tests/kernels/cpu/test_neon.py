@@ -27,7 +27,7 @@ def test_neon_gives_the_portable_kernels_answers(tmp_path):
         ["qemu-aarch64", "-cpu", "neoverse-n1", program, "neon"], text=True
     )
     errors = [line.split() for line in lines.splitlines()]
-    assert len(errors) == 2 * len(MATRIX_TYPES) + 5
+    assert len(errors) == 2 * len(MATRIX_TYPES) + 7
     assert not [case for case in errors if not float(case[1]) < 1e-5]
 
     # An older core has no dot product, and must be told so, not crash.

@@ -49,6 +49,7 @@ SAMPLE = [[1], [32], [513]]  # the matvec, and the tiles that need the most regi
 
 
 CACHE_TYPES = ("f16", "f32", "q8_0", "q5_0/q4_0")
+SAME_HEADS = ("qwen35", "qwen3_moe")  # sizes that other models have too; the last type skips them
 
 
 def run(graph, lengths, cache_type, choose):
@@ -195,6 +196,8 @@ def main(capabilities, *models):
         steps = {"": SAMPLE, "all": SAMPLE, "steps": WARM_UP + LATER_STEPS}.get(option)
         has_kv_cache = any(isinstance(state, PagedKV) for state in graph.states)
         for cache_type in CACHE_TYPES if has_kv_cache else ("f16",):
+            if cache_type == CACHE_TYPES[-1] and name in SAME_HEADS:
+                continue
             for lengths in steps or [[int(count)] for count in option.split(",")]:
                 is_late = option == "steps" and lengths not in WARM_UP
                 context = {"model": name, "cache": cache_type, "late": is_late}
