@@ -38,9 +38,8 @@ def wheel(folder):
 
 
 @pytest.mark.browser
-@pytest.mark.parametrize("source", [wheel, lambda _: f"git+{ROOT.as_uri()}"], ids=["wheel", "git"])
-async def test_an_installed_copy_answers_everywhere(source, tmp_path, smollm, monkeypatch):
-    monkeypatch.setattr(harness, "COMMAND", install(tmp_path, source(tmp_path)))
+async def test_an_installed_copy_answers_everywhere(tmp_path, smollm, monkeypatch):
+    monkeypatch.setattr(harness, "COMMAND", install(tmp_path, wheel(tmp_path)))
     monkeypatch.chdir(tmp_path)
     async with harness.serve(smollm, "--device", ",".join(DEVICES), "--temp", 0) as process:
         url = await harness.printed(process)

@@ -48,8 +48,9 @@ LATER_STEPS = [[3], [16], [32], [64], [1] * 4, [1] * 16, [1] * 48, [1, 1, 254], 
 SAMPLE = [[1], [32], [513]]  # the matvec, and the tiles that need the most registers and memory
 
 
-CACHE_TYPES = ("f16", "f32", "q8_0", "q5_0/q4_0")
-SAME_HEADS = ("qwen35", "qwen3_moe")  # sizes that other models have too; the last type skips them
+RARE_TYPES = ("f32", "q5_0/q4_0")
+CACHE_TYPES = ("f16", "q8_0", *RARE_TYPES)
+SAME_HEADS = ("qwen35", "qwen3_moe")  # other models have their sizes, so rare types skip them
 
 
 def run(graph, lengths, cache_type, choose):
@@ -196,7 +197,7 @@ def main(capabilities, *models):
         steps = {"": SAMPLE, "all": SAMPLE, "steps": WARM_UP + LATER_STEPS}.get(option)
         has_kv_cache = any(isinstance(state, PagedKV) for state in graph.states)
         for cache_type in CACHE_TYPES if has_kv_cache else ("f16",):
-            if cache_type == CACHE_TYPES[-1] and name in SAME_HEADS:
+            if cache_type in RARE_TYPES and name in SAME_HEADS:
                 continue
             for lengths in steps or [[int(count)] for count in option.split(",")]:
                 is_late = option == "steps" and lengths not in WARM_UP

@@ -135,7 +135,8 @@ async def test_a_dflash_step_gathers_its_taps_from_all_gpus(kernels, monkeypatch
             "devices": "cuda:0,cpu,cuda:1",
             "step_tokens": 40 if kernels == "quick" else 128,
         }
-        found = await first_block(monkeypatch, DFLASH, [2, 4], **settings)
+        boundaries = [2, 4] if kernels == "quick" else [1, 5]
+        found = await first_block(monkeypatch, DFLASH, boundaries, **settings)
     assert found.max() < FLOAT32_LIMIT
 
 
