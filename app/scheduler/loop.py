@@ -165,17 +165,10 @@ class EngineLoop:
 
         If the block raises, the old layout serves on.
         """
-        async with self.executor.kv_lock:
-            self._is_paused = True
-            try:
-                async with asyncio.timeout(timeout):
-                    await self._in_flight.wait()
-                yield
-                self.executor.set_layout(layout)
-                self._tuner = MicroBatchTuner(layout.depth, self.executor.can_overlap)
-            finally:
-                self._is_paused = False
-                self.dispatch()
+        async with self.executor.kv_lock, self._pause(timeout):
+            yield
+            self.executor.set_layout(layout)
+            self._tuner = MicroBatchTuner(layout.depth, self.executor.can_overlap)
 
     @asynccontextmanager
     async def vacate(self, capacity: Capacity, timeout: float) -> AsyncIterator[float]:
@@ -190,26 +183,21 @@ class EngineLoop:
                 break
             self._offload(saves)
             await self._kv_jobs.wait()
-        self._is_paused = True
-        try:
-            async with asyncio.timeout(timeout):
-                await self._in_flight.wait()
+        async with self._pause(timeout):
             paused = time.perf_counter()
-            while True:
-                while self._kv_jobs or any(self._held.values()):  # the latter is about to be a job
-                    await (self._kv_jobs.wait() if self._kv_jobs else asyncio.sleep(0))
-                if self.is_interrupted:
-                    raise ShardLostError("A shard was lost meanwhile.")
-                if (saves := self.scheduler.shed(capacity, may_preempt=True)) is None:
-                    break
-                self._offload(saves)
-            yield paused
-        except ShardLostError:
-            self._set_recovering()
-            raise
-        finally:
-            self._is_paused = False
-            self.dispatch()
+            try:
+                while True:
+                    while self._kv_jobs or any(self._held.values()):  # the latter is soon a job
+                        await (self._kv_jobs.wait() if self._kv_jobs else asyncio.sleep(0))
+                    if self.is_interrupted:
+                        raise ShardLostError("A shard was lost meanwhile.")
+                    if (saves := self.scheduler.shed(capacity, may_preempt=True)) is None:
+                        break
+                    self._offload(saves)
+                yield paused
+            except ShardLostError:
+                self._set_recovering()
+                raise
 
     def set_limit(self, tokens: int) -> None:
         """Change the longest sequence, and end the replies that have reached it."""
@@ -280,6 +268,18 @@ class EngineLoop:
     async def cancel_kv_jobs(self) -> None:
         await self._kv_jobs.close()
 
+    @asynccontextmanager
+    async def _pause(self, timeout: float) -> AsyncIterator[None]:
+        """Drain the batches in flight, and start none until the block has ended."""
+        self._is_paused = True
+        try:
+            async with asyncio.timeout(timeout):
+                await self._in_flight.wait()
+            yield
+        finally:
+            self._is_paused = False
+            self.dispatch()
+
     def _has_room_for_batch(self, depth: int) -> bool:
         if len(self._in_flight) != depth:
             return len(self._in_flight) < depth
@@ -322,21 +322,20 @@ class EngineLoop:
         """Give the sampled tokens to their sequences and replies. Returns those sequences."""
         self.scheduler.record_time(batch, seconds)
         drafted = {chunk.sequence: len(chunk.draft) for chunk in batch.chunks}
-        received: dict[Sequence, None] = {}  # an ordered set
-        tokens = 0
+        received: dict[Sequence, int] = {}
         for sequence, token in self.scheduler.update(batch, output):
-            tokens += 1
             if self._speculation and (count := drafted[sequence.id]):
                 is_first = sequence not in received
                 self._replies[sequence].processor.count_draft(count, is_first)
                 self._speculation.count_draft(sequence, count, is_first)
-            received[sequence] = None
+            received[sequence] = received.get(sequence, 0) + 1
             self._emit(sequence, token)
         for sequence in received:
             if sequence.request.grammar and sequence.generated and sequence in self._replies:
                 self._update_mask(sequence)
         if self._speculation:
             self._speculation.record_time(batch, seconds)
+        tokens = sum(received.values())
         self._tuner.record(self.scheduler.running, len(received), tokens, time.perf_counter())
         return list(received)
 

@@ -245,9 +245,8 @@ class ElasticPool:
         for shard, end in zip(shards, ends, strict=True):
             if isinstance(end, ShardLostError):
                 raise end
-            if shard.link and isinstance(
-                end, TimeoutError
-            ):  # later batches might overtake the call
+            # Later batches might overtake a call that a node has not answered.
+            if shard.link and isinstance(end, TimeoutError):
                 raise ShardLostError(f"{shard.device} did not answer within {self._timeout:g} s.")
         for end in filter(None, ends):
             raise end
